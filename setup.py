@@ -1,0 +1,36 @@
+"""Builds the CPU kernels. Everything else is in pyproject.toml."""
+
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("worker/kernels/csrc")
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = ["/O2", "/std:c11", "/fp:precise"]
+        else:
+            # Without contraction, every copy of a loop rounds alike: batch invariance needs that.
+            ext.extra_compile_args = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-pthread"]
+            ext.extra_link_args = ["-pthread"]
+            ext.libraries = ["m"]
+        super().build_extension(ext)
+
+
+setup(
+    # A plain C library, loaded with ctypes: it depends on neither Python's ABI nor torch's.
+    ext_modules=[
+        Extension(
+            "worker.kernels._native",
+            sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
+            depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
+            optional=True,
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

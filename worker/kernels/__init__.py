@@ -1,0 +1,1 @@
+"""CPU kernels: packed weights, and the C library that multiplies by them."""

@@ -1,0 +1,127 @@
+/* The CPU kernels' interface. library.py mirrors these structures for ctypes.
+ *
+ * Every kernel computes an output element by one fixed sequence of operations,
+ * whatever the number of rows or threads. That is what makes a request's logits
+ * independent of its neighbours: keep it so.
+ */
+#ifndef TOKENWELL_H
+#define TOKENWELL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(_WIN32)
+#define TW_API __declspec(dllexport)
+#else
+#define TW_API __attribute__((visibility("default")))
+#endif
+
+enum {
+    TW_TILE = 16,  /* output rows stored side by side, one per vector lane */
+    TW_PANEL = 64, /* output rows are padded to a multiple of this */
+    TW_BLOCK = 64, /* inputs that share a scale; inputs are padded to a multiple */
+    TW_PAGE = 16,  /* tokens in a cache page */
+    TW_MAX_HEAD_DIM = 256
+};
+
+/* A matrix is a run of tiles; a tile is a run of blocks. With w(r, k) the weight
+ * of the tile's row r and the block's input k, one block holds:
+ *
+ *   F32, F16  for each k       | w(0,k) | w(1,k) | ... | w(15,k) |
+ *
+ *   BF16      for each even k  | w(0,k) w(0,k+1) | ... | w(15,k) w(15,k+1) |
+ *
+ *   INT8      16 float16 scales, one per row, then
+ *             for k = 0, 4 ... | w(0,k..k+3) | ... | w(15,k..k+3) |    64 bytes
+ *
+ *   NIBBLE    16 float16 scales, then indices into the codebook:
+ *             for k = 0, 8 ... | row 0 | ... | row 15 |                64 bytes
+ *                                  |
+ *                byte j of 4:  high nibble w(r,k+4+j), low nibble w(r,k+j)
+ *
+ * A quantised weight is its int8 value * its block's scale * the matrix's scale.
+ */
+enum { TW_F32, TW_F16, TW_BF16, TW_INT8, TW_NIBBLE };
+
+typedef struct {
+    uint8_t *data;
+    const float *bias; /* `rows` values, or NULL */
+    int32_t format, rows, cols;
+    float scale;
+    int8_t codebook[16];
+} tw_matrix;
+
+/* GOMP_parallel's signature: runs `body` on a team of threads and waits for it. */
+typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
+
+typedef struct {
+    const struct tw_isa *isa;
+    tw_launcher launch; /* the host's OpenMP runtime, or NULL for our own pool */
+    int32_t threads;
+} tw_context;
+
+typedef struct {
+    const float *attention_norm, *mlp_norm;
+    const float *q_norm, *k_norm; /* per head, or NULL */
+    tw_matrix qkv[3];             /* outputs lie side by side; unused ones have no rows */
+    tw_matrix out;
+    tw_matrix gate_up[2];
+    tw_matrix down;
+    int32_t window; /* keys a query sees, itself included; 0 for all */
+} tw_layer;
+
+/* The cache is [layer][kv head][page], in float16 or float32. With `dim` the head
+ * size rounded up to 16, a page holds its keys transposed, then its values:
+ *
+ *   | dim x 16 tokens | 16 tokens x dim |
+ */
+typedef struct {
+    const tw_layer *layers;
+    const float *final_norm;
+    const float *slopes; /* ALiBi, per head, or NULL */
+    uint8_t *cache;
+    int32_t cache_format, pages;
+    int32_t depth, width, ffn, heads, kv_heads, head_dim;
+    int32_t rotary_dim, rotary_adjacent;
+    /* In the projected row, KV head h has its queries at h * q_stride, its key
+     * at k_offset + h * kv_stride and its value at v_offset + h * kv_stride. */
+    int32_t q_stride, k_offset, v_offset, kv_stride;
+    float epsilon;
+} tw_model;
+
+/* Consecutive tokens of one sequence. `table` indexes tw_batch.page_tables. */
+typedef struct {
+    int32_t row, count, position, table;
+} tw_chunk;
+
+typedef struct {
+    float *hidden;          /* [rows][width]: embeddings in, normed final states out */
+    const float *cos, *sin; /* [rows][rotary_dim / 2] */
+    const tw_chunk *chunks;
+    const int32_t *page_tables;
+    int32_t rows, chunk_count;
+} tw_batch;
+
+/* The index-th instruction set that this CPU can run, best first, or NULL. */
+TW_API const struct tw_isa *tw_isa_at(int index);
+TW_API const char *tw_isa_name(const struct tw_isa *isa);
+
+TW_API size_t tw_matrix_bytes(const tw_matrix *m);
+
+/* Quantises rows [first, first + count) into a zeroed INT8 or NIBBLE matrix.
+ * `ranges` ([count][blocks]) is what each block is divided by, `scales` the
+ * float16 bits stored with it, and `bounds` the 15 midpoints of the codebook. */
+TW_API void tw_quantize(const tw_context *c, const tw_matrix *m, int first, int count,
+                        const float *values, const float *ranges, const uint16_t *scales,
+                        const float *bounds);
+
+/* y[rows][m->rows] = x[rows][m->cols] times m transposed, plus the bias. */
+TW_API size_t tw_linear_bytes(const tw_matrix *m, int rows);
+TW_API void tw_linear(const tw_context *c, const tw_matrix *m, const float *x, int rows, float *y,
+                      void *workspace);
+
+/* Runs every layer over a batch, writing its keys and values to the cache. */
+TW_API size_t tw_step_bytes(const tw_model *m, int rows);
+TW_API void tw_step(const tw_context *c, const tw_model *m, const tw_batch *b, void *workspace);
+
+#endif

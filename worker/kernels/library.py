@@ -1,0 +1,142 @@
+"""The C library, through ctypes. The structures mirror csrc/tokenwell.h."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int8, c_int32, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from worker.errors import LoadError
+
+Bytes = npt.NDArray[np.uint8]
+
+MAX_HEAD_DIM = 256
+_HUGE_PAGE = 2 << 20
+_ARENA = 32 << 20
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class CMatrix(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "data bias"),
+        *_fields(c_int32, "format rows cols"),
+        ("scale", c_float),
+        ("codebook", c_int8 * 16),
+    )
+
+
+class CContext(Structure):
+    _fields_ = (*_fields(c_void_p, "isa launch"), ("threads", c_int32))
+
+
+class CLayer(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "attention_norm mlp_norm q_norm k_norm"),
+        ("qkv", CMatrix * 3),
+        ("out", CMatrix),
+        ("gate_up", CMatrix * 2),
+        ("down", CMatrix),
+        ("window", c_int32),
+    )
+
+
+class CModel(Structure):
+    _fields_ = (
+        ("layers", POINTER(CLayer)),
+        *_fields(c_void_p, "final_norm slopes cache"),
+        *_fields(c_int32, "cache_format pages depth width ffn heads kv_heads head_dim"),
+        *_fields(c_int32, "rotary_dim rotary_adjacent q_stride k_offset v_offset kv_stride"),
+        ("epsilon", c_float),
+    )
+
+
+class CBatch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "hidden cos sin chunks page_tables"),
+        *_fields(c_int32, "rows chunk_count"),
+    )
+
+
+def library_path() -> Path | None:
+    """Where the build left the library; nowhere if there was no compiler."""
+    built = (p for p in Path(__file__).parent.glob("_native.*") if p.suffix in (".so", ".pyd"))
+    return next(built, None)
+
+
+class Kernels:
+    """The library, set to one instruction set. ctypes releases the GIL for each call."""
+
+    def __init__(self, path: Path, name: str = "auto", threads: int = 1) -> None:
+        self._library = ctypes.CDLL(str(path))
+        context, matrix = POINTER(CContext), POINTER(CMatrix)
+        model, batch = POINTER(CModel), POINTER(CBatch)
+        self.matrix_bytes = self._bind("matrix_bytes", c_size_t, matrix)
+        self.quantize = self._bind("quantize", None, context, matrix, c_int, c_int, *[c_void_p] * 4)
+        self.linear_bytes = self._bind("linear_bytes", c_size_t, matrix, c_int)
+        self.linear = self._bind("linear", None, context, matrix, c_void_p, c_int, *[c_void_p] * 2)
+        self.step_bytes = self._bind("step_bytes", c_size_t, model, c_int)
+        self.step = self._bind("step", None, context, model, batch, c_void_p)
+
+        isa_at = self._bind("isa_at", c_void_p, c_int)
+        isa_name = self._bind("isa_name", c_char_p, c_void_p)
+        sets: dict[str, int] = {}
+        while isa := isa_at(len(sets)):
+            sets[isa_name(isa).decode()] = isa
+        self.available = list(sets)
+        self.name = self.available[0] if name == "auto" else name
+        if self.name not in sets:
+            choices = ", ".join([*sets, "torch", "bitsandbytes"])
+            raise LoadError(f"--kernels {name} cannot run here: choose from {choices}.")
+        self.context = CContext(sets[self.name], _torch_launcher(), threads)
+        self._arena: Bytes = np.empty(0, np.uint8)
+        self._workspace = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, size: int) -> Bytes:
+        """Zeroed memory for weights, on huge pages where there are any: they stream faster."""
+        rounded = -(-size // 64) * 64
+        if rounded > len(self._arena):
+            self._arena = anonymous_memory(max(rounded, _ARENA) + _HUGE_PAGE, huge=True)
+            self._arena = self._arena[-self._arena.ctypes.data % _HUGE_PAGE :]
+        block, self._arena = self._arena[:size], self._arena[rounded:]
+        return block
+
+    def workspace(self, size: int) -> int:
+        """The address of scratch memory, valid until the next call. For one thread only."""
+        if size > len(self._workspace):
+            self._workspace = torch.empty(size, dtype=torch.uint8)
+        return self._workspace.data_ptr()
+
+    def _bind(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+        function = self._library[f"tw_{name}"]
+        function.restype, function.argtypes = result, arguments
+        return function
+
+
+def anonymous_memory(size: int, huge: bool) -> Bytes:
+    """Zeros that take no memory until they are written."""
+    if sys.platform == "win32":
+        region = mmap.mmap(-1, size)
+    else:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without transparent huge pages
+            region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
+def _torch_launcher() -> int | None:
+    """GOMP_parallel of the OpenMP runtime that torch is linked to, if it has one."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p).value
+    except (OSError, AttributeError):
+        return None
