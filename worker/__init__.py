@@ -1,0 +1,27 @@
+"""The model and its engine. docs/library.md describes the public names."""
+
+from typing import TYPE_CHECKING
+
+from worker.errors import GenerationError, LoadError, RequestError, TokenwellError
+from worker.request import GenerateRequest
+
+if TYPE_CHECKING:
+    from worker.model_worker import ModelWorker
+
+__all__ = [
+    "GenerateRequest",
+    "GenerationError",
+    "LoadError",
+    "ModelWorker",
+    "RequestError",
+    "TokenwellError",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use: torch takes seconds, and `--help` should not wait for it.
+    if name == "ModelWorker":
+        from worker.model_worker import ModelWorker
+
+        return ModelWorker
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

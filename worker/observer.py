@@ -1,0 +1,24 @@
+"""What the engine reports as it works."""
+
+from typing import Literal
+
+Outcome = Literal["stop", "length", "cancelled", "error"]
+
+
+class Observer:
+    """Hears nothing by default. Its methods run on the engine thread, so they must be quick."""
+
+    def started(self, queued_seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
+        """A sequence got its first place in the batch."""
+
+    def token(self, seconds: float, first: bool) -> None:
+        """A token came this long after the one before it, or after submission."""
+
+    def preempted(self) -> None:
+        """A running sequence went back to the queue."""
+
+    def ended(self, outcome: Outcome) -> None:
+        """A sequence left the engine."""
+
+    def died(self, reason: str) -> None:
+        """The engine has stopped for good, and every stream has been given an error."""

@@ -1,0 +1,94 @@
+"""How a model is loaded and run. The server's flags extend these."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "nf4": "int4"}
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: object) -> object:
+    name = str(value).strip().lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _device(value: object) -> str:
+    name = str(value).lower().replace(" ", "")
+    if not re.fullmatch(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*", name):
+        raise ValueError("use auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps")
+    if len(set(name.split(","))) <= name.count(","):
+        raise ValueError("a device is listed twice")
+    return name
+
+
+def _size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", value.strip().lower())
+    if not match:
+        raise ValueError("use a size such as 512MB, 20GB or 8GiB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+Size = Annotated[PositiveInt, BeforeValidator(_size)]
+Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
+
+
+class WorkerOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+    model_path: Annotated[str, BeforeValidator(str)] = Field(
+        DEFAULT_MODEL, description="Hub id or folder of the checkpoint."
+    )
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub id.")
+    dtype: Annotated[Dtype, BeforeValidator(_dtype)] = Field(
+        "auto", description="Weight type. Also fp32, fp16, bf16 and nf4."
+    )
+    device: Annotated[str, BeforeValidator(_device)] = Field(
+        "auto", description="auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps."
+    )
+    trust_remote_code: bool = Field(True, description="Run the checkpoint's own code.")
+    max_memory: Size | None = Field(
+        None, description="Budget for weights and cache on each device. Default: what is free."
+    )
+    kv_cache_size: Size | None = Field(
+        None, description="Memory for cached keys and values. Default: four full contexts."
+    )
+    max_model_len: PositiveInt | None = Field(
+        None, description="Context length in tokens. Default: the checkpoint's."
+    )
+    max_batch_size: PositiveInt = Field(32, description="Sequences that run at once.")
+    max_step_tokens: PositiveInt = Field(
+        512, description="Tokens computed in one step. Fewer shortens pauses during a prefill."
+    )
+    max_queue: PositiveInt = Field(1024, description="Sequences that may wait for a place.")
+    threads: PositiveInt | None = Field(
+        None, description="Compute threads. Default: the physical cores, within any CPU quota."
+    )
+    runner: Annotated[Literal["auto", "fused", "generic"], BeforeValidator(_lower)] = Field(
+        "auto", description="auto takes the fused runner where it matches the model."
+    )
+    kernels: Annotated[str, BeforeValidator(_lower)] = Field(
+        "auto", description="CPU kernels: auto, an instruction set, torch or bitsandbytes."
+    )
+    startup_checks: bool = Field(True, description="Compare each fast path with the model's own.")
+    chat_template: Path | None = Field(None, description="Jinja file that replaces the model's.")
+    allow_control_tokens: bool = Field(
+        False, description="Read control tokens typed in chat messages as control tokens."
+    )
