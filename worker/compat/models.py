@@ -1,0 +1,139 @@
+"""Model classes as transformers 4 built and loaded them."""
+
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel, initialization
+
+from worker.compat.imports import CustomCode
+from worker.compat.shims import Shims
+
+
+def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
+    """A subclass that today's `from_pretrained` loads correctly."""
+    for own in _own_model_classes(cls):
+        _adapt_in_place(own, code, shims)
+
+    class Adapted(cls):  # type: ignore[misc]
+        _auto_class = "AutoModelForCausalLM"  # what marks a class as custom code
+
+        def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+            dtype = torch.get_default_dtype()
+            super().__init__(config, *args, **kwargs)
+            _finish_construction(self, shims)
+            _cast_parameters(self, dtype, shims)
+
+        @classmethod
+        def get_init_context(cls, *args: Any, **kwargs: Any) -> list[Any]:
+            contexts: list[Any] = super().get_init_context(*args, **kwargs)
+            if "register_buffer" in code.source or "torch.arange" in code.source:
+                return _with_real_tensors(contexts) if shims.apply("buffers") else contexts
+            return contexts
+
+        def _move_missing_keys_from_meta_to_device(self, *args: Any, **kwargs: Any) -> None:
+            computed = {name: b for name, b in self.named_buffers() if not b.is_meta}
+            super()._move_missing_keys_from_meta_to_device(*args, **kwargs)
+            for name, buffer in computed.items():  # the call above blanks those not loaded
+                blank = self.get_buffer(name)
+                if blank is not buffer:
+                    blank.copy_(buffer)
+
+        def _initialize_missing_keys(self, *args: Any, **kwargs: Any) -> None:
+            # Only initialisers that go through transformers' own helpers spare what was loaded.
+            careful = re.search(r"\binit(ialization)?\.copy_\(", code.source)
+            if careful or "_init_weights" not in code.source or not shims.apply("_init_weights"):
+                super()._initialize_missing_keys(*args, **kwargs)
+
+    Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
+    Adapted.__module__ = cls.__module__
+    return Adapted
+
+
+def _own_model_classes(cls: Any) -> list[Any]:
+    """The checkpoint's model classes: inner ones are built by its code, out of our reach."""
+    package = cls.__module__.partition(".")[0]
+    found, stack = {}, [PreTrainedModel]
+    while stack:
+        for child in stack.pop().__subclasses__():
+            stack.append(child)
+            if child.__module__.partition(".")[0] == package:
+                found[child] = None
+    return list(found)
+
+
+def _adapt_in_place(cls: Any, code: CustomCode, shims: Shims) -> None:
+    if isinstance(cls._tied_weights_keys, list | tuple | set) and shims.apply("tied weights"):
+        cls._tied_weights_keys = None  # _finish_construction works them out
+    tie = vars(cls).get("tie_weights")
+    if tie and tie.__code__.co_argcount == 1 and shims.apply("tied weights"):
+        cls.tie_weights = _accepting_arguments(tie)
+    for name, method in _REMOVED_METHODS.items():
+        if f"self.{name}(" in code.source and not hasattr(cls, name):  # noqa: SIM102
+            if shims.apply("model methods"):
+                setattr(cls, name, method)
+
+
+def _accepting_arguments(tie: Any) -> Any:
+    def tie_weights(self: Any, missing_keys: set[str] | None = None, **_: object) -> None:
+        tie(self)
+        if missing_keys:
+            missing_keys -= self.all_tied_weights_keys.keys()
+
+    return tie_weights
+
+
+def _with_real_tensors(contexts: list[Any]) -> list[Any]:
+    """Parameters stay on the meta device; whatever else the constructor computes is real."""
+    real = [context for context in contexts if not isinstance(context, torch.device)]
+    return [*real, initialization.no_init_weights(), init_empty_weights(include_buffers=False)]
+
+
+def _finish_construction(model: Any, shims: Shims) -> None:
+    inner_first = [m for m in reversed(list(model.modules())) if isinstance(m, PreTrainedModel)]
+    for module in inner_first:
+        if not hasattr(module, "all_tied_weights_keys") and shims.apply("post_init"):
+            module.post_init()
+    if not hasattr(model, "prepare_inputs_for_generation") and shims.apply("model methods"):
+        type(model).prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
+    if not model.all_tied_weights_keys and (ties := _old_ties(model)):  # noqa: SIM102
+        if shims.apply("tied weights"):
+            model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+
+
+def _old_ties(model: Any) -> dict[str, str]:
+    """transformers 4 tied the head of any model that had a get_output_embeddings of its own."""
+    own_getter = type(model).get_output_embeddings is not PreTrainedModel.get_output_embeddings
+    if not own_getter or not getattr(model.config, "tie_word_embeddings", False):
+        return {}
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head is embedding:
+        return {}
+    names = {module: name for name, module in model.named_modules()}
+    return {f"{names[head]}.weight": f"{names[embedding]}.weight"}
+
+
+def _cast_parameters(model: nn.Module, dtype: torch.dtype, shims: Shims) -> None:
+    """Half precision that is written into the code. A float32 parameter is taken as meant."""
+    for parameter in model.parameters():
+        hard_wired = parameter.dtype in (torch.float16, torch.bfloat16) and parameter.dtype != dtype
+        if hard_wired and shims.apply("parameter dtype"):
+            parameter.data = parameter.data.to(dtype)
+
+
+def _get_head_mask(self: Any, head_mask: None, layers: int, *_: object, **__: object) -> list[None]:
+    return [None] * layers
+
+
+def _invert_attention_mask(self: Any, mask: Tensor) -> Tensor:
+    mask = mask[:, None] if mask.dim() == 3 else mask[:, None, None]
+    return (1 - mask.to(self.dtype)) * torch.finfo(self.dtype).min
+
+
+_REMOVED_METHODS = {
+    "get_head_mask": _get_head_mask,
+    "invert_attention_mask": _invert_attention_mask,
+    "warn_if_padding_and_no_attention_mask": lambda *_: None,
+}

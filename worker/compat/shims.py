@@ -1,0 +1,44 @@
+"""The list of shims, each with the change that it answers."""
+
+SHIMS = {
+    "absent package": "old code imports packages that inference never calls",
+    "sibling import": "transformers takes `import configuration_x` for a package to install",
+    "removed helper": "4.35 to 5.0 removed mask, pruning, tracing and docstring helpers",
+    "cache methods": "4.48 to 5.0 removed DynamicCache's legacy converters and length helpers",
+    "config defaults": "5.0 stopped giving every config generation and token attributes",
+    "rope_scaling": "5.0 rewrites rope_scaling into rope_parameters",
+    "post_init": "5.0 cannot load a model that never called post_init",
+    "tied weights": "5.0 wants tied weights as a mapping, and ties nothing by itself",
+    "buffers": "5.0 builds models on the meta device, which leaves computed tables unset",
+    "_init_weights": "5.0 runs _init_weights after loading, over the loaded weights",
+    "parameter dtype": "5.0 keeps a dtype that the code hard-wires for a parameter",
+    "model methods": "4.50 to 5.0 removed get_head_mask and other PreTrainedModel methods",
+    "auto class": "AutoModelForCausalLM does not look under other auto classes",
+    "late vocabulary": "since 4.34 a tokenizer's base constructor reads its vocabulary",
+    "read-only tokens": "since 4.34 special tokens are saved, and set again when loading",
+    "special token ids": "5.0 gives a new id to a special token that get_vocab does not list",
+    "padding_side": "4.45 added a padding_side argument to _pad",
+    "tokenizer methods": "5.0 removed batch_encode_plus and additional_special_tokens",
+    "added token decoding": "5.0 hands added tokens to convert_tokens_to_string",
+    "slow tokenizer": "5.0 prefers a custom fast class, which may garble text",
+    "add_bos_token": "5.0 ignores add_bos_token and add_eos_token beside a tokenizer.json",
+}
+
+
+class Shims:
+    """Which shims one checkpoint has needed."""
+
+    def __init__(self) -> None:
+        self._applied: set[str] = set()
+
+    @property
+    def applied(self) -> list[str]:
+        return [name for name in SHIMS if name in self._applied]
+
+    def apply(self, name: str) -> bool:
+        """Record a shim whose symptom has shown, and say whether it is to act.
+
+        It does if it is in the list, which lets the tests take each one away in turn.
+        """
+        self._applied.add(name)
+        return name in SHIMS

@@ -1,0 +1,84 @@
+"""Finding the parts of a model without knowing its family."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "seq_length",
+    "max_sequence_length",
+    "max_seq_len",
+    "n_positions",
+    "model_max_length",
+)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2
+
+
+def find_embedding(model: Any) -> Any:
+    try:
+        embedding = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        embedding = None
+    if getattr(embedding, "weight", None) is not None:
+        return embedding
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return max(tables, key=lambda table: table.num_embeddings)
+
+
+def find_head(model: Any) -> Any:
+    """The module that makes logits, or None if the model multiplies by its embedding itself."""
+    head, embedding = model.get_output_embeddings(), find_embedding(model)
+    if head is not None and head is not embedding:
+        return head
+    rows = embedding.weight.shape[0]
+    layers = set(find_layers(model)[1].modules())
+    outside = [m for m in model.modules() if isinstance(m, nn.Linear) and m not in layers]
+    return next((m for m in reversed(outside) if m.out_features >= rows), None)
+
+
+def find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The largest list of modules, and its name."""
+    lists = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
+    return max(
+        lists,
+        key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()),
+        default=("", nn.ModuleList()),
+    )
+
+
+def setting(config: Any, *names: str, default: Any = None) -> Any:
+    """The first of several spellings that the config has."""
+    values = (getattr(config, name, None) for name in names)
+    return next((value for value in values if value is not None), default)
+
+
+def rope_settings(config: Any) -> dict[str, Any]:
+    """Rotary settings in one spelling, with `rope_type` always present."""
+    rope = dict(setting(config, "rope_scaling", "rope_parameters", "rotary", default={}))
+    kind = rope.pop("type", "default")
+    kind = rope.get("rope_type", kind)
+    return {**rope, "rope_type": {"su": "longrope", "origin": "default"}.get(kind, kind)}
+
+
+def declared_context(config: Any) -> int | None:
+    lengths = [getattr(config, key, None) for key in _CONTEXT_KEYS]
+    return max((n for n in lengths if isinstance(n, int) and n > 0), default=None)
+
+
+def original_context(config: Any) -> int | None:
+    """The length past which a sequence's length changes how its positions are encoded."""
+    has_settings = isinstance(setting(config, "rope_scaling", "rope_parameters", "rotary"), dict)
+    rope = rope_settings(config) if has_settings else {"rope_type": "default"}
+    if "long_factor" in rope:
+        key = "original_max_position_embeddings"
+        return int(setting(config, key, default=rope.get(key)) or config.max_position_embeddings)
+    if getattr(config, "use_dynamic_ntk", False):
+        return int(setting(config, "seq_length", "max_position_embeddings"))
+    if rope["rope_type"] == "dynamic":
+        return int(setting(config, "max_position_embeddings", "seq_length"))
+    return None

@@ -1,0 +1,127 @@
+"""Loading the weights."""
+
+import contextlib
+import copy
+import gc
+import json
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from worker.errors import LoadError
+from worker.kernels.library import Kernels, library_path
+from worker.loading.classes import Classes
+from worker.loading.hardware import Hardware
+from worker.loading.packing import pack_model
+from worker.loading.plan import QUANTIZED, Plan, make_plan
+from worker.options import WorkerOptions
+
+log = logging.getLogger(__name__)
+
+_SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    plan: Plan
+    kernels: Kernels | None
+    kernel_name: str
+
+
+def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> Loaded:
+    kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
+    skeleton = _skeleton(classes)
+    # Once with what the config says, to refuse a model that cannot fit before downloading it.
+    stored = _declared_type(classes.values)
+    plan = make_plan(skeleton, options.dtype, stored, hardware) if stored else None
+    actual = _stored_type(classes.checkpoint.fetch_weights())
+    if plan is None or actual not in (None, stored):
+        plan = make_plan(skeleton, options.dtype, actual or stored or "float32", hardware)
+
+    by_bitsandbytes = hardware.kind != "cpu" or options.kernels == "bitsandbytes"
+    quantizing = plan.dtype in QUANTIZED and by_bitsandbytes and not plan.prequantized
+    extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
+    model = _from_pretrained(classes, plan, extra)
+    if not by_bitsandbytes and (kernels or plan.dtype in QUANTIZED):
+        pack_model(model, plan.dtype, kernels)
+    gc.collect()
+    fallback = "bitsandbytes" if by_bitsandbytes and plan.dtype in QUANTIZED else "torch"
+    return Loaded(model, plan, kernels, kernels.name if kernels else fallback)
+
+
+def _kernels(name: str) -> Kernels | None:
+    if name in ("torch", "bitsandbytes"):
+        return None
+    if path := library_path():
+        return Kernels(path, name, torch.get_num_threads())
+    if name != "auto":
+        raise LoadError(f"--kernels {name} needs the C kernels, which were not built.")
+    log.warning(
+        "The C kernels were not built, so torch's slower operations run, and int4 takes as much "
+        "memory as int8. Install a C compiler, then install Tokenwell again."
+    )
+    return None
+
+
+def _skeleton(classes: Classes) -> Any:
+    config = copy.deepcopy(classes.config)
+    with contextlib.ExitStack() as stack:
+        for context in classes.model.get_init_context(torch.float32, False, False, False, config):
+            stack.enter_context(context)
+        return classes.model(config)
+
+
+def _declared_type(values: dict[str, Any]) -> str | None:
+    name = values.get("dtype") or values.get("torch_dtype")
+    return name if name in _SAFETENSORS_FLOATS.values() else None
+
+
+def _stored_type(files: list[Path]) -> str | None:
+    """The float type of most of the first file's bytes."""
+    sizes: Counter[str] = Counter()
+    if files[0].suffix == ".safetensors":
+        with files[0].open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > files[0].stat().st_size:
+                raise LoadError(f"{files[0].name} is damaged or incomplete.")
+            for entry in json.loads(file.read(length)).values():
+                if name := _SAFETENSORS_FLOATS.get(entry.get("dtype")):
+                    sizes[name] += entry["data_offsets"][1] - entry["data_offsets"][0]
+    else:
+        for tensor in torch.load(files[0], "meta", weights_only=True).values():
+            name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
+            if name in _SAFETENSORS_FLOATS.values():
+                sizes[name] += tensor.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any:
+    if plan.device_map != {"": "cpu"} or extra or plan.prequantized:
+        extra = {**extra, "device_map": dict(plan.device_map)}
+    # The base method, because old overrides of it predate its arguments.
+    model, report = PreTrainedModel.from_pretrained.__func__(
+        classes.model,
+        classes.checkpoint.folder,
+        config=classes.config,
+        dtype=plan.floats,
+        generation_config=GenerationConfig(),  # read separately; this also keeps its code from running
+        weights_only=True,
+        use_kernels=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # to name them below
+        **extra,
+    )
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    missing = sorted(name for name in report["missing_keys"] if name in parameters)
+    misshapen = sorted(name for name, *_ in report["mismatched_keys"])
+    for names, problem in ((missing, "lacks"), (misshapen, "has the wrong shape for")):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise LoadError(f"The checkpoint {problem} {', '.join(names[:3])}{more}.")
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,144 @@
+"""Deciding, from a weightless copy of the model, which type it gets and where its layers go."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from worker.errors import LoadError
+from worker.loading.anatomy import (
+    declared_context,
+    find_head,
+    find_layers,
+    is_linear,
+    setting,
+)
+from worker.loading.hardware import Hardware
+from worker.options import format_size
+
+log = logging.getLogger(__name__)
+
+QUANTIZED = ("int8", "int4")
+_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.032, "int4": 0.532}
+_HEADROOM = 0.9  # of the budget; the rest is for a step's activations
+_ROOM_FOR_TOKENS = 4096  # of cache, for `auto` to think that a type fits
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: str
+    floats: torch.dtype  # the type of whatever is not quantised
+    weight_bytes: int
+    device_map: dict[str, str]
+    head: str | None
+    prequantized: bool
+
+    def bitsandbytes(self) -> Any:
+        skip = [self.head] if self.head else None
+        if self.dtype == "int8":
+            return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skip)
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=self.floats,
+            llm_int8_skip_modules=skip,
+        )
+
+    def cache_room(self, hardware: Hardware) -> int:
+        return int(sum(hardware.budgets) * _HEADROOM) - self.weight_bytes
+
+
+def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Plan:
+    """`stored` is the checkpoint's float type."""
+    half = "bfloat16" if hardware.has_bfloat16 else "float16"
+    saved_as = _saved_quantization(skeleton.config)
+    if saved_as and asked not in ("auto", saved_as):
+        log.warning("The checkpoint is already %s, so --dtype %s does not apply", saved_as, asked)
+    if saved_as or asked != "auto":
+        choices = [saved_as or asked]
+    else:
+        own = half if stored == "bfloat16" else stored
+        choices = {"cpu": [own, "int8", "int4"], "cuda": [own, "int4"]}.get(hardware.kind, [own])
+
+    budget, head = sum(hardware.budgets), find_head(skeleton)
+    context = min(_ROOM_FOR_TOKENS, declared_context(skeleton.config) or _ROOM_FOR_TOKENS)
+    cache = context * _cache_bytes_per_token(skeleton.config.get_text_config())
+    for dtype in choices:
+        floats = dtype if dtype not in QUANTIZED else stored if hardware.kind == "cpu" else half
+        sizes = _sizes(skeleton, head, dtype, floats, hardware)
+        weights = sum(sizes.values())
+        if weights + cache <= budget * _HEADROOM:
+            break
+    if weights >= budget * _HEADROOM:
+        hint = "" if dtype == "int4" or saved_as else "; try --dtype int4"
+        raise LoadError(
+            f"The model does not fit: its weights take {format_size(weights)} in {dtype}, and the "
+            f"budget on {hardware.name} is {format_size(budget)} (see --max-memory){hint}."
+        )
+    if asked == "auto":
+        why = "the checkpoint's type fits" if dtype == choices[0] else f"{choices[0]} does not fit"
+        log.info("Chose %s: %s in %s with its cache", dtype, why, format_size(budget))
+    head_name = next((name for name, m in skeleton.named_modules() if m is head), None)
+    device_map = _device_map(skeleton, sizes, hardware)
+    return Plan(dtype, getattr(torch, floats), weights, device_map, head_name, bool(saved_as))
+
+
+def _saved_quantization(config: Any) -> str | None:
+    saved = getattr(config, "quantization_config", None) or {}
+    saved = saved if isinstance(saved, dict) else saved.to_dict()
+    return "int4" if saved.get("load_in_4bit") else "int8" if saved.get("load_in_8bit") else None
+
+
+def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -> dict[str, int]:
+    """Bytes of each parameter once loaded."""
+    tied = getattr(model, "all_tied_weights_keys", {})
+    sizes = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        module = model.get_submodule(name.rpartition(".")[0])
+        each = 0 if name in tied else _BYTES[floats]
+        if dtype in QUANTIZED and is_linear(module) and parameter is module.weight:
+            head_bytes = _BYTES["int8"] if hardware.kind == "cpu" else each
+            each = head_bytes if module is head else _BYTES[dtype]
+        sizes[name] = int(parameter.numel() * each)
+    return sizes
+
+
+def _cache_bytes_per_token(config: Any) -> int:
+    """An estimate, good enough to choose a type. The runners measure the real figure."""
+    heads = setting(config, "num_attention_heads", "n_head", "n_heads", default=0)
+    width = setting(config, "hidden_size", "n_embd", "d_model", default=0)
+    depth = setting(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", default=0)
+    shared = setting(config, "num_key_value_heads", "multi_query_group_num", default=heads)
+    known = all(isinstance(n, int) for n in (heads, width, depth, shared))
+    return int(4 * depth * width * shared / heads) if known and heads else 0
+
+
+def _device_map(model: nn.Module, sizes: dict[str, int], hardware: Hardware) -> dict[str, str]:
+    """Layers in order, in proportion to each device's budget; all else on the first device."""
+    devices = [str(device) for device in hardware.devices]
+    path, layers = find_layers(model)
+    if len(devices) == 1 or not layers:
+        return {"": devices[0]}
+    placed, parent, prefix = {}, model, ""
+    for step in path.split("."):
+        own = [*parent.named_parameters(recurse=False), *parent.named_buffers(recurse=False)]
+        for name, _ in [*parent.named_children(), *own]:
+            if name != step:
+                placed[prefix + name] = devices[0]
+        parent, prefix = parent.get_submodule(step), f"{prefix}{step}."
+
+    total = sum(sizes.values())
+    used = sum(size for name, size in sizes.items() if not name.startswith(prefix))
+    device = 0
+    for index in range(len(layers)):
+        size = sum(n for name, n in sizes.items() if name.startswith(f"{prefix}{index}."))
+        share = sum(hardware.budgets[: device + 1]) / sum(hardware.budgets)
+        if used + size / 2 > total * share and device + 1 < len(devices):
+            device += 1
+        placed[f"{prefix}{index}"] = devices[device]
+        used += size
+    return placed
