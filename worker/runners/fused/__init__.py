@@ -1,0 +1,1 @@
+"""One lean decoder for the Llama-shaped families, over the loaded model's own weights."""

@@ -1,0 +1,50 @@
+"""The fused runner: all chunks of a step in one pass, and logits only where they are needed."""
+
+import torch
+
+from worker.job import Logits
+from worker.loading.model import Loaded
+from worker.runners.fused.decoder import Backend, Decoder
+from worker.runners.fused.native import NativeBackend, native_token_bytes
+from worker.runners.fused.torch_backend import TorchBackend, torch_token_bytes
+from worker.step import SCORE_ROWS, Chunk, Scorer, Sequence, Traits
+
+
+def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:
+    """The cache that one token takes."""
+    if loaded.kernels:
+        return native_token_bytes(decoder, loaded.plan.dtype)
+    return torch_token_bytes(decoder)
+
+
+class FusedRunner:
+    name = "fused"
+
+    def __init__(self, decoder: Decoder, loaded: Loaded, pages: int, max_batch: int) -> None:
+        original = decoder.rotary.original_context if decoder.rotary else None
+        self.traits = Traits(paged=True, chunked=True, original_context=original)
+        self.backend: Backend
+        if loaded.kernels:
+            self.backend = NativeBackend(decoder, loaded.kernels, pages, loaded.plan.dtype)
+        else:
+            # bitsandbytes' int8 looks for outliers on the host, which no graph can capture.
+            self.backend = TorchBackend(decoder, pages, max_batch, loaded.plan.dtype != "int8")
+
+    @torch.inference_mode()
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
+        hidden = self.backend.hidden_states(chunks)
+        last_rows, row = [], 0
+        for chunk in chunks:
+            for at in range(0, chunk.size if chunk.scores else 0, SCORE_ROWS):
+                part = hidden[row + at : row + min(chunk.size, at + SCORE_ROWS)]
+                scorer(chunk.sequence, chunk.start + at, self.backend.logits(part).numpy())
+            row += chunk.size
+            if chunk.samples:
+                last_rows.append(row - 1)
+        if not last_rows:
+            return []
+        needed = hidden if len(last_rows) == row else hidden[last_rows]
+        return list(self.backend.logits(needed).numpy())
+
+    def forget(self, sequence: Sequence) -> None:
+        """All of a sequence's state is in its pages, which the scheduler takes back."""
