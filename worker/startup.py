@@ -1,0 +1,141 @@
+"""Everything between the options and an engine that is ready to run."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from worker.engine import Engine
+from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
+from worker.job_builder import JobBuilder
+from worker.loading.anatomy import declared_context, find_embedding, original_context
+from worker.loading.checkpoint import Checkpoint
+from worker.loading.classes import Classes
+from worker.loading.hardware import default_threads, find_hardware
+from worker.loading.model import load_model
+from worker.loading.tokenizer import load_tokenizer, round_trips
+from worker.options import WorkerOptions, format_size
+from worker.runners.checks import Check, Probes
+from worker.runners.choice import RunnerChooser
+from worker.runners.model_calls import ModelCalls
+from worker.text.chat import Chat, read_template
+from worker.text.chat_formats import find_chat_format
+from worker.text.codec import Codec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Info:
+    """What is being served, and how."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    device: str
+    runner: str
+    runner_reason: str
+    kernels: str
+    threads: int
+    context_length: int
+    batching: bool
+    max_batch_size: int
+    chat_template: str
+    weight_bytes: int
+    cache_bytes: int
+    shims: list[str]
+    checks: list[Check]
+
+
+@dataclass(frozen=True)
+class Ready:
+    engine: Engine
+    jobs: JobBuilder
+    info: Info
+
+
+def start(options: WorkerOptions) -> Ready:
+    """Raises only LoadError."""
+    try:
+        return _start(options)
+    except TokenwellError:
+        raise
+    except Exception as error:
+        log.debug("Loading failed", exc_info=True)
+        hint = " Try --dtype int4, or a smaller --kv-cache-size." if is_out_of_memory(error) else ""
+        raise LoadError(f"Cannot load {options.model_path}: {summary(error)}{hint}") from error
+
+
+def _start(options: WorkerOptions) -> Ready:
+    torch.set_num_threads(options.threads or default_threads())
+    hardware = find_hardware(options.device, options.max_memory)
+    override = read_template(options.chat_template) if options.chat_template else None
+    checkpoint = Checkpoint.find(options.model_path, options.revision)
+    classes = Classes(checkpoint, options.trust_remote_code)
+    tokenizer = load_tokenizer(classes)
+    loaded = load_model(classes, hardware, options)
+    model = loaded.model
+
+    codec = Codec(tokenizer, find_embedding(model).weight.shape[0])
+    checks = [Check("all parameters loaded", True, "none missing or misshapen")]
+    if options.startup_checks:
+        checks.append(Check("tokenizer round trip", round_trips(tokenizer), "on plain text"))
+        if not checks[-1].passed:
+            log.warning("The tokenizer does not give plain text back unchanged")
+    config = model.config.get_text_config()
+    probes = Probes(codec, original_context(config) or declared_context(config) or 64)
+    calls = ModelCalls(model, classes.model_code.new_cache if classes.model_code else DynamicCache)
+    with torch.inference_mode():
+        choice = RunnerChooser(
+            loaded, calls, probes, loaded.plan.cache_room(hardware), options
+        ).choose()
+
+    # As in transformers, config.json's generation settings count when there is no other file.
+    settings = checkpoint.read_json("generation_config.json") or classes.values
+    native = find_chat_format(model, codec, settings) if classes.model_code else None
+    chat = Chat(codec, override, native, literal=not options.allow_control_tokens)
+    ends = _eos_ids(codec, settings, classes.values, vars(config))
+    info = Info(
+        model=options.model_path,
+        revision=checkpoint.commit,
+        dtype=loaded.plan.dtype,
+        device=hardware.name,
+        runner=choice.runner.name,
+        runner_reason=choice.reason,
+        kernels=loaded.kernel_name,
+        threads=torch.get_num_threads(),
+        context_length=choice.capacity.context,
+        batching=choice.batches,
+        max_batch_size=options.max_batch_size,
+        chat_template=chat.source,
+        weight_bytes=loaded.plan.weight_bytes,
+        cache_bytes=choice.capacity.cache_bytes,
+        shims=classes.shims.applied,
+        checks=checks + choice.checks,
+    )
+    _log(info)
+    engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options)
+    return Ready(engine, JobBuilder(codec, chat, settings, ends, info.context_length), info)
+
+
+def _eos_ids(codec: Codec, *configs: dict[str, Any]) -> set[int]:
+    declared = [codec.tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
+    ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
+    return {i for i in ids if isinstance(i, int) and 0 <= i < codec.vocabulary}
+
+
+def _log(info: Info) -> None:
+    if info.shims:
+        log.info("Shims for old code: %s", ", ".join(info.shims))
+    log.info("Runner: %s (%s); kernels: %s", info.runner, info.runner_reason, info.kernels)
+    log.info(
+        "Loaded %s in %s on %s: weights %s, cache up to %s, context %d tokens",
+        info.model,
+        info.dtype,
+        info.device,
+        format_size(info.weight_bytes),
+        format_size(info.cache_bytes),
+        info.context_length,
+    )

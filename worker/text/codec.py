@@ -1,0 +1,145 @@
+"""The tokenizer, made safe for many threads and for any id."""
+
+import copy
+import re
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from worker.errors import RequestError, summary
+
+_SLICE = 16_384  # characters that are tokenised without letting other threads run
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        """`vocabulary` is the model's, which may be larger or smaller than the tokenizer's."""
+        self.tokenizer = tokenizer
+        self.vocabulary = vocabulary
+        self.lock = threading.RLock()  # a fast tokenizer changes its settings as it encodes
+        # The engine decodes with a copy, so that it never waits for a long prompt.
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._decoder = copy.deepcopy(backend)
+        added = {i: token for i, token in tokenizer.added_tokens_decoder.items()}
+        self.added_tokens = {i: token.content for i, token in added.items()}
+        special = {i: token.content for i, token in added.items() if token.special}
+        own = getattr(getattr(tokenizer, "tokenizer", tokenizer), "special_tokens", None)
+        if isinstance(own, dict):  # control tokens that the class keeps to itself
+            special |= {i: text for text, i in own.items() if isinstance(i, int)}
+        for text in tokenizer.all_special_tokens:
+            special.setdefault(tokenizer.convert_tokens_to_ids(text), text)
+        self.special_tokens: dict[int, str] = special
+        self._newline = self.encode("\n", False)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """With special tokens, except any that the text already starts with."""
+        with self.lock:
+            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        count = len(self._prefix) if add_special_tokens else 0
+        doubled = count and ids[count : 2 * count] == self._prefix == ids[:count]
+        return ids[count:] if doubled else ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text."""
+        ids, count = self.encode("\n" + text, False), len(self._newline)
+        return ids[count:] if ids[:count] == self._newline else self.encode(text, False)
+
+    def encode_prompt(self, text: str, add_special_tokens: bool, field: str) -> list[int]:
+        try:
+            return self.encode(text, add_special_tokens)
+        except Exception as error:
+            raise RequestError(f"the tokenizer cannot read it ({summary(error)})", field) from error
+
+    def require_plausible_length(self, texts: Iterable[str], context: int, field: str) -> None:
+        """Refuses megabytes of text early, as tokenising it whole would stall other requests."""
+        texts, count = list(texts), 0
+        if sum(map(len, texts)) <= _SLICE:
+            return
+        for text in texts:
+            for start in range(0, len(text), _SLICE):
+                count += len(self.encode_prompt(text[start : start + _SLICE], False, field))
+                if count > 2 * context + _SLICE:
+                    raise RequestError(
+                        f"it has more than {count} tokens, and the context holds {context}", field
+                    )
+
+    def require_known(self, ids: Iterable[int], field: str) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocabulary:
+                raise RequestError(
+                    f"token id {token} is outside the vocabulary of {self.vocabulary}", field
+                )
+
+    def decode(self, ids: list[int], keep_special: bool = False) -> str:
+        """Ids that the tokenizer does not know add nothing."""
+        special = self.special_tokens
+        if not keep_special:
+            return self._decode([token for token in ids if token not in special])
+        if self._decoder is not None:
+            return self._decode(ids)
+        # Python classes disagree on control tokens, so those are spelt here.
+        text, run = "", list[int]()
+        for token in ids:
+            if token in special:
+                text, run = text + self._decode(run) + special[token], []
+            else:
+                run.append(token)
+        return text + self._decode(run)
+
+    def _decode(self, ids: list[int]) -> str:
+        if self._decoder is not None:
+            return str(self._decoder.decode(ids, skip_special_tokens=False))
+        try:
+            return (
+                str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)) if ids else ""
+            )
+        except Exception:  # each class has its own way to fail on an unknown id
+            if len(ids) == 1:
+                return ""
+            known = [token for token in ids if self._piece(token) is not None]
+            return self._decode(known) if len(known) < len(ids) else ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        if name := self.special_tokens.get(token) or self.added_tokens.get(token):
+            return name.encode()
+        piece = self._piece(token)
+        if not isinstance(piece, str):
+            return piece or b""
+        if self._byte_of is not None:
+            return bytes(self._byte_of.get(character, 0xFF) for character in piece)
+        if match := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if piece.replace("▁", "").isalnum():
+            return piece.replace("▁", " ").encode()
+        return self._decode([*self._anchor, token]).removeprefix("a").encode()
+
+    def _piece(self, token: int) -> str | bytes | None:
+        try:
+            if self._decoder is not None:
+                return self._decoder.id_to_token(token)  # type: ignore[no-any-return]
+            return self.tokenizer.convert_ids_to_tokens(token) or None  # type: ignore[no-any-return]
+        except Exception:
+            return None
+
+    @cached_property
+    def _prefix(self) -> list[int]:
+        with self.lock:
+            framed: list[int] = self.tokenizer.encode("a")
+        return framed[: framed.index(self._anchor[0])] if self._anchor[0] in framed else []
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self.encode("a", False)
+
+    @cached_property
+    def _byte_of(self) -> dict[str, int] | None:
+        """Byte-level BPE spells each byte as a printable character. None for other kinds."""
+        pieces = [self._piece(token) for token in self.encode("a b", False)]
+        if not any(isinstance(piece, str) and "Ġ" in piece for piece in pieces):
+            return None
+        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        others = [byte for byte in range(256) if byte not in printable]
+        return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
