@@ -43,6 +43,7 @@ class Engine:
     def __init__(self, runner: Runner, pages: int, decode: Decode, options: WorkerOptions) -> None:
         self.observer = Observer()
         self.failure: str | None = None  # why no more work is accepted
+        self.died = False
         self._runner = runner
         self._decode = decode
         self._options = options
@@ -101,9 +102,8 @@ class Engine:
                 self._step_started = None
         except BaseException as error:
             log.exception("The engine has died")
-            reason = f"The engine has died: {summary(error)}"
-            self.stop(reason)
-            self.observer.died(reason)
+            self.died = True
+            self.stop(f"The engine has died: {summary(error)}")
 
     def _require_room(self, count: int) -> None:
         if self.failure:

@@ -19,6 +19,3 @@ class Observer:
 
     def ended(self, outcome: Outcome) -> None:
         """A sequence left the engine."""
-
-    def died(self, reason: str) -> None:
-        """The engine has stopped for good, and every stream has been given an error."""

@@ -1,7 +1,12 @@
 """Choosing the scales of quantised weights, as bitsandbytes does."""
 
+import importlib
+import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +25,21 @@ class Quantization:
     ranges: Tensor
     scales: Tensor
     levels: Tensor | None = None
+
+
+def bitsandbytes_functions() -> Any:
+    """On some CPUs, importing bitsandbytes tries to download and run a kernel. This does not."""
+    if "bitsandbytes" not in sys.modules:
+        hub_client = sys.modules.get("kernels")
+        complaints = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        sys.modules["kernels"], complaints.disabled = ModuleType("kernels"), True
+        try:
+            importlib.import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            sys.modules.update({"kernels": hub_client} if hub_client else {})
+            complaints.disabled = False
+    return importlib.import_module("bitsandbytes.functional")
 
 
 def slabs(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -45,8 +65,7 @@ def int8(weight: Tensor) -> Quantization:
 
 def nf4(weight: Tensor) -> Quantization:
     """NF4 with double quantisation, for a width that is a multiple of 64."""
-    from bitsandbytes import functional
-
+    functional = bitsandbytes_functions()
     ranges = block_ranges(weight)
     offset = ranges.flatten().mean()
     codes, state = functional.quantize_blockwise(ranges.flatten() - offset, blocksize=256)
@@ -56,8 +75,7 @@ def nf4(weight: Tensor) -> Quantization:
 
 def rounded_to_nf4(weight: Tensor) -> Tensor:
     """The values that bitsandbytes would keep of a matrix of any shape. Slow."""
-    from bitsandbytes import functional
-
+    functional = bitsandbytes_functions()
     packed, state = functional.quantize_4bit(
         weight.float().contiguous(), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
     )

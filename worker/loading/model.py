@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
+from worker.kernels.quantize import bitsandbytes_functions
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
 from worker.loading.packing import pack_model
@@ -44,6 +45,8 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     if plan is None or actual not in (None, stored):
         plan = make_plan(skeleton, options.dtype, actual or stored or "float32", hardware)
 
+    if plan.dtype in QUANTIZED:
+        bitsandbytes_functions()  # before transformers imports it in the usual way
     by_bitsandbytes = hardware.kind != "cpu" or options.kernels == "bitsandbytes"
     quantizing = plan.dtype in QUANTIZED and by_bitsandbytes and not plan.prequantized
     extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
@@ -110,7 +113,7 @@ def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any
         classes.checkpoint.folder,
         config=classes.config,
         dtype=plan.floats,
-        generation_config=GenerationConfig(),  # read separately; this also keeps its code from running
+        generation_config=GenerationConfig(),  # we read the file; this skips custom_generate/
         weights_only=True,
         use_kernels=False,
         output_loading_info=True,

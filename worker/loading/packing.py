@@ -88,8 +88,7 @@ def _is_bitsandbytes(module: nn.Module) -> bool:
 
 def _from_bitsandbytes(module: Any, kernels: Kernels | None) -> Matrix:
     """Keep the codes and scales of a layer that was saved quantised."""
-    from bitsandbytes import functional
-
+    functional = quantize.bitsandbytes_functions()
     shape = (module.out_features, module.in_features)
     blocks = -(-shape[1] // BLOCK)
     state = getattr(module.weight, "quant_state", None)

@@ -12,7 +12,7 @@ from worker.loading.model import Loaded
 from worker.options import WorkerOptions, format_size
 from worker.pages import PAGE_TOKENS, pages_for
 from worker.runners.cache_layout import CacheLayout, cache_bytes
-from worker.runners.checks import Check, Checker, Probes
+from worker.runners.checks import Check, Checker, Probes, runs_without_error
 from worker.runners.fused.decoder import UnsupportedError
 from worker.runners.fused.families import describe
 from worker.runners.fused.runner import FusedRunner, fused_token_bytes

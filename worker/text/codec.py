@@ -22,7 +22,7 @@ class Codec:
         # The engine decodes with a copy, so that it never waits for a long prompt.
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._decoder = copy.deepcopy(backend)
-        added = {i: token for i, token in tokenizer.added_tokens_decoder.items()}
+        added = tokenizer.added_tokens_decoder
         self.added_tokens = {i: token.content for i, token in added.items()}
         special = {i: token.content for i, token in added.items() if token.special}
         own = getattr(getattr(tokenizer, "tokenizer", tokenizer), "special_tokens", None)

@@ -72,7 +72,9 @@ class Grammars:
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
     def compile(self, grammar: str, field: str) -> "GrammarConstraint":
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(_OPTIONS + grammar), 0)
+        matcher = LLMatcher(
+            self._tokenizer, LLMatcher.grammar_from_lark(_OPTIONS + grammar), log_level=0
+        )
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first is the slow one, and may find more faults
         problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()

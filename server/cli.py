@@ -1,0 +1,66 @@
+"""The command: `serve` (the default), `check` and `ray`."""
+
+import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from server.logs import configure_logs
+from server.settings import CheckSettings, RaySettings, Settings, SettingsError, parse_settings
+from worker.errors import TokenwellError
+
+_COMMANDS: dict[str, tuple[type[Settings], str]] = {
+    "serve": (Settings, "Stream tokens from a Hugging Face causal language model."),
+    "check": (CheckSettings, "Load a model, run the start-up checks, and report."),
+    "ray": (RaySettings, "Serve several replicas on Ray Serve."),
+}
+_EPILOG = (
+    "Other commands: `check` and `ray`. Every flag is also a variable, such as "
+    "TOKENWELL_MODEL_PATH, and a line of a .env file."
+)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "serve"
+    cls, description = _COMMANDS[command]
+    name = "tokenwell" if command == "serve" else f"tokenwell {command}"
+    parser = argparse.ArgumentParser(name, f"{name} [flags]", description, _EPILOG)
+    try:
+        status = _run(parse_settings(cls, arguments, parser))
+    except TokenwellError as error:
+        print(f"tokenwell: {error}", file=sys.stderr)
+        status = 2 if isinstance(error, SettingsError) else 1
+    _exit(status)
+
+
+def _run(settings: Settings) -> int:
+    configure_logs(settings.log_format, settings.log_level)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(settings, RaySettings):
+        from server.ray_serve import run_on_ray
+
+        return run_on_ray(settings)
+    # Until the server takes these over, there is nothing to finish.
+    signal.signal(signal.SIGINT, lambda *_: _exit(130))
+    signal.signal(signal.SIGTERM, lambda *_: _exit(0))
+    if isinstance(settings, CheckSettings):
+        from server.check import check
+
+        return check(settings)
+    from server.serving import serve
+
+    return serve(settings)
+
+
+def _exit(status: int) -> NoReturn:
+    """At once: a thread that is loading or stuck in a step cannot be interrupted."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (OSError, RuntimeError):  # closed, or the signal came in the middle of a write
+            continue
+    os._exit(status)

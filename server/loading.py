@@ -1,0 +1,24 @@
+"""Building the worker for a process that is ours alone."""
+
+import gc
+import sys
+from typing import TYPE_CHECKING
+
+from server.logs import adopt_library_logs
+from server.settings import Settings
+
+if TYPE_CHECKING:
+    from worker import ModelWorker
+
+
+def load_worker(settings: Settings) -> "ModelWorker":
+    from worker import ModelWorker
+
+    adopt_library_logs()
+    worker = ModelWorker(**settings.worker_options())
+    # A full collection over transformers' objects would stall every stream for a quarter second.
+    gc.collect()
+    gc.freeze()
+    # The engine gives up the GIL many times a step; it must not wait long to get it back.
+    sys.setswitchinterval(0.001)
+    return worker

@@ -1,0 +1,1 @@
+"""The shapes of OpenAI's API, and reading tool calls out of a reply."""

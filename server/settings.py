@@ -1,0 +1,156 @@
+"""Every setting: a flag, else a TOKENWELL_* variable, else a line of `.env`."""
+
+import argparse
+import io
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from dotenv.parser import parse_stream
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    CliSettingsSource,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
+
+from worker.errors import TokenwellError, first_problem
+from worker.options import Size, WorkerOptions
+
+_PREFIX = "TOKENWELL_"
+
+
+class SettingsError(TokenwellError):
+    pass
+
+
+class Settings(BaseSettings, WorkerOptions):
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX,
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        cli_kebab_case=True,
+        cli_implicit_flags=True,
+        cli_hide_none_type=True,
+    )
+
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    port: int = Field(10000, ge=0, le=65535, description="Port to listen on; 0 for any free one.")
+    served_model_name: str | None = Field(
+        None, description="The model's name on /v1. If set, other names get 404."
+    )
+    api_key: SecretStr | None = Field(None, description="Bearer token that requests must carry.")
+    cors_origins: str = Field("", description="Web origins that may call the server, with commas.")
+    max_body_size: Size = Field(8_000_000, description="Largest request body.")
+    max_json_depth: PositiveInt = Field(64, le=200, description="Deepest nesting in a body.")
+    max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
+    max_stop_strings: PositiveInt = Field(64, description="Most stop strings in a request.")
+    max_stop_length: PositiveInt = Field(1024, description="Most characters in a stop string.")
+    max_schema_size: Size = Field(256_000, description="Largest schema, regex, choice or tools.")
+    client_timeout: PositiveFloat = Field(
+        60, description="Seconds allowed for an upload, and for a reader to take what is sent."
+    )
+    step_timeout: PositiveFloat = Field(300, description="Seconds of one step that fail /health.")
+    shutdown_grace: float = Field(25, ge=0, description="Seconds that streams get after SIGTERM.")
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
+        "text", description="text or json."
+    )
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)
+    ] = Field("info", description="debug adds tracebacks of loading errors.")
+
+    @field_validator("api_key")
+    @classmethod
+    def _usable_key(cls, key: SecretStr | None) -> SecretStr | None:
+        text = key.get_secret_value() if key is not None else "none"
+        if not text or not text.isascii() or not text.isprintable():
+            raise ValueError("it must be printable ASCII, and not empty")
+        return key
+
+    @property
+    def origins(self) -> list[str]:
+        return [o.rstrip("/").lower() for o in self.cors_origins.replace(",", " ").split()]
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
+
+    def worker_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(WorkerOptions.model_fields))
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        saved = {k: v for k, v in read_dotenv(Path(".env")).items() if k in cls.model_fields}
+        return init_settings, env_settings, InitSettingsSource(cls, saved)
+
+
+class CheckSettings(Settings):
+    as_json: bool = Field(False, alias="json", description="Print the report as JSON.")
+
+
+class RaySettings(Settings):
+    replicas: PositiveInt = Field(1, description="Ray replicas; the fewest, when autoscaling.")
+    max_replicas: PositiveInt | None = Field(None, description="Autoscale up to this many.")
+    target_requests: PositiveFloat | None = Field(
+        None, description="Requests per replica that autoscaling aims at. Default: a full batch."
+    )
+    gpus_per_replica: float = Field(0, ge=0, description="GPUs that each replica reserves.")
+    cpus_per_replica: float = Field(1, ge=0, description="CPUs that each replica reserves.")
+    ray_address: str | None = Field(None, description="Cluster to join. Default: start one here.")
+
+
+def read_dotenv(path: Path) -> dict[str, Any]:
+    """Our entries of the file. Unlike pydantic's reader, this skips none of them in silence."""
+    if not path.is_file():
+        return {}
+    raw = path.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise SettingsError(f"{path} is not UTF-8 text: save it as UTF-8.")
+    values = {}
+    for entry in parse_stream(io.StringIO(text, newline=None)):
+        where, key = f"{path}, line {entry.original.line}", (entry.key or "").upper()
+        if entry.error and _PREFIX in entry.original.string.upper():
+            raise SettingsError(f"{where}: expected NAME=value, with any quotes closed.")
+        if _PREFIX not in key:
+            continue
+        name = key.removeprefix(_PREFIX).lower()
+        if name not in RaySettings.model_fields or entry.value is None:
+            raise SettingsError(f"{where}: there is no such setting, or it lacks its = sign.")
+        if entry.value.strip()[:1] in ("“", "‘", "„"):  # noqa: RUF001
+            raise SettingsError(f"{where}: the value has curly quotes; use straight ones.")
+        if entry.value.strip():
+            values[name] = entry.value.strip()
+    return values
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse_settings(cls: type[S], arguments: list[str], parser: argparse.ArgumentParser) -> S:
+    source: CliSettingsSource[Any] = CliSettingsSource(cls, root_parser=parser)
+    try:
+        return cls(_cli_settings_source=source(args=arguments))
+    except ValidationError as error:
+        field, message = first_problem(error)
+        flag = field.replace("_", "-")
+        raise SettingsError(f"--{flag} ({_PREFIX}{field.upper()}): {message}.") from None
