@@ -81,6 +81,7 @@ class Server(uvicorn.Server):
             create_app(service),
             http=_protocol_with_timeouts(service.settings.client_timeout),
             ws="none",
+            loop="asyncio",
             log_config=None,
             access_log=False,
             timeout_graceful_shutdown=1,

@@ -44,7 +44,7 @@ class Engine:
         self.observer = Observer()
         self.failure: str | None = None  # why no more work is accepted
         self.died = False
-        self._runner = runner
+        self.runner = runner
         self._decode = decode
         self._options = options
         self._scheduler = Scheduler(
@@ -143,7 +143,7 @@ class Engine:
     def _compute(self, chunks: list[Chunk]) -> list[tuple[Chunk, Logits | None]]:
         """Run the chunks together; if that raises, find out whose fault it is."""
         try:
-            rows = iter(self._runner.run(chunks, self._score))
+            rows = iter(self.runner.run(chunks, self._score))
         except Exception as error:
             if is_device_lost(error):
                 raise
@@ -160,7 +160,7 @@ class Engine:
     def _shrink(self, chunks: list[Chunk]) -> bool:
         """Halve the step after running out of memory, unless it cannot be any smaller."""
         scheduler, longest = self._scheduler, max(chunk.size for chunk in chunks)
-        if self._runner.traits.chunked and _SMALLEST_STEP < longest <= scheduler.step_tokens:
+        if self.runner.traits.chunked and _SMALLEST_STEP < longest <= scheduler.step_tokens:
             scheduler.step_tokens = max(_SMALLEST_STEP, longest // 2)
         elif min(len(scheduler.running), scheduler.max_batch) > 1:
             scheduler.max_batch = min(len(scheduler.running), scheduler.max_batch) // 2
@@ -220,11 +220,11 @@ class Engine:
             self.observer.started(queued, len(sequence.tokens), sequence.reused or 0)
 
     def _preempted(self, sequence: Sequence) -> None:
-        self._runner.forget(sequence)
+        self.runner.forget(sequence)
         self.observer.preempted()
 
     def _end(self, sequence: Sequence, outcome: Outcome) -> None:
         self._scheduler.remove(sequence)
-        self._runner.forget(sequence)
+        self.runner.forget(sequence)
         del self._live[sequence]
         self.observer.ended(outcome)

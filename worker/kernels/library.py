@@ -16,6 +16,7 @@ import torch
 from worker.errors import LoadError
 
 Bytes = npt.NDArray[np.uint8]
+Floats = npt.NDArray[np.float32]
 
 MAX_HEAD_DIM = 256
 _HUGE_PAGE = 2 << 20
@@ -82,6 +83,7 @@ class Kernels:
         model, batch = POINTER(CModel), POINTER(CBatch)
         self.matrix_bytes = self._bind("matrix_bytes", c_size_t, matrix)
         self.quantize = self._bind("quantize", None, context, matrix, c_int, c_int, *[c_void_p] * 4)
+        self.unpack = self._bind("unpack", None, matrix, c_void_p, c_int, c_void_p)
         self.linear_bytes = self._bind("linear_bytes", c_size_t, matrix, c_int)
         self.linear = self._bind("linear", None, context, matrix, c_void_p, c_int, *[c_void_p] * 2)
         self.step_bytes = self._bind("step_bytes", c_size_t, model, c_int)
@@ -99,7 +101,7 @@ class Kernels:
             raise LoadError(f"--kernels {name} cannot run here: choose from {choices}.")
         self.context = CContext(sets[self.name], _torch_launcher(), threads)
         self._arena: Bytes = np.empty(0, np.uint8)
-        self._workspace = torch.empty(0, dtype=torch.uint8)
+        self._workspace = self._workspace_size = 0
 
     def allocate(self, size: int) -> Bytes:
         """Zeroed memory for weights, on huge pages where there are any: they stream faster."""
@@ -112,9 +114,10 @@ class Kernels:
 
     def workspace(self, size: int) -> int:
         """The address of scratch memory, valid until the next call. For one thread only."""
-        if size > len(self._workspace):
-            self._workspace = torch.empty(size, dtype=torch.uint8)
-        return self._workspace.data_ptr()
+        if size > self._workspace_size:
+            self._scratch = anonymous_memory(2 * size, huge=False)
+            self._workspace, self._workspace_size = self._scratch.ctypes.data, 2 * size
+        return self._workspace
 
     def _bind(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
         function = self._library[f"tw_{name}"]

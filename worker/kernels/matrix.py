@@ -1,16 +1,17 @@
 """Weight matrices in the forms that multiply fast. csrc/tokenwell.h draws the layouts."""
 
+from array import array
 from enum import IntEnum
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from worker.kernels.library import CMatrix, Kernels
+from worker.kernels.library import CMatrix, Floats, Kernels
 from worker.kernels.quantize import BLOCK, Quantization, slabs
 
 _TILE = 16
-_SCALE_BYTES = 2 * _TILE
 
 
 class Format(IntEnum):
@@ -50,8 +51,6 @@ class NativeMatrix:
         self.struct = CMatrix(None, None, self.format, *self.shape)
         self.nbytes: int = kernels.matrix_bytes(self.struct)
         self._data = torch.from_numpy(kernels.allocate(self.nbytes))
-        self._blocks = -(-self.shape[1] // BLOCK)
-        self._dtype = weight.dtype
         self.struct.data = self._data.data_ptr()
         if quantization is None:
             self._copy(weight)
@@ -59,41 +58,35 @@ class NativeMatrix:
             self._quantize(weight, quantization)
 
     def multiply(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.shape[1]:
-            raise ValueError(f"cannot multiply {tuple(x.shape)} by a matrix of {self.shape}")
-        x = x.float().contiguous()
-        y = x.new_empty((*x.shape[:-1], self.shape[0]))
-        if count := x.numel() // self.shape[1]:
-            kernels = self.kernels
-            scratch = kernels.workspace(kernels.linear_bytes(self.struct, count))
-            kernels.linear(kernels.context, self.struct, x.data_ptr(), count, y.data_ptr(), scratch)
-        return y
+        return torch.from_numpy(self.multiply_array(x.detach().float().numpy()))
 
     def rows(self, ids: Tensor) -> Tensor:
-        if len(ids) and not 0 <= int(ids.min()) <= int(ids.max()) < self.shape[0]:
-            raise IndexError("index out of range of the embedding")
-        tile, lane = ids // _TILE, ids % _TILE
-        if self.format < Format.INT8:
-            return self._float_tiles()[tile, lane].flatten(1)[:, : self.shape[1]].float()
-        size = _SCALE_BYTES + _TILE * BLOCK // (2 if self.format == Format.NIBBLE else 1)
-        blocks = self._data.view(-1, self._blocks, size)
-        scales = blocks[..., :_SCALE_BYTES].view(torch.float16)[tile, :, lane].float()
-        codes = blocks[..., _SCALE_BYTES:].unflatten(-1, (-1, _TILE, 4))[tile, :, :, lane]
-        if self.format == Format.NIBBLE:
-            codebook = torch.tensor(list(self.struct.codebook), dtype=torch.int8)
-            codes = codebook[torch.cat([codes & 15, codes >> 4], -1).long()]
-        values = codes.view(torch.int8).flatten(2) * (scales * self.struct.scale)[..., None]
-        result: Tensor = values.flatten(1)[:, : self.shape[1]]
-        return result
+        return torch.from_numpy(self.rows_array(ids.tolist()))
 
-    def _float_tiles(self) -> Tensor:
-        """A view of the storage as [tile, lane, run, inputs that lie together]."""
-        together = 2 if self.format == Format.BF16 else 1
-        runs = self._blocks * BLOCK // together
-        return self._data.view(self._dtype).view(-1, runs, _TILE, together).transpose(1, 2)
+    # The fused runner calls these two directly: each torch operation would cost it microseconds.
+
+    def multiply_array(self, x: Floats) -> Floats:
+        if x.shape[-1] != self.shape[1]:
+            raise ValueError(f"cannot multiply {x.shape} by a matrix of {self.shape}")
+        x = np.ascontiguousarray(x, np.float32)
+        y = np.empty((*x.shape[:-1], self.shape[0]), np.float32)
+        if count := x.size // self.shape[1]:
+            k = self.kernels
+            scratch = k.workspace(k.linear_bytes(self.struct, count))
+            k.linear(k.context, self.struct, x.ctypes.data, count, y.ctypes.data, scratch)
+        return y
+
+    def rows_array(self, ids: list[int]) -> Floats:
+        if ids and not 0 <= min(ids) <= max(ids) < self.shape[0]:
+            raise IndexError("index out of range of the embedding")
+        packed, out = array("q", ids), np.empty((len(ids), self.shape[1]), np.float32)
+        self.kernels.unpack(self.struct, packed.buffer_info()[0], len(ids), out.ctypes.data)
+        return out
 
     def _copy(self, weight: Tensor) -> None:
-        tiles = self._float_tiles()
+        together = 2 if self.format == Format.BF16 else 1
+        runs = -(-self.shape[1] // BLOCK) * BLOCK // together
+        tiles = self._data.view(weight.dtype).view(-1, runs, _TILE, together).transpose(1, 2)
         for first, slab in slabs(weight):
             slab = torch.nn.functional.pad(slab, (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE))
             slab = slab.reshape(-1, *tiles.shape[1:])
@@ -102,12 +95,16 @@ class NativeMatrix:
     def _quantize(self, weight: Tensor, how: Quantization) -> None:
         # Scales are float16 multiples of one number per matrix, so none underflows.
         unit = max(float(how.scales.abs().max()), 1e-30) / 32768
-        self.struct.scale = unit / 127
         scales, ranges = (how.scales / unit).half().contiguous(), how.ranges.float().contiguous()
-        bounds = torch.empty(0)
+        bounds, one = torch.empty(0), 127.0
         if how.levels is not None:
             bounds = (how.levels[:-1] + how.levels[1:]).float() / 2
-            self.struct.codebook[:] = (how.levels * 127).round().int().tolist()
+            # The codebook is held in int8: let 1.0 be whatever rounds its levels best.
+            ones = torch.linspace(96, 127, 3101)[:, None]
+            errors = ((how.levels * ones).round() / ones - how.levels).square().sum(1)
+            one = float(ones[errors.argmin()])
+            self.struct.codebook[:] = (how.levels * one).round().int().tolist()
+        self.struct.scale = unit / one
         for first, slab in slabs(weight):
             buffers = (slab, ranges[first], scales[first], bounds)
             addresses = (buffer.data_ptr() for buffer in buffers)

@@ -22,17 +22,7 @@ def pack_model(model: Any, dtype: str, kernels: Kernels | None) -> None:
     head, embedding = find_head(model), find_embedding(model)
     linears = [(name, module) for name, module in model.named_modules() if is_linear(module)]
     floats = _activation_type(model, dtype, [embedding, *(module for _, module in linears)])
-    exact: dict[int, Matrix] = {}  # by the address of the weight, so that ties stay ties
-
-    def share(weight: Tensor) -> Matrix:
-        assert kernels is not None
-        if weight.data_ptr() not in exact:
-            exact[weight.data_ptr()] = NativeMatrix(kernels, weight)
-        return exact[weight.data_ptr()]
-
-    table = embedding.weight
-    if kernels:
-        _install(embedding, PackedTensor(share(table.detach()), floats, False))
+    table, tied = embedding.weight, None
     for name, module in tqdm(linears, desc="Packing weights"):
         transposed = isinstance(module, Conv1D)
         weight = module.weight.detach().T if transposed else module.weight.detach()
@@ -41,12 +31,13 @@ def pack_model(model: Any, dtype: str, kernels: Kernels | None) -> None:
             module.__class__ = nn.Linear
         elif dtype in QUANTIZED:
             matrix = _quantized(name, weight, "int8" if module is head else dtype, kernels)
-        elif kernels:
-            tied = weight.data_ptr() == table.data_ptr()
-            matrix = share(weight) if tied else NativeMatrix(kernels, weight)
         else:
-            continue
+            assert kernels is not None
+            matrix = NativeMatrix(kernels, weight)
+        tied = matrix if module.weight is table else tied
         _install(module, PackedTensor(matrix, floats, transposed))
+    if kernels:
+        _install(embedding, PackedTensor(tied or NativeMatrix(kernels, table), floats, False))
     _detach_the_rest(model, floats if dtype in QUANTIZED else None)
 
 

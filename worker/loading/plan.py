@@ -100,9 +100,11 @@ def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -
     for name, parameter in model.named_parameters(remove_duplicate=False):
         module = model.get_submodule(name.rpartition(".")[0])
         each = 0 if name in tied else _BYTES[floats]
-        if dtype in QUANTIZED and is_linear(module) and parameter is module.weight:
-            head_bytes = _BYTES["int8"] if hardware.kind == "cpu" else each
-            each = head_bytes if module is head else _BYTES[dtype]
+        if dtype in QUANTIZED and parameter is getattr(module, "weight", None):
+            if module is head or name in tied.values():
+                each = min(each, _BYTES["int8"]) if hardware.kind == "cpu" else each
+            elif is_linear(module):
+                each = _BYTES[dtype]
         sizes[name] = int(parameter.numel() * each)
     return sizes
 

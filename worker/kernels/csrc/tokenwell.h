@@ -115,6 +115,9 @@ TW_API void tw_quantize(const tw_context *c, const tw_matrix *m, int first, int 
                         const float *values, const float *ranges, const uint16_t *scales,
                         const float *bounds);
 
+/* out[count][m->cols] = the given rows of m, which must exist. */
+TW_API void tw_unpack(const tw_matrix *m, const int64_t *ids, int count, float *out);
+
 /* y[rows][m->rows] = x[rows][m->cols] times m transposed, plus the bias. */
 TW_API size_t tw_linear_bytes(const tw_matrix *m, int rows);
 TW_API void tw_linear(const tw_context *c, const tw_matrix *m, const float *x, int rows, float *y,

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from worker.job import Logits
 from worker.runners.fused.positions import Rotary
 from worker.step import Chunk
 
@@ -47,8 +48,8 @@ class Decoder:
 
 
 class Backend(Protocol):
-    def hidden_states(self, chunks: list[Chunk]) -> Tensor:
-        """Run all layers and the final norm: one row for each token of the chunks."""
+    def hidden_states(self, chunks: list[Chunk]) -> Any:
+        """Run all layers and the final norm: an array with a row for each token of the chunks."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """In float32, on the CPU."""
+    def logits(self, hidden: Any) -> Logits:
+        """The logits of some of those rows."""

@@ -12,6 +12,7 @@ from worker.kernels.library import (
     CLayer,
     CMatrix,
     CModel,
+    Floats,
     Kernels,
     anonymous_memory,
 )
@@ -62,18 +63,18 @@ class NativeBackend:
             d.epsilon,
         )
 
-    def hidden_states(self, chunks: list[Chunk]) -> Tensor:
+    def hidden_states(self, chunks: list[Chunk]) -> Floats:
         tokens: list[int] = []
         spans, tables = array("i"), array("i")
         for chunk in chunks:
             spans.extend((len(tokens), chunk.size, chunk.start, len(tables)))
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
             tables.extend(chunk.sequence.pages[: pages_for(chunk.end)])
-        hidden: Tensor = self._embedding.rows(torch.tensor(tokens)).contiguous()
+        hidden: Floats = self._embedding.rows_array(tokens)
         rotary = self._decoder.rotary
         angles = rotary.angles(chunks) if rotary else ()
         batch = CBatch(
-            hidden.data_ptr(),
+            hidden.ctypes.data,
             *([table.ctypes.data for table in angles] or (None, None)),
             spans.buffer_info()[0],
             tables.buffer_info()[0],
@@ -85,12 +86,15 @@ class NativeBackend:
         kernels.step(kernels.context, self._model, batch, scratch)
         return hidden
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        head = self._decoder.head
-        logits: Tensor = (
-            self._head.multiply(hidden) if self._head else head(hidden.to(head.weight.dtype))
-        )
-        return logits.float()
+    def logits(self, hidden: Floats) -> Floats:
+        logits: Floats
+        if self._head:
+            logits = self._head.multiply_array(hidden)
+        else:
+            with torch.inference_mode():
+                head = self._decoder.head
+                logits = head(torch.from_numpy(hidden).to(head.weight.dtype)).float().numpy()
+        return logits
 
     def _layer(self, layer: Layer) -> CLayer:
         norms = (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from worker.kernels.library import Floats
 from worker.step import Chunk
-
-Floats = npt.NDArray[np.float32]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The fused runner: all chunks of a step in one pass, and logits only where they are needed."""
 
-import torch
-
 from worker.job import Logits
 from worker.loading.model import Loaded
 from worker.runners.fused.decoder import Backend, Decoder
@@ -30,21 +28,20 @@ class FusedRunner:
             # bitsandbytes' int8 looks for outliers on the host, which no graph can capture.
             self.backend = TorchBackend(decoder, pages, max_batch, loaded.plan.dtype != "int8")
 
-    @torch.inference_mode()
     def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
         hidden = self.backend.hidden_states(chunks)
         last_rows, row = [], 0
         for chunk in chunks:
             for at in range(0, chunk.size if chunk.scores else 0, SCORE_ROWS):
                 part = hidden[row + at : row + min(chunk.size, at + SCORE_ROWS)]
-                scorer(chunk.sequence, chunk.start + at, self.backend.logits(part).numpy())
+                scorer(chunk.sequence, chunk.start + at, self.backend.logits(part))
             row += chunk.size
             if chunk.samples:
                 last_rows.append(row - 1)
         if not last_rows:
             return []
         needed = hidden if len(last_rows) == row else hidden[last_rows]
-        return list(self.backend.logits(needed).numpy())
+        return list(self.backend.logits(needed))
 
     def forget(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages, which the scheduler takes back."""

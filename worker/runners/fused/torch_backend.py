@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from worker.job import Logits
 from worker.pages import PAGE_TOKENS, pages_for
 from worker.runners.fused.decoder import Decoder
 from worker.runners.fused.graphs import StaticSteps, cuda_capture
@@ -50,6 +51,7 @@ class TorchBackend:
         capture = cuda_capture(self._device) if graphs and one_gpu else None
         self.static = StaticSteps(self._forward, self._device, capture)
 
+    @torch.inference_mode()
     def hidden_states(self, chunks: list[Chunk]) -> Tensor:
         decodes = next((i for i, chunk in enumerate(chunks) if chunk.size > 1), len(chunks))
         parts = []
@@ -67,9 +69,10 @@ class TorchBackend:
             parts.append(self._forward(self._inputs(prefills, written, groups).to(self._device)))
         return torch.cat(parts)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._decoder.head(hidden)
-        return logits.float().cpu()
+    @torch.inference_mode()
+    def logits(self, hidden: Tensor) -> Logits:
+        logits: Logits = self._decoder.head(hidden).float().cpu().numpy()
+        return logits
 
     def _decode(self, chunks: list[Chunk], keys: int) -> Tensor:
         rows = min(_bucket(len(chunks)), max(self._max_batch, len(chunks)))
