@@ -50,7 +50,8 @@ class JobBuilder:
         if not text:
             raise RequestError("it is empty", "prompt")
         self.codec.require_plausible_length([text], self.context, "prompt")
-        return self.codec.encode_prompt(text, add_special_tokens, "prompt")
+        ids = self.codec.encode_prompt(text, add_special_tokens, "prompt")
+        return self.codec.without_doubled_start(ids) if add_special_tokens else ids
 
     def build(
         self,

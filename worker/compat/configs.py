@@ -1,6 +1,7 @@
 """Configs as code written for transformers 4 knows them."""
 
 import copy
+import re
 from typing import Any
 
 from worker.compat.imports import CustomCode
@@ -22,32 +23,60 @@ _OLD_DEFAULTS: dict[str, object] = {
     "use_bfloat16": False,
     "pruned_heads": {},
 }
+_HAS_HEAD = re.compile(r"def get_output_embeddings|_tied_weights_keys = \[")
 
 
 def build_config(cls: Any, values: dict[str, Any], code: CustomCode, shims: Shims) -> Any:
-    declares_rope = hasattr(cls, "rope_parameters") or "rope_parameters" in code.source
-    if not declares_rope and "rope_scaling" in code.source and shims.apply("rope_scaling"):
+    """An instance of the checkpoint's own config class."""
+    if (
+        _reads_old_rope(code)
+        and not hasattr(cls, "rope_parameters")
+        and shims.apply("rope_scaling")
+    ):
         # Hides the base class's property, and with it the conversion.
         cls.rope_scaling = vars(cls).get("rope_scaling")
         cls.convert_rope_params_to_dict = lambda self, **kwargs: kwargs
         values = _with_old_rope(values)
-    config = cls.from_dict(copy.deepcopy(values))
-    for name, default in _OLD_DEFAULTS.items():
+    return cls.from_dict(copy.deepcopy(values))
+
+
+def age_config(config: Any, values: dict[str, Any], code: CustomCode, shims: Shims) -> None:
+    """Give any config, built-in ones too, what the checkpoint's model code reads of it."""
+    for name, value in {**_OLD_DEFAULTS, **values}.items():  # some keys of the file are dropped
         # Ties were made for any model with a head, whether or not its code mentions them.
-        ties = name == "tie_word_embeddings" and "def get_output_embeddings" in code.source
+        ties = name == "tie_word_embeddings" and bool(_HAS_HEAD.search(code.source))
         used = ties or f"config.{name}" in code.source
         if used and not hasattr(config, name) and shims.apply("config defaults"):
-            setattr(config, name, values.get(name, default))
-    return config
+            setattr(config, name, value)
+    if not _reads_old_rope(code) or not shims.apply("rope_scaling"):
+        return
+    # Both spellings from here on: transformers' own helpers, which the code calls, read the new.
+    cls = type(config)
+    if isinstance(cls.rope_scaling, property) and (
+        rope := getattr(config, "rope_parameters", None)
+    ):
+        config.__class__ = type(cls.__name__, (cls,), {"rope_scaling": None})
+        vars(config).update(_with_old_rope({"rope_parameters": rope}))
+    elif hasattr(config, "rope_theta"):
+        scaling = getattr(config, "rope_scaling", None) or {}
+        rope = {"rope_type": scaling.get("type", "default"), "rope_theta": config.rope_theta}
+        share = getattr(config, "partial_rotary_factor", None)
+        config.rope_parameters = (
+            rope | scaling | ({"partial_rotary_factor": share} if share else {})
+        )
+
+
+def _reads_old_rope(code: CustomCode) -> bool:
+    reads = re.search(r"\.rope_(scaling|theta)\b", code.source)
+    return bool(reads) and not re.search(r"\.rope_parameters\b", code.source)
 
 
 def _with_old_rope(values: dict[str, Any]) -> dict[str, Any]:
-    """Undoes the conversion in a config.json that transformers 5 has saved."""
+    """Undoes transformers 5's conversion."""
     values = dict(values)
     rope = dict(values.pop("rope_parameters", None) or {})
-    if "rope_theta" in rope:
-        values.setdefault("rope_theta", rope.pop("rope_theta"))
-    rope.pop("partial_rotary_factor", None)
+    for key in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
+        values.setdefault(key, rope.pop(key))
     if (kind := rope.pop("rope_type", "default")) != "default":
         values.setdefault("rope_scaling", {"type": kind, **rope})
     return values

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from worker.compat import caches, removed
+from worker.compat import caches, removed, signatures
 from worker.compat.shims import Shims
 from worker.errors import MissingPackageError
 
@@ -127,7 +127,9 @@ class CustomCode:
             if item == "DynamicCache" and self._old_cache and self._shims.apply("cache methods"):
                 value = caches.OldDynamicCache
             elif hasattr(module, item):
-                value = getattr(module, item)
+                value = signatures.as_called_by(
+                    self.source, getattr(module, item), item, self._shims
+                )
             elif not self._is_guarded() and self._shims.apply("removed helper"):
                 value = removed.replacement(name, item)
             else:

@@ -1,6 +1,7 @@
 """Model classes as transformers 4 built and loaded them."""
 
-import re
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,9 +43,12 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
                     blank.copy_(buffer)
 
         def _initialize_missing_keys(self, *args: Any, **kwargs: Any) -> None:
-            # Only initialisers that go through transformers' own helpers spare what was loaded.
-            careful = re.search(r"\binit(ialization)?\.copy_\(", code.source)
-            if careful or "_init_weights" not in code.source or not shims.apply("_init_weights"):
+            if not shims.apply("_init_weights"):
+                super()._initialize_missing_keys(*args, **kwargs)
+                return
+            # Code for transformers 5 fills its buffers here. Older code has nothing to do, and
+            # may well fail trying.
+            with _loaded_tensors_hidden(self), contextlib.suppress(Exception):
                 super()._initialize_missing_keys(*args, **kwargs)
 
     Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
@@ -66,6 +70,7 @@ def _own_model_classes(cls: Any) -> list[Any]:
 
 def _adapt_in_place(cls: Any, code: CustomCode, shims: Shims) -> None:
     if isinstance(cls._tied_weights_keys, list | tuple | set) and shims.apply("tied weights"):
+        cls._lists_ties = bool(cls._tied_weights_keys)
         cls._tied_weights_keys = None  # _finish_construction works them out
     tie = vars(cls).get("tie_weights")
     if tie and tie.__code__.co_argcount == 1 and shims.apply("tied weights"):
@@ -91,6 +96,26 @@ def _with_real_tensors(contexts: list[Any]) -> list[Any]:
     return [*real, initialization.no_init_weights(), init_empty_weights(include_buffers=False)]
 
 
+@contextlib.contextmanager
+def _loaded_tensors_hidden(model: nn.Module) -> Iterator[None]:
+    hidden: list[tuple[Any, str, Tensor]] = [
+        (table, name, tensor)
+        for module in model.modules()
+        for table in (module._parameters, module._buffers)
+        for name, tensor in table.items()
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    ]
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)  # from construction, when nothing was set
+    for table, name, tensor in hidden:
+        table[name] = nn.Parameter(torch.empty(tensor.shape, device="meta"), requires_grad=False)
+    try:
+        yield
+    finally:
+        for table, name, tensor in hidden:
+            table[name] = tensor
+
+
 def _finish_construction(model: Any, shims: Shims) -> None:
     inner_first = [m for m in reversed(list(model.modules())) if isinstance(m, PreTrainedModel)]
     for module in inner_first:
@@ -104,9 +129,10 @@ def _finish_construction(model: Any, shims: Shims) -> None:
 
 
 def _old_ties(model: Any) -> dict[str, str]:
-    """transformers 4 tied the head of any model that had a get_output_embeddings of its own."""
+    """transformers 4 tied the head of any model that listed it, or had a getter for it."""
     own_getter = type(model).get_output_embeddings is not PreTrainedModel.get_output_embeddings
-    if not own_getter or not getattr(model.config, "tie_word_embeddings", False):
+    ties = own_getter or getattr(model, "_lists_ties", False)
+    if not ties or not getattr(model.config, "tie_word_embeddings", False):
         return {}
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if head is None or head is embedding:

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -77,6 +77,10 @@ def _padding_mask(mask: Tensor, dtype: torch.dtype, tgt_len: int | None = None) 
     return _additive(_boolean_padding_mask(mask, tgt_len), dtype)
 
 
+class _LossKwargs(TypedDict, total=False):
+    pass
+
+
 _BLOOM: dict[str, Callable[..., Tensor]] = {
     "_make_causal_mask": _boolean_causal_mask,
     "_expand_mask": _boolean_padding_mask,
@@ -85,6 +89,6 @@ _REWRITTEN: dict[str, Any] = {
     "_make_causal_mask": _causal_mask,
     "_expand_mask": _padding_mask,
     "isin_mps_friendly": torch.isin,
-    "LossKwargs": type("LossKwargs", (dict,), {}),
+    "LossKwargs": _LossKwargs,
     "ALL_LAYERNORM_LAYERS": [],
 }

@@ -5,7 +5,7 @@ import inspect
 import itertools
 from typing import Any
 
-from transformers import AddedToken, PreTrainedTokenizer
+from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
 
 from worker.compat.shims import Shims
 
@@ -39,10 +39,6 @@ def adapt_tokenizer_class(cls: Any, source: str, shims: Shims) -> Any:
 
     class Adapted(cls, Base):  # type: ignore[misc]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            for name in self.SPECIAL_TOKENS_ATTRIBUTES:
-                read_only = isinstance(getattr(cls, name, None), property)
-                if read_only and name in kwargs and shims.apply("read-only tokens"):
-                    del kwargs[name]
             super().__init__(*args, **kwargs)
             self._constructed = True
             if self._postponed is not None:
@@ -102,9 +98,8 @@ def _without_padding_side(pad: Any) -> Any:
 
 def _batch_encode_plus(self: Any, batch: list[Any], **options: Any) -> Any:
     if all(isinstance(item, list) and item and isinstance(item[0], int) for item in batch):
-        options.pop("is_split_into_words", None)
         rows = [self.build_inputs_with_special_tokens(ids) for ids in batch]
-        return self.pad({"input_ids": rows}, return_tensors=options.get("return_tensors"))
+        return BatchEncoding({"input_ids": rows}, tensor_type=options.get("return_tensors"))
     return self(batch, **options)
 
 

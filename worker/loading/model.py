@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import json
 import logging
 from collections import Counter
@@ -53,7 +52,6 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     model = _from_pretrained(classes, plan, extra)
     if not by_bitsandbytes and (kernels or plan.dtype in QUANTIZED):
         pack_model(model, plan.dtype, kernels)
-    gc.collect()
     fallback = "bitsandbytes" if by_bitsandbytes and plan.dtype in QUANTIZED else "torch"
     return Loaded(model, plan, kernels, kernels.name if kernels else fallback)
 

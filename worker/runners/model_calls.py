@@ -104,8 +104,9 @@ class ModelCalls:
         if new < width and inputs.get(self._cache_name) is None:
             # The model has dropped its cache, as LongRoPE does at its boundary.
             return self._prepare(ids, width, None, mask, {})
-        if given and inputs.get("position_ids") is not None:
-            inputs["position_ids"] = inputs["position_ids"][..., -new:]
+        if given:  # old code passes them on uncut, or drops them
+            prepared = inputs.get("position_ids")
+            inputs["position_ids"] = (positions if prepared is None else prepared)[..., -new:]
         if inputs["input_ids"].shape[1] != new:
             raise ValueError("the model chose other tokens than the new ones")
         return inputs

@@ -35,7 +35,7 @@ def find_chat_format(model: Any, codec: Codec, settings: dict[str, Any]) -> Chat
             "the tokenizer's build_prompt", lambda t: tokenizer.build_prompt(*_rounds(t))
         )
     if hasattr(tokenizer, "gmask_token_id"):
-        return ChatFormat("numbered rounds", _numbered_rounds)
+        return ChatFormat("numbered rounds", _numbered_rounds, markers=("[gMASK]", "[MASK]"))
     if "user_token_id" in settings and "assistant_token_id" in settings:
         return _speaker_ids(settings["user_token_id"], settings["assistant_token_id"])
     if settings.get("chat_format") == "chatml" and hasattr(tokenizer, "im_start_id"):

@@ -34,12 +34,13 @@ class Codec:
         self._newline = self.encode("\n", False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """With special tokens, except any that the text already starts with."""
         with self.lock:
-            ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        count = len(self._prefix) if add_special_tokens else 0
-        doubled = count and ids[count : 2 * count] == self._prefix == ids[:count]
-        return ids[count:] if doubled else ids
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def without_doubled_start(self, ids: list[int]) -> list[int]:
+        """For a text that spells the special tokens which the tokenizer puts before it."""
+        count = len(self._prefix)
+        return ids[count:] if ids[:count] == self._prefix == ids[count : 2 * count] else ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""

@@ -125,7 +125,7 @@ def _read(model: Any, name: str, family: Family, context: int) -> Decoder:
         width=width,
         ffn=layers[0].down.in_features,
         heads=heads,
-        kv_heads=setting(config, "num_key_value_heads", "multi_query_group_num", default=heads),
+        kv_heads=(sum(m.out_features for m in layers[0].qkv) // head_dim - heads) // 2,
         head_dim=head_dim,
         epsilon=setting(config, "rms_norm_eps", "layernorm_epsilon"),
         rotary=None if alibi else _rotary(config, family, head_dim, context),
@@ -182,7 +182,7 @@ def _require_shapes(model: Any, d: Decoder) -> None:
     """The C kernels trust these sizes."""
     queries = d.heads * d.head_dim
     used = [d.embedding.weight, d.final_norm, *(d.head.parameters() if d.head else ())]
-    sound = d.head is not None and d.heads % d.kv_heads == 0
+    sound = d.head is not None and d.kv_heads > 0 and d.heads % d.kv_heads == 0
     sound &= d.final_norm.shape == (d.width,) and d.embedding.weight.shape[1] == d.width
     sound &= d.rotary is None or d.rotary.dim <= d.head_dim
     for layer in d.layers:

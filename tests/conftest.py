@@ -1,0 +1,66 @@
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import support
+from tests.old_code import recipes
+from worker import ModelWorker
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def old_checkpoint(tmp_path_factory):
+    root = tmp_path_factory.mktemp("old")
+    return lambda name: root / name if (root / name).exists() else recipes.build(name, root / name)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """Random weights, with a real tokenizer and chat template."""
+    return support.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", real_tokenizer=True)[0]
+
+
+@pytest.fixture
+def load():
+    """ModelWorker on the CPU, closed after the test."""
+    workers = []
+
+    def make(path, dtype="float32", device="cpu", **options):
+        workers.append(ModelWorker(path, dtype, device, **options))
+        return workers[-1]
+
+    yield make
+    for worker in workers:
+        worker.close()
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tiny_llama):
+    with support.serving(tiny_llama) as live:
+        yield live
+
+
+@pytest.fixture
+def server(_shared_server):
+    """A real uvicorn over the tiny model. It must be left idle, with every page given back."""
+    yield _shared_server
+    _shared_server.tap.reset()
+    _shared_server.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def smol_server():
+    with support.serving(support.SMOL) as live:
+        yield live

@@ -1,0 +1,257 @@
+"""What each old-style checkpoint is made of. This also runs under transformers 4."""
+
+import base64
+import json
+import shutil
+import string
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+HERE = Path(__file__).parent
+PROMPTS = [
+    "Hello",
+    "The old well has never run dry. 你好",
+    "Children drop stones into the water, and count the seconds until they hear them land.",
+]
+MESSAGES = [
+    {"role": "user", "content": "Is it deep?"},
+    {"role": "assistant", "content": "It is."},
+    {"role": "user", "content": "How deep?"},
+]
+NEW_TOKENS = 24
+VOCABULARY = 448  # wider than every tokenizer here
+
+_MERGES = ["th", "he", "in", "er", "an", "on", "re", "ll", "nd", "the", "st", "to", "at", "ou"]
+_SPACED = [" t", " w", " a", " s", " d", " the", " to", " an", " and"]
+GLM_CONTROL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"]
+GLM_CONTROL += ["<|observation|>", "<|begin_of_audio|>", "<|end_of_audio|>"]
+GLM_FIRST_ADDED = 256 + len(_MERGES) + len(_SPACED)
+GLM_AUDIO = [f"<|audio_{i}|>" for i in range(100)]
+_GLM_TEMPLATE = (
+    "[gMASK]<sop>{% for turn in messages %}"
+    "{% if turn['tools'] is defined %}<|system|>\nTools: {{ turn['tools'] | tojson }}{% endif %}"
+    "{% if turn['content'] %}<|{{ turn['role'] }}|>{{ turn['metadata'] }}\n{{ turn['content'] }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 512,
+    "positions": "position_ids",
+    "tie_word_embeddings": False,
+}
+_GLM = {
+    "model_type": "chatglm",
+    "hidden_size": 64,
+    "ffn_hidden_size": 128,
+    "num_layers": 2,
+    "num_attention_heads": 4,
+    "kv_channels": 16,
+    "multi_query_group_num": 2,
+    "layernorm_epsilon": 1e-5,
+    "rope_ratio": 5,
+    "seq_length": 1024,
+}
+_LONG_ROPE = {"type": "su", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 8.0] * 4}
+_PIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    era: str
+    model: str
+    tokenizer: str
+    config: dict
+    runner: str = "fused"
+    batches: bool = True
+    generation: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)  # for ModelWorker
+
+
+_LLAMALIKE = "llamalike.LlamalikeForCausalLM"
+_GLMLIKE = "glmlike.GlmlikeForConditionalGeneration"
+RECIPES = {
+    "baichuan": Recipe("4.33", _LLAMALIKE, "Late", {**_LLAMA, "model_type": "baichuan"}),
+    "alibi": Recipe(
+        "4.33",
+        _LLAMALIKE,
+        "Late",
+        {
+            **_LLAMA,
+            "model_type": "baichuan",
+            "positions": "alibi",
+            "hidden_size": 72,
+            "num_attention_heads": 6,
+        },
+        generation={"user_token_id": 195, "assistant_token_id": 196},
+    ),
+    "internlm": Recipe("4.33", _LLAMALIKE, "Late", {**_LLAMA, "model_type": "internlm"}),
+    "internlm2": Recipe(
+        "4.33",
+        _LLAMALIKE,
+        "Late+fast",
+        {**_LLAMA, "model_type": "internlm2", "num_key_value_heads": 2},
+    ),
+    "dynamic": Recipe(
+        "4.33",
+        _LLAMALIKE,
+        "Round",
+        {
+            **_LLAMA,
+            "model_type": "internlm",
+            "max_position_embeddings": 40,
+            "rope_scaling": {"type": "dynamic", "factor": 4.0},
+        },
+        runner="generic",
+        options={"max_model_len": 256},
+    ),
+    "unbatchable": Recipe(
+        "4.33",
+        _LLAMALIKE,
+        "Late",
+        {**_LLAMA, "model_type": "baichuan", "positions": "cache length"},
+        batches=False,
+    ),
+    "chatglm3": Recipe("4.33", _GLMLIKE, "Role", _GLM),
+    "prefix": Recipe(
+        "4.33",
+        "prefixlike.PrefixlikeForConditionalGeneration",
+        "Prefix",
+        {"model_type": "chatglm", "hidden_size": 64, "max_sequence_length": 256, "bos_token_id": 1},
+        runner="generic",
+    ),
+    "glm4": Recipe(
+        "4.44",
+        _GLMLIKE,
+        "Bytes",
+        _GLM,
+        generation={"eos_token_id": [GLM_FIRST_ADDED + i for i in (0, 4, 6)], "do_sample": True},
+    ),
+    "phi": Recipe(
+        "4.44",
+        "philike.PhilikeForCausalLM",
+        "json",
+        {
+            **_LLAMA,
+            "model_type": "phi3",
+            "tie_word_embeddings": True,
+            "original_max_position_embeddings": 40,
+            "rope_scaling": _LONG_ROPE,
+        },
+    ),
+}
+
+
+def write_files(name, folder):
+    """Everything but the weights."""
+    recipe = RECIPES[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in ("blocks", "configuration_old", f"modeling_{recipe.model.partition('.')[0]}"):
+        shutil.copy(HERE / "code" / f"{file}.py", folder)
+    auto = "AutoModel" if recipe.config["model_type"] == "chatglm" else "AutoModelForCausalLM"
+    auto_map = {"AutoConfig": "configuration_old.OldConfig", auto: f"modeling_{recipe.model}"}
+    config = {**recipe.config, "vocab_size": VOCABULARY, "auto_map": auto_map}
+    (folder / "config.json").write_text(json.dumps(config))
+    if recipe.generation:
+        (folder / "generation_config.json").write_text(json.dumps(recipe.generation))
+    settings = _write_tokenizer(recipe.tokenizer, folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_weights(shapes, folder):
+    """numpy's old generator gives the same numbers in every version."""
+    weights = {}
+    for name, shape in shapes.items():
+        values = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.15, shape)
+        weights[name] = torch.tensor(values + ("norm.weight" in name)).float()
+    torch.save(weights, folder / "pytorch_model.bin")
+    return weights
+
+
+def _write_tokenizer(kind, folder):
+    if kind == "json":
+        write_tokenizer_json(folder)
+        return {**_PIECE_TOKENS, "tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    if kind == "Bytes":
+        return _write_byte_ranks(folder)
+    shutil.copy(HERE / "code" / "tokenization_pieces.py", folder)
+    _write_pieces(folder)
+    classes = [f"tokenization_pieces.{kind.removesuffix('+fast')}Tokenizer", None]
+    if kind.endswith("+fast"):
+        shutil.copy(HERE / "code" / "tokenization_garbled.py", folder)
+        write_tokenizer_json(folder)
+        classes[1] = "tokenization_garbled.GarbledTokenizerFast"
+    return {"auto_map": {"AutoTokenizer": classes}, **({} if kind == "Role" else _PIECE_TOKENS)}
+
+
+def _pieces():
+    singles = list("▁" + string.ascii_letters + ".,?")
+    return [piece.replace(" ", "▁") for piece in _MERGES + _SPACED] + singles
+
+
+def _write_pieces(folder):
+    from sentencepiece import sentencepiece_model_pb2 as pb
+
+    model, kinds = pb.ModelProto(), pb.ModelProto.SentencePiece
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = pb.TrainerSpec.BPE, True
+    model.normalizer_spec.remove_extra_whitespaces = False
+    for kind, pieces in (
+        (kinds.UNKNOWN, ["<unk>"]),
+        (kinds.CONTROL, ["<s>", "</s>"]),
+        (kinds.USER_DEFINED, ["[gMASK]", "<eoh>", "<eoa>"]),
+        (kinds.BYTE, [f"<0x{byte:02X}>" for byte in range(256)]),
+        (kinds.NORMAL, _pieces()),
+    ):
+        for piece in pieces:
+            model.pieces.add(piece=piece, score=-len(model.pieces), type=kind)
+    (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+
+
+def write_tokenizer_json(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *_pieces()]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("t", "h"), ("▁", "w")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_byte_ranks(folder):
+    shutil.copy(HERE / "code" / "tokenization_bytes.py", folder)
+    tokens = [bytes([byte]) for byte in range(256)] + [m.encode() for m in _MERGES + _SPACED]
+    (folder / "tokenizer.model").write_bytes(b"\n".join(map(base64.b64encode, tokens)))
+    added = {
+        GLM_FIRST_ADDED + i: {"content": text, "special": text in GLM_CONTROL, "normalized": False}
+        for i, text in enumerate(GLM_CONTROL + GLM_AUDIO)
+    }
+    return {
+        "auto_map": {"AutoTokenizer": ["tokenization_bytes.BytesTokenizer", None]},
+        "added_tokens_decoder": added,
+        "eos_token": GLM_CONTROL[0],
+        "additional_special_tokens": GLM_CONTROL[1:],
+        "chat_template": _GLM_TEMPLATE,
+    }
+
+
+def build(name, folder):
+    write_files(name, folder)
+    write_weights(recorded()[name]["shapes"], folder)
+    if RECIPES[name].tokenizer == "Role":  # as save_pretrained leaves it, which 4.x cannot load
+        path = folder / "tokenizer_config.json"
+        path.write_text(json.dumps({**json.loads(path.read_text()), "eos_token": "</s>"}))
+    return folder
+
+
+def recorded():
+    return json.loads((HERE / "recorded.json").read_text())

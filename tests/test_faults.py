@@ -1,0 +1,109 @@
+"""Faults injected into a step."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests import support
+from tests.support import Tap, ids_of, start, wait_for
+from worker import GenerationError
+
+POISON = 666
+PROMPTS = [[5, 6, 7], [POISON, 9], list(range(20, 60))]
+
+
+@pytest.fixture(params=["fused", "generic"])
+def worker(request, load, tiny_llama):
+    return load(tiny_llama, runner=request.param)
+
+
+def all_at_once(worker, tap):
+    tap.hold()
+    streams = [start(worker, prompt, 12) for prompt in PROMPTS]
+    tap.release()
+    return streams
+
+
+@pytest.mark.parametrize("fault", ["raises", "nan", "out of memory"])
+def test_only_the_request_at_fault_fails(worker, fault):
+    expected, tap = [ids_of(start(worker, prompt, 12)) for prompt in PROMPTS], Tap(worker)
+
+    def strike(chunk, logits):  # after the forward, so that caches have already changed
+        if chunk.sequence.tokens[0] == POISON and chunk.end > 5:
+            if fault != "nan":
+                raise RuntimeError(f"{fault}\nand a second line")
+            logits[7] = np.nan
+
+    tap.after = strike
+    first, poisoned, last = all_at_once(worker, tap)
+    seen = []
+    with pytest.raises(GenerationError, match="NaN" if fault == "nan" else f"{fault}$"):
+        seen.extend(poisoned)
+    assert [ids_of(first), ids_of(seen), ids_of(last)] == [
+        expected[0],
+        expected[1][:4],
+        expected[2],
+    ]
+    assert worker.engine.load().cache_usage == 0
+
+
+def test_out_of_memory_shrinks_the_step_and_retries(worker, caplog):
+    expected, tap = [ids_of(start(worker, prompt, 12)) for prompt in PROMPTS], Tap(worker)
+
+    def scarce(chunks):
+        if len(chunks) > 1 or chunks[0].size > 20:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    tap.before = scarce
+    assert list(map(ids_of, all_at_once(worker, tap))) == expected
+    assert "at most 1 sequences" in caplog.text
+    tap.reset()
+    list(start(worker, [1], 200))
+    tap.widest = 0
+    assert (list(map(ids_of, all_at_once(worker, tap))), tap.widest) == (expected, 3)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_pages_that_held_nan_harm_no_later_request(load, tmp_path, kernels):
+    folder, model = support.save_tiny(tmp_path, "llama")
+    expected = support.reference_ids(model, [5, 6, 7], 20)
+    model.model.embed_tokens.weight.data[0] = torch.nan  # also the id that pads a batch
+    model.save_pretrained(folder)
+    worker = load(folder, kernels=kernels)
+    with pytest.raises(GenerationError, match="NaN"):
+        list(start(worker, [0] * 15, 1))
+    assert list(map(ids_of, support.staggered(worker, [[5, 6, 7]] * 3, [20] * 3))) == [expected] * 3
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_errors_over_http(server, step):
+    def fail(chunks):
+        if chunks[0].start >= step:
+            raise ValueError("the well is dry")
+
+    server.tap.before = fail
+    response = server.post("/generate_stream", prompt="Hi")
+    lines = list(map(json.loads, response.text.splitlines()))
+    assert (response.status_code, len(lines)) == (200 if step else 500, step + 1)
+    assert lines[-1] == {"text": "Generation failed: ValueError: the well is dry", "error_code": 1}
+    assert server.post("/generate", prompt="Hi").status_code == 500
+    *_, error, done = server.post("/v1/completions", prompt="Hi", stream=True).text.split("\n\n")[
+        :-1
+    ]
+    assert ("the well is dry" in json.loads(error[6:])["error"]["message"], done) == (
+        True,
+        "data: [DONE]",
+    )
+
+
+def test_a_stuck_step_fails_health(server, monkeypatch):
+    monkeypatch.setattr(server.server.service.settings, "step_timeout", 0.05)
+    server.tap.hold()
+    stream = start(server.worker, "Hi", 2)
+    wait_for(lambda: server.client.get("/health").status_code == 503)
+    assert "--step-timeout" in server.client.get("/health").json()["reason"]
+    server.tap.reset()
+    assert len(list(stream)) == 2
+    wait_for(lambda: server.client.get("/health").status_code == 200)

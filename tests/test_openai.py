@@ -1,0 +1,291 @@
+"""The OpenAI routes, through the official client."""
+
+import json
+from typing import Literal
+
+import openai
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from pydantic import BaseModel, Field
+
+from tests import support
+
+ASK = [{"role": "user", "content": "What is the capital of France?"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "time"}},
+]
+CALL = '{"name": "weather", "arguments": {"city": "Paris"}}'
+PARIS = ("weather", '{"city": "Paris"}')
+
+
+def client_of(live):
+    return openai.OpenAI(base_url=f"{live.url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.fixture
+def smol(smol_server):
+    return client_of(smol_server)
+
+
+def test_chat_plain_and_streamed(smol):
+    options = {
+        "model": "any",
+        "messages": ASK,
+        "temperature": 0,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    whole = smol.chat.completions.create(max_completion_tokens=40, **options)
+    chunks = list(
+        smol.chat.completions.create(stream=True, stream_options={"include_usage": True}, **options)
+    )
+    choice, deltas = whole.choices[0], [chunk.choices[0] for chunk in chunks[:-1]]
+    assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
+    assert "".join(d.delta.content or "" for d in deltas) == choice.message.content
+    assert [e for d in deltas if d.logprobs for e in d.logprobs.content] == choice.logprobs.content
+    assert choice.logprobs.content[0].logprob == choice.logprobs.content[0].top_logprobs[0].logprob
+    assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 32
+    assert [model.id for model in smol.models.list()] == [whole.model] == [support.SMOL]
+
+
+def test_parse_with_a_pydantic_model(smol):
+    class Place(BaseModel):
+        city: str = Field(max_length=12)
+        size: Literal["big", "small"]
+
+    reply = smol.chat.completions.parse(model="any", messages=ASK, response_format=Place, seed=0)
+    assert isinstance(reply.choices[0].message.parsed, Place)
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "time"}}])
+def test_forced_calls_work_on_a_model_that_knows_no_tools(smol, choice):
+    with smol.chat.completions.stream(
+        model="any", messages=ASK, tools=TOOLS, tool_choice=choice, seed=1
+    ) as stream:
+        final = stream.get_final_completion().choices[0]
+    [call] = final.message.tool_calls
+    allowed = [PARIS, ("weather", '{"city": "Rome"}')] * (choice == "required") + [("time", "{}")]
+    assert (call.function.name, call.function.arguments) in allowed
+    assert (final.finish_reason, final.message.content or None) == ("tool_calls", None)
+
+
+def assert_read_as(live, reply, content, calls, reasoning=None, **options):
+    live.tap.say(reply)
+    chat, options = (
+        client_of(live).chat.completions,
+        {"model": "m", "messages": ASK, "tools": TOOLS, **options},
+    )
+    with chat.stream(**options) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (streamed.choices[0], chat.create(**options).choices[0]):
+        message = choice.message
+        assert [(c.function.name, c.function.arguments) for c in message.tool_calls or ()] == calls
+        assert (message.content or None, getattr(message, "reasoning_content", None)) == (
+            content,
+            reasoning,
+        )
+        assert choice.finish_reason == ("tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize(
+    ("reply", "content", "calls", "reasoning"),
+    [
+        (
+            f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>\n",
+            "Wait.",
+            [PARIS] * 2,
+            None,
+        ),
+        (f"<tool_call>{CALL}", None, [PARIS], None),
+        (
+            '<tool_call>{"name": "time", "arguments": {"a": "</tool_call>"}}</tool_call>',
+            None,
+            [("time", '{"a": "</tool_call>"}')],
+            None,
+        ),
+        ('<|python_tag|>{"name": "weather", "parameters": {"city": "Paris"}}', None, [PARIS], None),
+        (f"{CALL}; {CALL}", None, [PARIS] * 2, None),
+        (f"<think>Hm, <b>.</think>\n\n<tool_call>{CALL}</tool_call>", None, [PARIS], "Hm, <b>."),
+        ("<think>Hm.</think>\n\nParis. ", "Paris. ", [], "Hm."),
+        ('{"name": "Bob"}', '{"name": "Bob"}', [], None),
+        ("a <tool_call>{oops</tool_call> b", "a <tool_call>{oops</tool_call> b", [], None),
+        ("<thin", "<thin", [], None),
+    ],
+)
+def test_automatic_calls_and_reasoning(server, reply, content, calls, reasoning):
+    assert_read_as(server, reply, content, calls, reasoning)
+
+
+def test_tool_choice_none_and_one_call_at_most(server):
+    assert_read_as(server, CALL, CALL, [], tool_choice="none")
+    assert_read_as(server, CALL * 2, None, [PARIS], parallel_tool_calls=False)
+
+
+@pytest.mark.parametrize("call", [False, True])
+def test_tools_beside_a_response_format(server, call):
+    reply = f"<tool_call>\n{CALL}\n</tool_call>" if call else '{"a": 1}'
+    assert_read_as(
+        server,
+        reply,
+        None if call else reply,
+        [PARIS] * call,
+        response_format={"type": "json_object"},
+    )
+
+
+def test_a_shipped_response_template(server, monkeypatch):
+    call = {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True}
+    fields = {"thinking": {"open": "[T]", "close": "[/T]"}, "tool_calls": call, "content": {}}
+    template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    monkeypatch.setattr(server.worker.jobs.codec.tokenizer, "response_template", template)
+    assert_read_as(server, f"[T]Hm.[/T]Wait.[CALL]{CALL}[/CALL]", "Wait.", [PARIS], "Hm.")
+    assert_read_as(server, '[CALL]{"na', '{"na', [])
+
+
+HISTORY = [
+    {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+    *ASK,
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": PARIS[1]}}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "Sunny<|im_end|>"}]},
+]
+
+
+def prompt_seen(live, **fields):
+    seen = []
+    live.tap.before = lambda chunks: seen.append(list(chunks[0].sequence.tokens))
+    response = live.post(
+        "/v1/chat/completions", messages=HISTORY, tools=TOOLS, max_tokens=1, **fields
+    )
+    assert response.status_code == 200, response.text
+    return seen[0], live.worker.jobs.codec.decode(seen[0], True)
+
+
+def test_nothing_is_dropped_by_a_template_that_ignores_tools(server):
+    ids, text = prompt_seen(server)
+    for part in ('"name": "time"', "Be brief.", CALL, "Sunny<|im_end|>"):
+        assert part in text
+    assert (text.startswith("<|im_start|>system"), ids.count(2)) == (True, 4)
+
+
+def test_a_template_gets_tools_calls_and_variables(tiny_llama, tmp_path):
+    (tmp_path / "t").write_text(
+        "{{ mood }} {{ tools | map(attribute='function.name') | join(',') }} {% for m in messages %}"
+        "{{ m.content }}{% for c in m.tool_calls %}[{{ c.function.arguments.city }}]{% endfor %}"
+        "{% endfor %}<think>\n"
+    )
+    with support.serving(tiny_llama, chat_template=tmp_path / "t") as live:
+        _, text = prompt_seen(live, chat_template_kwargs={"mood": "calm"})
+        assert text.startswith("calm weather,time Be brief.") and "[Paris]" in text
+        assert_read_as(live, "Hm.</think>Paris", "Paris", [], "Hm.")
+
+
+def test_glm4_calls(old_checkpoint):
+    with support.serving(old_checkpoint("glm4")) as live:
+        _, text = prompt_seen(live)
+        assert text.startswith("[gMASK]<sop><|system|>\nTools: ") and text.count("[gMASK]") == 1
+        assert f"<|assistant|>weather\n{PARIS[1]}<|observation|>\nSunny" in text
+        assert_read_as(live, f"weather\n{PARIS[1]}<|observation|>", None, [PARIS])
+        assert_read_as(live, "\nweather is fine<|user|>", "weather is fine", [])
+
+
+def test_lists_of_prompts_times_n(server):
+    options = {"model": "m", "prompt": [[5, 6], [7]], "n": 2, "seed": 1, "max_tokens": 6}
+    completions = client_of(server).completions
+    whole, texts = completions.create(**options), [""] * 4
+    for chunk in completions.create(stream=True, **options):
+        assert chunk.usage is None
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in whole.choices] and len(set(texts)) == 4
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (3, 24)
+
+
+def test_scoring_as_the_evaluation_harness_does_it(server):
+    ids = server.post("/tokenize", prompt="The well 🙂 is deep", add_special_tokens=False).json()[
+        "tokens"
+    ]
+    assert server.post("/detokenize", tokens=ids).json() == {"prompt": "The well 🙂 is deep"}
+    assert server.client.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
+    ids += [line["token_id"] for line in server.lines(input_ids=ids, max_new_tokens=2)]
+    server.tap.say([])
+    for extra in (1, 0):
+        body = {"prompt": [ids], "echo": True, "logprobs": 1, "max_tokens": extra, "temperature": 0}
+        reply = server.post("/v1/completions", **body).json()
+        scores = reply["choices"][0]["logprobs"]
+        own, top = scores["token_logprobs"], scores["top_logprobs"]
+        assert (len(own), own[0], top[0]) == (len(ids) + extra, None, None)
+        assert [own[i] == max(top[i].values()) for i in (1, len(ids) - 1)] == [False, True]
+        assert reply["usage"]["completion_tokens"] == extra
+
+
+def test_the_wire_form_of_a_stream(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    server.tap.say("one two")
+    response = server.post(
+        "/v1/completions", prompt="a", stream=True, stream_options=options, stop=None, new=1
+    )
+    *events, done, end = response.text.split("\n\n")
+    assert (done, end, response.headers["x-accel-buffering"]) == ("data: [DONE]", "", "no")
+    assert [json.loads(event[6:])["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"audio": {"voice": "x"}}, "audio"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "web"}]}, "tools.0.type"),
+        ({"messages": []}, "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content",
+        ),
+        ({"chat_template_kwargs": {"messages": 1}}, "chat_template_kwargs"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(server, fields, param):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client_of(server).chat.completions.create(model="m", messages=ASK, extra_body=fields)
+    assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
+
+
+def test_the_clients_other_error_classes(server):
+    def fail(chunks):
+        raise ValueError("dry")
+
+    server.tap.before, client = fail, client_of(server)
+    with pytest.raises(openai.InternalServerError, match="dry"):
+        client.completions.create(model="m", prompt="a")
+    with pytest.raises(openai.APIError, match="dry"):
+        list(client.completions.create(model="m", prompt="a", stream=True))
+    with pytest.raises(openai.NotFoundError):
+        client.embeddings.create(model="m", input="a")
+
+
+def test_schemathesis_finds_no_server_error(old_checkpoint):
+    with support.serving(old_checkpoint("glm4"), max_model_len=96, max_sequences=8) as live:
+        schema, statuses = (
+            schemathesis.openapi.from_dict(live.client.get("/openapi.json").json()),
+            set(),
+        )
+        for result in schema.get_all_operations():
+            for mode in schemathesis.GenerationMode:
+
+                @settings(max_examples=15, suppress_health_check=list(HealthCheck))
+                @given(result.ok().as_strategy(generation_mode=mode))
+                def call(case):
+                    response = case.call(base_url=live.url)
+                    statuses.add(response.status_code)
+                    assert response.status_code < 500, response.text
+
+                if result.ok().method == "post" or mode.is_positive:
+                    call()
+        assert {200, 400} <= statuses
