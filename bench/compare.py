@@ -58,7 +58,7 @@ def _report(case: str, results: dict[str, list[Figures]]) -> None:
         figures = ", ".join(f"{key} {value:.1f}" for key, value in medians.items())
         ratio = first / statistics.median(headline)
         print(
-            f"{case:<12} {name:<14} {figures} (rounds {spread}; first/this {ratio:.2f})", flush=True
+            f"{case:<12} {name:<17} {figures} (rounds {spread}; first/this {ratio:.2f})", flush=True
         )
 
 

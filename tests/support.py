@@ -6,7 +6,6 @@ import json
 import re
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -14,11 +13,9 @@ import httpx
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from server.service import Service
-from server.serving import Server, bind
-from server.settings import Settings
+from bench.local import local_server
 from tests.old_code import recipes
-from worker import GenerateRequest, ModelWorker
+from worker import GenerateRequest
 from worker.pages import pages_for
 
 ROOT = Path(__file__).parent.parent
@@ -139,9 +136,9 @@ class Tap:
     def hold(self):
         self._limit = self.steps
 
-    def allow(self, steps):
+    def allow(self, steps, wait=True):
         self._limit += steps
-        wait_for(lambda: self.steps == self._limit)
+        wait_for(lambda: self.steps == self._limit or not wait)
 
     def say(self, text_or_ids):
         """Every sequence from now on generates this, and then the end-of-text token."""
@@ -169,8 +166,8 @@ class Tap:
 
 
 class Live:
-    def __init__(self, server, port):
-        self.server, self.port, self.url = server, port, f"http://127.0.0.1:{port}"
+    def __init__(self, server, url):
+        self.server, self.url, self.port = server, url, httpx.URL(url).port
         self.worker = server.service.worker
         self.tap = Tap(self.worker)
         self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
@@ -199,22 +196,13 @@ class Live:
 
 @contextlib.contextmanager
 def serving(path, **flags):
-    settings = Settings(
-        **{"model_path": path, "dtype": "float32", "device": "cpu", "port": 0, **flags}
-    )
-    with ModelWorker(**settings.worker_options()) as worker:
-        server, listener = Server(Service(worker, settings)), bind(settings)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        live = Live(server, listener.getsockname()[1])
+    with local_server(path, **flags) as (server, url):
+        live = Live(server, url)
         try:
-            wait_for(lambda: server.started)
             yield live
         finally:
             live.tap.reset()
             live.client.close()
-            server.should_exit = True
-            thread.join()
 
 
 def command(*arguments):

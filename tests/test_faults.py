@@ -98,6 +98,20 @@ def test_errors_over_http(server, step):
     )
 
 
+def test_a_lost_device_ends_everything(worker):
+    def lose(chunks):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    tap = Tap(worker)
+    tap.before = lose
+    for stream in all_at_once(worker, tap):
+        with pytest.raises(GenerationError, match="engine has died"):
+            list(stream)
+    with pytest.raises(GenerationError, match="illegal memory access"):
+        start(worker, [1], 1)
+    assert worker.engine.died
+
+
 def test_a_stuck_step_fails_health(server, monkeypatch):
     monkeypatch.setattr(server.server.service.settings, "step_timeout", 0.05)
     server.tap.hold()

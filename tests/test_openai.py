@@ -176,7 +176,8 @@ def test_nothing_is_dropped_by_a_template_that_ignores_tools(server):
 
 def test_a_template_gets_tools_calls_and_variables(tiny_llama, tmp_path):
     (tmp_path / "t").write_text(
-        "{{ mood }} {{ tools | map(attribute='function.name') | join(',') }} {% for m in messages %}"
+        "{{ mood }} {{ tools | map(attribute='function.name') | join(',') }} "
+        "{% for m in messages %}"
         "{{ m.content }}{% for c in m.tool_calls %}[{{ c.function.arguments.city }}]{% endfor %}"
         "{% endfor %}<think>\n"
     )

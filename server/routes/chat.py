@@ -90,7 +90,9 @@ class _Choice:
                 }
                 deltas.append({"tool_calls": [{"index": len(self._calls), **call}]})
                 self._calls.append(call)
-        chunks = [{"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas]
+        chunks: list[Json] = [
+            {"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
+        ]
         if event.score:
             self._scores.append(self._score(event.score))
             if len(chunks) == (self.tokens == 1):  # the role's chunk stays bare

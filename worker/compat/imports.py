@@ -130,6 +130,8 @@ class CustomCode:
                 value = signatures.as_called_by(
                     self.source, getattr(module, item), item, self._shims
                 )
+            elif f"{name}.{item}" in sys.modules:
+                value = sys.modules[f"{name}.{item}"]
             elif not self._is_guarded() and self._shims.apply("removed helper"):
                 value = removed.replacement(name, item)
             else:

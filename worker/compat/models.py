@@ -1,6 +1,7 @@
 """Model classes as transformers 4 built and loaded them."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +49,9 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
                 return
             # Code for transformers 5 fills its buffers here. Older code has nothing to do, and
             # may well fail trying.
-            with _loaded_tensors_hidden(self), contextlib.suppress(Exception):
+            modern = re.search(r"transformers(\.| import .*\b)initialization\b", code.source)
+            harmless = () if modern else (Exception,)
+            with _loaded_tensors_hidden(self), contextlib.suppress(*harmless):
                 super()._initialize_missing_keys(*args, **kwargs)
 
     Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
@@ -59,7 +62,8 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
 def _own_model_classes(cls: Any) -> list[Any]:
     """The checkpoint's model classes: inner ones are built by its code, out of our reach."""
     package = cls.__module__.partition(".")[0]
-    found, stack = {}, [PreTrainedModel]
+    found: dict[Any, None] = {}
+    stack = [PreTrainedModel]
     while stack:
         for child in stack.pop().__subclasses__():
             stack.append(child)

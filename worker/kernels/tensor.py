@@ -26,17 +26,19 @@ class PackedTensor(Tensor):
     transposed: bool
 
     @staticmethod
-    def __new__(cls: type[Self], matrix: Matrix, dtype: torch.dtype, transposed: bool) -> Self:  # type: ignore[misc]
+    def __new__(cls: type[Self], matrix: Matrix, dtype: torch.dtype, transposed: bool) -> Self:
         shape = matrix.shape[::-1] if transposed else matrix.shape
         with torch.inference_mode(False):  # views of it are taken both inside and outside
-            tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+            tensor = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=dtype, device=torch.device("cpu")
+            )
         tensor.matrix, tensor.transposed = matrix, transposed
         return tensor
 
     def __init__(self, *_: object) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"PackedTensor({tuple(self.shape)})"
 
     def unpack(self) -> Tensor:

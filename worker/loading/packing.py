@@ -87,7 +87,8 @@ def _from_bitsandbytes(module: Any, kernels: Kernels | None) -> Matrix:
     if state is None:
         scales = module.weight.SCB if module.weight.SCB is not None else module.state.SCB
         values = module.weight.data.float() * (scales[:, None] / 127)
-        how = Quantization(*[scales[:, None].expand(-1, blocks)] * 2)
+        scales = scales[:, None].expand(-1, blocks)
+        how = Quantization(scales, scales)
     else:
         state.dtype = torch.float32
         values = functional.dequantize_4bit(module.weight.data, state).reshape(shape)
@@ -96,7 +97,8 @@ def _from_bitsandbytes(module: Any, kernels: Kernels | None) -> Matrix:
             if state.nested:
                 scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
             scales = scales.repeat_interleave(state.blocksize // BLOCK)[: shape[0] * blocks]
-            how = Quantization(*[scales.view(-1, blocks)] * 2, state.code.float().sort().values)
+            scales = scales.view(-1, blocks)
+            how = Quantization(scales, scales, state.code.float().sort().values)
     if kernels is None:
         return TorchMatrix(values)
     return NativeMatrix(kernels, values, how or quantize.int8(values))

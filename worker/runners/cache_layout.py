@@ -79,7 +79,9 @@ class CacheLayout:
             if axes.batch is None:
                 return tensor
             index = torch.tensor(keep, device=tensor.device)
-            split = tensor.unflatten(axes.batch, (rows, -1))  # heads may share the batch axis
+            split: Tensor = tensor.unflatten(
+                axes.batch, (rows, -1)
+            )  # heads may share the batch axis
             return split.index_select(axes.batch, index).flatten(axes.batch, axes.batch + 1)
 
         return self._rebuild([cache], take, len(keep), width)

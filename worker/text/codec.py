@@ -121,7 +121,7 @@ class Codec:
         try:
             if self._decoder is not None:
                 return self._decoder.id_to_token(token)  # type: ignore[no-any-return]
-            return self.tokenizer.convert_ids_to_tokens(token) or None  # type: ignore[no-any-return]
+            return self.tokenizer.convert_ids_to_tokens(token) or None
         except Exception:
             return None
 

@@ -1,6 +1,7 @@
 """Structured output: llguidance says which tokens may come next, and the rest are masked."""
 
 import json
+import re
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -41,14 +42,9 @@ def grammar_of(fields: SamplingFields) -> tuple[str, str] | None:
 
 
 def _escape_for_lark(pattern: str) -> str:
-    escaped, after_backslash = "", False
-    for character in pattern:
-        if character in "/\n":
-            escaped += "\\" * (not after_backslash) + character.replace("\n", "n")
-        else:
-            escaped += character
-        after_backslash = character == "\\" and not after_backslash
-    return escaped + "\\" * 2 * after_backslash
+    """Also narrows \\d, which would let in the digits of every script."""
+    spelt = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]"}
+    return re.sub(r"\\.|.", lambda match: spelt.get(match[0], match[0]), pattern, flags=re.DOTALL)
 
 
 class Grammars:

@@ -5,14 +5,14 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .blocks import RMSNorm, attend, causal_bias, frequencies, split_heads
+from .blocks import RMSNorm, attend, causal_bias, frequencies, positions_of, split_heads
 from .configuration_old import OldConfig
 
 
 def turn_pairs(x, angles):
     half = x.shape[-1] // 2
     pairs = torch.view_as_complex(x[..., :half].float().unflatten(-1, (-1, 2)).contiguous())
-    turned = torch.view_as_real(pairs * torch.polar(torch.ones(1), angles[:, None])).flatten(-2)
+    turned = torch.view_as_real(pairs * torch.exp(1j * angles[:, None])).flatten(-2)
     return torch.cat([turned.to(x.dtype), x[..., half:]], -1)
 
 
@@ -65,10 +65,10 @@ class GlmlikeForConditionalGeneration(PreTrainedModel):
     ):
         body, config, new = self.transformer, self.config, input_ids.shape[1]
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
-        positions = torch.arange(new)[None] if position_ids is None else position_ids
+        positions = positions_of(mask) if position_ids is None else position_ids
         angles = positions[..., None] * frequencies(
             config.kv_channels // 2, 1e4 * config.rope_ratio
-        )
+        ).to(mask.device)
         x, presents = body.embedding.word_embeddings(input_ids).transpose(0, 1), []
         for index, layer in enumerate(body.encoder.layers):
             past = past_key_values[index] if past_key_values else None
@@ -88,7 +88,7 @@ class GlmlikeForConditionalGeneration(PreTrainedModel):
         **kwargs,
     ):
         if position_ids is None:
-            position_ids = torch.arange(input_ids.shape[1]).expand_as(input_ids)
+            position_ids = positions_of(torch.ones_like(input_ids))
         start = 0 if is_first_forward else -1
         return {
             "input_ids": input_ids[:, start:],

@@ -59,7 +59,7 @@ class PhilikeForCausalLM(PreTrainedModel):
         config, original = self.config, self.config.original_max_position_embeddings
         factors = config.rope_scaling["long_factor" if length > original else "short_factor"]
         plain, _ = ROPE_INIT_FUNCTIONS["default"](config, positions.device)
-        angles = positions[..., None] * plain / torch.tensor(factors)
+        angles = positions[..., None] * plain / plain.new_tensor(factors)
         size = math.sqrt(1 + math.log(config.max_position_embeddings / original, original))
         return angles.cos() * size, angles.sin() * size
 

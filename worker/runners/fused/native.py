@@ -16,7 +16,7 @@ from worker.kernels.library import (
     Kernels,
     anonymous_memory,
 )
-from worker.kernels.matrix import Format
+from worker.kernels.matrix import Format, NativeMatrix
 from worker.kernels.tensor import PackedTensor
 from worker.pages import PAGE_TOKENS, pages_for
 from worker.runners.fused.decoder import Decoder, Layer, UnsupportedError
@@ -41,7 +41,7 @@ class NativeBackend:
         self._cache = anonymous_memory(size, huge=False)
         self._embedding = d.embedding.weight.matrix
         packed_head = isinstance(d.head.weight, PackedTensor) and d.head.bias is None
-        self._head = d.head.weight.matrix if packed_head else None
+        self._head: NativeMatrix | None = d.head.weight.matrix if packed_head else None
 
         queries = d.heads // d.kv_heads * d.head_dim
         if d.qkv_by_kv_head:
@@ -87,13 +87,11 @@ class NativeBackend:
         return hidden
 
     def logits(self, hidden: Floats) -> Floats:
-        logits: Floats
         if self._head:
-            logits = self._head.multiply_array(hidden)
-        else:
-            with torch.inference_mode():
-                head = self._decoder.head
-                logits = head(torch.from_numpy(hidden).to(head.weight.dtype)).float().numpy()
+            return self._head.multiply_array(hidden)
+        head = self._decoder.head
+        with torch.inference_mode():
+            logits: Floats = head(torch.from_numpy(hidden).to(head.weight.dtype)).float().numpy()
         return logits
 
     def _layer(self, layer: Layer) -> CLayer:

@@ -1,0 +1,33 @@
+# CUDA:  docker build -t tokenwell .
+# CPU:   docker build -t tokenwell --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
+#
+# torch's default wheels bring their own CUDA libraries, so one base image serves both.
+
+FROM python:3.11-bookworm AS build
+ARG TORCH_INDEX=""
+ENV PATH=/opt/venv/bin:$PATH
+WORKDIR /src
+COPY constraints.txt ./
+# Versions are pinned by the constraints file.
+# hadolint ignore=DL3013
+RUN python -m venv /opt/venv \
+    && pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY . .
+RUN pip install --no-cache-dir -c constraints.txt . \
+    && python -I -c "from worker.kernels.library import library_path; assert library_path()"
+
+FROM python:3.11-slim-bookworm
+RUN useradd --create-home --uid 1000 tokenwell && install -d -o tokenwell /cache
+COPY --from=build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH \
+    HF_HOME=/cache \
+    TOKENWELL_HOST=0.0.0.0 \
+    TOKENWELL_PORT=10000 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /home/tokenwell
+VOLUME /cache
+EXPOSE 10000
+HEALTHCHECK --interval=15s --timeout=10s --start-period=30m \
+    CMD ["python", "-c", "import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(f'http://127.0.0.1:{os.environ[\"TOKENWELL_PORT\"]}/health', timeout=8)"]
+ENTRYPOINT ["tokenwell"]

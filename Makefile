@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-gpu lint
+
+run: .venv/installed
+	$(BIN)/python -m server $(ARGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m bench.side_by_side --device cuda:0
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# An editable install also compiles the kernels, so it is repeated when they change.
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/csrc/*) | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/csrc/*) | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,ray]"
+	touch $@ .venv/installed

@@ -1,0 +1,44 @@
+"""A server on a thread of this process, and a model too small to matter."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from server.service import Service
+from server.serving import Server, bind
+from server.settings import Settings
+from worker import ModelWorker
+from worker.options import DEFAULT_MODEL
+
+
+def save_tiny_model(folder: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.15, **sizes, **heads)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def local_server(model: object, **flags: Any) -> Iterator[tuple[Server, str]]:
+    defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
+    settings = Settings(**defaults | flags)
+    with ModelWorker(**settings.worker_options()) as worker:
+        server, listener = Server(Service(worker, settings)), bind(settings)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            while thread.is_alive() and not server.started:
+                time.sleep(0.01)
+            yield server, url
+        finally:
+            server.should_exit = True
+            thread.join()
