@@ -35,7 +35,7 @@ def load(path: str, dtype: str, device: str) -> Any:
     options: dict[str, Any] = {"dtype": dtype}
     if dtype in ("int4", "int8"):
         bitsandbytes_functions()
-        plan = Plan(dtype, torch.bfloat16, 0, {}, None, False)
+        plan = Plan(dtype, torch.bfloat16, torch.bfloat16, 0, {}, None, False)
         options = {"dtype": plan.floats, "quantization_config": plan.bitsandbytes()}
     return AutoModelForCausalLM.from_pretrained(path, device_map=device, **options)
 

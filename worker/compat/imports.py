@@ -125,7 +125,7 @@ class CustomCode:
         view = ModuleType(f"{name} {importlib.import_module('transformers').__version__}")
         for item in names:
             if item == "DynamicCache" and self._old_cache and self._shims.apply("cache methods"):
-                value = caches.OldDynamicCache
+                value: object = caches.OldDynamicCache
             elif hasattr(module, item):
                 value = signatures.as_called_by(
                     self.source, getattr(module, item), item, self._shims

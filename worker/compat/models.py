@@ -146,11 +146,21 @@ def _old_ties(model: Any) -> dict[str, str]:
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype, shims: Shims) -> None:
-    """Half precision that is written into the code. A float32 parameter is taken as meant."""
-    for parameter in model.parameters():
-        hard_wired = parameter.dtype in (torch.float16, torch.bfloat16) and parameter.dtype != dtype
-        if hard_wired and shims.apply("parameter dtype"):
-            parameter.data = parameter.data.to(dtype)
+    """Half precision that is written into the code. float32 is taken as meant."""
+    wrong = {torch.float16, torch.bfloat16} - {dtype}
+    for module in model.modules():
+        settings = [k for k, v in vars(module).items() if isinstance(v, torch.dtype) and v in wrong]
+        parameters = [p for p in module.parameters(recurse=False) if p.dtype in wrong]
+        buffers = [b for b in module.buffers(recurse=False) if b.dtype in wrong]
+        if (parameters or buffers) and shims.apply("parameter dtype"):
+            vars(module).update(dict.fromkeys(settings, dtype))
+            for parameter in parameters:
+                parameter.data = parameter.data.to(dtype)
+            # A module that knows its output type narrows its tables itself, after working them
+            # out: bfloat16 cannot count positions past 256.
+            widen = settings and dtype == torch.bfloat16
+            for buffer in buffers:
+                buffer.data = buffer.data.to(torch.float32 if widen else dtype)
 
 
 def _get_head_mask(self: Any, head_mask: None, layers: int, *_: object, **__: object) -> list[None]:

@@ -31,6 +31,7 @@ _ROOM_FOR_TOKENS = 4096  # of cache, for `auto` to think that a type fits
 class Plan:
     dtype: str
     floats: torch.dtype  # the type of whatever is not quantised
+    compute: torch.dtype  # of bitsandbytes' NF4 products
     weight_bytes: int
     device_map: dict[str, str]
     head: str | None
@@ -44,7 +45,7 @@ class Plan:
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=self.floats,
+            bnb_4bit_compute_dtype=self.compute,
             llm_int8_skip_modules=skip,
         )
 
@@ -64,11 +65,13 @@ def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Pla
         own = half if stored == "bfloat16" else stored
         choices = {"cpu": [own, "int8", "int4"], "cuda": [own, "int4"]}.get(hardware.kind, [own])
 
+    # Code written for float16 may count positions in its own type, which bfloat16 cannot do.
+    unquantized = stored if hardware.kind == "cpu" or stored == "float16" else half
     budget, head = sum(hardware.budgets), find_head(skeleton)
     context = min(_ROOM_FOR_TOKENS, declared_context(skeleton.config) or _ROOM_FOR_TOKENS)
     cache = context * _cache_bytes_per_token(skeleton.config.get_text_config())
     for dtype in choices:
-        floats = dtype if dtype not in QUANTIZED else stored if hardware.kind == "cpu" else half
+        floats = unquantized if dtype in QUANTIZED else dtype
         sizes = _sizes(skeleton, head, dtype, floats, hardware)
         weights = sum(sizes.values())
         if weights + cache <= budget * _HEADROOM:
@@ -84,7 +87,8 @@ def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Pla
         log.info("Chose %s: %s in %s with its cache", dtype, why, format_size(budget))
     head_name = next((name for name, m in skeleton.named_modules() if m is head), None)
     device_map = _device_map(skeleton, sizes, hardware)
-    return Plan(dtype, getattr(torch, floats), weights, device_map, head_name, bool(saved_as))
+    types = getattr(torch, floats), getattr(torch, half)
+    return Plan(dtype, *types, weights, device_map, head_name, bool(saved_as))
 
 
 def _saved_quantization(config: Any) -> str | None:

@@ -18,6 +18,7 @@ class PrefixlikeForConditionalGeneration(PreTrainedModel):
         self.words = nn.Embedding(config.vocab_size, width, **half)
         self.layers = nn.ModuleList(nn.Linear(width, 3 * width, **half) for _ in range(2))
         self.norm = nn.LayerNorm(width)
+        self.register_buffer("gain", torch.ones(1).half(), persistent=False)
         self.lm_head = nn.Linear(width, config.vocab_size, bias=False, **half)
 
     def layout(self, input_ids):
@@ -33,7 +34,7 @@ class PrefixlikeForConditionalGeneration(PreTrainedModel):
             position_ids, attention_mask = self.layout(input_ids)
         bias = 0 if attention_mask is None else -1e9 * attention_mask
         angles = (position_ids[..., None] * frequencies(8)).transpose(1, 2).flatten(2)
-        x, presents = self.words(input_ids), []
+        x, presents = self.words(input_ids) * self.gain, []
         for index, layer in enumerate(self.layers):
             q, k, v = (split_heads(part, 16) for part in layer(self.norm(x)).chunk(3, -1))
             q, k = (turn_halves(t, angles.cos(), angles.sin()) for t in (q, k))
