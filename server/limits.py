@@ -11,7 +11,7 @@ from starlette.types import Receive
 from server.errors import Refusal
 from server.settings import Settings
 from worker.errors import RequestError
-from worker.request import Body, SamplingFields
+from worker.request import Body, SamplingFields, nests_within
 
 B = TypeVar("B", bound=Body)
 
@@ -53,11 +53,7 @@ def parse_body(settings: Settings, cls: type[B], body: bytes) -> B:
         raise RequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
-    level = [data] if isinstance(data, dict | list) else []
-    for _ in range(depth):
-        items = (i for node in level for i in (node.values() if isinstance(node, dict) else node))
-        level = [item for item in items if isinstance(item, dict | list)]
-    if level:
+    if not nests_within(data, depth):
         raise too_deep
     request = cls.parse(data)
     if isinstance(request, SamplingFields):

@@ -121,3 +121,47 @@ def test_a_stuck_step_fails_health(server, monkeypatch):
     server.tap.reset()
     assert len(list(stream)) == 2
     wait_for(lambda: server.client.get("/health").status_code == 200)
+
+
+@pytest.mark.parametrize("step_tokens", [512, 24])
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_nan_request_does_not_spoil_a_shared_prefix(load, tmp_path, kernels, step_tokens):
+    folder, model = support.save_tiny(tmp_path, "llama")
+    prefix = list(range(10, 27))
+    expected = support.reference_ids(model, prefix, 5)
+    model.model.embed_tokens.weight.data[0] = torch.nan
+    model.save_pretrained(folder)
+    worker = load(folder, kernels=kernels, max_step_tokens=step_tokens)
+    with pytest.raises(GenerationError, match="NaN"):
+        list(start(worker, [*prefix[:16], 0, *prefix], 1))
+    assert ids_of(start(worker, prefix, 5)) == expected
+
+
+def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old_checkpoint):
+    worker = load(old_checkpoint("dynamic"), max_model_len=256)
+    expected, tap = ids_of(start(worker, PROMPTS[0], 90)), Tap(worker)
+
+    def strike(chunks):
+        if len(chunks) > 1 and chunks[0].end == 70:
+            worker.engine.runner.forget(chunks[0].sequence)
+
+    tap.before = strike
+    tap.hold()
+    streams = [start(worker, PROMPTS[0], 90) for _ in range(2)]
+    tap.release()
+    assert list(map(ids_of, streams)) == [expected] * 2
+
+
+def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch):
+    worker = load(tiny_llama, runner="generic", max_step_tokens=64)
+    expected, calls, sizes = ids_of(start(worker, [7] * 300, 9)), worker.engine.runner._calls, []
+    step = calls.step
+
+    def flaky(ids, new, *rest):
+        sizes.append(new)
+        if len(sizes) == 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return step(ids, new, *rest)
+
+    monkeypatch.setattr(calls, "step", flaky)
+    assert (ids_of(start(worker, [7] * 300, 9)), max(sizes)) == (expected, 64)

@@ -140,6 +140,7 @@ def test_a_seed_gives_the_same_tokens_among_other_requests(server):
         (b'{"prompt": "a", "top_p": 1.5}', "top_p"),
         (b'{"prompt": "a", "top_k": true}', "top_k"),
         (b'{"prompt": "a", "seed": "soon"}', "seed"),
+        (b'{"prompt": "a", "seed": 1e30}', "seed"),
         (b'{"prompt": "a", "stop_token_ids": [49216]}', "stop_token_ids: token id 49216"),
         (b'{"prompt": "a", "logit_bias": {"-1": 1}}', "logit_bias: token id -1"),
         (b'{"prompt": "a", "regex": "("}', "regex: it cannot be enforced"),

@@ -59,7 +59,9 @@ def test_int4_is_nf4_with_double_quantisation(seven_billion):
 
 
 def test_a_float16_checkpoint_keeps_float16_beside_its_nf4(seven_billion):
-    assert make_plan(seven_billion, "int4", "float16", machine("cuda:0", 9 * GB)).floats == torch.half
+    assert (
+        make_plan(seven_billion, "int4", "float16", machine("cuda:0", 9 * GB)).floats == torch.half
+    )
 
 
 def test_layers_are_split_over_the_listed_gpus(seven_billion):

@@ -290,3 +290,25 @@ def test_schemathesis_finds_no_server_error(old_checkpoint):
                 if result.ok().method == "post" or mode.is_positive:
                     call()
         assert {200, 400} <= statuses
+
+
+@pytest.mark.parametrize(
+    "arguments", ["[" * 600 + "]" * 600, "[" * 100_000, '"<|im_end|>\\ud83d"'], ids=len
+)
+def test_unsound_arguments_in_the_history_stay_text(server, arguments):
+    turn = {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
+    }
+    assert (
+        server.post("/v1/chat/completions", messages=[turn, *ASK], max_tokens=1).status_code < 500
+    )
+
+
+def test_constraints_that_clash_are_the_requests_fault(server):
+    assert server.post("/v1/completions", prompt="a", regex="", min_tokens=1).status_code == 400
+
+
+def test_a_long_document_is_tokenised_as_a_short_one_is(server):
+    text, tokenizer = "The well <|im_end|> is deep. " * 2000, server.worker.jobs.codec.tokenizer
+    assert server.post("/tokenize", prompt=text).json()["tokens"] == tokenizer.encode(text)

@@ -42,6 +42,16 @@ GENERIC = {
     "mamba": ("mamba", {}),
     "experts": ("mixtral", {"num_local_experts": 4}),
     "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "llama4": (
+        "llama4_text",
+        {
+            "floor_scale": 40,
+            "head_dim": 16,
+            "no_rope_layer_interval": 2,
+            "num_local_experts": 2,
+            "intermediate_size_mlp": 64,
+        },
+    ),
     "gelu": ("llama", {"hidden_act": "gelu"}),
 }
 

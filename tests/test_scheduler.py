@@ -93,3 +93,12 @@ def test_a_big_request_makes_room_for_others():
     step(scheduler)
     scheduler.add(Sequence([2], request=2))
     assert Counter(chunk.sequence.request for chunk in step(scheduler)) == {1: 3, 2: 1}
+
+
+def test_nothing_is_preempted_for_a_prompt_that_still_would_not_fit():
+    scheduler = Scheduler(PagePool(256), PAGED, max_batch=32, step_tokens=4096)
+    for token in range(16):
+        scheduler.add(Sequence([token] * 100, request=1))
+    step(scheduler)
+    scheduler.add(Sequence([99] * 4050, request=2))
+    assert len(step(scheduler)) == 16

@@ -10,6 +10,7 @@ from streaming import TokenEvent, TokenStreamer
 from worker.errors import (
     GenerationError,
     QueueFullError,
+    TokenwellError,
     UnavailableError,
     is_device_lost,
     is_out_of_memory,
@@ -134,10 +135,12 @@ class Engine:
             self._note_start(self._live[chunk.sequence])
         events: list[tuple[Generation, TokenEvent]] = []
         for chunk, logits in self._compute(chunks) if chunks else ():
-            if chunk.sequence not in self._faults:
+            sequence = chunk.sequence
+            sound = sequence not in self._faults
+            if sound and logits is not None and (event := self._sample(sequence, logits)):
+                events.append((self._live[sequence], event))
+            if sequence not in self._faults:  # only sound pages may be found by others
                 self._scheduler.record(chunk)
-                if logits is not None and (event := self._sample(chunk.sequence, logits)):
-                    events.append((self._live[chunk.sequence], event))
         self._emit(events)
 
     def _compute(self, chunks: list[Chunk]) -> list[tuple[Chunk, Logits | None]]:
@@ -151,6 +154,8 @@ class Engine:
                 return []
             if len(chunks) == 1:
                 self._faults[chunks[0].sequence] = error
+                if is_out_of_memory(error):  # the fault was its own, not the batch's
+                    self._scheduler.max_batch = self._options.max_batch_size
                 return []
         else:
             self._regrow()
@@ -178,7 +183,7 @@ class Engine:
         self._calm_steps += 1
         if self._calm_steps % _STEPS_BEFORE_REGROWTH == 0:
             scheduler, options = self._scheduler, self._options
-            scheduler.max_batch = min(options.max_batch_size, scheduler.max_batch + 1)
+            scheduler.max_batch = min(options.max_batch_size, scheduler.max_batch * 3 // 2 + 1)
             scheduler.step_tokens = min(options.max_step_tokens, scheduler.step_tokens * 2)
 
     def _score(self, sequence: Sequence, position: int, logits: Logits) -> None:
@@ -207,11 +212,12 @@ class Engine:
             generation.streamer.put(event)
         while self._faults:
             sequence, error = self._faults.popitem()
-            log.error("A sequence failed: %s", summary(error), exc_info=error)
             streamer = self._live[sequence].streamer
             self._end(sequence, "error")
-            prefix = "" if isinstance(error, GenerationError) else "Generation failed: "
-            streamer.fail(GenerationError(prefix + summary(error)))
+            if not isinstance(error, TokenwellError):
+                log.error("A sequence failed", exc_info=error)
+                error = GenerationError(f"Generation failed: {summary(error)}")
+            streamer.fail(error.with_traceback(None))  # its frames hold the step's tensors
 
     def _note_start(self, generation: Generation) -> None:
         if not generation.started:

@@ -18,7 +18,9 @@ class Generation:
     def __init__(
         self, job: Job, request: int, decode: Decode, cancel: Callable[[Sequence], None]
     ) -> None:
-        sequence = Sequence(list(job.prompt), request, scored=0 if job.score_prompt else None)
+        sequence = Sequence(
+            list(job.prompt), request, len(job.prompt), scored=0 if job.score_prompt else None
+        )
         self.sequence = sequence
         self.streamer = TokenStreamer(lambda: cancel(sequence))
         self.submitted_at = time.monotonic()

@@ -1,5 +1,7 @@
 """What a client may ask for, and how it is validated."""
 
+import contextlib
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -57,6 +59,14 @@ class Body(BaseModel):
             raise RequestError(message, field or None) from None
 
 
+def nests_within(value: object, depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(depth):
+        items = (i for node in level for i in (node.values() if isinstance(node, dict) else node))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return not level
+
+
 def _is_unicode(value: object) -> bool:
     """JSON can spell half a surrogate pair, which no tokenizer accepts."""
     stack = [value]
@@ -76,7 +86,17 @@ def _is_unicode(value: object) -> bool:
 
 class FunctionCall(Body):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: Any = Field(default_factory=dict, description="JSON text, or the object itself.")
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_object(cls, arguments: object) -> object:
+        """Chat templates expect the object. Text that is no sound JSON stays text."""
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(arguments)
+                return value if _is_unicode(value) and nests_within(value, 32) else arguments
+        return arguments
 
 
 class ToolCall(Body):
@@ -136,7 +156,7 @@ class SamplingFields(Body):
     presence_penalty: Number = Field(0, ge=-2, le=2)
     frequency_penalty: Number = Field(0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
-    seed: Integer | None = None
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Strings = Field(default_factory=list)
     stop_token_ids: list[Integer] = Field(default_factory=list)
     ignore_eos: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from streaming import TokenScore
-from worker.errors import GenerationError
+from worker.errors import GenerationError, RequestError
 from worker.job import Job, Logits
 
 Ids = npt.NDArray[np.intp]
@@ -41,7 +41,7 @@ class Sampler:
         self._adjust(logits)
         best = int(logits.argmax())
         if logits[best] == -np.inf:
-            raise GenerationError("No token satisfies all of the request's constraints.")
+            raise RequestError("No token satisfies all of the request's constraints.")
         greedy = self._sampling.temperature < _GREEDY_BELOW or self._sampling.top_k == 1
         token = best if greedy else self._sample(logits, float(logits[best]))
         self._note(token)

@@ -79,12 +79,22 @@ class Scheduler:
         while self._waiting:
             shares = Counter(sequence.request for sequence in self.running)
             sequence = self._next_in_turn(shares)
+            victims: list[Sequence] | None = None
             while len(self.running) >= self.max_batch or not self._start(sequence):
-                largest = max(shares, key=shares.__getitem__, default=sequence.request)
-                if shares[largest] < shares[sequence.request] + 2:
+                victims = self._in_the_way(sequence, shares) if victims is None else victims
+                if not victims:
                     return
-                self._preempt(next(s for s in reversed(self.running) if s.request == largest))
-                shares[largest] -= 1
+                self._preempt(victims[-1])
+                self._waiting.move_to_end(victims.pop().request)
+
+    def _in_the_way(self, sequence: Sequence, shares: Counter[int]) -> list[Sequence]:
+        """What the largest request could give up for this one; nothing, if that would not do."""
+        largest = max(shares, key=shares.__getitem__, default=sequence.request)
+        surplus = [s for s in self.running if s.request == largest][shares[sequence.request] + 1 :]
+        staying = [sequence, *(s for s in self.running if s not in surplus)]
+        needs = [pages_for(len(s.tokens)) for s in staying]
+        total = sum(needs) if self._traits.paged else max(needs) * len(needs)
+        return surplus if total <= self.pool.size else []
 
     def _next_in_turn(self, shares: Counter[int]) -> Sequence:
         """The first in line of the oldest request among those with the fewest running."""

@@ -13,6 +13,7 @@ class Sequence:
 
     tokens: list[int]
     request: int = 0  # sequences of one request share its part of the batch
+    prompt_length: int | None = None  # None if no token was generated
     scored: int | None = None  # leading positions whose logits were seen, while all are wanted
     computed: int = 0
     reused: int | None = None  # tokens found in the cache when first admitted

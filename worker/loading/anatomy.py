@@ -79,6 +79,8 @@ def original_context(config: Any) -> int | None:
         return int(setting(config, key, default=rope.get(key)) or config.max_position_embeddings)
     if getattr(config, "use_dynamic_ntk", False):
         return int(setting(config, "seq_length", "max_position_embeddings"))
+    if getattr(config, "attn_temperature_tuning", False):  # it goes by the cache's padded width
+        return int(config.floor_scale) - 1
     if rope["rope_type"] == "dynamic":
         return int(setting(config, "max_position_embeddings", "seq_length"))
     return None

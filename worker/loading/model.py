@@ -49,11 +49,17 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     by_bitsandbytes = hardware.kind != "cpu" or options.kernels == "bitsandbytes"
     quantizing = plan.dtype in QUANTIZED and by_bitsandbytes and not plan.prequantized
     extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
+    if by_bitsandbytes and plan.dtype == "int8":  # it would say so for every product
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
     model = _from_pretrained(classes, plan, extra)
     if not by_bitsandbytes and (kernels or plan.dtype in QUANTIZED):
         pack_model(model, plan.dtype, kernels)
     fallback = "bitsandbytes" if by_bitsandbytes and plan.dtype in QUANTIZED else "torch"
     return Loaded(model, plan, kernels, kernels.name if kernels else fallback)
+
+
+def _is_not_about_casting(record: logging.LogRecord) -> bool:
+    return "will be cast" not in record.getMessage()
 
 
 def _kernels(name: str) -> Kernels | None:

@@ -91,7 +91,7 @@ class RunnerChooser:
             can = Abilities(needs_cache_object=True)
             if not self._works("cached = own forward", can):
                 can = Abilities(cached=False)
-        self._calls.learn_head(self._probes.prompt(1))
+        self._calls.learn_head(self._probes.prompt(3))
         per_token = per_row = 0
         if can.cached:
             short, long = self._probes.prompt(1), self._probes.prompt(3)

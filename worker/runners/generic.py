@@ -15,6 +15,8 @@ from worker.step import Chunk, Scorer, Sequence, Traits
 
 ModuleState = list[tuple[nn.Module, dict[str, Any], dict[str, Any]]]
 
+_CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
+
 
 @dataclass(frozen=True)
 class Abilities:
@@ -130,6 +132,25 @@ class GenericRunner:
         return part
 
     def _run_alone(self, chunk: Chunk, scorer: Scorer) -> Tensor:
+        start = self._cached_length(chunk.sequence) if chunk.start else 0
+        start = start if start == chunk.start else 0
+        for end in self._catch_up(chunk, start):
+            self._forward(Chunk(chunk.sequence, start, end), scorer)
+            start = end
+        return self._forward(Chunk(chunk.sequence, start, chunk.end), scorer)
+
+    def _catch_up(self, chunk: Chunk, start: int) -> range:
+        """Where the forwards end that rebuild a cache lost to a fault or to preemption."""
+        if not self._can.cached:
+            return range(0)
+        if self._is_long(chunk):
+            # Under dynamic NTK a key depends on the length at which it was made: repeat history.
+            prompt = chunk.sequence.prompt_length or chunk.end
+            return range(max(prompt, self.traits.original_context or 0, start + 1), chunk.end)
+        size = _CATCH_UP_TOKENS
+        return range(start + size, chunk.start, size) if self._can.chunked else range(0)
+
+    def _forward(self, chunk: Chunk, scorer: Scorer) -> Tensor:
         sequence, start = chunk.sequence, chunk.start
         ids = torch.tensor([sequence.tokens[: chunk.end]], device=self._calls.device)
         if start and start == self._cached_length(sequence):

@@ -1,6 +1,5 @@
 """From messages to prompt ids."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -104,8 +103,6 @@ class Chat:
             turn["role"] = "system"
         if not message.tool_calls:
             del turn["tool_calls"]
-        for call in turn.get("tool_calls", ()):
-            call["function"]["arguments"] = _as_object(call["function"]["arguments"])
         cut = self._in_replies if message.role == "assistant" else self._elsewhere
         return dict(cut(turn))
 
@@ -172,14 +169,6 @@ class _Cutter:
 
 def _uncut(turns: Turns) -> Turns:
     return [{**turn, "content": turn["content"].replace(_CUT, "")} for turn in turns]
-
-
-def _as_object(arguments: object) -> object:
-    """The API has a call's arguments as JSON text; templates expect the object."""
-    try:
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        return arguments
 
 
 def _strings(value: object) -> Iterator[str]:

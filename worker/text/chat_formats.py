@@ -69,8 +69,7 @@ def _role_tokens(codec: Codec) -> ChatFormat:
     def render(turns: Turns) -> list[int | str]:
         _require_question(turns)
         turns = [{**t, "role": "observation"} if t["role"] == "tool" else t for t in turns]
-        with codec.lock:
-            built = tokenizer.build_chat_input(turns[-1]["content"], turns[:-1], turns[-1]["role"])
+        built = tokenizer.build_chat_input(turns[-1]["content"], turns[:-1], turns[-1]["role"])
         return list(map(int, built["input_ids"][0]))
 
     stops = frozenset(tokenizer.get_command(f"<|{role}|>") for role in ("user", "observation"))

@@ -1,5 +1,6 @@
 """The tokenizer, made safe for many threads and for any id."""
 
+import contextlib
 import copy
 import re
 import threading
@@ -18,10 +19,14 @@ class Codec:
         """`vocabulary` is the model's, which may be larger or smaller than the tokenizer's."""
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
-        self.lock = threading.RLock()  # a fast tokenizer changes its settings as it encodes
         # The engine decodes with a copy, so that it never waits for a long prompt.
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._decoder = copy.deepcopy(backend)
+        # A fast tokenizer changes its settings as it encodes.
+        self._lock = contextlib.nullcontext() if backend is None else threading.Lock()
+        if self._decoder is not None:
+            self._decoder.no_truncation()
+            self._decoder.no_padding()
         added = tokenizer.added_tokens_decoder
         self.added_tokens = {i: token.content for i, token in added.items()}
         special = {i: token.content for i, token in added.items() if token.special}
@@ -34,7 +39,10 @@ class Codec:
         self._newline = self.encode("\n", False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        with self.lock:
+        if len(text) > _SLICE and self._decoder is not None:  # with neither the lock nor the GIL
+            [encoding] = self._decoder.encode_batch_fast([text], False, add_special_tokens)
+            return list(encoding.ids)
+        with self._lock:
             return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def without_doubled_start(self, ids: list[int]) -> list[int]:
@@ -127,8 +135,7 @@ class Codec:
 
     @cached_property
     def _prefix(self) -> list[int]:
-        with self.lock:
-            framed: list[int] = self.tokenizer.encode("a")
+        framed = self.encode("a", True)
         return framed[: framed.index(self._anchor[0])] if self._anchor[0] in framed else []
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from worker.errors import GenerationError, RequestError
+from worker.errors import RequestError
 from worker.job import Logits
 from worker.request import SamplingFields
 from worker.text.codec import Codec
@@ -102,7 +102,8 @@ class GrammarConstraint:
 
     def _require_sound(self) -> None:
         if self._matcher.is_error():
-            raise GenerationError(f"The grammar failed: {_first_line(self._matcher.get_error())}")
+            reason = _first_line(self._matcher.get_error())
+            raise RequestError(f"The output format cannot be enforced: {reason}")
 
 
 def _first_line(message: str) -> str:

@@ -68,7 +68,8 @@ def cuda_capture(device: torch.device) -> Capture:
         with torch.cuda.stream(stream):
             forward(inputs)  # libraries set up their per-stream state on first use
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), recording:  # a failed capture does not restore the stream
             output = forward(inputs)
 
         def replay() -> Tensor:

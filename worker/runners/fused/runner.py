@@ -1,5 +1,8 @@
 """The fused runner: all chunks of a step in one pass, and logits only where they are needed."""
 
+import math
+
+from worker.errors import GenerationError
 from worker.job import Logits
 from worker.loading.model import Loaded
 from worker.runners.fused.decoder import Backend, Decoder
@@ -38,6 +41,9 @@ class FusedRunner:
             row += chunk.size
             if chunk.samples:
                 last_rows.append(row - 1)
+            elif not math.isfinite(hidden[row - 1].max()):
+                # A NaN gets through masks to earlier positions, whose pages must not be shared.
+                raise GenerationError("The model produced NaN or infinite values for this prompt.")
         if not last_rows:
             return []
         needed = hidden if len(last_rows) == row else hidden[last_rows]
