@@ -8,8 +8,6 @@ ARG TORCH_INDEX=""
 ENV PATH=/opt/venv/bin:$PATH
 WORKDIR /src
 COPY constraints.txt ./
-# Versions are pinned by the constraints file.
-# hadolint ignore=DL3013
 RUN python -m venv /opt/venv \
     && pip install --no-cache-dir -c constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
 COPY . .
