@@ -12,7 +12,7 @@
 
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
-#define QUANT_ROWS 4
+#define QUANT_ROWS 8 /* the sums spill, which costs less than decoding the weights twice */
 #define DENSE_VECTORS(r) ((r) == 1 ? 4 : (r) == 2 ? 2 : 1)
 
 typedef struct { __m256 v[2]; } vf;
