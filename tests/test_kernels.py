@@ -103,10 +103,19 @@ def test_a_packed_weight_acts_as_the_tensor_it_replaces():
         lambda w: functional.normalize(w)[3:],
     ):
         torch.testing.assert_close(use(stand_in), use(weight))
-    with pytest.raises(RuntimeError, match="in place"):
-        stand_in.mul_(2)
+    stand_in.T.mul_(2)
+    torch.testing.assert_close(x @ stand_in.T, x @ weight.T * 2)
     with pytest.raises(IndexError):
         functional.embedding(torch.tensor([30]), stand_in)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "nf4"])
+def test_rescaling_in_place_keeps_the_codes(kind):
+    matrix, _ = packed(Kernels(library_path()), torch.randn(20, 128), kind)
+    weight = PackedTensor(matrix, torch.float32, False)
+    before = weight.unpack()
+    weight.div_(4)
+    assert relative_error(weight.unpack() * 4, before) < 0.005
 
 
 def run_driver(folder, compiler, flags, emulator=()):

@@ -277,3 +277,19 @@ def test_every_way_to_a_quantised_model_agrees(load, tmp_path, monkeypatch, capl
     prequantized = load(folder, "auto")
     assert (prequantized.info.dtype, prequantized.info.runner) == (dtype, "fused")
     assert mean_kl(ours, served_logits(prequantized, texts)) < bound
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int4"])
+@pytest.mark.parametrize("dropped", ["position_ids", "attention_mask"])
+def test_narrow_types_still_show_a_batching_fault_in_real_weights(
+    load, monkeypatch, dropped, dtype
+):
+    inputs = ModelCalls._inputs
+    monkeypatch.setattr(ModelCalls, "_inputs", lambda *args: {**inputs(*args), dropped: None})
+    info = load(SMOL, dtype, runner="generic").info
+    assert not info.batching
+
+
+def test_recurrent_state_is_not_chunked_on_a_loose_tolerance(load, tmp_path):
+    folder, _ = save_tiny(tmp_path, "mamba")
+    assert not load(folder, "int8").engine.runner.traits.chunked

@@ -52,6 +52,7 @@ GENERIC = {
             "intermediate_size_mlp": 64,
         },
     ),
+    "rwkv": ("rwkv", {"rescale_every": 1}),
     "gelu": ("llama", {"hidden_act": "gelu"}),
 }
 
@@ -76,7 +77,8 @@ def test_real_models_match_generate(load, path, runner):
 def test_generic_runner_matches_generate(load, tmp_path, name):
     folder, model = save_tiny(tmp_path, GENERIC[name][0], **GENERIC[name][1])
     worker = load(folder, max_step_tokens=32)
-    assert (worker.info.runner, worker.info.batching) == ("generic", True)
+    # RWKV gives other logits in a batch, which the start-up check must notice.
+    assert (worker.info.runner, worker.info.batching) == ("generic", name != "rwkv")
     assert_matches(worker, model)
     with pytest.raises(LoadError, match="--runner fused cannot serve"):
         load(folder, runner="fused")

@@ -1,14 +1,17 @@
 """Turning a request's fields into jobs, with the checkpoint's defaults and limits."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
-from worker.errors import RequestError
+from worker.errors import RequestError, summary
 from worker.job import Job, Sampling
 from worker.request import GenerateRequest, SamplingFields
 from worker.text.chat import Chat
 from worker.text.codec import Codec
-from worker.text.grammar import Grammars, grammar_of
+from worker.text.grammar import GrammarConstraint, Grammars, grammar_of
+
+log = logging.getLogger(__name__)
 
 _GENERATE_TOP_K = 50  # transformers' default
 
@@ -25,7 +28,11 @@ class JobBuilder:
         self.context = context
         self._settings = settings
         self._eos_ids = frozenset(eos_ids)
-        self._grammars = Grammars(codec, eos_ids | chat.stop_ids)
+        self._grammars: Grammars | None = None
+        try:  # now, because building it holds the GIL and would stall every stream
+            self._grammars = Grammars(codec, eos_ids | chat.stop_ids)
+        except Exception as error:
+            log.warning("This tokenizer allows no structured output: %s", summary(error))
 
     def from_request(self, request: GenerateRequest) -> Job:
         """What is left out behaves as under transformers' `generate`."""
@@ -73,7 +80,7 @@ class JobBuilder:
             raise RequestError(f"it is more than the {max_tokens} tokens allowed", "min_tokens")
         sampling = self._sampling(fields, {**self._settings, **(defaults or {})})
         grammar = grammar or grammar_of(fields)
-        constraint = self._grammars.compile(*grammar) if grammar else None
+        constraint = self._compile(*grammar) if grammar else None
         is_chat = field == "messages"
         ends = self._eos_ids | (self.chat.stop_ids if is_chat else set())
         chat_stops = self.chat.stop if is_chat and not fields.ignore_eos else ()
@@ -94,6 +101,11 @@ class JobBuilder:
             for ids in prompts
             for n in range(copies)
         ]
+
+    def _compile(self, grammar: str, field: str) -> GrammarConstraint:
+        if self._grammars is None:
+            raise RequestError("it cannot be enforced with this model's tokenizer", field)
+        return self._grammars.compile(grammar, field)
 
     def _require_fit(self, ids: list[int], field: str) -> None:
         if not ids:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels.library import CMatrix, Floats, Kernels
-from worker.kernels.quantize import BLOCK, Quantization, slabs
+from worker.kernels.quantize import BLOCK, Quantization, block_ranges, slabs
 
 _TILE = 16
 
@@ -35,6 +35,9 @@ class Matrix(Protocol):
     def rows(self, ids: Tensor) -> Tensor:
         """The given rows, in float32."""
 
+    def assign(self, weight: Tensor) -> None:
+        """Hold other values, in the same form."""
+
 
 class NativeMatrix:
     """A matrix packed for the C kernels: exactly, or rounded as `quantization` says."""
@@ -52,6 +55,7 @@ class NativeMatrix:
         self.nbytes: int = kernels.matrix_bytes(self.struct)
         self._data = torch.from_numpy(kernels.allocate(self.nbytes))
         self.struct.data = self._data.data_ptr()
+        self._dtype, self._levels = weight.dtype, quantization.levels if quantization else None
         if quantization is None:
             self._copy(weight)
         else:
@@ -62,6 +66,13 @@ class NativeMatrix:
 
     def rows(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(self.rows_array(ids.tolist()))
+
+    def assign(self, weight: Tensor) -> None:
+        if self.format < Format.INT8:
+            self._copy(weight)
+        else:
+            ranges = block_ranges(weight)
+            self._quantize(weight, Quantization(ranges, ranges, self._levels))
 
     # The fused runner calls these two directly: each torch operation would cost it microseconds.
 
@@ -86,7 +97,7 @@ class NativeMatrix:
     def _copy(self, weight: Tensor) -> None:
         together = 2 if self.format == Format.BF16 else 1
         runs = -(-self.shape[1] // BLOCK) * BLOCK // together
-        tiles = self._data.view(weight.dtype).view(-1, runs, _TILE, together).transpose(1, 2)
+        tiles = self._data.view(self._dtype).view(-1, runs, _TILE, together).transpose(1, 2)
         for first, slab in slabs(weight):
             slab = torch.nn.functional.pad(slab, (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE))
             slab = slab.reshape(-1, *tiles.shape[1:])
@@ -123,6 +134,9 @@ class TorchMatrix:
         self._scales = torch.empty(len(weight))
         self._ones = torch.ones(len(weight), dtype=torch.bfloat16)
         self.nbytes = self._codes.nbytes
+        self.assign(weight)
+
+    def assign(self, weight: Tensor) -> None:
         for first, slab in slabs(weight):
             rows = slice(first, first + len(slab))
             self._scales[rows] = slab.abs().amax(1).clamp(min=1e-30) / 127

@@ -69,10 +69,13 @@ class PackedTensor(Tensor):
             return rows.to(first.dtype).reshape(*args[1].shape, first.matrix.shape[1])
         if func in _TRANSPOSES or func in _ALIASES:
             return cls(first.matrix, first.dtype, first.transposed ^ (func in _TRANSPOSES))
-        if func._schema.is_mutable and isinstance(first, cls):
-            raise RuntimeError(f"the model changes a packed weight in place ({func})")
         args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        target = func._schema.arguments[0].alias_info
+        if isinstance(first, cls) and target and target.is_write:  # RWKV rescales its weights
+            first.matrix.assign(args[0].T if first.transposed else args[0])
+            return first
+        return result
 
 
 def _plain(weight: object, transposed: bool) -> bool:

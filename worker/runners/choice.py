@@ -100,7 +100,14 @@ class RunnerChooser:
             per_row = cache_bytes(caches[0]) - per_token * len(short)
             can = self._with_batching(can, caches, short, long)
             chunked = replace(can, chunked=True)
-            if self._checker and self._works("chunked = own forward", chunked, chunked=True):
+            # Some recurrent layers restart at each chunk, and only float32's tolerance is sure
+            # to show it.
+            provable = per_row < per_token or self._loaded.plan.dtype == "float32"
+            if (
+                self._checker
+                and provable
+                and self._works("chunked = own forward", chunked, chunked=True)
+            ):
                 can = chunked
         if not can.layout:
             slower = "one sequence per forward" if can.cached else "without a cache, slowly"
