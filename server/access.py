@@ -28,7 +28,9 @@ def require_access(settings: Settings, path: str, headers: Headers) -> None:
             _digest(key.strip()), _digest(settings.api_key.get_secret_value())
         )
         if scheme.lower() != "bearer" or not right:
-            raise Refusal(401, "Send the API key as `Authorization: Bearer <key>`.")
+            raise Refusal(
+                401, "The API key is missing or wrong: send `Authorization: Bearer <key>`."
+            )
 
 
 def is_loopback(host: str) -> bool:

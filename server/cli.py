@@ -26,7 +26,9 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "serve"
     cls, description = _COMMANDS[command]
     name = "tokenwell" if command == "serve" else f"tokenwell {command}"
-    parser = argparse.ArgumentParser(name, f"{name} [flags]", description, _EPILOG)
+    parser = argparse.ArgumentParser(
+        name, f"{name} [flags], which --help lists", description, _EPILOG
+    )
     try:
         status = _run(parse_settings(cls, arguments, parser))
     except TokenwellError as error:

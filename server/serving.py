@@ -60,7 +60,7 @@ def warn_if_open(settings: Settings) -> None:
 def announce(settings: Settings, port: int) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    key = ' -H "Authorization: Bearer $TOKENWELL_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
     body = '{"prompt": "The capital of France is", "max_new_tokens": 16}'
     if settings.log_format == "json":
         log.info("Tokenwell is ready at %s", url)

@@ -134,8 +134,10 @@ def read_dotenv(path: Path) -> dict[str, Any]:
         if _PREFIX not in key:
             continue
         name = key.removeprefix(_PREFIX).lower()
-        if name not in RaySettings.model_fields or entry.value is None:
-            raise SettingsError(f"{where}: there is no such setting, or it lacks its = sign.")
+        if entry.value is None:  # the rest of the line may be a key, so it is not quoted
+            raise SettingsError(f"{where}: expected NAME=value.")
+        if name not in RaySettings.model_fields:
+            raise SettingsError(f"{where}: there is no such setting as {key}.")
         if entry.value.strip()[:1] in ("“", "‘", "„"):  # noqa: RUF001
             raise SettingsError(f"{where}: the value has curly quotes; use straight ones.")
         if entry.value.strip():

@@ -83,6 +83,7 @@ def test_the_three_forms_of_prompt_and_the_whole_answer(server):
         ({"stop": "two three!", "max_new_tokens": 2}, "one two", "length"),
         ({"stop_token_ids": [827], "ignore_eos": True}, "one", "stop"),
         ({"ignore_eos": True, "max_new_tokens": 9}, "one two three", "length"),
+        ({"max_tokens": 1}, "one", "length"),
         ({"stop": "one", "min_tokens": 2}, "one two three", "stop"),
     ],
 )

@@ -60,7 +60,7 @@ def test_a_mistake_is_one_sentence(flags, message):
         result = subprocess.run(
             command("--port", 0, *flags), cwd=ROOT, capture_output=True, text=True
         )
-    [line] = result.stderr.splitlines()
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
     assert result.returncode != 0 and message in line
 
 

@@ -5,6 +5,7 @@ import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -173,7 +174,9 @@ class GenerateRequest(SamplingFields):
     input_ids: list[Integer] | None = None
     messages: list[Message] | None = Field(None, min_length=1)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    max_new_tokens: Integer = Field(256, ge=1)
+    max_new_tokens: Integer = Field(
+        256, ge=1, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
+    )
     logprobs: Integer | None = Field(
         None, ge=0, le=20, description="Score each token, with this many alternatives."
     )

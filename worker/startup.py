@@ -69,6 +69,7 @@ def start(options: WorkerOptions) -> Ready:
 
 
 def _start(options: WorkerOptions) -> Ready:
+    log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory)
     override = read_template(options.chat_template) if options.chat_template else None

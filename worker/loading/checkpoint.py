@@ -77,6 +77,8 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except GatedRepoError:
         raise LoadError(f"{name} is gated: accept its terms, and set HF_TOKEN.") from None
     except Exception as error:
+        wanted = f"its revision {revision}" if revision else "it"
         raise LoadError(
-            f"There is no folder {name}, and the hub did not provide it ({summary(error)})."
+            f"There is no folder {name}, and the hub did not provide {wanted}: check the spelling, "
+            f"the network and HF_TOKEN ({summary(error)})."
         ) from error

@@ -20,7 +20,8 @@ _TEXT = (
 _STEPS = 4  # decode steps of each probe
 
 # Mean KL in nats. docs/models.md has what healthy models measure.
-_TOLERANCE = {"float32": 1e-5, "float16": 0.01, "bfloat16": 0.1, "int8": 0.1, "int4": 0.1}
+_TOLERANCE = {"float32": 1e-5, "float16": 0.01, "bfloat16": 0.035, "int8": 0.035, "int4": 0.035}
+_OUTLIER_TOLERANCE = 0.1  # bitsandbytes' int8 rounds differently for each set of rows
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,11 @@ class Probes:
 
 
 class Checker:
-    def __init__(self, calls: ModelCalls, probes: Probes, dtype: str) -> None:
+    def __init__(self, calls: ModelCalls, probes: Probes, dtype: str, kernels: str) -> None:
         self.results: list[Check] = []
         self._probes = probes
-        self._tolerance = _TOLERANCE[dtype]
+        outliers = (dtype, kernels) == ("int8", "bitsandbytes")
+        self._tolerance = _OUTLIER_TOLERANCE if outliers else _TOLERANCE[dtype]
         try:
             self._expected = [
                 calls.reference(tokens)[-_STEPS - 1 :].cpu() for tokens in probes.full

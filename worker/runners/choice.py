@@ -60,7 +60,9 @@ class RunnerChooser:
         if declared and self._context > declared:
             log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
         checked = options.startup_checks
-        self._checker = Checker(calls, probes, loaded.plan.dtype) if checked else None
+        self._checker = (
+            Checker(calls, probes, loaded.plan.dtype, loaded.kernel_name) if checked else None
+        )
 
     def choose(self) -> Choice:
         if self._options.runner == "generic":
