@@ -8,6 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from server.logs import JsonFormatter
+from server.serving import warn_if_open
+from server.settings import Settings
 from tests import support
 from tests.support import start, wait_for
 
@@ -190,3 +192,12 @@ def test_counters_and_histograms(server):
     }
     assert {name: after[name] - before[name] for name in expected} == expected
     assert after["vllm:kv_cache_usage_perc"] == 0
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("::1", None, False)],
+)
+def test_an_open_server_without_a_key_is_pointed_out(caplog, host, key, warns):
+    warn_if_open(Settings(host=host, api_key=key))
+    assert ("no --api-key" in caplog.text) == warns
