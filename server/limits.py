@@ -12,6 +12,7 @@ from server.errors import Refusal
 from server.settings import Settings
 from worker.errors import RequestError
 from worker.request import Body, SamplingFields, nests_within
+from worker.text.encoding import decode_saved
 
 B = TypeVar("B", bound=Body)
 
@@ -44,9 +45,7 @@ def parse_body(settings: Settings, cls: type[B], body: bytes) -> B:
     depth = settings.max_json_depth
     too_deep = RequestError(f"The JSON is nested more than {depth} deep (--max-json-depth).")
     try:
-        data = json.loads(
-            body.decode("utf-16" if body[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        )
+        data = json.loads(decode_saved(body))
     except RecursionError:
         raise too_deep from None
     except UnicodeDecodeError as error:

@@ -25,6 +25,7 @@ from pydantic_settings import (
 
 from worker.errors import TokenwellError, first_problem
 from worker.options import Size, WorkerOptions
+from worker.text.encoding import decode_saved
 
 _PREFIX = "TOKENWELL_"
 
@@ -119,9 +120,8 @@ def read_dotenv(path: Path) -> dict[str, Any]:
     """Our entries of the file. Unlike pydantic's reader, this skips none of them in silence."""
     if not path.is_file():
         return {}
-    raw = path.read_bytes()
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_saved(path.read_bytes())
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

@@ -11,6 +11,7 @@ from worker.errors import LoadError, RequestError, summary
 from worker.request import Message
 from worker.text.chat_formats import ChatFormat, Turns
 from worker.text.codec import Codec
+from worker.text.encoding import decode_saved
 from worker.text.tool_prompts import describe_tools, spell_out_calls
 
 # A noncharacter, put inside each control token that a message spells. The prompt is tokenised
@@ -21,9 +22,7 @@ _RESERVED = {"messages", "tools", "documents", "conversations", "chat_template",
 
 def read_template(path: Path) -> str:
     try:
-        raw = path.expanduser().read_bytes()
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        template = raw.decode("utf-16" if utf16 else "utf-8-sig")
+        template = decode_saved(path.expanduser().read_bytes())
         turns = [{"role": "user", "content": "Is the well dry?"}]
         [text], _ = render_jinja_template(
             [turns], chat_template=template, bos_token="", eos_token=""
