@@ -56,9 +56,9 @@ class ToolPlan:
             prefix = self._codec.decode(prompt, keep_special=True)
             inner = self._codec.tokenizer.get_response_parser(prefix=prefix, tools=self.tools)
             return TemplateParser(inner)
-        if self.grammar:
-            return TaggedCalls(self._names) if self._names else PlainText()
         calls: Parser = TaggedCalls(self._names) if self._names else PlainText()
+        if self.grammar:
+            return calls
         if self._names and names_calls_in_metadata(self._template):
             calls = NamedCalls(self._names, calls)
         elif self._names:

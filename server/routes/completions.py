@@ -44,9 +44,11 @@ def _prepare(service: Service, request: CompletionRequest) -> Reply:
         replace(job, logprobs=request.logprobs, score_prompt=scores_prompt)
         for job in builder.build(request, ids, "prompt", max(limit, 1), copies=request.n)
     ]
-    echoes = [p if isinstance(p, str) else builder.codec.decode(p, True) for p in prompts]
+    echoes = [""] * len(prompts)
+    if request.echo:
+        echoes = [p if isinstance(p, str) else builder.codec.decode(p, True) for p in prompts]
     choices = [
-        _Choice(job, echoes[i // request.n] * request.echo, limit == 0, builder.codec.token_bytes)
+        _Choice(job, echoes[i // request.n], limit == 0, builder.codec.token_bytes)
         for i, job in enumerate(jobs)
     ]
     return Reply(request, jobs, choices, "text_completion")

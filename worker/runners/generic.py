@@ -132,8 +132,7 @@ class GenericRunner:
         return part
 
     def _run_alone(self, chunk: Chunk, scorer: Scorer) -> Tensor:
-        start = self._cached_length(chunk.sequence) if chunk.start else 0
-        start = start if start == chunk.start else 0
+        start = chunk.start if chunk.start == self._cached_length(chunk.sequence) else 0
         for end in self._catch_up(chunk, start):
             self._forward(Chunk(chunk.sequence, start, end), scorer)
             start = end
