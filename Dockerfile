@@ -1,5 +1,5 @@
 # CUDA:  docker build -t tokenwell .
-# CPU:   docker build -t tokenwell --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
+# CPU:   docker build -t tokenwell --build-arg TORCH_INDEX=<URL of PyTorch's CPU wheels> .
 #
 # torch's default wheels bring their own CUDA libraries, so one base image serves both.
 
