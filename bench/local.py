@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from server.service import Service
-from server.serving import Server, bind
+from server.commands.serve import Server, bind
+from server.http.state import Service
 from server.settings import Settings
 from worker import ModelWorker
 from worker.options import DEFAULT_MODEL

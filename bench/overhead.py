@@ -7,11 +7,11 @@ import time
 import numpy as np
 from transformers import AutoTokenizer
 
-from worker.engine import Engine
-from worker.job import Job, Logits
+from worker.engine.job import Job, Logits
+from worker.engine.loop import Engine
+from worker.engine.step import Chunk, Scorer, Sequence, Traits
+from worker.intake.codec import Codec
 from worker.options import DEFAULT_MODEL, WorkerOptions
-from worker.step import Chunk, Scorer, Sequence, Traits
-from worker.text.codec import Codec
 
 
 class _FreeRunner:

@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 
 from bench.baseline import load
 from worker import ModelWorker
+from worker.engine.pages import pages_for
+from worker.engine.step import Chunk, Sequence
 from worker.kernels.quantize import rounded_to_nf4
 from worker.options import DEFAULT_MODEL
-from worker.pages import pages_for
 from worker.runners.checks import mean_kl
-from worker.step import Chunk, Sequence
 
 _TOPICS = ("objects", "execmodel", "exceptions", "naming", "truth", "assignment", "import", "class")
 

@@ -5,11 +5,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from server.errors import error_response
-from server.gate import Gate
-from server.routes import chat, completions, generate, playground, status, tokenize
-from server.routes.openapi import describe_bodies
-from server.service import Service
+from server.http.errors import error_response
+from server.http.gate import Gate
+from server.http.openapi import describe_bodies
+from server.http.state import Service
+from server.playground import route as playground
+from server.protocols import generate, status, tokenize
+from server.protocols.openai import chat, completions
 
 
 def create_app(service: Service) -> FastAPI:

@@ -43,17 +43,17 @@ def _run(settings: Settings) -> int:
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(settings, RaySettings):
-        from server.ray_serve import run_on_ray
+        from server.commands.ray import run_on_ray
 
         return run_on_ray(settings)
     # Until the server takes these over, there is nothing to finish.
     signal.signal(signal.SIGINT, lambda *_: _exit(130))
     signal.signal(signal.SIGTERM, lambda *_: _exit(0))
     if isinstance(settings, CheckSettings):
-        from server.check import check
+        from server.commands.check import check
 
         return check(settings)
-    from server.serving import serve
+    from server.commands.serve import serve
 
     return serve(settings)
 

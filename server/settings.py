@@ -24,8 +24,8 @@ from pydantic_settings import (
 )
 
 from worker.errors import TokenwellError, first_problem
+from worker.intake.encoding import decode_saved
 from worker.options import Size, WorkerOptions
-from worker.text.encoding import decode_saved
 
 _PREFIX = "TOKENWELL_"
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from bench.local import local_server
 from tests.old_code import recipes
 from worker import GenerateRequest
-from worker.pages import pages_for
+from worker.engine.pages import pages_for
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

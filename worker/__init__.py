@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from worker.errors import GenerationError, LoadError, RequestError, TokenwellError
-from worker.request import GenerateRequest
+from worker.intake.request import GenerateRequest
 
 if TYPE_CHECKING:
     from worker.model_worker import ModelWorker

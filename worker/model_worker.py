@@ -10,11 +10,11 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from streaming import TokenStreamer
+from worker.engine.job import Job
 from worker.errors import LoadError, TokenwellError, first_problem
-from worker.job import Job
-from worker.ndjson import error_line, token_line
+from worker.intake.request import GenerateRequest
 from worker.options import DEFAULT_MODEL, WorkerOptions
-from worker.request import GenerateRequest
+from worker.replies.ndjson import error_line, token_line
 from worker.startup import Ready, start
 
 _CLOSE_SECONDS = 30

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from worker.engine import Engine
+from worker.engine.loop import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
-from worker.job_builder import JobBuilder
+from worker.intake.chat import Chat, read_template
+from worker.intake.codec import Codec
+from worker.intake.jobs import JobBuilder
+from worker.intake.legacy_chat import find_chat_format
 from worker.loading.anatomy import declared_context, find_embedding, original_context
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
@@ -19,10 +22,7 @@ from worker.loading.tokenizer import load_tokenizer, round_trips
 from worker.options import WorkerOptions, format_size
 from worker.runners.checks import Check, Probes
 from worker.runners.choice import RunnerChooser
-from worker.runners.model_calls import ModelCalls
-from worker.text.chat import Chat, read_template
-from worker.text.chat_formats import find_chat_format
-from worker.text.codec import Codec
+from worker.runners.generic.model_calls import ModelCalls
 
 log = logging.getLogger(__name__)
 

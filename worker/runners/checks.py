@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.engine.pages import pages_for
+from worker.engine.step import Chunk, Runner, Sequence
 from worker.errors import LoadError, MissingPackageError, is_device_lost, summary
-from worker.pages import pages_for
-from worker.runners.model_calls import ModelCalls
-from worker.step import Chunk, Runner, Sequence
-from worker.text.codec import Codec
+from worker.intake.codec import Codec
+from worker.runners.generic.model_calls import ModelCalls
 
 _TEXT = (
     "The old well behind the farm has never run dry, not even in the hottest summer that anyone "

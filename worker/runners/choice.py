@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from worker.engine.pages import PAGE_TOKENS, pages_for
+from worker.engine.step import Runner
 from worker.errors import LoadError, summary
 from worker.loading.anatomy import declared_context, original_context
 from worker.loading.model import Loaded
 from worker.options import WorkerOptions, format_size
-from worker.pages import PAGE_TOKENS, pages_for
-from worker.runners.cache_layout import CacheLayout, cache_bytes
 from worker.runners.checks import Check, Checker, Probes, runs_without_error
 from worker.runners.fused.decoder import UnsupportedError
-from worker.runners.fused.families import describe
 from worker.runners.fused.runner import FusedRunner, fused_token_bytes
-from worker.runners.generic import Abilities, GenericRunner
-from worker.runners.model_calls import PADDINGS, ModelCalls
-from worker.step import Runner
+from worker.runners.fused.structure import describe
+from worker.runners.generic.cache_layout import CacheLayout, cache_bytes
+from worker.runners.generic.model_calls import PADDINGS, ModelCalls
+from worker.runners.generic.runner import Abilities, GenericRunner
 
 log = logging.getLogger(__name__)
 

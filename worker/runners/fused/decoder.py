@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from worker.job import Logits
+from worker.engine.job import Logits
+from worker.engine.step import Chunk
 from worker.runners.fused.positions import Rotary
-from worker.step import Chunk
 
 
 class UnsupportedError(Exception):

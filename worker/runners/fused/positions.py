@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.engine.step import Chunk
 from worker.kernels.library import Floats
-from worker.step import Chunk
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import math
 
+from worker.engine.job import Logits
+from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Sequence, Traits
 from worker.errors import GenerationError
-from worker.job import Logits
 from worker.loading.model import Loaded
+from worker.runners.fused.cpu import NativeBackend, native_token_bytes
+from worker.runners.fused.cuda.backend import TorchBackend, torch_token_bytes
 from worker.runners.fused.decoder import Backend, Decoder
-from worker.runners.fused.native import NativeBackend, native_token_bytes
-from worker.runners.fused.torch_backend import TorchBackend, torch_token_bytes
-from worker.step import SCORE_ROWS, Chunk, Scorer, Sequence, Traits
 
 
 def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:

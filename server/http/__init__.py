@@ -1,0 +1,1 @@
+"""What every request passes, whatever its protocol: access, limits, errors and metrics."""

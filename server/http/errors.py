@@ -1,0 +1,62 @@
+"""Errors as responses, in the form that each route's clients expect."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from worker.errors import QueueFullError, RequestError, TokenwellError, UnavailableError
+from worker.replies.ndjson import error_line
+
+log = logging.getLogger(__name__)
+
+_STATUS = ((RequestError, 400), (QueueFullError, 429), (UnavailableError, 503))
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_OPENAI_CODES = {401: "invalid_api_key", 429: "queue_full"}
+
+
+class Refusal(TokenwellError):
+    """A request that is turned away with a status of its own."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+def status_and_message(error: Exception) -> tuple[int, str]:
+    if isinstance(error, Refusal):
+        return error.status, str(error)
+    if isinstance(error, HTTPException):
+        return error.status_code, f"{error.detail}."
+    if isinstance(error, TokenwellError):
+        return next((code for kind, code in _STATUS if isinstance(error, kind)), 500), str(error)
+    log.error("A request failed unexpectedly", exc_info=error)
+    return 500, f"Internal error ({type(error).__name__}); the server's log has the details."
+
+
+def openai_error(error: Exception) -> dict[str, Any]:
+    return _openai_body(error, *status_and_message(error))
+
+
+def error_response(path: str, error: Exception) -> Response:
+    status, message = status_and_message(error)
+    headers = dict(getattr(error, "headers", None) or {})
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    if status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if status in (408, 413):
+        headers["Connection"] = "close"
+    if path.startswith("/generate"):
+        return Response(error_line(message), status, headers, "application/json")
+    return JSONResponse(_openai_body(error, status, message), status, headers)
+
+
+def _openai_body(error: Exception, status: int, message: str) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else _OPENAI_TYPES.get(status, "invalid_request_error")
+    code = getattr(error, "code", None) or _OPENAI_CODES.get(status)
+    message = message.encode(errors="backslashreplace").decode()
+    param = getattr(error, "field", None)
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}

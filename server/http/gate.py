@@ -1,0 +1,85 @@
+"""The middleware that every request passes: access, the body, and the end of its work."""
+
+import asyncio
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from server.http.access import require_access
+from server.http.body import read_body
+from server.http.errors import error_response
+from server.http.exchange import Exchange
+from server.http.state import Service
+
+
+class Gate:
+    """Ties a request's work to its connection.
+
+    Starlette never cancels an unstreamed handler whose client has left, and may skip a stream's
+    `finally`. So the watching is done here, for all routes alike, in plain ASGI.
+    """
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        exchange = scope["tokenwell.exchange"] = Exchange(self._service)
+        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+        started = finished = False
+
+        async def send_marked(message: Message) -> None:
+            nonlocal started, finished
+            if message["type"] == "http.response.start":
+                started, exchange.status = True, message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+            else:
+                finished = not message.get("more_body")
+            await send(message)
+
+        self._service.open_requests += 1
+        try:
+            headers = Headers(scope=scope)
+            require_access(self._service.settings, path, headers)
+            exchange.body = await read_body(self._service.settings, headers, receive)
+            await self._run_while_connected(scope, receive, send_marked, lambda: finished)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            await error_response(path, error)(scope, receive, send_marked)
+        finally:
+            self._service.open_requests -= 1
+            if not finished:
+                exchange.outcome = "disconnected"
+            exchange.close(scope["method"], path)
+
+    async def _run_while_connected(
+        self, scope: Scope, receive: Receive, send: Send, finished: Callable[[], bool]
+    ) -> None:
+        async def never() -> Message:
+            return await asyncio.Future()
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            if not finished():
+                limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self._app(scope, never, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if limit.expired():
+                raise ClientDisconnect from None
+            raise

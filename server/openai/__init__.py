@@ -1,1 +1,0 @@
-"""The shapes of OpenAI's API, and reading tool calls out of a reply."""

@@ -1,0 +1,1 @@
+"""The routes, one module or package for each protocol."""

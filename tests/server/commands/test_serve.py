@@ -1,0 +1,168 @@
+"""The command, as a process."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from bench.soak import soak
+from tests.support import PATIENCE, ROOT, command, process, wait_for
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+STREAM = {"prompt": "Hi", "ignore_eos": True}
+
+
+def with_step(statement, *arguments):
+    """The command, with a statement run before each step past the warm-up."""
+    program = (
+        "import sys, time\n"
+        "from server.cli import main\n"
+        "from worker.engine.loop import Engine\n"
+        "compute = Engine._compute\n"
+        "def step(self, chunks):\n"
+        f"    if chunks[0].end > 4: {statement}\n"
+        "    return compute(self, chunks)\n"
+        "Engine._compute = step\n"
+        "main()"
+    )
+    return [sys.executable, "-c", program, "--port", "0", *map(str, arguments)]
+
+
+def stream(url, count):
+    body = {**STREAM, "max_new_tokens": count}
+    with httpx.stream(
+        "POST", f"{url}/generate_stream", json=body, timeout=PATIENCE, trust_env=False
+    ) as r:
+        yield from map(json.loads, r.iter_lines())
+
+
+def status_of(url):
+    return httpx.get(f"{url}/health", trust_env=False).status_code
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model-path", "./no/such/folder"], "There is no folder ./no/such/folder"),
+        (["--dtype", "int3"], "--dtype (TOKENWELL_DTYPE)"),
+        (["--port", "TAKEN"], "already in use"),
+    ],
+)
+def test_a_mistake_is_one_sentence(flags, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.replace("TAKEN", str(taken.getsockname()[1])) for flag in flags]
+        result = subprocess.run(
+            command("--port", 0, *flags), cwd=ROOT, capture_output=True, text=True
+        )
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert result.returncode != 0 and message in line
+
+
+def test_check_reports_for_people_and_for_scripts(old_checkpoint, tmp_path):
+    def check(*flags):
+        return subprocess.run(command("check", *flags), cwd=ROOT, capture_output=True, text=True)
+
+    table = check("--model-path", old_checkpoint("prefix"))
+    assert (table.returncode, "Running the checkpoint's own code" in table.stderr) == (0, True)
+    for part in (
+        "late vocabulary",
+        "generic (not fused",
+        "numbered rounds",
+        "256 tokens",
+        "tokens/s",
+    ):
+        assert part in table.stdout
+    failed = check("--model-path", tmp_path, "--json")
+    assert (failed.returncode, "no config.json" in json.loads(failed.stdout)["error"]) == (1, True)
+
+
+@posix
+def test_sigterm_lets_streams_finish_within_the_grace(tiny_llama):
+    arguments = with_step("time.sleep(0.02)", "--model-path", tiny_llama, "--shutdown-grace", 4)
+    with process(arguments) as (child, url):
+        short, endless = stream(url, 30), stream(url, 2000)
+        next(endless), next(short)
+        child.terminate()
+        wait_for(lambda: status_of(url) == 503)
+        assert list(stream(url, 1)) == [{"text": "The server is shutting down.", "error_code": 1}]
+        assert list(short)[-1]["finish_reason"] == "length"
+        assert list(endless)[-1] == {"text": "The server is shutting down.", "error_code": 1}
+        assert child.wait(PATIENCE) == 0
+
+
+@posix
+def test_ctrl_c_does_not_wait_for_a_stuck_step(tiny_llama):
+    with process(with_step("time.sleep(999)", "--model-path", tiny_llama)) as (child, url):
+        lines = stream(url, 100)
+        next(lines)
+        child.send_signal(signal.SIGINT)
+        assert (list(lines)[-1]["error_code"], child.wait(PATIENCE)) == (1, 0)
+
+
+@posix
+def test_ctrl_c_while_loading(old_checkpoint, tmp_path):
+    folder = shutil.copytree(old_checkpoint("glm4"), tmp_path / "model")
+    (folder / "blocks.py").write_text("import time; print('loading', flush=True); time.sleep(999)")
+    arguments = command("--model-path", folder, "--port", 0, "--host", "127.0.0.1")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, cwd=ROOT, **pipes) as child:
+        child.stdout.readline()
+        child.send_signal(signal.SIGINT)
+        assert (b"Traceback" in child.communicate(timeout=PATIENCE)[1], child.returncode) == (
+            False,
+            130,
+        )
+
+
+def test_a_dead_engine_ends_streams_and_the_process(tiny_llama):
+    with process(with_step("raise SystemError('broken')", "--model-path", tiny_llama)) as (
+        child,
+        url,
+    ):
+        assert list(stream(url, 100))[-1]["text"] == "The engine has died: SystemError: broken"
+        assert (status_of(url), child.wait(PATIENCE)) == (503, 1)
+
+
+def test_streams_pass_nginx_token_by_token(server, tmp_path):
+    nginx = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+    if not nginx:
+        pytest.skip("needs nginx")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    (tmp_path / "nginx.conf").write_text(
+        "daemon off; master_process off; pid pid; error_log stderr; events {}"
+        + "http { access_log off;"
+        + "".join(f"{kind}_temp_path temp;" for kind in kinds)
+        + f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {server.url}; }} }} }}"
+    )
+    with subprocess.Popen([nginx, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]) as proxy:
+        try:
+            wait_for((tmp_path / "pid").exists)
+            for path in ("/generate_stream", "/v1/completions"):
+                server.tap.say("one two three four")
+                server.tap.hold()
+                server.tap.allow(1, wait=False)
+                url, body = f"http://127.0.0.1:{port}{path}", {**STREAM, "stream": True}
+                with server.client.stream("POST", url, json=body) as response:
+                    lines = filter(None, response.iter_lines())
+                    for word in ("one", "two", "three"):
+                        assert word in next(lines)
+                        server.tap.allow(1)
+                server.tap.reset()
+                server.wait_until_idle()
+        finally:
+            proxy.terminate()
+
+
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_a_short_soak(tiny_llama, runner):
+    report = soak(str(tiny_llama), requests=300, clients=64, runner=runner)
+    assert report.problems == []
+    assert report.samples and all(report.outcomes[kind] for kind in ("whole", "left", "400"))

@@ -1,0 +1,103 @@
+import argparse
+import os
+import subprocess
+import sys
+
+import pytest
+
+from server.settings import Settings, SettingsError, parse_settings
+from tests.support import ROOT
+from worker import LoadError
+from worker.intake.chat import read_template
+from worker.intake.request import Message
+
+
+@pytest.fixture
+def parse(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("TOKENWELL_")]:
+        monkeypatch.delenv(name)
+
+    def run(*arguments, dotenv=b""):
+        (tmp_path / ".env").write_bytes(dotenv)
+        return parse_settings(Settings, list(arguments), argparse.ArgumentParser())
+
+    return run
+
+
+def test_a_flag_beats_a_variable_beats_the_file(parse, monkeypatch):
+    monkeypatch.setenv("TOKENWELL_PORT", "2")
+    monkeypatch.setenv("TOKENWELL_DTYPE", "BF16")
+    saved = b"TOKENWELL_PORT=1\nTOKENWELL_DTYPE=int8\nTOKENWELL_MAX_MEMORY=1.5GiB\nOTHER=x y\n"
+    settings = parse("--port", "3", "--no-trust-remote-code", dotenv=saved)
+    assert (settings.port, settings.dtype, settings.max_memory) == (3, "bfloat16", 3 << 29)
+    assert (settings.trust_remote_code, settings.host) == (False, "127.0.0.1")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TOKENWELL_API_KEY=a b\r\nTOKENWELL_PORT=7\r\n",
+        "TOKENWELL_API_KEY=a b\rTOKENWELL_PORT=7",
+        "export TOKENWELL_API_KEY = \"a b\"  # mine\n\n  tokenwell_port='7' \nTOKENWELL_HOST=",
+    ],
+)
+def test_env_files_as_people_save_them(parse, text, encoding):
+    settings = parse(dotenv=text.encode(encoding))
+    assert (settings.api_key.get_secret_value(), settings.port) == ("a b", 7)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b'TOKENWELL_API_KEY="secret', "line 1: expected NAME=value"),
+        (b"A=1\nTOKENWELL_APIKEY=secret", "line 2: there is no such setting"),
+        ("TOKENWELL_API_KEY=“secret”".encode(), "curly quotes"),
+        (b"TOKENWELL_API_KEY=secret\xe9", "not UTF-8"),
+        ("TOKENWELL_API_KEY=secret".encode("utf-16-le"), "not UTF-8"),
+        ("TOKENWELL_API_KEY=secreté".encode(), r"--api-key \(TOKENWELL_API_KEY\): .*ASCII"),
+        (b"TOKENWELL_MAX_MEMORY=lots", "--max-memory .*20GB"),
+    ],
+)
+def test_a_setting_is_never_lost_in_silence(parse, saved, message):
+    with pytest.raises(SettingsError, match=message) as caught:
+        parse(dotenv=saved)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_chat_templates_as_people_save_them(load, tiny_llama, tmp_path, encoding):
+    path = tmp_path / "chat.jinja"
+    path.write_bytes(
+        "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n".encode(encoding)
+    )
+    jobs = load(tiny_llama, chat_template=path).jobs
+    assert jobs.codec.decode(jobs.chat.encode([Message(role="user", content="Hi")], 99)) == "Hi\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"{% for %}", "TemplateSyntaxError"),
+        (b"", "does not write"),
+        (b"\xe9", "UTF-8"),
+        (None, "No such"),
+    ],
+)
+def test_unusable_chat_templates(tmp_path, saved, message):
+    if saved is not None:
+        (tmp_path / "t").write_bytes(saved)
+    with pytest.raises(LoadError, match=message):
+        read_template(tmp_path / "t")
+
+
+def test_help_needs_no_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "server", "--help"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert "--model-path" in result.stdout
+    assert "torch" not in result.stderr and "fastapi" not in result.stderr

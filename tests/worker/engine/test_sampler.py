@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worker.engine.job import Job, Sampling
+from worker.engine.sampler import Sampler, largest
+from worker.errors import GenerationError
+
+LOGITS = (np.random.RandomState(0).randn(3000) * 3).astype(np.float32)
+
+
+def draws(count, logits=LOGITS, prompt=(0,), **sampling):
+    sampler = Sampler(Job(list(prompt), count, Sampling(**sampling)))
+    return [sampler.draw(np.array(logits, np.float32)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_k": 40, "top_p": 0.9, "min_p": 0.02}],
+)
+def test_the_distribution_is_that_of_transformers(fields):
+    warpers = {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
+    scores = torch.tensor(LOGITS)[None] / 0.8
+    for name, value in fields.items():
+        scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
+    expected = scores.softmax(-1)[0].numpy()
+    seen = np.bincount(draws(6000, temperature=0.8, seed=1, **fields), minlength=3000) / 6000
+    assert not seen[expected == 0].any()
+    assert seen[expected > 0.005].all()
+    assert np.abs(seen - expected).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 0}, {"temperature": 1e-4}, {"top_p": 1e-4}, {"top_p": 0}]
+)
+def test_extremes_are_greedy(fields):
+    assert set(draws(50, **{"temperature": 1, **fields})) == {LOGITS.argmax()}
+
+
+def test_seeds():
+    runs = [draws(20, temperature=2, seed=seed) for seed in (1, 1, -1, 2**70, None, None)]
+    assert runs[0] == runs[1]
+    assert len(set(map(tuple, runs))) == 5
+
+
+def test_penalties():
+    logits = [4.0, 3.0, 1.9]
+    assert draws(3, logits, prompt=[0], repetition_penalty=2) == [1, 0, 0]
+    assert draws(4, logits, prompt=[0], presence_penalty=2) == [0, 1, 0, 0]
+    assert draws(4, logits, prompt=[0], frequency_penalty=1.5) == [0, 1, 0, 2]
+    assert draws(1, logits, logit_bias={2: 3}) == [2]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_bad_logits_are_an_error(value):
+    with pytest.raises(GenerationError, match="NaN or infinite"):
+        draws(1, [1.0, value, 2.0])
+
+
+@given(st.integers(1, 3000), st.integers(1, 120), st.floats(0, 1))
+def test_largest_equals_a_sort(size, count, masked):
+    values = LOGITS[:size].copy()
+    values[1 : int(size * masked)] = -np.inf
+    expected = [i for i in np.argsort(-values)[:count] if values[i] > -np.inf]
+    assert largest(values, count).tolist() == expected

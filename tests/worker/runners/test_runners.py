@@ -1,0 +1,182 @@
+"""Built-in models, against transformers' own `generate`."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from bench.quality import own_logits, passages, served_logits, with_exact_nf4
+from tests import support
+from tests.support import GPT2, SMOL, ids_of, reference_ids, save_tiny, staggered, start
+from worker import LoadError
+from worker.engine.job import Job
+from worker.runners.checks import mean_kl
+from worker.runners.fused.cuda import graphs
+
+PROMPTS = [np.random.RandomState(n).randint(3, 380, n).tolist() for n in (37, 1, 70, 12)]
+COUNTS = [30, 20, 9, 24]
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0, 2.0] * 4}
+FUSED = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "odd": ("llama", {"hidden_size": 72, "head_dim": 10, "intermediate_size": 100}),
+    "mistral": ("mistral", {"sliding_window": 33}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 96}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
+    "glm": ("glm", {"head_dim": 16}),
+}
+GENERIC = {
+    "gptj": ("gptj", {"rotary_dim": 8}),
+    "gemma": ("gemma2", {"sliding_window": 9, "head_dim": 16}),
+    "mamba": ("mamba", {}),
+    "experts": ("mixtral", {"num_local_experts": 4}),
+    "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "llama4": (
+        "llama4_text",
+        {
+            "floor_scale": 40,
+            "head_dim": 16,
+            "no_rope_layer_interval": 2,
+            "num_local_experts": 2,
+            "intermediate_size_mlp": 64,
+        },
+    ),
+    "rwkv": ("rwkv", {"rescale_every": 1}),
+    "gelu": ("llama", {"hidden_act": "gelu"}),
+}
+
+
+def assert_matches(worker, model, prompts=PROMPTS):
+    expected = [reference_ids(model, p, n) for p, n in zip(prompts, COUNTS, strict=True)]
+    assert list(map(ids_of, staggered(worker, prompts, COUNTS))) == expected
+    assert [ids_of(start(worker, p, n)) for p, n in zip(prompts, COUNTS, strict=True)] == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic")]
+)
+def test_real_models_match_generate(load, path, runner):
+    worker = load(path, runner=runner)
+    texts = ["The well is deep, and", "Hi", "def add(a, b):\n    " * 5, "Paris is the capital of"]
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    assert_matches(worker, model, [worker.jobs.encode(text) for text in texts])
+
+
+@pytest.mark.parametrize("name", GENERIC)
+def test_generic_runner_matches_generate(load, tmp_path, name):
+    folder, model = save_tiny(tmp_path, GENERIC[name][0], **GENERIC[name][1])
+    worker = load(folder, max_step_tokens=32)
+    # RWKV gives other logits in a batch, which the start-up check must notice.
+    assert (worker.info.runner, worker.info.batching) == ("generic", name != "rwkv")
+    assert_matches(worker, model)
+    with pytest.raises(LoadError, match="--runner fused cannot serve"):
+        load(folder, runner="fused")
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable", "torch"])
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_runner_matches_generate(load, tmp_path, name, kernels):
+    """Staggered and in chunks, then from the prefix cache, then with preemption."""
+    folder, model = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
+    worker = load(folder, kernels=kernels, max_step_tokens=32)
+    assert worker.info.runner == "fused"
+    assert_matches(worker, model)
+    expected = [reference_ids(model, prompt, 40) for prompt in PROMPTS]
+    assert support.run_with_preemption(load, worker, PROMPTS, 40) == expected
+
+
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_longrope_switches_for_each_sequence_alone(load, tmp_path, runner):
+    folder, model = save_tiny(
+        tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=48
+    )
+    expected = []
+    for prompt, count in zip(PROMPTS, COUNTS, strict=True):
+        ids = list(prompt)
+        for _ in range(count):
+            ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+        expected.append(ids[len(prompt) :])
+    worker = load(folder, runner=runner, max_step_tokens=32)
+    for _ in range(2):
+        assert list(map(ids_of, staggered(worker, PROMPTS, COUNTS))) == expected
+
+
+def test_generated_tokens_are_reused(load, tiny_llama):
+    worker = load(tiny_llama)
+    history = PROMPTS[3] + ids_of(start(worker, PROMPTS[3], 40))
+    events = list(start(worker, [*history, 7], 8))
+    assert events[-1].usage.cached_tokens == 48
+    assert ids_of(events) == ids_of(start(load(tiny_llama), [*history, 7], 8))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
+def test_native_logits_are_bit_identical_whatever_runs_beside(load, tiny_llama, dtype):
+    def scores(events):
+        return [event.score for event in events]
+
+    options = {"logprobs": 5, "temperature": 1, "seed": 3}
+    alone = load(tiny_llama, dtype, threads=1)
+    expected = [scores(start(alone, p, n, **options)) for p, n in zip(PROMPTS, COUNTS, strict=True)]
+    crowded = load(tiny_llama, dtype, threads=3, max_step_tokens=13)
+    for _ in ("cold", "from the prefix cache"):
+        assert list(map(scores, staggered(crowded, PROMPTS, COUNTS, **options))) == expected
+
+
+@pytest.mark.parametrize("name", ["fused", "generic", "gemma", "glm4"])
+def test_prompt_scores(load, tmp_path, old_checkpoint, name):
+    kind, values = GENERIC.get(name, ("llama", {}))
+    if name == "glm4":
+        workers = [load(old_checkpoint(name), runner=runner) for runner in ("generic", "fused")]
+        logits = served_logits(workers.pop(), [PROMPTS[2]])
+    else:
+        folder, model = save_tiny(tmp_path, kind, **values)
+        workers = [
+            load(folder, runner="fused" if name == "fused" else "generic", max_step_tokens=50)
+        ]
+        logits = own_logits(model, [PROMPTS[2]])
+    expected = logits.log_softmax(-1)[range(69), PROMPTS[2][1:]].tolist()
+    for _ in ("cold", "with the prompt cached"):
+        [events] = workers[0].engine.submit([Job(PROMPTS[2], 2, logprobs=1, score_prompt=True)])
+        actual = [score.logprob for score in next(events).prompt_scores]
+        assert actual == pytest.approx(expected, abs=1e-4)
+
+
+def test_quantised_logits_stay_close(load):
+    texts = passages(SMOL, 3, 160)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    exact, exact_nf4 = own_logits(model, texts), own_logits(with_exact_nf4(model), texts)
+    assert mean_kl(exact, served_logits(load(SMOL, "int8"), texts)) < 0.01
+    assert mean_kl(exact_nf4, served_logits(load(SMOL, "int4"), texts)) < 0.01
+
+
+@pytest.mark.parametrize("fault", [None, "raises", "differs"])
+def test_recorded_steps_are_used_only_if_they_match(load, tmp_path, caplog, fault):
+    """The logic around CUDA graphs, with a recording that reruns the forward on its buffers."""
+    folder, model = save_tiny(tmp_path, "llama")
+    worker, replays = load(folder, kernels="torch"), []
+
+    def capture(forward, inputs):
+        if fault == "raises":
+            raise RuntimeError("no capture today")
+
+        def replay():
+            replays.append(1)
+            return forward(inputs) + (fault == "differs")
+
+        return replay
+
+    backend = worker.engine.runner.backend
+    backend.static = graphs.StaticSteps(backend._forward, torch.device("cpu"), capture)
+    assert_matches(worker, model)
+    assert ("without CUDA graphs" in caplog.text, len(replays) > 50) == (bool(fault), not fault)

@@ -1,0 +1,236 @@
+"""The loop on the engine thread. A step is: schedule, run, sample, emit."""
+
+import itertools
+import logging
+import threading
+import time
+from dataclasses import dataclass
+
+from streaming import TokenEvent, TokenStreamer
+from worker.engine.job import Job, Logits
+from worker.engine.observer import Observer, Outcome
+from worker.engine.output import Decode, Generation
+from worker.engine.pages import PagePool
+from worker.engine.scheduler import Scheduler
+from worker.engine.step import Chunk, Runner, Sequence
+from worker.errors import (
+    GenerationError,
+    QueueFullError,
+    TokenwellError,
+    UnavailableError,
+    is_device_lost,
+    is_out_of_memory,
+    summary,
+)
+from worker.options import WorkerOptions
+
+log = logging.getLogger(__name__)
+
+_STEPS_BEFORE_REGROWTH = 64
+_SMALLEST_STEP = 16
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    cache_usage: float
+    step_seconds: float  # how long the current step has taken so far
+
+
+class Engine:
+    """`submit`, `load` and `stop` are for any thread. All else belongs to the one in `run`."""
+
+    def __init__(self, runner: Runner, pages: int, decode: Decode, options: WorkerOptions) -> None:
+        self.observer = Observer()
+        self.failure: str | None = None  # why no more work is accepted
+        self.died = False
+        self.runner = runner
+        self._decode = decode
+        self._options = options
+        self._scheduler = Scheduler(
+            PagePool(pages),
+            runner.traits,
+            options.max_batch_size,
+            options.max_step_tokens,
+            self._preempted,
+        )
+        self._live: dict[Sequence, Generation] = {}
+        self._faults: dict[Sequence, Exception] = {}
+        self._step_started: float | None = None
+        self._calm_steps = 0
+
+        self._mail = threading.Condition()
+        self._arrivals: list[Generation] = []
+        self._cancelled: list[Sequence] = []
+        self._requests = itertools.count()
+
+    def submit(self, jobs: list[Job]) -> list[TokenStreamer]:
+        """Queue the sequences of one request: all of them, or none."""
+        self._require_room(len(jobs))  # before the work of setting them up, and again after
+        request = next(self._requests)
+        generations = [Generation(job, request, self._decode, self._cancel) for job in jobs]
+        with self._mail:
+            self._require_room(len(jobs))
+            self._arrivals += generations
+            self._mail.notify()
+        return [generation.streamer for generation in generations]
+
+    def load(self) -> Load:
+        scheduler, started = self._scheduler, self._step_started
+        return Load(
+            running=len(scheduler.running),
+            waiting=scheduler.waiting_count + len(self._arrivals),
+            cache_usage=scheduler.pool.held / scheduler.pool.size,
+            step_seconds=0.0 if started is None else time.monotonic() - started,
+        )
+
+    def stop(self, reason: str) -> None:
+        """End every stream with an error now, without waiting for the step."""
+        with self._mail:
+            self.failure = self.failure or reason
+            unfinished = [*self._live.copy().values(), *self._arrivals]
+            self._mail.notify()
+        for generation in unfinished:
+            generation.streamer.fail(UnavailableError(self.failure))
+
+    def run(self) -> None:
+        """Step until stopped."""
+        try:
+            while self._read_mail():
+                self._step_started = time.monotonic()
+                self._step()
+                self._step_started = None
+        except BaseException as error:
+            log.exception("The engine has died")
+            self.died = True
+            self.stop(f"The engine has died: {summary(error)}")
+
+    def _require_room(self, count: int) -> None:
+        if self.failure:
+            raise UnavailableError(self.failure)
+        load, limit = self.load(), self._options.max_queue
+        if load.waiting + count > limit + max(0, self._options.max_batch_size - load.running):
+            raise QueueFullError(f"The queue is full (--max-queue is {limit}). Try again shortly.")
+
+    def _cancel(self, sequence: Sequence) -> None:
+        with self._mail:
+            self._cancelled.append(sequence)
+
+    def _read_mail(self) -> bool:
+        with self._mail:
+            self._mail.wait_for(lambda: self._live or self._arrivals or self.failure)
+            for generation in self._arrivals:
+                self._live[generation.sequence] = generation
+                self._scheduler.add(generation.sequence)
+            cancelled, self._arrivals, self._cancelled = self._cancelled, [], []
+        for sequence in cancelled:
+            if sequence in self._live:
+                self._end(sequence, "cancelled")
+        return not self.failure
+
+    def _step(self) -> None:
+        chunks = self._scheduler.schedule()
+        for chunk in chunks:
+            self._note_start(self._live[chunk.sequence])
+        events: list[tuple[Generation, TokenEvent]] = []
+        for chunk, logits in self._compute(chunks) if chunks else ():
+            sequence = chunk.sequence
+            sound = sequence not in self._faults
+            if sound and logits is not None and (event := self._sample(sequence, logits)):
+                events.append((self._live[sequence], event))
+            if sequence not in self._faults:  # only sound pages may be found by others
+                self._scheduler.record(chunk)
+        self._emit(events)
+
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Chunk, Logits | None]]:
+        """Run the chunks together; if that raises, find out whose fault it is."""
+        try:
+            rows = iter(self.runner.run(chunks, self._score))
+        except Exception as error:
+            if is_device_lost(error):
+                raise
+            if is_out_of_memory(error) and self._shrink(chunks):
+                return []
+            if len(chunks) == 1:
+                self._faults[chunks[0].sequence] = error
+                if is_out_of_memory(error):  # the fault was its own, not the batch's
+                    self._scheduler.max_batch = self._options.max_batch_size
+                return []
+        else:
+            self._regrow()
+            return [(chunk, next(rows) if chunk.samples else None) for chunk in chunks]
+        return [result for chunk in chunks for result in self._compute([chunk])]
+
+    def _shrink(self, chunks: list[Chunk]) -> bool:
+        """Halve the step after running out of memory, unless it cannot be any smaller."""
+        scheduler, longest = self._scheduler, max(chunk.size for chunk in chunks)
+        if self.runner.traits.chunked and _SMALLEST_STEP < longest <= scheduler.step_tokens:
+            scheduler.step_tokens = max(_SMALLEST_STEP, longest // 2)
+        elif min(len(scheduler.running), scheduler.max_batch) > 1:
+            scheduler.max_batch = min(len(scheduler.running), scheduler.max_batch) // 2
+        else:
+            return False
+        self._calm_steps = 0
+        log.warning(
+            "Out of memory: retrying with at most %d sequences and %d tokens a step",
+            scheduler.max_batch,
+            scheduler.step_tokens,
+        )
+        return True
+
+    def _regrow(self) -> None:
+        self._calm_steps += 1
+        if self._calm_steps % _STEPS_BEFORE_REGROWTH == 0:
+            scheduler, options = self._scheduler, self._options
+            scheduler.max_batch = min(options.max_batch_size, scheduler.max_batch * 3 // 2 + 1)
+            scheduler.step_tokens = min(options.max_step_tokens, scheduler.step_tokens * 2)
+
+    def _score(self, sequence: Sequence, position: int, logits: Logits) -> None:
+        try:
+            if sequence not in self._faults:
+                self._live[sequence].score_prompt(position, logits)
+        except GenerationError as error:
+            self._faults[sequence] = error
+
+    def _sample(self, sequence: Sequence, logits: Logits) -> TokenEvent | None:
+        try:
+            return self._live[sequence].advance(logits)
+        except Exception as error:
+            self._faults[sequence] = error
+            return None
+
+    def _emit(self, events: list[tuple[Generation, TokenEvent]]) -> None:
+        now = time.monotonic()
+        for generation, event in events:
+            previous, generation.last_token_at = generation.last_token_at, now
+            self.observer.token(now - (previous or generation.submitted_at), previous is None)
+            if event.finish_reason:
+                self._end(generation.sequence, event.finish_reason)
+        # Readers wake last, so that they do not compete with this thread for the GIL.
+        for generation, event in events:
+            generation.streamer.put(event)
+        while self._faults:
+            sequence, error = self._faults.popitem()
+            streamer = self._live[sequence].streamer
+            self._end(sequence, "error")
+            if not isinstance(error, TokenwellError):
+                log.error("A sequence failed", exc_info=error)
+                error = GenerationError(f"Generation failed: {summary(error)}")
+            streamer.fail(error.with_traceback(None))  # its frames hold the step's tensors
+
+    def _note_start(self, generation: Generation) -> None:
+        if not generation.started:
+            generation.started, sequence = True, generation.sequence
+            queued = time.monotonic() - generation.submitted_at
+            self.observer.started(queued, len(sequence.tokens), sequence.reused or 0)
+
+    def _preempted(self, sequence: Sequence) -> None:
+        self.runner.forget(sequence)
+        self.observer.preempted()
+
+    def _end(self, sequence: Sequence, outcome: Outcome) -> None:
+        self._scheduler.remove(sequence)
+        self.runner.forget(sequence)
+        del self._live[sequence]
+        self.observer.ended(outcome)

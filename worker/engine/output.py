@@ -1,0 +1,80 @@
+"""One job in progress: logits go in, token events come out."""
+
+import time
+from collections.abc import Callable
+
+from streaming import TokenEvent, TokenScore, TokenStreamer, Usage
+from streaming.detokenizer import Detokenizer
+from streaming.events import FinishReason
+from streaming.stops import StopMatcher
+from worker.engine.job import Job, Logits
+from worker.engine.sampler import Sampler, log_probabilities, score
+from worker.engine.step import Sequence
+
+Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
+
+
+class Generation:
+    def __init__(
+        self, job: Job, request: int, decode: Decode, cancel: Callable[[Sequence], None]
+    ) -> None:
+        sequence = Sequence(
+            list(job.prompt), request, len(job.prompt), scored=0 if job.score_prompt else None
+        )
+        self.sequence = sequence
+        self.streamer = TokenStreamer(lambda: cancel(sequence))
+        self.submitted_at = time.monotonic()
+        self.last_token_at: float | None = None
+        self.started = False
+        self._job = job
+        self._sampler = Sampler(job)
+        self._text = Detokenizer(
+            lambda ids: decode(ids, job.keep_special_tokens),
+            job.prompt if job.continues_prompt else (),
+        )
+        self._stops = StopMatcher(job.stop)
+        self._prompt_scores: list[TokenScore] = []
+
+    def score_prompt(self, position: int, logits: Logits) -> None:
+        """Take the logits of prompt positions from `position` on. Repeats are ignored."""
+        prompt, scores = self._job.prompt, self._prompt_scores
+        for at in range(len(scores), min(position + len(logits), len(prompt) - 1)):
+            logprobs = log_probabilities(logits[at - position])
+            scores.append(score(logprobs, prompt[at + 1], self._job.logprobs or 0))
+        self.sequence.scored = len(scores)
+
+    def advance(self, logits: Logits) -> TokenEvent:
+        """Sample the next token, and add it to the sequence."""
+        job, sequence = self._job, self.sequence
+        logprobs = None if job.logprobs is None else log_probabilities(logits)
+        token = self._sampler.draw(logits)
+        sequence.tokens.append(token)
+        count = len(sequence.tokens) - len(job.prompt)
+        text, finish = self._text_of(token, count)
+        prompt_scores = None if sequence.scored is None else tuple(self._prompt_scores)
+        sequence.scored = None
+        return TokenEvent(
+            token,
+            text,
+            finish,
+            Usage(len(job.prompt), count, sequence.reused or 0) if finish else None,
+            None if logprobs is None else score(logprobs, token, job.logprobs or 0),
+            prompt_scores,
+        )
+
+    def _text_of(self, token: int, count: int) -> tuple[str, FinishReason | None]:
+        job = self._job
+        ended = token in job.stop_ids
+        piece = "" if ended else self._text.feed(token)
+        ended = ended or (job.constraint is not None and job.constraint.complete)
+        finish: FinishReason | None = (
+            "stop" if ended else "length" if count >= job.max_tokens else None
+        )
+        if finish:
+            piece += self._text.flush()
+        if count <= job.min_tokens:
+            return piece, finish
+        text = self._stops.feed(piece)
+        if self._stops.stopped:
+            return text, "stop"
+        return text + self._stops.flush() if finish else text, finish

@@ -1,0 +1,72 @@
+"""What the scheduler and a runner say to each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from worker.engine.job import Logits
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, and how much of them the cache holds."""
+
+    tokens: list[int]
+    request: int = 0  # sequences of one request share its part of the batch
+    prompt_length: int | None = None  # None if no token was generated
+    scored: int | None = None  # leading positions whose logits were seen, while all are wanted
+    computed: int = 0
+    reused: int | None = None  # tokens found in the cache when first admitted
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    published: int = 0
+    long: bool = False  # computed with the rotary factors for past the original context
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Positions [start, end) of a sequence, to compute in this step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def samples(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+    @property
+    def scores(self) -> bool:
+        return self.sequence.scored is not None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a runner can do, as far as scheduling depends on it."""
+
+    paged: bool = False  # the cache lives in the scheduler's pages, so prefixes can be shared
+    chunked: bool = False  # a prefill can be split over steps
+    original_context: int | None = None  # past it, positions are encoded differently
+
+
+# Receives the logits of consecutive positions, from the given one on, a few at a time.
+Scorer = Callable[[Sequence, int, Logits], None]
+SCORE_ROWS = 32
+
+
+class Runner(Protocol):
+    name: str
+    traits: Traits
+
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
+        """Compute the chunks; return the last logits of each one that samples.
+
+        After an exception, any of the same chunks may be run again.
+        """
+
+    def forget(self, sequence: Sequence) -> None:
+        """Drop what is held for a sequence that has ended or was preempted."""

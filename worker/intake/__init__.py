@@ -1,0 +1,1 @@
+"""From a request to jobs: validation, chat formats, the tokenizer and grammars."""

@@ -1,0 +1,1 @@
+"""From token events to what a client reads: lines, reasoning and tool calls."""

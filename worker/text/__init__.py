@@ -1,1 +1,0 @@
-"""Between text and token ids: the tokenizer, chat formats and grammars."""
