@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from server.commands.serve import Server, bind
-from server.http.state import Service
+from server.http.state import State
 from server.settings import Settings
 from worker import ModelWorker
 from worker.options import DEFAULT_MODEL
@@ -27,18 +27,18 @@ def save_tiny_model(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def local_server(model: object, **flags: Any) -> Iterator[tuple[Server, str]]:
+def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, Server, str]]:
     defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
     settings = Settings(**defaults | flags)
     with ModelWorker(**settings.worker_options()) as worker:
-        server, listener = Server(Service(worker, settings)), bind(settings)
+        server, listener = Server(State(worker, settings)), bind(settings)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             while thread.is_alive() and not server.started:
                 time.sleep(0.01)
-            yield server, url
+            yield worker, server, url
         finally:
             server.should_exit = True
             thread.join()

@@ -7,9 +7,10 @@ import time
 import numpy as np
 from transformers import AutoTokenizer
 
-from worker.engine.job import Job, Logits
+from worker.engine.job import Job, Logits, Stopping
 from worker.engine.loop import Engine
-from worker.engine.step import Chunk, Scorer, Sequence, Traits
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk, Scorer, Traits
 from worker.intake.codec import Codec
 from worker.options import DEFAULT_MODEL, WorkerOptions
 
@@ -31,7 +32,7 @@ class _FreeRunner:
 def microseconds(codec: Codec, prompt: int, output: int, queue: int) -> float:
     engine = Engine(_FreeRunner(codec.vocabulary), 1 << 16, codec.decode, WorkerOptions())
     prompts = [random.choices(range(codec.vocabulary), k=prompt) for _ in range(32 + queue)]
-    jobs = [Job(ids, output, stop=("\n\nUser:", "###")) for ids in prompts]
+    jobs = [Job(ids, output, stopping=Stopping(strings=("\n\nUser:", "###"))) for ids in prompts]
     streams = [engine.submit([job])[0] for job in jobs]
     thread = threading.Thread(target=engine.run)
     start = time.perf_counter()

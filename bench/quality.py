@@ -15,7 +15,8 @@ from transformers import AutoTokenizer
 from bench.baseline import load
 from worker import ModelWorker
 from worker.engine.pages import pages_for
-from worker.engine.step import Chunk, Sequence
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk
 from worker.kernels.quantize import rounded_to_nf4
 from worker.options import DEFAULT_MODEL
 from worker.runners.checks import mean_kl
@@ -34,7 +35,9 @@ def served_logits(worker: ModelWorker, texts: list[list[int]]) -> Tensor:
     parts: list[Any] = []
     for ids in texts:
         sequence = Sequence(ids, scored=0, pages=list(range(pages_for(len(ids)))))
-        worker.engine.runner.run([Chunk(sequence, 0, len(ids))], lambda _, __, x: parts.append(x))
+        worker.door._engine.runner.run(
+            [Chunk(sequence, 0, len(ids))], lambda _, __, x: parts.append(x)
+        )
     return torch.from_numpy(np.concatenate(parts))
 
 

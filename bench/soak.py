@@ -114,18 +114,17 @@ def soak(model: str, requests: int, clients: int, runner: str = "auto") -> Repor
     report = Report()
     flags = {"kv_cache_size": "1500kB", "max_queue": 28, "runner": runner}
     threads = set(threading.enumerate())
-    with local_server(model, **flags) as (server, url):
+    with local_server(model, **flags) as (_, server, url):
         asyncio.run(_drive(url, requests, clients, report))
-        load = server.service.worker.engine.load()
-        if load.running or load.waiting or load.cache_usage or server.service.open_requests:
+        load = server.state.load()
+        if load.running or load.waiting or load.cache_usage or server.state.open_requests:
             report.problems.append(f"not idle at the end: {load}")
-        # Beside the server's and the engine's, only asyncio's bounded pool may remain.
-        started = [t.name for t in set(threading.enumerate()) - threads if "asyncio" not in t.name]
+        # Beside the server's and the engine's, only the bounded pools may remain.
+        names = [thread.name for thread in set(threading.enumerate()) - threads]
+        started = [name for name in names if not name.startswith(("asyncio", "tokenwell-intake"))]
         if len(started) > 2:
             report.problems.append(f"threads leaked: {started}")
-        preemptions = server.service.metrics.registry.get_sample_value(
-            "tokenwell_preemptions_total"
-        )
+        preemptions = server.state.metrics.registry.get_sample_value("tokenwell_preemptions_total")
         report.outcomes["preemptions"] = int(preemptions or 0)
     return report
 

@@ -1,32 +1,34 @@
 """The FastAPI application."""
 
+import difflib
+
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from server.http.errors import error_response
+from server.http.errors import Refusal, error_response
 from server.http.gate import Gate
 from server.http.openapi import describe_bodies
-from server.http.state import Service
+from server.http.state import State
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
-from server.protocols.openai import chat, completions
+from server.protocols.openai import chat, completions, models
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(state: State) -> FastAPI:
     app = FastAPI(
         title="Tokenwell",
         summary="Streams tokens from a Hugging Face causal language model.",
         redoc_url=None,
         redirect_slashes=False,
     )
-    for module in (generate, chat, completions, tokenize, status, playground):
+    for module in (generate, chat, completions, models, tokenize, status, playground):
         app.include_router(module.router)
     describe_bodies(app)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, service=service)
-    if origins := service.settings.origins:
+    app.add_middleware(Gate, state=state)
+    if origins := state.settings.origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -38,4 +40,9 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
-    return error_response(request.scope["path"], error)
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        nearest = difflib.get_close_matches(path[:100], request.app.openapi()["paths"], 1, 0.75)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "/docs lists them."
+        error = Refusal(404, f"There is no such route. {hint}")
+    return error_response(path, error)

@@ -1,14 +1,18 @@
 """The command: `serve` (the default), `check` and `ray`."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
 from typing import NoReturn
 
+from server.environment import SettingsError, complaints
 from server.logs import configure_logs
-from server.settings import CheckSettings, RaySettings, Settings, SettingsError, parse_settings
+from server.settings import KNOWN, CheckSettings, RaySettings, Settings, parse_settings
 from worker.errors import TokenwellError
+
+log = logging.getLogger(__name__)
 
 _COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "serve": (Settings, "Stream tokens from a Hugging Face causal language model."),
@@ -39,6 +43,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _run(settings: Settings) -> int:
     configure_logs(settings.log_format, settings.log_level)
+    for complaint in complaints(os.environ, KNOWN):
+        log.warning(complaint)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,11 +1,10 @@
 """Every setting: a flag, else a TOKENWELL_* variable, else a line of `.env`."""
 
 import argparse
-import io
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from dotenv.parser import parse_stream
 from pydantic import (
     BeforeValidator,
     Field,
@@ -23,21 +22,15 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from worker.errors import TokenwellError, first_problem
-from worker.intake.encoding import decode_saved
-from worker.options import Size, WorkerOptions
+from server.environment import PREFIX, SettingsError, read_dotenv, read_variables
+from worker.errors import first_problem
+from worker.options import WorkerOptions, size
 
-_PREFIX = "TOKENWELL_"
-
-
-class SettingsError(TokenwellError):
-    pass
+Size = Annotated[PositiveInt, size(16)]
 
 
 class Settings(BaseSettings, WorkerOptions):
     model_config = SettingsConfigDict(
-        env_prefix=_PREFIX,
-        env_ignore_empty=True,
         str_strip_whitespace=True,
         cli_kebab_case=True,
         cli_implicit_flags=True,
@@ -53,10 +46,18 @@ class Settings(BaseSettings, WorkerOptions):
     cors_origins: str = Field("", description="Web origins that may call the server, with commas.")
     max_body_size: Size = Field(8_000_000, description="Largest request body.")
     max_json_depth: PositiveInt = Field(64, le=200, description="Deepest nesting in a body.")
+    max_json_values: PositiveInt = Field(
+        1_050_000, description="Most commas, colons and opening brackets in a body."
+    )
+    max_messages: PositiveInt = Field(10_000, description="Most messages in a conversation.")
+    max_tokenize_size: Size = Field(1_000_000, description="Most text for /tokenize.")
+    max_reply_tokens: PositiveInt = Field(
+        1_000_000, description="Most tokens in an unstreamed reply, with their alternatives."
+    )
     max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
     max_stop_strings: PositiveInt = Field(64, description="Most stop strings in a request.")
     max_stop_length: PositiveInt = Field(1024, description="Most characters in a stop string.")
-    max_schema_size: Size = Field(256_000, description="Largest schema, regex, choice or tools.")
+    max_schema_size: Size = Field(256_000, description="Largest output format, or tools.")
     client_timeout: PositiveFloat = Field(
         60, description="Seconds allowed for an upload, and for a reader to take what is sent."
     )
@@ -97,8 +98,9 @@ class Settings(BaseSettings, WorkerOptions):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        saved = {k: v for k, v in read_dotenv(Path(".env")).items() if k in cls.model_fields}
-        return init_settings, env_settings, InitSettingsSource(cls, saved)
+        given = read_dotenv(Path(".env"), KNOWN) | read_variables(os.environ)
+        own = {field.alias or name for name, field in cls.model_fields.items()}
+        return init_settings, InitSettingsSource(cls, {k: given[k] for k in own & given.keys()})
 
 
 class CheckSettings(Settings):
@@ -116,35 +118,7 @@ class RaySettings(Settings):
     ray_address: str | None = Field(None, description="Cluster to join. Default: start one here.")
 
 
-def read_dotenv(path: Path) -> dict[str, Any]:
-    """Our entries of the file. Unlike pydantic's reader, this skips none of them in silence."""
-    if not path.is_file():
-        return {}
-    try:
-        text = decode_saved(path.read_bytes())
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise SettingsError(f"{path} is not UTF-8 text: save it as UTF-8.")
-    values = {}
-    for entry in parse_stream(io.StringIO(text, newline=None)):
-        where, key = f"{path}, line {entry.original.line}", (entry.key or "").upper()
-        if entry.error and _PREFIX in entry.original.string.upper():
-            raise SettingsError(f"{where}: expected NAME=value, with any quotes closed.")
-        if _PREFIX not in key:
-            continue
-        name = key.removeprefix(_PREFIX).lower()
-        if entry.value is None:  # the rest of the line may be a key, so it is not quoted
-            raise SettingsError(f"{where}: expected NAME=value.")
-        if name not in RaySettings.model_fields:
-            raise SettingsError(f"{where}: there is no such setting as {key}.")
-        if entry.value.strip()[:1] in ("“", "‘", "„"):  # noqa: RUF001
-            raise SettingsError(f"{where}: the value has curly quotes; use straight ones.")
-        if entry.value.strip():
-            values[name] = entry.value.strip()
-    return values
-
-
+KNOWN = {*RaySettings.model_fields, "json"}
 S = TypeVar("S", bound=Settings)
 
 
@@ -155,4 +129,4 @@ def parse_settings(cls: type[S], arguments: list[str], parser: argparse.Argument
     except ValidationError as error:
         field, message = first_problem(error)
         flag = field.replace("_", "-")
-        raise SettingsError(f"--{flag} ({_PREFIX}{field.upper()}): {message}.") from None
+        raise SettingsError(f"--{flag} ({PREFIX}{field.upper()}): {message}.") from None

@@ -1,6 +1,6 @@
 """What a reader of a token stream receives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -30,7 +30,8 @@ class TokenEvent:
 
     `text` is what became certain with it: empty in the middle of a character or of a possible
     stop string. The last event has `finish_reason` and `usage`. If the prompt was scored, the
-    first has `prompt_scores`, which start at the prompt's second token.
+    first has `prompt_scores`, which start at the prompt's second token. `offset` is where the
+    token's own text starts in the output, in characters, whatever is held back.
     """
 
     token_id: int
@@ -39,3 +40,4 @@ class TokenEvent:
     usage: Usage | None = None
     score: TokenScore | None = None
     prompt_scores: tuple[TokenScore, ...] | None = None
+    offset: int = field(default=0, compare=False)

@@ -1,26 +1,35 @@
 """Stop strings in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
 class StopMatcher:
     """Passes text through until a stop string, holding back what could be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], kept: Container[str] = ()) -> None:
+        """The stops that are also in `kept` stay in the text."""
         self._stops = [stop for stop in stops if stop]
+        self._kept = kept
         self._held = ""
         self.stopped = False
 
-    def feed(self, piece: str) -> str:
-        """The text that is now certain to come before any stop string."""
+    def feed(self, piece: str, may_stop: bool = True) -> str:
+        """The text that is now certain to come before any stop string.
+
+        Without `may_stop`, a string that ends in this piece is passed over. One may still begin.
+        """
         if self.stopped:
             return ""
-        text = self._held + piece
+        text, old = self._held + piece, len(self._held)
         # The match that ends first wins, so the result does not depend on where pieces split.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
         if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            self.stopped, self._held, (end, start) = True, "", min(matches)
+            return text[: end if text[start:end] in self._kept else start]
         cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -10,6 +11,7 @@ from tests import support
 from tests.old_code import recipes
 from worker import ModelWorker
 
+gc.freeze()  # each worker collects when it loads and when it closes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

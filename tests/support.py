@@ -51,6 +51,14 @@ def save_tiny(folder, kind, real_tokenizer=False, **values):
     return folder, model
 
 
+def engine_of(worker):
+    return worker.door._engine
+
+
+def intake_of(worker):
+    return worker.door._intake
+
+
 def reference_ids(model, prompt, count):
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
@@ -90,15 +98,15 @@ def staggered(worker, prompts, counts, **fields):
 def run_with_preemption(load, like, prompts, count):
     """Ids from a copy of the worker `like` whose cache barely holds the longest sequence."""
     info = like.info
-    lengths = [len(like.jobs.encode(p) if isinstance(p, str) else p) for p in prompts]
+    lengths = [len(intake_of(like).encode(p) if isinstance(p, str) else p) for p in prompts]
     needed = max(pages_for(max(lengths) + count), sum(map(pages_for, lengths)))
-    page_bytes = info.cache_bytes // like.engine._scheduler.pool.size
+    page_bytes = info.cache_bytes // engine_of(like)._scheduler.pool.size
     kernels = info.kernels
     worker = load(
         info.model, kernels=kernels, runner=info.runner, kv_cache_size=needed * page_bytes
     )
     preemptions, tap = [], Tap(worker)
-    worker.engine.observer.preempted = lambda: preemptions.append(1)
+    engine_of(worker).observer.preempted = lambda: preemptions.append(1)
     tap.hold()
     streams = [start(worker, prompt, count) for prompt in prompts]
     tap.reset()
@@ -119,11 +127,11 @@ class Tap:
 
     def __init__(self, worker):
         self._worker = worker
-        self._runner = worker.engine.runner
+        self._runner = engine_of(worker).runner
         self.traits, self.forget = self._runner.traits, self._runner.forget
         self.steps = self.widest = 0
         self.reset()
-        worker.engine.runner = self
+        engine_of(worker).runner = self
 
     def reset(self):
         self.before = lambda chunks: None
@@ -142,7 +150,7 @@ class Tap:
 
     def say(self, text_or_ids):
         """Every sequence from now on generates this, and then the end-of-text token."""
-        codec, starts = self._worker.jobs.codec, {}
+        codec, starts = intake_of(self._worker).codec, {}
         ids = codec.encode(text_or_ids, False) if isinstance(text_or_ids, str) else text_or_ids
         script = [*ids, codec.tokenizer.eos_token_id]
 
@@ -166,9 +174,9 @@ class Tap:
 
 
 class Live:
-    def __init__(self, server, url):
+    def __init__(self, worker, server, url):
         self.server, self.url, self.port = server, url, httpx.URL(url).port
-        self.worker = server.service.worker
+        self.worker = worker
         self.tap = Tap(self.worker)
         self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
 
@@ -184,20 +192,20 @@ class Live:
         return "".join(line["text"] for line in self.lines(**body))
 
     def load(self):
-        return self.worker.engine.load()
+        return engine_of(self.worker).load()
 
     def wait_until_idle(self):
         def idle():
             load = self.load()
             return not (load.running or load.waiting or load.cache_usage)
 
-        wait_for(lambda: idle() and not self.server.service.open_requests)
+        wait_for(lambda: idle() and not self.server.state.open_requests)
 
 
 @contextlib.contextmanager
 def serving(path, **flags):
-    with local_server(path, **flags) as (server, url):
-        live = Live(server, url)
+    with local_server(path, **flags) as (worker, server, url):
+        live = Live(worker, server, url)
         try:
             yield live
         finally:

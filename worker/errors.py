@@ -4,10 +4,13 @@ TokenwellError
 ├── LoadError              the model cannot be served
 │   └── MissingPackageError
 ├── RequestError           the request is at fault
+│   └── ContextError
 └── GenerationError        a sound request could not be finished
     ├── QueueFullError
     └── UnavailableError   the engine is stopping, or has died
 """
+
+import re
 
 from pydantic import ValidationError
 
@@ -36,12 +39,21 @@ class RequestError(TokenwellError):
         self.field = field
 
 
+class ContextError(RequestError):
+    code = "context_length_exceeded"
+
+    def __init__(self, tokens: str, context: int, field: str) -> None:
+        super().__init__(f"it has {tokens} tokens, and the context holds {context}", field)
+
+
 class GenerationError(TokenwellError):
     pass
 
 
 class QueueFullError(GenerationError):
-    pass
+    @classmethod
+    def at(cls, limit: int) -> "QueueFullError":
+        return cls(f"The queue is full (--max-queue is {limit}). Try again shortly.")
 
 
 class UnavailableError(GenerationError):
@@ -49,6 +61,12 @@ class UnavailableError(GenerationError):
 
 
 _PIP_NAMES = {"PIL": "pillow", "cv2": "opencv-python", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+# From CUDA's messages for the errors after which a process can no longer use the device.
+_STICKY = re.compile(
+    "illegal (memory|instruction)|device-side assert|launch (failure|timed out)|misaligned address"
+    "|uncorrectable|hardware stack|invalid program counter|global/shared address space"
+    "|unknown error|driver shutting down|context is destroyed|busy or unavailable"
+)
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
@@ -79,7 +97,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_device_lost(error: BaseException) -> bool:
-    """Such errors are sticky: every later call on the device fails too."""
-    return not is_out_of_memory(error) and (
-        type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
-    )
+    """A library's status may hide such an error, but then the next call gives its own words."""
+    from_cuda = type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
+    return from_cuda and bool(_STICKY.search(str(error).partition("\n")[0]))

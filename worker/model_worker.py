@@ -10,9 +10,11 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from streaming import TokenStreamer
+from worker.door import Door, Terms
 from worker.engine.job import Job
-from worker.errors import LoadError, TokenwellError, first_problem
+from worker.errors import LoadError, RequestError, TokenwellError, first_problem
 from worker.intake.request import GenerateRequest
+from worker.loading.hardware import release_memory
 from worker.options import DEFAULT_MODEL, WorkerOptions
 from worker.replies.ndjson import error_line, token_line
 from worker.startup import Ready, start
@@ -46,18 +48,22 @@ class ModelWorker:
         self._thread.start()
         ready = loading.result()
         self.info = ready.info
-        # For the server; not part of the library's interface.
-        self.engine, self.jobs = ready.engine, ready.jobs
+        self.door = Door(ready.intake, ready.engine)
         atexit.register(self.close)  # a thread inside torch at exit aborts the interpreter
         try:
-            self._warm_up()
+            _warm_up(ready)
         except TokenwellError as error:
             self.close()
             raise LoadError(f"The model loaded, but cannot generate. {error}") from error
 
     def generate(self, request: GenerateRequest) -> TokenStreamer:
         """Start generating. Raises RequestError for a bad request; later errors are streamed."""
-        return self.engine.submit([self.jobs.from_request(request)])[0]
+        if not isinstance(request, GenerateRequest):
+            raise RequestError(
+                f"generate takes a GenerateRequest, not a {type(request).__name__}: "
+                'as in generate(GenerateRequest(prompt="Hello")).'
+            )
+        return self.door.submit(self.door.prepare(request.order(), Terms()))[0]
 
     def generate_stream(self, params: dict[str, Any]) -> Iterator[bytes]:
         """The lines that /generate_stream sends for this body. An error is a line too."""
@@ -68,10 +74,11 @@ class ModelWorker:
             yield error_line(str(error))
 
     def close(self) -> None:
-        """End unfinished streams with an error, and stop the engine thread."""
+        """End unfinished streams with an error, stop the engine thread, and free the model."""
         atexit.unregister(self.close)
-        self.engine.stop("The model worker has been closed.")
+        self.door.close("The model worker has been closed.")
         self._thread.join(_CLOSE_SECONDS)
+        release_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -79,10 +86,11 @@ class ModelWorker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _warm_up(self) -> None:
-        ids = [i % self.jobs.codec.vocabulary for i in self.jobs.encode("Hi")]
-        [events] = self.engine.submit([Job(ids[: self.info.context_length - 1], max_tokens=2)])
-        list(events)
+
+def _warm_up(ready: Ready) -> None:
+    ids = [i % ready.intake.codec.vocabulary for i in ready.intake.encode("Hi")]
+    [events] = ready.engine.submit([Job(ids[: ready.info.context_length - 1], max_tokens=2)])
+    list(events)
 
 
 def _load_and_run(options: WorkerOptions, loading: Future[Ready]) -> None:

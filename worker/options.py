@@ -4,7 +4,16 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -29,14 +38,25 @@ def _device(value: object) -> str:
     return name
 
 
-def _size(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", value.strip().lower())
-    if not match:
-        raise ValueError("use a size such as 512MB, 20GB or 8GiB")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+class _Bytes(ByteSize):
+    # Also Kubernetes' 8Gi. Anchored, because pydantic would read 1,5GB as one byte.
+    byte_sizes = ByteSize.byte_sizes | {f"{u}i": ByteSize.byte_sizes[f"{u}ib"] for u in "kmgt"}
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
+
+
+def size(least_without_unit: int) -> BeforeValidator:
+    """A bare number is bytes, unless it is so small that a unit must have been forgotten."""
+
+    def read(value: object) -> int:
+        try:
+            count = int(TypeAdapter(_Bytes).validate_python(value))
+        except ValidationError:
+            raise ValueError("use a size such as 512MB, 20GB or 8GiB") from None
+        if count < least_without_unit and not str(value).strip()[-1].isalpha():
+            raise ValueError(f"{value} needs a unit, as in {value}MB or {value}GB")
+        return count
+
+    return BeforeValidator(read)
 
 
 def format_size(count: float) -> str:
@@ -46,7 +66,6 @@ def format_size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
-Size = Annotated[PositiveInt, BeforeValidator(_size)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 
 
@@ -64,14 +83,14 @@ class WorkerOptions(BaseModel):
         "auto", description="auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps."
     )
     trust_remote_code: bool = Field(True, description="Run the checkpoint's own code.")
-    max_memory: Size | None = Field(
+    max_memory: Annotated[PositiveInt, size(1_000_000)] | None = Field(
         None, description="Budget for weights and cache on each device. Default: what is free."
     )
-    kv_cache_size: Size | None = Field(
+    kv_cache_size: Annotated[PositiveInt, size(1024)] | None = Field(
         None, description="Memory for cached keys and values. Default: four full contexts."
     )
-    max_model_len: PositiveInt | None = Field(
-        None, description="Context length in tokens. Default: the checkpoint's."
+    max_model_len: int | None = Field(
+        None, ge=2, description="Context length in tokens. Default: the checkpoint's."
     )
     max_batch_size: PositiveInt = Field(32, description="Sequences that run at once.")
     max_step_tokens: PositiveInt = Field(

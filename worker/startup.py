@@ -11,12 +11,12 @@ from worker.engine.loop import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
 from worker.intake.chat import Chat, read_template
 from worker.intake.codec import Codec
-from worker.intake.jobs import JobBuilder
+from worker.intake.jobs import Intake
 from worker.intake.legacy_chat import find_chat_format
 from worker.loading.anatomy import declared_context, find_embedding, original_context
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
-from worker.loading.hardware import default_threads, find_hardware
+from worker.loading.hardware import default_threads, find_hardware, release_memory
 from worker.loading.model import load_model
 from worker.loading.tokenizer import load_tokenizer, round_trips
 from worker.options import WorkerOptions, format_size
@@ -52,20 +52,22 @@ class Info:
 @dataclass(frozen=True)
 class Ready:
     engine: Engine
-    jobs: JobBuilder
+    intake: Intake
     info: Info
 
 
 def start(options: WorkerOptions) -> Ready:
     """Raises only LoadError."""
     try:
-        return _start(options)
+        ready = _start(options)
     except TokenwellError:
         raise
     except Exception as error:
         log.debug("Loading failed", exc_info=True)
         hint = " Try --dtype int4, or a smaller --kv-cache-size." if is_out_of_memory(error) else ""
         raise LoadError(f"Cannot load {options.model_path}: {summary(error)}{hint}") from error
+    release_memory()
+    return ready
 
 
 def _start(options: WorkerOptions) -> Ready:
@@ -118,7 +120,7 @@ def _start(options: WorkerOptions) -> Ready:
     )
     _log(info)
     engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options)
-    return Ready(engine, JobBuilder(codec, chat, settings, ends, info.context_length), info)
+    return Ready(engine, Intake(codec, chat, settings, ends, info.context_length), info)
 
 
 def _eos_ids(codec: Codec, *configs: dict[str, Any]) -> set[int]:

@@ -1,8 +1,6 @@
 """Building the worker for a process that is ours alone."""
 
-import ctypes
 import gc
-import platform
 import sys
 from typing import TYPE_CHECKING
 
@@ -19,10 +17,7 @@ def load_worker(settings: Settings) -> "ModelWorker":
     adopt_library_logs()
     worker = ModelWorker(**settings.worker_options())
     # A full collection over transformers' objects would stall every stream for a quarter second.
-    gc.collect()
     gc.freeze()
-    if platform.libc_ver()[0] == "glibc":  # it keeps what loading has freed
-        ctypes.CDLL(None).malloc_trim(0)
     # The engine gives up the GIL many times a step; it must not wait long to get it back.
     sys.setswitchinterval(0.001)
     return worker

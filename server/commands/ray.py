@@ -20,19 +20,19 @@ _HEALTH_SECONDS = 2
 class Replica:
     def __init__(self, values: dict[str, Any]) -> None:
         from server.commands.process import load_worker
-        from server.http.state import Service
+        from server.http.state import State
 
         settings = Settings(**values)
         configure_logs(settings.log_format, settings.log_level)
-        self._service = Service(load_worker(settings), settings)
+        self._state = State(load_worker(settings), settings)
 
     def __serve_build_asgi_app__(self) -> Any:
         from server.app import create_app
 
-        return create_app(self._service)
+        return create_app(self._state)
 
     def check_health(self) -> None:
-        if ailment := self._service.ailment():
+        if ailment := self._state.ailment():
             raise RuntimeError(ailment)
 
 
@@ -77,10 +77,10 @@ def run_on_ray(settings: RaySettings) -> int:
         from ray import serve
     except ImportError:
         raise TokenwellError('Ray is not installed: run `pip install ".[ray]"`.') from None
-    from server.commands.serve import announce, bind, warn_if_open
+    from server.commands.serve import announce, bind, log_access
 
     options = deployment_options(settings)
-    warn_if_open(settings)
+    log_access(settings)
     port = settings.port
     if settings.ray_address:
         ray.init(settings.ray_address)

@@ -1,35 +1,34 @@
 """The life of the server process: bind, load, serve, drain."""
 
-import asyncio
 import logging
 import os
 import signal
 import socket
 import time
 from types import FrameType
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from server.app import create_app
 from server.commands.process import load_worker
 from server.http.access import is_loopback
-from server.http.state import Service
+from server.http.connections import ACCEPT_BATCH, guarded_protocol, room_for_connections
+from server.http.state import State
 from server.settings import Settings
 from worker.errors import TokenwellError
 
 log = logging.getLogger(__name__)
 
+_BACKLOG = 2048
 _LAST_WORDS_SECONDS = 1.0  # for streams to deliver their errors
 
 
 def serve(settings: Settings) -> int:
     listener = bind(settings)
-    warn_if_open(settings)
-    server = Server(Service(load_worker(settings), settings))
+    log_access(settings)
+    server = Server(State(load_worker(settings), settings))
     server.run([listener])
-    return int(server.service.worker.engine.died)
+    return int(server.state.load().died)
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -49,7 +48,8 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def warn_if_open(settings: Settings) -> None:
+def log_access(settings: Settings) -> None:
+    log.info("%s API key is required", "An" if settings.api_key else "No")
     if settings.api_key is None and not is_loopback(settings.host):
         log.warning(
             "Listening on %s with no --api-key: anyone who can connect can use the model",
@@ -74,12 +74,13 @@ def announce(settings: Settings, port: int) -> None:
 class Server(uvicorn.Server):
     """Drains by itself: uvicorn and sse-starlette would wait for ever, or cut streams at once."""
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, state: State) -> None:
+        self.state = state
         self._stop_at: float | None = None
         config = uvicorn.Config(
-            create_app(service),
-            http=_protocol_with_timeouts(service.settings.client_timeout),
+            create_app(state),
+            http=guarded_protocol(state.settings.client_timeout, room_for_connections()),
+            backlog=ACCEPT_BATCH,
             ws="none",
             loop="asyncio",
             log_config=None,
@@ -91,65 +92,24 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             await super().startup(sockets)
+            for listener in sockets or ():
+                listener.listen(_BACKLOG)  # asyncio has one number for this and for its batches
         except OSError as error:  # another server took the port while this one was loading
             raise TokenwellError(f"Cannot listen: {error.strerror}.") from None
-        announce(self.service.settings, self.servers[0].sockets[0].getsockname()[1])
+        announce(self.state.settings, self.servers[0].sockets[0].getsockname()[1])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        patient = sig == signal.SIGTERM and not self.service.draining
-        self.service.draining = True
-        self._stop_at = time.monotonic() + self.service.settings.shutdown_grace * patient
+        patient = sig == signal.SIGTERM and not self.state.draining
+        self.state.draining = True
+        self._stop_at = time.monotonic() + self.state.settings.shutdown_grace * patient
 
     async def on_tick(self, counter: int) -> bool:
-        service, engine, now = self.service, self.service.worker.engine, time.monotonic()
-        if engine.died and self._stop_at is None:
+        state, died, now = self.state, self.state.load().died, time.monotonic()
+        if died and self._stop_at is None:
             self._stop_at = now
         if self._stop_at is not None:
             if now >= self._stop_at:
-                engine.stop("The server is shutting down.")
-            idle = service.open_requests == 0 and not engine.died
+                state.door.stop("The server is shutting down.")
+            idle = state.open_requests == 0 and not died
             self.should_exit = idle or now >= self._stop_at + _LAST_WORDS_SECONDS
         return await super().on_tick(counter)
-
-
-def _protocol_with_timeouts(seconds: float) -> type[H11Protocol]:
-    class Protocol(H11Protocol):
-        """uvicorn waits without limit for a request's headers, and for a client to read."""
-
-        _silent: asyncio.TimerHandle | None = None
-        _unread: asyncio.TimerHandle | None = None
-
-        def connection_made(self, transport: Any) -> None:
-            super().connection_made(transport)
-            self._await_request()
-
-        def on_response_complete(self) -> None:
-            self._await_request()
-            super().on_response_complete()
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._unread = self.loop.call_later(seconds, self.transport.abort)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            _cancel(self._unread)
-
-        def connection_lost(self, exc: Exception | None) -> None:
-            _cancel(self._silent, self._unread)
-            super().connection_lost(exc)
-
-        def _await_request(self) -> None:
-            _cancel(self._silent)
-            self._silent = self.loop.call_later(seconds, self._drop_if_no_request)
-
-        def _drop_if_no_request(self) -> None:
-            if self.cycle is None or self.cycle.response_complete:
-                self.transport.abort()
-
-    return Protocol
-
-
-def _cancel(*timers: asyncio.TimerHandle | None) -> None:
-    for timer in filter(None, timers):
-        timer.cancel()

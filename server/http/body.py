@@ -1,79 +1,86 @@
-"""Reading a request's body within the limits. Each refusal names its flag."""
+"""Receiving a request's body."""
 
 import asyncio
-import json
-from typing import TypeVar
+import contextlib
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from server.http.errors import Refusal
-from server.settings import Settings
-from worker.errors import RequestError
-from worker.intake.encoding import decode_saved
-from worker.intake.request import Body, SamplingFields, nests_within
+from server.http.state import State
+from worker.errors import QueueFullError
 
-B = TypeVar("B", bound=Body)
-
-
-async def read_body(settings: Settings, headers: Headers, receive: Receive) -> bytes:
-    limit = settings.max_body_size
-    too_large = Refusal(413, f"The body is larger than {limit} bytes (--max-body-size).")
-    declared = headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(settings.client_timeout):
-            while True:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                body += message.get("body", b"")
-                if len(body) > limit:
-                    raise too_large
-                if not message.get("more_body"):
-                    return bytes(body)
-    except TimeoutError:
-        seconds = settings.client_timeout
-        raise Refusal(408, f"The body took more than {seconds:g} s (--client-timeout).") from None
+_LARGE = 256_000
+_MOST_HELD = 32  # times --max-body-size, in all the large bodies together
+_LINGER_SECONDS = 2
 
 
-def parse_body(settings: Settings, cls: type[B], body: bytes) -> B:
-    """As JSON whatever the content type: GLM-4-Voice's client sends none, and curl a wrong one."""
-    depth = settings.max_json_depth
-    too_deep = RequestError(f"The JSON is nested more than {depth} deep (--max-json-depth).")
-    try:
-        data = json.loads(decode_saved(body))
-    except RecursionError:
-        raise too_deep from None
-    except UnicodeDecodeError as error:
-        raise RequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    if not nests_within(data, depth):
-        raise too_deep
-    request = cls.parse(data)
-    if isinstance(request, SamplingFields):
-        _require_small(settings, request, data)
-    return request
+class Upload:
+    def __init__(self, state: State, receive: Receive) -> None:
+        self.size = 0
+        self._state = state
+        self._receive = receive
+        self._data = bytearray()
+        self._counted = 0
+        self._ended = False
+        self._deadline = asyncio.get_running_loop().time() + state.settings.client_timeout
 
+    @property
+    def is_large(self) -> bool:
+        return self.size > _LARGE
 
-def require_few_sequences(settings: Settings, count: int, field: str) -> None:
-    if count > settings.max_sequences:
-        raise RequestError(
-            f"it asks for {count} sequences, and --max-sequences is {settings.max_sequences}", field
-        )
-    if count > settings.max_queue + settings.max_batch_size:  # no retry could ever succeed
-        raise RequestError(f"it asks for {count} sequences, more than --max-queue holds", field)
+    async def read(self, headers: Headers) -> None:
+        settings = self._state.settings
+        limit = settings.max_body_size
+        too_large = Refusal(413, f"The body is larger than {limit} bytes (--max-body-size).")
+        declared = headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                while not self._ended:
+                    self._data += await self._next()
+                    self.size = len(self._data)
+                    if self.size > limit:
+                        raise too_large
+                    self._count(self.size * self.is_large)
+                    if self.is_large and self._state.large_body_bytes > _MOST_HELD * limit:
+                        raise QueueFullError(
+                            f"Large bodies already take {_MOST_HELD} times --max-body-size. "
+                            "Try again shortly."
+                        )
+        except TimeoutError:
+            seconds = settings.client_timeout
+            raise Refusal(
+                408, f"The body took more than {seconds:g} s (--client-timeout)."
+            ) from None
 
+    def take(self) -> bytearray:
+        """For any thread."""
+        data, self._data = self._data, bytearray()
+        return data
 
-def _require_small(settings: Settings, request: SamplingFields, data: dict[str, object]) -> None:
-    if len(request.stop) > (limit := settings.max_stop_strings):
-        raise RequestError(f"there are more than {limit} (--max-stop-strings)", "stop")
-    if max(map(len, request.stop), default=0) > (limit := settings.max_stop_length):
-        raise RequestError(f"one is longer than {limit} characters (--max-stop-length)", "stop")
-    for field in ("response_format", "regex", "choice", "tools"):
-        if data.get(field) and len(json.dumps(data[field])) > (limit := settings.max_schema_size):
-            raise RequestError(f"it is larger than {limit} bytes (--max-schema-size)", field)
+    def release(self) -> None:
+        self.take()
+        self._count(0)
+
+    async def discard_the_rest(self) -> None:
+        """Most clients read nothing until they have sent all, and would see only a reset."""
+        self.release()
+        with contextlib.suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout_at(self._deadline):
+                while not self._ended:
+                    async with asyncio.timeout(_LINGER_SECONDS):
+                        await self._next()
+
+    async def _next(self) -> bytes:
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self._ended = not message.get("more_body")
+        return bytes(message.get("body", b""))
+
+    def _count(self, size: int) -> None:
+        self._state.large_body_bytes += size - self._counted
+        self._counted = size

@@ -1,12 +1,12 @@
 """Errors as responses, in the form that each route's clients expect."""
 
 import logging
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from worker.errors import QueueFullError, RequestError, TokenwellError, UnavailableError
+from worker.intake.json_values import Json
 from worker.replies.ndjson import error_line
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def status_and_message(error: Exception) -> tuple[int, str]:
     return 500, f"Internal error ({type(error).__name__}); the server's log has the details."
 
 
-def openai_error(error: Exception) -> dict[str, Any]:
+def openai_error(error: Exception) -> Json:
     return _openai_body(error, *status_and_message(error))
 
 
@@ -54,7 +54,7 @@ def error_response(path: str, error: Exception) -> Response:
     return JSONResponse(_openai_body(error, status, message), status, headers)
 
 
-def _openai_body(error: Exception, status: int, message: str) -> dict[str, Any]:
+def _openai_body(error: Exception, status: int, message: str) -> Json:
     kind = "server_error" if status >= 500 else _OPENAI_TYPES.get(status, "invalid_request_error")
     code = getattr(error, "code", None) or _OPENAI_CODES.get(status)
     message = message.encode(errors="backslashreplace").decode()

@@ -5,55 +5,88 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
-from server.http.body import B, parse_body
-from server.http.state import Service
+from server.http.body import Upload
+from server.http.limits import B, parse_body, require_few_sequences
+from server.http.state import State
 from streaming import TokenEvent, TokenStreamer
-from worker.engine.job import Job
-from worker.errors import UnavailableError
+from worker.door import Prepared, Terms
+from worker.errors import QueueFullError, UnavailableError
+from worker.intake.request import Order
 
 log = logging.getLogger("server.requests")
 
 T = TypeVar("T")
 _QUIET_PATHS = ("/health", "/metrics")
+_EVENTS_PER_TURN = 16  # of the event loop, when a reader has fallen behind
 
 
 class Exchange:
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, state: State, receive: Receive) -> None:
+        self.state = state
         self.id = uuid.uuid4().hex[:24]
-        self.body = b""
+        self.upload = Upload(state, receive)
         self.status = 499  # nginx's code for a client that left before any answer
         self.outcome: str | None = None
+        self._closed = False
         self._streamers: list[TokenStreamer] = []
         self._started = time.monotonic()
         self._first_token: float | None = None
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
 
-    async def prepare(self, cls: type[B], work: Callable[[B], T]) -> T:
-        """Parse the body and work on it in a thread: tokenising and grammars can be slow."""
-        settings = self.service.settings
-        return await asyncio.to_thread(lambda: work(parse_body(settings, cls, self.body)))
+    async def prepare(self, cls: type[B], work: Callable[["Exchange", B], T]) -> T:
+        """Parse the body and work on it in a thread. Meanwhile it counts as waiting."""
+        state, settings = self.state, self.state.settings
+        if state.preparing >= settings.max_queue + settings.max_batch_size:
+            raise QueueFullError.at(settings.max_queue)
+        lane = state.large_lane if self.upload.is_large else state.small_lane
+        state.preparing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                lane, lambda: work(self, parse_body(settings, cls, self.upload.take()))
+            )
+        finally:
+            state.preparing -= 1
+            self.upload.release()
 
-    def submit(self, jobs: list[Job]) -> AsyncIterator[tuple[int, TokenEvent]]:
-        """Queue the jobs. Their events come as they are made, each with its job's index."""
-        if ailment := self.service.ailment():
+    def start(self, order: Order, streamed: bool) -> Prepared:
+        """Queue an order's sequences. For the `work` of `prepare`."""
+        state = self.state
+        require_few_sequences(state.settings, order)
+        terms = Terms(state.settings.max_reply_tokens, streamed, self.proceed)
+        prepared = state.door.prepare(order, terms)
+        if ailment := state.ailment():
             raise UnavailableError(ailment)
-        self._streamers = self.service.worker.engine.submit(jobs)
-        self._prompt_tokens = sum(len(job.prompt) for job in jobs)
-        return self._events()
+        self.proceed()
+        self._prompt_tokens = sum(map(len, prepared.prompts)) * order.copies
+        self._streamers = state.door.submit(prepared)
+        if self._closed:  # since the line before, so `close` has not seen these
+            self._cancel()
+        return prepared
+
+    def proceed(self) -> None:
+        """Ends the `work` of `prepare` if the client has left."""
+        if self._closed:
+            raise ClientDisconnect
 
     def close(self, method: str, path: str) -> None:
         """Cancel whatever is unfinished, and write the log line."""
-        for streamer in self._streamers:
-            streamer.close()
+        self._closed = True
+        self._cancel()
+        self.upload.release()
         outcome = self.outcome or {4: "refused", 5: "error"}.get(self.status // 100, "ok")
-        self.service.metrics.requests.labels(str(self.status), outcome).inc()
-        fields: dict[str, Any] = {"id": self.id, "method": method, "path": ascii(path[:80])[1:-1]}
-        fields.update(status=self.status, outcome=outcome, body_bytes=len(self.body))
+        self.state.metrics.requests.labels(str(self.status), outcome).inc()
+        fields: dict[str, object] = {
+            "id": self.id,
+            "method": method,
+            "path": ascii(path[:80])[1:-1],
+        }
+        fields.update(status=self.status, outcome=outcome, body_bytes=self.upload.size)
         if self._streamers:
             fields.update(prompt_tokens=self._prompt_tokens, cached_tokens=self._cached_tokens)
             fields.update(completion_tokens=self._tokens)
@@ -63,7 +96,8 @@ class Exchange:
         level = logging.DEBUG if path in _QUIET_PATHS else logging.INFO
         log.log(level, "request", extra={"fields": fields})
 
-    async def _events(self) -> AsyncIterator[tuple[int, TokenEvent]]:
+    async def events(self) -> AsyncIterator[tuple[int, TokenEvent]]:
+        """As they are made, each with its sequence's index."""
         try:
             async for index, event in _interleave(self._streamers):
                 self._tokens += 1
@@ -72,9 +106,15 @@ class Exchange:
                     self._cached_tokens += event.usage.cached_tokens
                     self.outcome = event.finish_reason
                 yield index, event
+                if self._tokens % _EVENTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
         except Exception:
             self.outcome = "error"
             raise
+
+    def _cancel(self) -> None:
+        for streamer in self._streamers:
+            streamer.close()
 
 
 async def _interleave(streamers: list[TokenStreamer]) -> AsyncIterator[tuple[int, TokenEvent]]:

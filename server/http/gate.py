@@ -8,10 +8,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server.http.access import require_access
-from server.http.body import read_body
 from server.http.errors import error_response
 from server.http.exchange import Exchange
-from server.http.state import Service
+from server.http.state import State
 
 
 class Gate:
@@ -21,15 +20,15 @@ class Gate:
     `finally`. So the watching is done here, for all routes alike, in plain ASGI.
     """
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: ASGIApp, state: State) -> None:
         self._app = app
-        self._service = service
+        self._state = state
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = scope["tokenwell.exchange"] = Exchange(self._service)
+        exchange = scope["tokenwell.exchange"] = Exchange(self._state, receive)
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         started = finished = False
 
@@ -42,20 +41,25 @@ class Gate:
                 finished = not message.get("more_body")
             await send(message)
 
-        self._service.open_requests += 1
+        self._state.open_requests += 1
         try:
             headers = Headers(scope=scope)
-            require_access(self._service.settings, path, headers)
-            exchange.body = await read_body(self._service.settings, headers, receive)
+            require_access(self._state.settings, path, headers)
+            await exchange.upload.read(headers)
             await self._run_while_connected(scope, receive, send_marked, lambda: finished)
         except ClientDisconnect:
             pass
         except Exception as error:
             if started:
                 raise
-            await error_response(path, error)(scope, receive, send_marked)
+            response = error_response(path, error)
+            head = {"status": response.status_code, "headers": response.raw_headers}
+            await send_marked({"type": "http.response.start", **head})
+            await send({"type": "http.response.body", "body": response.body, "more_body": True})
+            await exchange.upload.discard_the_rest()
+            await send_marked({"type": "http.response.body"})
         finally:
-            self._service.open_requests -= 1
+            self._state.open_requests -= 1
             if not finished:
                 exchange.outcome = "disconnected"
             exchange.close(scope["method"], path)

@@ -1,23 +1,24 @@
 """Prometheus metrics."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from worker.engine.loop import Engine
-from worker.engine.observer import Observer, Outcome
+from worker.door import Load, Observer, Outcome
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Observer):
-    def __init__(self, engine: Engine, model: str) -> None:
+    def __init__(self, load: Callable[[], Load], model: str) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
         # vLLM's names, because inference gateways and autoscalers look for them.
         for name, text, read in (
-            ("num_requests_waiting", "Sequences in the queue", lambda: engine.load().waiting),
-            ("num_requests_running", "Sequences in the batch", lambda: engine.load().running),
-            ("kv_cache_usage_perc", "Share of the cache held", lambda: engine.load().cache_usage),
+            ("num_requests_waiting", "Queued or being prepared", lambda: load().waiting),
+            ("num_requests_running", "Sequences in the batch", lambda: load().running),
+            ("kv_cache_usage_perc", "Share of the cache held", lambda: load().cache_usage),
         ):
             gauge = Gauge(f"vllm:{name}", text, ["model_name"], registry=registry)
             gauge.labels(model).set_function(read)
@@ -37,7 +38,6 @@ class Metrics(Observer):
         self._preemptions = counter("preemptions", "Sequences sent back to the queue")
         self._sequences = counter("sequences", "Sequences ended", "outcome")
         self.requests = counter("requests", "HTTP requests ended", "status", "outcome")
-        engine.observer = self
 
     def started(self, queued_seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
         self._queue.observe(queued_seconds)

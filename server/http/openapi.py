@@ -1,13 +1,12 @@
 """Request bodies in the OpenAPI document. FastAPI cannot see them: the routes read their own."""
 
-from typing import Any
-
 from fastapi import FastAPI
 
-from worker.intake.request import Body
+from worker.intake.body import Body
+from worker.intake.json_values import Json
 
 
-def json_body(cls: type[Body], example: dict[str, Any]) -> dict[str, Any]:
+def json_body(cls: type[Body], example: Json) -> Json:
     """A route's `openapi_extra`."""
     schema = cls.model_json_schema(ref_template="#/components/schemas/{model}")
     content = {"application/json": {"schema": schema, "example": example}}

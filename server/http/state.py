@@ -1,29 +1,43 @@
 """What all requests share."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from server.http.metrics import Metrics
 from server.settings import Settings
+from worker.door import Load
 
 if TYPE_CHECKING:
     from worker import ModelWorker
 
 
-class Service:
+class State:
     def __init__(self, worker: "ModelWorker", settings: Settings) -> None:
-        self.worker = worker
+        self.door = worker.door
+        self.info = worker.info
         self.settings = settings
-        self.metrics = Metrics(worker.engine, settings.model_name)
+        self.metrics = Metrics(self.load, settings.model_name)
+        self.door.observe(self.metrics)
         self.started_at = int(time.time())
         self.draining = False
         self.open_requests = 0
+        self.preparing = 0
+        self.large_body_bytes = 0  # uploading, or waiting to be read
+        # Large bodies take turns: they then cost one peak of memory, and delay no small one.
+        self.small_lane = ThreadPoolExecutor(4, "tokenwell-intake")
+        self.large_lane = ThreadPoolExecutor(1, "tokenwell-intake")
+
+    def load(self) -> Load:
+        load = self.door.load()
+        return replace(load, waiting=load.waiting + self.preparing)
 
     def ailment(self) -> str | None:
         """Why this server should be restarted, or get no more requests."""
-        engine = self.worker.engine
-        if engine.failure or self.draining:
-            return engine.failure or "The server is shutting down."
-        if (seconds := engine.load().step_seconds) > self.settings.step_timeout:
-            return f"One step has taken {seconds:.0f} s (--step-timeout)."
+        load = self.door.load()
+        if load.failure or self.draining:
+            return load.failure or "The server is shutting down."
+        if load.step_seconds > self.settings.step_timeout:
+            return f"One step has taken {load.step_seconds:.0f} s (--step-timeout)."
         return None

@@ -2,18 +2,18 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import asdict
-from typing import Any
+from functools import partial
 
 from fastapi import APIRouter
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 
-from server.http.body import require_few_sequences
 from server.http.errors import status_and_message
-from server.http.exchange import CurrentExchange
+from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
+from server.http.responses import json_response
 from streaming import TokenEvent
-from worker.engine.job import Job
-from worker.errors import RequestError
+from worker.intake.body import List
+from worker.intake.json_values import Json
 from worker.intake.request import GenerateRequest
 from worker.replies.ndjson import error_line, score_fields, token_line
 
@@ -27,7 +27,7 @@ class NdjsonResponse(StreamingResponse):
 
 
 class BatchRequest(GenerateRequest):
-    prompt: str | list[str] | None = None  # type: ignore[assignment]
+    prompt: str | List[str] | None = None  # type: ignore[assignment]
 
 
 @router.post(
@@ -37,8 +37,8 @@ class BatchRequest(GenerateRequest):
 )
 async def generate_stream(exchange: CurrentExchange) -> Response:
     """One JSON line for each token. The last also has `finish_reason` and `usage`."""
-    job = await exchange.prepare(GenerateRequest, exchange.service.worker.jobs.from_request)
-    events = exchange.submit([job])
+    await exchange.prepare(GenerateRequest, lambda _, body: exchange.start(body.order(), True))
+    events = exchange.events()
     _, first = await anext(events)  # until now, an error can still have its own status
 
     async def lines() -> AsyncIterator[bytes]:
@@ -55,26 +55,20 @@ async def generate_stream(exchange: CurrentExchange) -> Response:
 @router.post("/generate", openapi_extra=json_body(BatchRequest, _EXAMPLE))
 async def generate(exchange: CurrentExchange) -> Response:
     """The whole answer at once. A list of prompts gives a list of answers."""
-    service = exchange.service
-
-    def build(request: BatchRequest) -> tuple[list[Job], bool]:
-        if not isinstance(request.prompt, list):
-            return [service.worker.jobs.from_request(request)], False
-        if not request.prompt:
-            raise RequestError("it is empty", "prompt")
-        require_few_sequences(service.settings, len(request.prompt), "prompt")
-        singles = [request.model_copy(update={"prompt": prompt}) for prompt in request.prompt]
-        return [service.worker.jobs.from_request(single) for single in singles], True
-
-    jobs, is_list = await exchange.prepare(BatchRequest, build)
-    events: list[list[TokenEvent]] = [[] for _ in jobs]
-    async for index, event in exchange.submit(jobs):
+    count, is_list = await exchange.prepare(BatchRequest, _start)
+    events: list[list[TokenEvent]] = [[] for _ in range(count)]
+    async for index, event in exchange.events():
         events[index].append(event)
-    answers = [_answer(sequence) for sequence in events]
-    return JSONResponse(answers if is_list else answers[0])
+    answers = [partial(_answer, sequence) for sequence in events]
+    return await json_response(answers if is_list else answers[0])
 
 
-def _answer(events: list[TokenEvent]) -> dict[str, Any]:
+def _start(exchange: Exchange, request: BatchRequest) -> tuple[int, bool]:
+    prepared = exchange.start(request.order(), streamed=False)
+    return len(prepared.prompts), isinstance(request.prompt, list)
+
+
+def _answer(events: list[TokenEvent]) -> Json:
     last = events[-1]
     answer = {
         "text": "".join(event.text for event in events),
@@ -83,5 +77,5 @@ def _answer(events: list[TokenEvent]) -> dict[str, Any]:
         "usage": last.usage and asdict(last.usage),
         "error_code": 0,
     }
-    scores = [score_fields(event.score) for event in events if event.score]
+    scores = [partial(score_fields, event.score) for event in events if event.score]
     return {**answer, "logprobs": scores} if scores else answer

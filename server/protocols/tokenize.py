@@ -1,61 +1,61 @@
-"""The tokenizer, as lm-evaluation-harness asks for it."""
-
-from typing import Any
+"""The tokenizer, as lm-evaluation-harness and vLLM's clients ask for it."""
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
-from server.http.exchange import CurrentExchange
+from server.http.exchange import CurrentExchange, Exchange
+from server.http.limits import require_little_text
 from server.http.openapi import json_body
+from server.http.responses import json_response
 from worker.errors import RequestError
-from worker.intake.request import Body, Integer, Message
+from worker.intake.body import Body, Integer, List
+from worker.intake.json_values import Json
+from worker.intake.messages import Conversation
+from worker.replies.pieces import token_name
 
 router = APIRouter(tags=["tokenizer"])
 
 _MOST_TOKENS = 1_000_000  # whole documents are tokenised here, to be cut into contexts
 
 
-class TokenizeRequest(Body):
+class TokenizeRequest(Conversation):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[Message] | None = Field(None, min_length=1)
+    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Body):
-    tokens: list[Integer] = Field(max_length=_MOST_TOKENS)
+    tokens: List[Integer] = Field(max_length=_MOST_TOKENS)
 
 
 @router.post("/tokenize", openapi_extra=json_body(TokenizeRequest, {"prompt": "Hello, world"}))
 async def tokenize(exchange: CurrentExchange) -> Response:
-    jobs = exchange.service.worker.jobs
+    return await json_response(await exchange.prepare(TokenizeRequest, _tokenize))
 
-    def work(request: TokenizeRequest) -> dict[str, Any]:
-        if request.messages is not None and request.prompt is None:
-            ids = jobs.chat.encode(request.messages, jobs.context)
-        elif request.prompt is not None and request.messages is None:
-            ids = jobs.codec.encode_prompt(request.prompt, request.add_special_tokens, "prompt")
-        else:
-            raise RequestError("Give exactly one of prompt and messages.")
-        return {"tokens": ids, "count": len(ids), "max_model_len": jobs.context}
 
-    return JSONResponse(await exchange.prepare(TokenizeRequest, work))
+def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
+    state, text = exchange.state, request.prompt
+    if (text is None) == (request.messages is None):
+        raise RequestError("Give exactly one of prompt and messages.")
+    require_little_text(state.settings, request, "messages" if text is None else "prompt")
+    ids = state.door.tokenize(request if text is None else text, request.add_special_tokens)
+    answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": state.info.context_length}
+    if request.return_token_strs:
+        names = {token: token_name(state.door.token_bytes(token)) for token in set(ids)}
+        answer["token_strs"] = lambda: [names[token] for token in ids]
+    return answer
 
 
 @router.post("/detokenize", openapi_extra=json_body(DetokenizeRequest, {"tokens": [28, 905]}))
 async def detokenize(exchange: CurrentExchange) -> Response:
-    codec = exchange.service.worker.jobs.codec
-
-    def work(request: DetokenizeRequest) -> str:
-        codec.require_known(request.tokens, "tokens")
-        return codec.decode(request.tokens, keep_special=True)
-
-    return JSONResponse({"prompt": await exchange.prepare(DetokenizeRequest, work)})
+    text = await exchange.prepare(
+        DetokenizeRequest,
+        lambda _, request: exchange.state.door.detokenize(request.tokens, "tokens"),
+    )
+    return await json_response({"prompt": text})
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(exchange: CurrentExchange) -> Response:
-    jobs = exchange.service.worker.jobs
-    names = ("eos_token", "bos_token", "pad_token")
-    tokens = {name: getattr(jobs.codec.tokenizer, name, None) for name in names}
-    return JSONResponse({**tokens, "chat_template": jobs.chat.template()})
+    return JSONResponse(exchange.state.door.tokenizer_info())

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-from server.settings import Settings, SettingsError, parse_settings
-from tests.support import ROOT
+from server.environment import SettingsError
+from server.settings import Settings, parse_settings
+from tests.support import ROOT, intake_of
 from worker import LoadError
 from worker.intake.chat import read_template
-from worker.intake.request import Message
+from worker.intake.messages import Conversation
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def test_a_flag_beats_a_variable_beats_the_file(parse, monkeypatch):
     assert (settings.trust_remote_code, settings.host) == (False, "127.0.0.1")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -55,7 +56,7 @@ def test_env_files_as_people_save_them(parse, text, encoding):
         (b"A=1\nTOKENWELL_APIKEY=secret", "line 2: there is no such setting"),
         ("TOKENWELL_API_KEY=“secret”".encode(), "curly quotes"),
         (b"TOKENWELL_API_KEY=secret\xe9", "not UTF-8"),
-        ("TOKENWELL_API_KEY=secret".encode("utf-16-le"), "not UTF-8"),
+        (b"TOKENWELL_API_KEY=\0secret", "not UTF-8"),
         ("TOKENWELL_API_KEY=secreté".encode(), r"--api-key \(TOKENWELL_API_KEY\): .*ASCII"),
         (b"TOKENWELL_MAX_MEMORY=lots", "--max-memory .*20GB"),
     ],
@@ -72,8 +73,11 @@ def test_chat_templates_as_people_save_them(load, tiny_llama, tmp_path, encoding
     path.write_bytes(
         "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n".encode(encoding)
     )
-    jobs = load(tiny_llama, chat_template=path).jobs
-    assert jobs.codec.decode(jobs.chat.encode([Message(role="user", content="Hi")], 99)) == "Hi\n"
+    jobs = intake_of(load(tiny_llama, chat_template=path))
+    assert (
+        jobs.codec.decode(jobs.encode(Conversation(messages=[{"role": "user", "content": "Hi"}])))
+        == "Hi\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
-"""A validated request for one sequence, with every default filled in."""
+"""A validated request for one sequence, with every default filled in.
 
-from collections.abc import Mapping
+The jobs of one request share their `Sampling` and `Stopping`, which may be large.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 Logits = npt.NDArray[np.float32]
+Ids = npt.NDArray[np.intp]
 
 
 class Constraint(Protocol):
@@ -33,7 +38,23 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+
+    @cached_property
+    def bias(self) -> tuple[Ids, Logits]:
+        bias = self.logit_bias
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+
+
+@dataclass(frozen=True)
+class Stopping:
+    ids: frozenset[int] = frozenset()
+    strings: tuple[str, ...] = ()
+    min_tokens: int = 0
+    kept: frozenset[str] = frozenset()  # the strings that stay in the text
+
+    @cached_property
+    def id_array(self) -> Ids:
+        return np.fromiter(self.ids, np.intp)
 
 
 @dataclass(frozen=True)
@@ -41,11 +62,11 @@ class Job:
     prompt: list[int]
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
-    min_tokens: int = 0
-    stop_ids: frozenset[int] = frozenset()
-    stop: tuple[str, ...] = ()
-    constraint: Constraint | None = None
+    stopping: Stopping = field(default_factory=Stopping)
+    seed: int | None = None
+    new_constraint: Callable[[], Constraint] | None = None
     logprobs: int | None = None  # alternatives to report with each token's score
     score_prompt: bool = False
     continues_prompt: bool = True  # a chat reply is a text of its own, with no leading space
     keep_special_tokens: bool = False
+    cache_salt: bytes = b""  # only jobs with the same one share cached prefixes

@@ -4,15 +4,15 @@ import itertools
 import logging
 import threading
 import time
-from dataclasses import dataclass
 
 from streaming import TokenEvent, TokenStreamer
 from worker.engine.job import Job, Logits
-from worker.engine.observer import Observer, Outcome
-from worker.engine.output import Decode, Generation
+from worker.engine.observer import Load, Observer, Outcome
+from worker.engine.output import Decode, Output
 from worker.engine.pages import PagePool
 from worker.engine.scheduler import Scheduler
-from worker.engine.step import Chunk, Runner, Sequence
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk, Runner
 from worker.errors import (
     GenerationError,
     QueueFullError,
@@ -30,20 +30,12 @@ _STEPS_BEFORE_REGROWTH = 64
 _SMALLEST_STEP = 16
 
 
-@dataclass(frozen=True)
-class Load:
-    running: int
-    waiting: int
-    cache_usage: float
-    step_seconds: float  # how long the current step has taken so far
-
-
 class Engine:
     """`submit`, `load` and `stop` are for any thread. All else belongs to the one in `run`."""
 
     def __init__(self, runner: Runner, pages: int, decode: Decode, options: WorkerOptions) -> None:
         self.observer = Observer()
-        self.failure: str | None = None  # why no more work is accepted
+        self.failure: str | None = None
         self.died = False
         self.runner = runner
         self._decode = decode
@@ -55,13 +47,14 @@ class Engine:
             options.max_step_tokens,
             self._preempted,
         )
-        self._live: dict[Sequence, Generation] = {}
+        self._live: dict[Sequence, Output] = {}
+        self._ending: list[Output] = []  # out of the batch, but their readers do not know yet
         self._faults: dict[Sequence, Exception] = {}
         self._step_started: float | None = None
         self._calm_steps = 0
 
         self._mail = threading.Condition()
-        self._arrivals: list[Generation] = []
+        self._arrivals: list[Output] = []
         self._cancelled: list[Sequence] = []
         self._requests = itertools.count()
 
@@ -69,12 +62,12 @@ class Engine:
         """Queue the sequences of one request: all of them, or none."""
         self._require_room(len(jobs))  # before the work of setting them up, and again after
         request = next(self._requests)
-        generations = [Generation(job, request, self._decode, self._cancel) for job in jobs]
+        outputs = [Output(job, request, self._decode, self._cancel) for job in jobs]
         with self._mail:
             self._require_room(len(jobs))
-            self._arrivals += generations
+            self._arrivals += outputs
             self._mail.notify()
-        return [generation.streamer for generation in generations]
+        return [output.streamer for output in outputs]
 
     def load(self) -> Load:
         scheduler, started = self._scheduler, self._step_started
@@ -83,16 +76,18 @@ class Engine:
             waiting=scheduler.waiting_count + len(self._arrivals),
             cache_usage=scheduler.pool.held / scheduler.pool.size,
             step_seconds=0.0 if started is None else time.monotonic() - started,
+            failure=self.failure,
+            died=self.died,
         )
 
     def stop(self, reason: str) -> None:
         """End every stream with an error now, without waiting for the step."""
         with self._mail:
             self.failure = self.failure or reason
-            unfinished = [*self._live.copy().values(), *self._arrivals]
+            unfinished = [*self._live.copy().values(), *self._ending, *self._arrivals]
             self._mail.notify()
-        for generation in unfinished:
-            generation.streamer.fail(UnavailableError(self.failure))
+        for output in unfinished:
+            output.streamer.fail(UnavailableError(self.failure))
 
     def run(self) -> None:
         """Step until stopped."""
@@ -105,13 +100,14 @@ class Engine:
             log.exception("The engine has died")
             self.died = True
             self.stop(f"The engine has died: {summary(error)}")
+        del self.runner  # streamers outlive the engine, and must not keep the weights
 
     def _require_room(self, count: int) -> None:
         if self.failure:
             raise UnavailableError(self.failure)
         load, limit = self.load(), self._options.max_queue
         if load.waiting + count > limit + max(0, self._options.max_batch_size - load.running):
-            raise QueueFullError(f"The queue is full (--max-queue is {limit}). Try again shortly.")
+            raise QueueFullError.at(limit)
 
     def _cancel(self, sequence: Sequence) -> None:
         with self._mail:
@@ -120,9 +116,9 @@ class Engine:
     def _read_mail(self) -> bool:
         with self._mail:
             self._mail.wait_for(lambda: self._live or self._arrivals or self.failure)
-            for generation in self._arrivals:
-                self._live[generation.sequence] = generation
-                self._scheduler.add(generation.sequence)
+            for output in self._arrivals:
+                self._live[output.sequence] = output
+                self._scheduler.add(output.sequence)
             cancelled, self._arrivals, self._cancelled = self._cancelled, [], []
         for sequence in cancelled:
             if sequence in self._live:
@@ -133,7 +129,7 @@ class Engine:
         chunks = self._scheduler.schedule()
         for chunk in chunks:
             self._note_start(self._live[chunk.sequence])
-        events: list[tuple[Generation, TokenEvent]] = []
+        events: list[tuple[Output, TokenEvent]] = []
         for chunk, logits in self._compute(chunks) if chunks else ():
             sequence = chunk.sequence
             sound = sequence not in self._faults
@@ -200,16 +196,16 @@ class Engine:
             self._faults[sequence] = error
             return None
 
-    def _emit(self, events: list[tuple[Generation, TokenEvent]]) -> None:
+    def _emit(self, events: list[tuple[Output, TokenEvent]]) -> None:
         now = time.monotonic()
-        for generation, event in events:
-            previous, generation.last_token_at = generation.last_token_at, now
-            self.observer.token(now - (previous or generation.submitted_at), previous is None)
+        for output, event in events:
+            previous, output.last_token_at = output.last_token_at, now
+            self.observer.token(now - (previous or output.submitted_at), previous is None)
             if event.finish_reason:
-                self._end(generation.sequence, event.finish_reason)
+                self._end(output.sequence, event.finish_reason)
         # Readers wake last, so that they do not compete with this thread for the GIL.
-        for generation, event in events:
-            generation.streamer.put(event)
+        for output, event in events:
+            output.streamer.put(event)
         while self._faults:
             sequence, error = self._faults.popitem()
             streamer = self._live[sequence].streamer
@@ -218,11 +214,12 @@ class Engine:
                 log.error("A sequence failed", exc_info=error)
                 error = GenerationError(f"Generation failed: {summary(error)}")
             streamer.fail(error.with_traceback(None))  # its frames hold the step's tensors
+        self._ending = []
 
-    def _note_start(self, generation: Generation) -> None:
-        if not generation.started:
-            generation.started, sequence = True, generation.sequence
-            queued = time.monotonic() - generation.submitted_at
+    def _note_start(self, output: Output) -> None:
+        if not output.started:
+            output.started, sequence = True, output.sequence
+            queued = time.monotonic() - output.submitted_at
             self.observer.started(queued, len(sequence.tokens), sequence.reused or 0)
 
     def _preempted(self, sequence: Sequence) -> None:
@@ -232,5 +229,6 @@ class Engine:
     def _end(self, sequence: Sequence, outcome: Outcome) -> None:
         self._scheduler.remove(sequence)
         self.runner.forget(sequence)
+        self._ending.append(self._live[sequence])
         del self._live[sequence]
         self.observer.ended(outcome)

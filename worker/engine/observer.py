@@ -1,8 +1,19 @@
 """What the engine reports as it works."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 Outcome = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    cache_usage: float
+    step_seconds: float  # how long the current step has taken so far
+    failure: str | None  # why no more work is accepted
+    died: bool
 
 
 class Observer:

@@ -1,7 +1,8 @@
-"""One job in progress: logits go in, token events come out."""
+"""One job's output in progress: logits go in, token events come out."""
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from streaming import TokenEvent, TokenScore, TokenStreamer, Usage
 from streaming.detokenizer import Detokenizer
@@ -9,31 +10,35 @@ from streaming.events import FinishReason
 from streaming.stops import StopMatcher
 from worker.engine.job import Job, Logits
 from worker.engine.sampler import Sampler, log_probabilities, score
-from worker.engine.step import Sequence
+from worker.engine.sequence import Sequence
 
 Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
 
 
-class Generation:
+class Output:
     def __init__(
         self, job: Job, request: int, decode: Decode, cancel: Callable[[Sequence], None]
     ) -> None:
-        sequence = Sequence(
-            list(job.prompt), request, len(job.prompt), scored=0 if job.score_prompt else None
-        )
+        scored = 0 if job.score_prompt else None
+        sequence = Sequence(list(job.prompt), request, len(job.prompt), scored, job.cache_salt)
         self.sequence = sequence
         self.streamer = TokenStreamer(lambda: cancel(sequence))
         self.submitted_at = time.monotonic()
         self.last_token_at: float | None = None
         self.started = False
         self._job = job
-        self._sampler = Sampler(job)
         self._text = Detokenizer(
             lambda ids: decode(ids, job.keep_special_tokens),
             job.prompt if job.continues_prompt else (),
         )
-        self._stops = StopMatcher(job.stop)
+        self._characters = 0
+        self._stops = StopMatcher(job.stopping.strings, job.stopping.kept)
         self._prompt_scores: list[TokenScore] = []
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Made at the first token, so that a waiting sequence holds none of its state."""
+        return Sampler(self._job)
 
     def score_prompt(self, position: int, logits: Logits) -> None:
         """Take the logits of prompt positions from `position` on. Repeats are ignored."""
@@ -45,7 +50,7 @@ class Generation:
 
     def advance(self, logits: Logits) -> TokenEvent:
         """Sample the next token, and add it to the sequence."""
-        job, sequence = self._job, self.sequence
+        job, sequence, offset = self._job, self.sequence, self._characters
         logprobs = None if job.logprobs is None else log_probabilities(logits)
         token = self._sampler.draw(logits)
         sequence.tokens.append(token)
@@ -60,21 +65,21 @@ class Generation:
             Usage(len(job.prompt), count, sequence.reused or 0) if finish else None,
             None if logprobs is None else score(logprobs, token, job.logprobs or 0),
             prompt_scores,
+            offset,
         )
 
     def _text_of(self, token: int, count: int) -> tuple[str, FinishReason | None]:
-        job = self._job
-        ended = token in job.stop_ids
+        job, constraint = self._job, self._sampler.constraint
+        ended = token in job.stopping.ids
         piece = "" if ended else self._text.feed(token)
-        ended = ended or (job.constraint is not None and job.constraint.complete)
+        ended = ended or (constraint is not None and constraint.complete)
         finish: FinishReason | None = (
             "stop" if ended else "length" if count >= job.max_tokens else None
         )
         if finish:
             piece += self._text.flush()
-        if count <= job.min_tokens:
-            return piece, finish
-        text = self._stops.feed(piece)
+        self._characters += len(piece)
+        text = self._stops.feed(piece, may_stop=count > job.stopping.min_tokens)
         if self._stops.stopped:
             return text, "stop"
         return text + self._stops.flush() if finish else text, finish

@@ -3,13 +3,10 @@
 import random
 
 import numpy as np
-import numpy.typing as npt
 
 from streaming import TokenScore
-from worker.engine.job import Job, Logits
+from worker.engine.job import Ids, Job, Logits
 from worker.errors import GenerationError, RequestError
-
-Ids = npt.NDArray[np.intp]
 
 _GREEDY_BELOW = 1e-6
 _GROUP = 32
@@ -19,13 +16,12 @@ class Sampler:
     """One sequence's sampling state, with a random generator of its own."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.constraint = job.new_constraint() if job.new_constraint else None
+        self._stopping = job.stopping
         self._sampling = s = job.sampling
         # Seeded by text, because an integer seed would make -1 and 1 the same.
-        self._random = random.Random(None if s.seed is None else str(s.seed))
+        self._random = random.Random(None if job.seed is None else str(job.seed))
         self._drawn = 0
-        self._bias_ids = np.array(list(s.logit_bias), dtype=np.intp)
-        self._bias = np.array(list(s.logit_bias.values()), dtype=np.float32)
         self._penalises = bool(
             s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
         )
@@ -54,12 +50,12 @@ class Sampler:
             values = np.where(values < 0, values * penalty, values / penalty)
             values -= s.frequency_penalty * self._counts + s.presence_penalty * (self._counts > 0)
             logits[self._seen] = values
-        if len(self._bias):
-            logits[self._bias_ids] += self._bias
-        if self._job.constraint:
-            self._job.constraint.restrict(logits)
-        if self._drawn < self._job.min_tokens:
-            logits[list(self._job.stop_ids)] = -np.inf
+        if s.logit_bias:
+            logits[s.bias[0]] += s.bias[1]
+        if self.constraint:
+            self.constraint.restrict(logits)
+        if self._drawn < self._stopping.min_tokens:
+            logits[self._stopping.id_array] = -np.inf
 
     def _sample(self, logits: Logits, top: float) -> int:
         s = self._sampling
@@ -75,8 +71,8 @@ class Sampler:
 
     def _note(self, token: int) -> None:
         self._drawn += 1
-        if self._job.constraint:
-            self._job.constraint.advance(token)
+        if self.constraint:
+            self.constraint.advance(token)
         if self._penalises:
             if token not in self._slot_of:
                 self._slot_of[token] = len(self._seen)

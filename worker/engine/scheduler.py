@@ -4,7 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from worker.engine.pages import PAGE_TOKENS, PagePool, page_key, pages_for
-from worker.engine.step import Chunk, Sequence, Traits
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk, Traits
 
 # A token this deep into its sequence costs about twice a first one, because of attention.
 _DOUBLE_COST_DEPTH = 1024
@@ -193,6 +194,6 @@ class Scheduler:
         keys = sequence.keys
         while len(keys) <= index:
             start = len(keys) * PAGE_TOKENS
-            previous = keys[-1] if keys else bytes([sequence.long])
+            previous = keys[-1] if keys else sequence.salt + bytes([sequence.long])
             keys.append(page_key(previous, sequence.tokens[start : start + PAGE_TOKENS]))
         return keys[index]

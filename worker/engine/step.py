@@ -1,26 +1,11 @@
 """What the scheduler and a runner say to each other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from worker.engine.job import Logits
-
-
-@dataclass(eq=False)
-class Sequence:
-    """Tokens, and how much of them the cache holds."""
-
-    tokens: list[int]
-    request: int = 0  # sequences of one request share its part of the batch
-    prompt_length: int | None = None  # None if no token was generated
-    scored: int | None = None  # leading positions whose logits were seen, while all are wanted
-    computed: int = 0
-    reused: int | None = None  # tokens found in the cache when first admitted
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    published: int = 0
-    long: bool = False  # computed with the rotary factors for past the original context
+from worker.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,28 +1,31 @@
 """From messages to prompt ids."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from worker.errors import LoadError, RequestError, summary
 from worker.intake.codec import Codec
-from worker.intake.encoding import decode_saved
+from worker.intake.json_values import Json, parts, walk
 from worker.intake.legacy_chat import ChatFormat, Turns
-from worker.intake.request import Message
+from worker.intake.messages import Conversation, Message
 from worker.intake.tool_prompts import describe_tools, spell_out_calls
 
 # A noncharacter, put inside each control token that a message spells. The prompt is tokenised
 # in pieces cut at these marks, so no tokenizer of any kind can see such a token whole.
 _CUT = "\ufdd0"
 _RESERVED = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
+T = TypeVar("T")
 
 
 def read_template(path: Path) -> str:
     try:
-        template = decode_saved(path.expanduser().read_bytes())
+        saved = path.expanduser().read_bytes()
+        template = saved.decode(json.detect_encoding(saved))
         turns = [{"role": "user", "content": "Is the well dry?"}]
         [text], _ = render_jinja_template(
             [turns], chat_template=template, bos_token="", eos_token=""
@@ -62,52 +65,56 @@ class Chat:
             return (tools and self._templates.get("tool_use")) or self._templates.get("default")
         return self._templates or None
 
-    def encode(
-        self,
-        messages: list[Message],
-        context: int,
-        tools: list[dict[str, Any]] | None = None,
-        variables: dict[str, Any] | None = None,
-    ) -> list[int]:
+    def encode(self, conversation: Conversation, context: int | None) -> list[int]:
         if self.source == "none":
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or start the server with "
                 "--chat-template",
                 "messages",
             )
-        if clash := _RESERVED & set(variables or ()):
+        variables, tools = conversation.template_variables, conversation.offered_tools
+        if clash := _RESERVED & set(variables):
             raise RequestError(f"{min(clash)} cannot be set", "chat_template_kwargs")
-        turns = [self._turn(message) for message in messages]
-        self._codec.require_plausible_length(_strings([turns, tools]), context, "messages")
+        turns = [self._turn(message) for message in conversation.messages or ()]
+        texts = parts([turns, tools, variables], str)
+        self._codec.require_plausible_length(texts, context, "messages")
+        turns = [
+            (self._in_replies if t["role"] == "assistant" else self._elsewhere)(t) for t in turns
+        ]
+        begun = self._begun_reply(turns, conversation) if self._native else []
         try:
-            parts = self._render(
-                turns, self._elsewhere(tools or []), self._elsewhere(variables or {})
-            )
+            pieces = self._render(turns, self._elsewhere(tools), self._elsewhere(variables))
         except RequestError:
             raise
         except Exception as error:
             raise RequestError(
                 f"the chat template refuses them ({summary(error)})", "messages"
             ) from error
-        if isinstance(parts, str):
-            return self._encode_text(parts, framed=self._native is not None)
-        return [
-            i for p in parts for i in ([p] if isinstance(p, int) else self._encode_text(p, False))
-        ]
+        if isinstance(pieces, str):
+            return self._encode_text(pieces, framed=self._native is not None) + begun
+        ids = [[p] if isinstance(p, int) else self._encode_text(p, False) for p in pieces]
+        return [token for some in (*ids, begun) for token in some]
 
-    def _turn(self, message: Message) -> dict[str, Any]:
+    def _turn(self, message: Message) -> Json:
         turn = message.model_dump()
         turn["content"] = message.content or ""
         if message.role == "developer" and "developer" not in (self.template() or ""):
             turn["role"] = "system"
         if not message.tool_calls:
             del turn["tool_calls"]
-        cut = self._in_replies if message.role == "assistant" else self._elsewhere
-        return dict(cut(turn))
+        return turn
 
-    def _render(
-        self, turns: Turns, tools: list[dict[str, Any]], variables: dict[str, Any]
-    ) -> str | list[int | str]:
+    def _begun_reply(self, turns: Turns, conversation: Conversation) -> list[int]:
+        """A model's own format always opens a reply, so a turn that goes on is taken off first."""
+        if not conversation.continue_final_message:
+            if conversation.add_generation_prompt is False:
+                raise RequestError("this model's chat always adds one", "add_generation_prompt")
+            return []
+        if len(turns) < 2 or turns[-1]["role"] != "assistant":
+            raise RequestError("only a reply to a turn can go on", "continue_final_message")
+        return self._encode_text(turns.pop()["content"], framed=False)
+
+    def _render(self, turns: Turns, tools: list[Json], variables: Json) -> str | list[int | str]:
         template = self.template(bool(tools)) or ""
         if "tool_calls" not in template:
             turns = spell_out_calls(turns, template)
@@ -115,10 +122,10 @@ class Chat:
             turns = describe_tools(turns, tools) if tools else turns
             return self._native.render(_uncut(turns) if self._native.tokenises else turns)
 
-        def render(turns: Turns, tools: list[dict[str, Any]] | None = None) -> str:
-            options = {"add_generation_prompt": True, **self._codec.tokenizer.special_tokens_map}
+        def render(turns: Turns, tools: list[Json] | None = None) -> str:
+            options = {**self._codec.tokenizer.special_tokens_map, **variables}
             texts, _ = render_jinja_template(
-                [turns], tools=tools, chat_template=template, **{**options, **variables}
+                [turns], tools=tools, chat_template=template, **options
             )
             return str(texts[0])
 
@@ -153,12 +160,8 @@ class _Cutter:
         starts = "|".join({re.escape(token[0]) for token in self._tokens})
         self._starts = re.compile(starts or "(?!)")
 
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self(key): self(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self(item) for item in value]
-        return self._starts.sub(self._mark, value) if isinstance(value, str) else value
+    def __call__(self, value: T) -> T:
+        return walk(value, lambda v: self._starts.sub(self._mark, v) if isinstance(v, str) else v)
 
     def _mark(self, match: re.Match[str]) -> str:
         text, at = match.string, match.start()
@@ -168,11 +171,3 @@ class _Cutter:
 
 def _uncut(turns: Turns) -> Turns:
     return [{**turn, "content": turn["content"].replace(_CUT, "")} for turn in turns]
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)

@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from worker.errors import RequestError, summary
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from streaming.detokenizer import Detokenizer
+from worker.errors import ContextError, RequestError, summary
 
 _SLICE = 16_384  # characters that are tokenised without letting other threads run
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -61,18 +64,15 @@ class Codec:
         except Exception as error:
             raise RequestError(f"the tokenizer cannot read it ({summary(error)})", field) from error
 
-    def require_plausible_length(self, texts: Iterable[str], context: int, field: str) -> None:
+    def require_plausible_length(self, texts: list[str], context: int | None, field: str) -> None:
         """Refuses megabytes of text early, as tokenising it whole would stall other requests."""
-        texts, count = list(texts), 0
-        if sum(map(len, texts)) <= _SLICE:
+        if context is None or sum(map(len, texts)) <= _SLICE:
             return
-        for text in texts:
-            for start in range(0, len(text), _SLICE):
-                count += len(self.encode_prompt(text[start : start + _SLICE], False, field))
-                if count > 2 * context + _SLICE:
-                    raise RequestError(
-                        f"it has more than {count} tokens, and the context holds {context}", field
-                    )
+        count, text = 0, " ".join(texts)
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode_prompt(text[start : start + _SLICE], False, field))
+            if count > 2 * context + _SLICE:
+                raise ContextError(f"more than {count}", context, field)
 
     def require_known(self, ids: Iterable[int], field: str) -> None:
         for token in ids:
@@ -97,7 +97,20 @@ class Codec:
                 run.append(token)
         return text + self._decode(run)
 
+    def offsets(self, text: str, ids: list[int]) -> list[int]:
+        """Where each token starts in the text that the ids came from, or decode to."""
+        pieces, starts, at = Detokenizer(lambda some: self.decode(some, True)), [], 0
+        for token in ids:
+            starts.append(min(at, len(text)))
+            piece = pieces.feed(token)
+            # The tokenizer may have added a control token, or a space after one.
+            spelt = next((p for p in (piece, piece[1:]) if p and text.startswith(p, at)), None)
+            at += len(spelt or piece.strip() * (token not in self.special_tokens))
+        return starts
+
     def _decode(self, ids: list[int]) -> str:
+        if self._decoder is not None and len(ids) > _SLICE:  # without the GIL
+            return str(self._decoder.decode_batch([ids], skip_special_tokens=False)[0])
         if self._decoder is not None:
             return str(self._decoder.decode(ids, skip_special_tokens=False))
         try:
@@ -148,6 +161,4 @@ class Codec:
         pieces = [self._piece(token) for token in self.encode("a b", False)]
         if not any(isinstance(piece, str) and "Ġ" in piece for piece in pieces):
             return None
-        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-        others = [byte for byte in range(256) if byte not in printable]
-        return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+        return {character: byte for byte, character in bytes_to_unicode().items()}

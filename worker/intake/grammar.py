@@ -1,54 +1,35 @@
 """Structured output: llguidance says which tokens may come next, and the rest are masked."""
 
-import json
-import re
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import (
+    allocate_token_bitmask,
+    apply_token_bitmask_inplace,
+    fill_next_token_bitmask,
+)
 
 from worker.engine.job import Logits
 from worker.errors import RequestError
 from worker.intake.codec import Codec
-from worker.intake.request import SamplingFields
+from worker.intake.rules import Grammar
 
 # Only masks: the model chooses how forced text splits into tokens, as it does unconstrained.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-# Whitespace is fixed, so that output cannot loop on it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """A schema as the right-hand side of a Lark rule."""
-    return f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
-
-
-def grammar_of(fields: SamplingFields) -> tuple[str, str] | None:
-    """The Lark grammar that a request asks for, and the field that asks."""
-    rules = {}
-    if (wanted := fields.response_format) and wanted.type != "text":
-        given = wanted.json_schema if wanted.type == "json_schema" else None
-        rules["response_format"] = json_rule(given.schema_ if given else {"type": "object"})
-    if fields.regex is not None:
-        rules["regex"] = f"/{_escape_for_lark(fields.regex) or '()'}/"
-    if fields.choice is not None:
-        rules["choice"] = " | ".join(json.dumps(c, ensure_ascii=False) for c in fields.choice)
-    if len(rules) > 1:
-        raise RequestError(f"Give only one of {' and '.join(rules)}.")
-    return next(((f"start: {rule}\n", field) for field, rule in rules.items()), None)
-
-
-def _escape_for_lark(pattern: str) -> str:
-    """Also narrows \\d, which would let in the digits of every script."""
-    spelt = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]"}
-    return re.sub(r"\\.|.", lambda match: spelt.get(match[0], match[0]), pattern, flags=re.DOTALL)
+# Room for any schema within our own limits. The defaults fail at 501 optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+# Masks are made on the engine thread, so an ambiguous grammar must not take it from the others.
+_MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 1.0, 0.05
+_stack_size_lock = threading.Lock()
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, on the caller's thread and without the GIL."""
+    """Compiles grammars for one vocabulary, without the GIL."""
 
     def __init__(self, codec: Codec, eos_ids: Iterable[int]) -> None:
         ends = sorted(eos_ids)
@@ -65,32 +46,58 @@ class Grammars:
                 return [by_bytes[b] for b in map(int.to_bytes, text) if b in by_bytes]
 
         vocabulary = Vocabulary(tokens=tokens, eos_token_id=ends[0], bos_token_id=None)
+        self._size = len(tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
-    def compile(self, grammar: str, field: str) -> "GrammarConstraint":
-        matcher = LLMatcher(
-            self._tokenizer, LLMatcher.grammar_from_lark(_OPTIONS + grammar), log_level=0
-        )
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # the first is the slow one, and may find more faults
-        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
-        if problems:
-            raise RequestError(f"it cannot be enforced: {_first_line(problems[0])}", field)
-        return GrammarConstraint(matcher)
+    def compile(self, grammar: Grammar) -> "GrammarConstraint":
+        text = f"{_OPTIONS}start: {grammar.start}\n{grammar.rules}"
+
+        def build() -> LLMatcher:
+            lark = LLMatcher.grammar_from_lark(text)
+            matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+            if not matcher.is_error():
+                matcher.compute_bitmask()  # the first is the slow one, and may find more faults
+            return matcher
+
+        matcher = _on_deep_stack(build, megabytes=16 + len(text) // 2000)
+        if matcher.is_error():
+            reason = _first_line(matcher.get_error())
+            raise RequestError(f"it cannot be enforced: {reason}", grammar.field)
+        return GrammarConstraint(matcher, self._size, grammar.field)
+
+
+def _on_deep_stack(build: Callable[[], LLMatcher], megabytes: int) -> LLMatcher:
+    """llguidance recurses along a chain of rules or `$ref`s, and an overflow ends the process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(megabytes << 20)
+            try:
+                building = pool.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return building.result()
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: int, field: str) -> None:
         self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._field = field
+        self._mask = allocate_token_bitmask(1, vocabulary)
+        self._seconds_left = _MASK_SECONDS
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy())
+        return GrammarConstraint(self._matcher.deep_copy(), self._vocabulary, self._field)
 
     def restrict(self, logits: Logits) -> None:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        started = time.thread_time()
+        fill_next_token_bitmask(self._matcher, self._mask)
         self._require_sound()
-        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
-        np.putmask(logits, ~allowed, -np.inf)
+        left = self._seconds_left + _MASK_SECONDS_PER_TOKEN - (time.thread_time() - started)
+        if left < 0:
+            raise RequestError("it takes too long to enforce: make it less ambiguous", self._field)
+        self._seconds_left = min(left, _MASK_SECONDS)
+        apply_token_bitmask_inplace(logits, self._mask)
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -103,7 +110,7 @@ class GrammarConstraint:
     def _require_sound(self) -> None:
         if self._matcher.is_error():
             reason = _first_line(self._matcher.get_error())
-            raise RequestError(f"The output format cannot be enforced: {reason}")
+            raise RequestError(f"it cannot be enforced: {reason}", self._field)
 
 
 def _first_line(message: str) -> str:

@@ -1,26 +1,33 @@
-"""Turning a request's fields into jobs, with the checkpoint's defaults and limits."""
+"""Turning an order into jobs, with the checkpoint's defaults and limits."""
 
+import hashlib
 import logging
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-from worker.engine.job import Job, Sampling
-from worker.errors import RequestError, summary
+from worker.engine.job import Constraint, Job, Sampling, Stopping
+from worker.errors import ContextError, RequestError, summary
 from worker.intake.chat import Chat
 from worker.intake.codec import Codec
-from worker.intake.grammar import GrammarConstraint, Grammars, grammar_of
-from worker.intake.request import GenerateRequest, SamplingFields
+from worker.intake.grammar import Grammars
+from worker.intake.json_values import Json
+from worker.intake.messages import Conversation
+from worker.intake.prepared import Prepared, Terms
+from worker.intake.request import Order, Prompt
+from worker.intake.rules import Grammar, grammar_of
+from worker.intake.tool_plan import ToolPlan
+from worker.replies.pieces import PlainText
 
 log = logging.getLogger(__name__)
 
 _GENERATE_TOP_K = 50  # transformers' default
 
 
-class JobBuilder:
+class Intake:
     """Safe to use from any thread. Tokenising and compiling happen here, not on the engine."""
 
     def __init__(
-        self, codec: Codec, chat: Chat, settings: dict[str, Any], eos_ids: set[int], context: int
+        self, codec: Codec, chat: Chat, settings: Json, eos_ids: set[int], context: int
     ) -> None:
         """`settings` is the checkpoint's generation config."""
         self.codec = codec
@@ -34,96 +41,127 @@ class JobBuilder:
         except Exception as error:
             log.warning("This tokenizer allows no structured output: %s", summary(error))
 
-    def from_request(self, request: GenerateRequest) -> Job:
-        """What is left out behaves as under transformers' `generate`."""
-        if request.messages is not None:
-            variables = request.chat_template_kwargs
-            field, ids = (
-                "messages",
-                self.chat.encode(request.messages, self.context, None, variables),
-            )
-        elif request.prompt is not None:
-            field, ids = "prompt", self.encode(request.prompt)
-        else:
-            field, ids = "input_ids", request.input_ids or []
-        own = (request.temperature, request.top_p, request.top_k, request.min_p, request.seed)
-        samples = self._settings.get("do_sample") or any(value is not None for value in own)
-        defaults = {"temperature": float(bool(samples)), "top_p": 1.0, "min_p": 0.0}
-        defaults["top_k"] = self._settings.get("top_k", _GENERATE_TOP_K)
-        [job] = self.build(request, [ids], field, request.max_new_tokens, defaults=defaults)
-        return replace(job, logprobs=request.logprobs)
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not text:
-            raise RequestError("it is empty", "prompt")
-        self.codec.require_plausible_length([text], self.context, "prompt")
-        ids = self.codec.encode_prompt(text, add_special_tokens, "prompt")
+    def encode(
+        self, prompt: Prompt, add_special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        """Text that is far longer than `context`, if one is given, is refused unread."""
+        if isinstance(prompt, Conversation):
+            return self.chat.encode(prompt, context)
+        if not isinstance(prompt, str):
+            return prompt
+        self.codec.require_plausible_length([prompt], context, "prompt")
+        ids = self.codec.encode_prompt(prompt, add_special_tokens, "prompt")
         return self.codec.without_doubled_start(ids) if add_special_tokens else ids
 
-    def build(
-        self,
-        fields: SamplingFields,
-        prompts: list[list[int]],
-        field: str,
-        max_tokens: int | None,
-        *,
-        copies: int = 1,
-        defaults: dict[str, Any] | None = None,
-        grammar: tuple[str, str] | None = None,
-    ) -> list[Job]:
-        """`copies` jobs for each prompt. `field` is where the prompts came from."""
-        for ids in prompts:
-            self._require_fit(ids, field)
+    def prepare(self, order: Order, terms: Terms) -> Prepared:
+        fields = order.settings
         self.codec.require_known(fields.stop_token_ids, "stop_token_ids")
         self.codec.require_known(fields.logit_bias, "logit_bias")
-        if max_tokens is not None and fields.min_tokens > max_tokens:
-            raise RequestError(f"it is more than the {max_tokens} tokens allowed", "min_tokens")
-        sampling = self._sampling(fields, {**self._settings, **(defaults or {})})
-        grammar = grammar or grammar_of(fields)
-        constraint = self._compile(*grammar) if grammar else None
-        is_chat = field == "messages"
-        ends = self._eos_ids | (self.chat.stop_ids if is_chat else set())
-        chat_stops = self.chat.stop if is_chat and not fields.ignore_eos else ()
-        return [
+        if order.max_tokens is not None and fields.min_tokens > order.max_tokens:
+            raise RequestError(
+                f"it is more than the {order.max_tokens} tokens allowed", "min_tokens"
+            )
+        if not order.prompts:
+            raise RequestError("it is empty", order.field)
+        grammar = grammar_of(wanted) if (wanted := fields.format()) else None
+        chat = order.prompts[0] if isinstance(order.prompts[0], Conversation) else None
+        plan = ToolPlan(chat, grammar, self.codec, self.chat) if chat else None
+        prompts = [self._fitting(prompt, order, terms) for prompt in order.prompts]
+        most = self._most_tokens(order, prompts, terms)
+        terms.proceed()
+        constraints = self._compile(plan.grammar if plan else grammar)
+
+        sampling, stopping = self._sampling(order), self._stopping(order, chat is not None)
+        reads = plan if order.parsed else None
+        special = not fields.skip_special_tokens or bool(reads and reads.needs_special_tokens)
+        salt = hashlib.blake2b(fields.cache_salt.encode(), digest_size=16).digest()
+        jobs = [
             Job(
-                prompt=ids,
-                max_tokens=max(1, min(max_tokens or self.context, self.context - len(ids))),
-                sampling=sampling
-                if sampling.seed is None
-                else replace(sampling, seed=sampling.seed + n),
-                min_tokens=fields.min_tokens,
-                stop_ids=frozenset(fields.stop_token_ids) | (set() if fields.ignore_eos else ends),
-                stop=(*fields.stop, *chat_stops),
-                constraint=constraint.copy() if constraint else None,
+                ids,
+                max(1, min(most, self.context - len(ids))),
+                sampling,
+                stopping,
+                seed=None if fields.seed is None else fields.seed + copy,
+                new_constraint=constraints,
+                logprobs=order.logprobs,
+                score_prompt=order.echo and order.logprobs is not None,
                 # A grammar counts a first space, so the text must show it.
-                continues_prompt=not is_chat or constraint is not None,
+                continues_prompt=not chat or chat.continue_final_message or bool(constraints),
+                keep_special_tokens=special,
+                cache_salt=salt,
             )
             for ids in prompts
-            for n in range(copies)
+            for copy in range(order.copies)
         ]
+        return Prepared(prompts, jobs, reads.parsers(prompts[0]) if reads else PlainText)
 
-    def _compile(self, grammar: str, field: str) -> GrammarConstraint:
-        if self._grammars is None:
-            raise RequestError("it cannot be enforced with this model's tokenizer", field)
-        return self._grammars.compile(grammar, field)
-
-    def _require_fit(self, ids: list[int], field: str) -> None:
+    def _fitting(self, prompt: Prompt, order: Order, terms: Terms) -> list[int]:
+        terms.proceed()
+        ids = self.encode(prompt, order.add_special_tokens, self.context) if prompt else []
         if not ids:
-            raise RequestError("it is empty", field)
+            raise RequestError("it is empty", order.field)
         if len(ids) > self.context:
-            raise RequestError(
-                f"it has {len(ids)} tokens, and the context holds {self.context}", field
-            )
-        self.codec.require_known(ids, field)
+            raise ContextError(str(len(ids)), self.context, order.field)
+        self.codec.require_known(ids, order.field)
+        return ids
 
-    @staticmethod
-    def _sampling(fields: SamplingFields, defaults: dict[str, Any]) -> Sampling:
+    def _most_tokens(self, order: Order, prompts: list[list[int]], terms: Terms) -> int:
+        """An order that sets no length gets as much as the server will hold."""
+        most = order.max_tokens or self.context
+        if terms.reply_tokens is None:
+            return most
+        weight = order.copies * (1 + (order.logprobs or 0))
+        echoed = sum(map(len, prompts)) * order.echo
+        new = 0 if terms.streamed else sum(min(most, self.context - len(ids)) for ids in prompts)
+        if (echoed + new) * weight <= terms.reply_tokens:
+            return most
+        share = (terms.reply_tokens // weight - echoed) // len(prompts)
+        if order.max_tokens is None and share >= max(1, order.settings.min_tokens):
+            return share
+        raise RequestError(
+            f"The reply could hold {(echoed + new) * weight} tokens and alternatives, and "
+            f"--max-reply-tokens is {terms.reply_tokens}: ask for fewer"
+            + ("." if terms.streamed else ", or for a stream.")
+        )
+
+    def _compile(self, grammar: Grammar | None) -> Callable[[], Constraint] | None:
+        if grammar is None:
+            return None
+        if self._grammars is None:
+            raise RequestError("it cannot be enforced with this model's tokenizer", grammar.field)
+        return self._grammars.compile(grammar).copy
+
+    def _stopping(self, order: Order, is_chat: bool) -> Stopping:
+        fields = order.settings
+        ids = self._eos_ids | self.chat.stop_ids if is_chat else self._eos_ids
+        strings = self.chat.stop if is_chat and not fields.ignore_eos else ()
+        return Stopping(
+            frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else ids),
+            (*fields.stop, *strings),
+            fields.min_tokens,
+            frozenset(fields.stop if fields.include_stop_str_in_output else ()),
+        )
+
+    def _sampling(self, order: Order) -> Sampling:
+        fields, defaults = order.settings, self._settings
+        samples = fields.do_sample is not False
+        if order.like_generate:
+            # GLM-4-Voice's server passes `generate` a temperature and top_p of its own, both 1.
+            # Whether to sample, top_k and repetition_penalty are left to the checkpoint.
+            own = (fields.temperature, fields.top_p, fields.top_k, fields.min_p, fields.seed)
+            asks = fields.do_sample or any(value is not None for value in own)
+            samples = samples and bool(asks or defaults.get("do_sample"))
+            defaults = {
+                "top_k": defaults.get("top_k", _GENERATE_TOP_K),
+                "repetition_penalty": defaults.get("repetition_penalty"),
+            }
+
         def chosen(name: str, neutral: float) -> Any:
             values = (getattr(fields, name), defaults.get(name), neutral)
             return next(value for value in values if value is not None)
 
         return Sampling(
-            temperature=chosen("temperature", 1.0),
+            temperature=chosen("temperature", 1.0) if samples else 0.0,
             top_p=chosen("top_p", 1.0),
             top_k=chosen("top_k", 0),
             min_p=chosen("min_p", 0.0),
@@ -131,5 +169,4 @@ class JobBuilder:
             presence_penalty=fields.presence_penalty,
             frequency_penalty=fields.frequency_penalty,
             logit_bias=fields.logit_bias,
-            seed=fields.seed,
         )

@@ -1,11 +1,10 @@
 """Tools and tool calls as plain text, for chat templates that would drop them."""
 
 import json
-from typing import Any
 
+from worker.intake.json_values import Json
 from worker.intake.legacy_chat import Turns
-
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+from worker.replies.calls import CALL_CLOSE, CALL_OPEN
 
 
 def names_calls_in_metadata(template: str) -> bool:
@@ -13,7 +12,7 @@ def names_calls_in_metadata(template: str) -> bool:
     return "metadata" in template and "tools" in template and "tool_calls" not in template
 
 
-def describe_tools(turns: Turns, tools: list[dict[str, Any]]) -> Turns:
+def describe_tools(turns: Turns, tools: list[Json]) -> Turns:
     """Lists the tools in the first turn, which any template writes."""
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text = (

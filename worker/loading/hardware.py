@@ -1,8 +1,11 @@
 """The devices, memory and cores that this process may use."""
 
+import ctypes
+import gc
 import logging
 import math
 import os
+import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +72,15 @@ def free_memory(cgroup: Path = _CGROUP) -> int:
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     available = int(psutil.virtual_memory().available)
     return min(available, limit[0] - psutil.Process().memory_info().rss) if limit else available
+
+
+def release_memory() -> None:
+    """Give back what Python, torch and the C library keep of objects that are gone."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def default_threads(cgroup: Path = _CGROUP) -> int:

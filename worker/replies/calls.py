@@ -1,78 +1,14 @@
-"""Splitting a reply, as it streams, into content, reasoning and tool calls.
+"""Tool calls in a reply, as it streams.
 
 A call is given out when it is whole. What only looked like one is given out as content.
 """
 
 import json
-from dataclasses import dataclass
-from typing import Any, Protocol
 
 from streaming.stops import partial_match
-from worker.intake.tool_prompts import CALL_CLOSE, CALL_OPEN
+from worker.replies.pieces import Call, Parser, Piece
 
-
-class Reasoning(str):
-    __slots__ = ()
-
-
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: str  # JSON text
-
-
-Piece = str | Reasoning | Call
-
-
-class Parser(Protocol):
-    def feed(self, text: str) -> list[Piece]: ...
-
-    def finish(self) -> list[Piece]: ...
-
-
-class PlainText:
-    def feed(self, text: str) -> list[Piece]:
-        return [text] if text else []
-
-    def finish(self) -> list[Piece]:
-        return []
-
-
-class Thinking:
-    """A leading <think> ... </think>, which the prompt may have opened."""
-
-    _OPEN, _CLOSE = "<think>", "</think>"
-
-    def __init__(self, rest: Parser, opened: bool) -> None:
-        self._rest = rest
-        self._state = "thinking" if opened else "start"
-        self._held = ""
-
-    def feed(self, text: str) -> list[Piece]:
-        text, self._held = self._held + text, ""
-        pieces: list[Piece] = []
-        if self._state == "start":
-            if text.lstrip().startswith(self._OPEN):
-                self._state, text = "thinking", text.lstrip().removeprefix(self._OPEN)
-            elif self._OPEN.startswith(text.lstrip()):
-                self._held = text
-                return []
-            else:
-                self._state = "answer"
-        if self._state == "thinking":
-            thought, closed, text = text.partition(self._CLOSE)
-            cut = len(thought) if closed else partial_match(thought, self._CLOSE)
-            pieces += [Reasoning(thought[:cut])] if cut else []
-            self._held = thought[cut:]
-            self._state = "gap" if closed else "thinking"
-        if self._state == "gap" and (text := text.lstrip()):
-            self._state = "answer"
-        return pieces + self._rest.feed(text)
-
-    def finish(self) -> list[Piece]:
-        if self._state == "thinking":
-            return [Reasoning(self._held)] if self._held else []
-        return self._rest.feed(self._held) + self._rest.finish()
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
 
 class TaggedCalls:
@@ -167,50 +103,10 @@ class NamedCalls(_WholeReplyCalls):
     def _calls(self, text: str) -> list[Call]:
         name, _, arguments = text.partition("\n")
         try:
-            call = _as_call({"name": name, "arguments": json.loads(arguments)}, self._names)
+            call = as_call({"name": name, "arguments": json.loads(arguments)}, self._names)
         except ValueError:
             return []
         return [call] if call else []
-
-
-class TemplateParser:
-    """transformers' ResponseParser, for a tokenizer that ships a response template."""
-
-    _THOUGHTS = ("thinking", "reasoning", "reasoning_content")
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-        self._call_text = ""  # of the call being written
-        self._broken = False
-
-    def feed(self, text: str) -> list[Piece]:
-        if self._broken:
-            return [text] if text else []
-        try:
-            return self._pieces(self._inner.feed(text))
-        except ValueError:  # a call that is not well formed
-            self._broken = True
-            return [self._call_text + text]
-
-    def finish(self) -> list[Piece]:
-        try:
-            return [] if self._broken else self._pieces(self._inner.finalize()[1])
-        except ValueError:  # cut off in the middle of a call
-            return [self._call_text] if self._call_text else []
-
-    def _pieces(self, events: list[dict[str, Any]]) -> list[Piece]:
-        pieces: list[Piece] = []
-        for event in events:
-            field = event.get("field")
-            if event["type"] == "region_chunk" and field in ("content", *self._THOUGHTS):
-                pieces.append(event["text"] if field == "content" else Reasoning(event["text"]))
-            elif event["type"] == "region_chunk" and field == "tool_calls":
-                self._call_text += event["text"]
-            elif event["type"] == "region_close" and field == "tool_calls":
-                self._call_text = ""
-                values = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                pieces += [_as_call(value, None) or json.dumps(value) for value in values]
-        return pieces
 
 
 def _leading_calls(text: str, names: set[str], most: int | None = None) -> tuple[list[Call], str]:
@@ -222,18 +118,19 @@ def _leading_calls(text: str, names: set[str], most: int | None = None) -> tuple
             value, end = json.JSONDecoder().raw_decode(start)
         except (ValueError, RecursionError):
             break
-        if not (call := _as_call(value, names)):
+        if not (call := as_call(value, names)):
             break
         calls.append(call)
         text = start[end:]
     return calls, text
 
 
-def _as_call(value: Any, names: set[str] | None) -> Call | None:
+def as_call(value: object, names: set[str] | None) -> Call | None:
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
-    name = value.get("name") if isinstance(value, dict) else None
-    if not isinstance(name, str) or (names is not None and name not in names):
+    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
+        return None
+    if names is not None and name not in names:
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
     if not isinstance(arguments, str):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from worker.engine.pages import pages_for
-from worker.engine.step import Chunk, Runner, Sequence
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk, Runner
 from worker.errors import LoadError, MissingPackageError, is_device_lost, summary
 from worker.intake.codec import Codec
 from worker.runners.generic.model_calls import ModelCalls

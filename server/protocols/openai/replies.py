@@ -1,27 +1,28 @@
 """What chat and completions share: the envelope, usage, and sending whole or as events."""
 
-import json
+import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from functools import partial
+from typing import Protocol
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from sse_starlette import EventSourceResponse
 
-from server.http.errors import Refusal, openai_error
+from server.http.errors import openai_error
 from server.http.exchange import Exchange
+from server.http.responses import encode, json_response
+from server.protocols.openai.models import require_model
 from server.protocols.openai.requests import OpenAIRequest
-from server.settings import Settings
 from streaming import TokenEvent
-from worker.engine.job import Job
-
-Json = dict[str, Any]
+from worker.door import Prepared
+from worker.intake.json_values import Json
 
 _KEEP_ALIVE_SECONDS = 15
 
 
 class Choice(Protocol):
-    """One sequence of a reply."""
+    """One sequence of a reply. What it gives goes through `encode`, so may hold functions."""
 
     tokens: int  # generated so far
 
@@ -32,40 +33,38 @@ class Choice(Protocol):
         """The choice of an unstreamed reply, once all events are in."""
 
 
-def require_model(settings: Settings, name: str | None) -> None:
-    if settings.served_model_name and name not in (None, settings.served_model_name):
-        message = f"This server has only the model {settings.served_model_name}."
-        raise Refusal(404, message, "model_not_found")
+def start(exchange: Exchange, request: OpenAIRequest) -> Prepared:
+    require_model(exchange.state.settings, request.model)
+    return exchange.start(request.order(), request.stream)
 
 
 class Reply:
     def __init__(
-        self, request: OpenAIRequest, jobs: list[Job], choices: Sequence[Choice], kind: str
+        self, request: OpenAIRequest, prepared: Prepared, choices: Sequence[Choice], kind: str
     ) -> None:
         """`kind` is the reply's `object`."""
         self._request = request
-        self._jobs = jobs
         self._choices = choices
         self._kind = kind
-        self._prompt_tokens = sum(len(job.prompt) for job in jobs[:: request.n])
+        self._prompt_tokens = sum(map(len, prepared.prompts))
         self._cached_tokens = 0
 
     async def send(self, exchange: Exchange) -> Response:
-        events = exchange.submit(self._jobs)
+        events = exchange.events()
         is_chat = self._kind == "chat.completion"
         envelope = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{exchange.id}",
             "object": self._kind + ".chunk" * (is_chat and self._request.stream),
             "created": int(time.time()),
-            "model": exchange.service.settings.model_name,
+            "model": exchange.state.settings.model_name,
         }
         if self._request.stream:
             stream = self._stream(events, envelope)
             return EventSourceResponse(stream, ping=_KEEP_ALIVE_SECONDS, sep="\n")
         async for index, event in events:
             self._feed(index, event)
-        choices = [{"index": i, **choice.whole()} for i, choice in enumerate(self._choices)]
-        return JSONResponse({**envelope, "choices": choices, "usage": self._usage()})
+        choices = [partial(self._whole, index) for index in range(len(self._choices))]
+        return await json_response({**envelope, "choices": choices, "usage": self._usage()})
 
     async def _stream(
         self, events: AsyncIterator[tuple[int, TokenEvent]], envelope: Json
@@ -77,7 +76,8 @@ class Reply:
                     chunk = {**envelope, "choices": [{"index": index, **choice}]}
                     if options.include_usage:
                         chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                    yield _event(chunk)
+                    bulky = event.prompt_scores
+                    yield await asyncio.to_thread(_event, chunk) if bulky else _event(chunk)
             if options.include_usage:
                 yield _event({**envelope, "choices": [], "usage": self._usage()})
         except Exception as error:
@@ -89,6 +89,9 @@ class Reply:
             self._cached_tokens += event.usage.cached_tokens
         return self._choices[index].feed(event)
 
+    def _whole(self, index: int) -> Json:
+        return {"index": index, **self._choices[index].whole()}
+
     def _usage(self) -> Json:
         generated = sum(choice.tokens for choice in self._choices)
         return {
@@ -99,13 +102,5 @@ class Reply:
         }
 
 
-def token_name(raw: bytes) -> str:
-    """A token as text; part of a character is spelt in bytes, so that no two look alike."""
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
 def _event(data: Json) -> bytes:
-    return b"data: %s\n\n" % json.dumps(data).encode()
+    return b"data: %s\n\n" % encode(data, ascii_only=True)

@@ -65,7 +65,7 @@ def test_streams_and_stops(page, server):
     expect(page.locator(".raw")).to_have_text("Count: one two")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#send")).to_have_text("Send")
-    wait_for(lambda: server.server.service.open_requests == 0)
+    wait_for(lambda: server.server.state.open_requests == 0)
     expect(page.get_by_role("alert")).to_be_hidden()
 
 

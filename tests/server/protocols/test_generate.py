@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import support
-from tests.support import wait_for
+from tests.support import intake_of, wait_for
+from worker.door import Terms
 
 LONG = {"max_new_tokens": 2000, "max_tokens": 2000, "ignore_eos": True}
 
@@ -103,10 +104,11 @@ def test_the_checkpoints_defaults_and_all_its_end_tokens(load, tmp_path):
 
     def job(saved, **fields):
         (folder / "generation_config.json").write_text(json.dumps(saved))
-        return load(folder).jobs.from_request(support.GenerateRequest(prompt="a", **fields))
+        order = support.GenerateRequest(prompt="a", **fields).order()
+        return load(folder).door.prepare(order, Terms()).jobs[0]
 
     plain = job({"eos_token_id": [7, 8], "temperature": 0.3})
-    assert (plain.sampling.temperature, plain.stop_ids, plain.max_tokens) == (0, {2, 7, 8}, 256)
+    assert (plain.sampling.temperature, plain.stopping.ids, plain.max_tokens) == (0, {2, 7, 8}, 256)
     asked = job({}, top_p=0.9).sampling
     assert (asked.temperature, asked.top_k) == (1, 50)
     own = job({"do_sample": True, "top_k": 7, "top_p": 0.1, "repetition_penalty": 1.2}).sampling
@@ -170,7 +172,7 @@ def test_a_prompt_that_fits_generates_up_to_the_limit(server, length, count):
 
 
 def test_megabytes_of_prompt_are_refused_without_being_tokenised(server, monkeypatch):
-    codec, sizes = server.worker.jobs.codec, []
+    codec, sizes = intake_of(server.worker).codec, []
     encode = codec.encode
     monkeypatch.setattr(codec, "encode", lambda text, s: sizes.append(len(text)) or encode(text, s))
     text = "word " * 1_000_000
@@ -199,7 +201,7 @@ def test_work_stops_within_a_step_when_the_client_leaves(server, path, fields, m
     with connect(server, path, {"prompt": prompt, **LONG, **fields}):
         wait_for(lambda: server.load().waiting if blocker else server.load().running)
         server.tap.allow({"queued": 0, "prefill": 1, "decode": 4}[moment])
-    wait_for(lambda: server.server.service.open_requests == 0)
+    wait_for(lambda: server.server.state.open_requests == 0)
     steps = server.tap.steps
     server.tap.reset()
     server.wait_until_idle()
@@ -219,4 +221,4 @@ def test_info_and_unknown_routes(server):
     assert (info["dtype"], info["device"], info["runner"]) == ("float32", "cpu", "fused")
     assert (info["context_length"], info["kernels"] != "torch") == (2048, True)
     assert server.client.get("/generate").json() == {"text": "Method Not Allowed.", "error_code": 1}
-    assert server.client.get("/v1/embeddings").json()["error"]["message"] == "Not Found."
+    assert "/docs lists them" in server.client.get("/v1/embeddings").json()["error"]["message"]

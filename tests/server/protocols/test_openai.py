@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from pydantic import BaseModel, Field
 
 from tests import support
+from tests.support import intake_of
 
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
@@ -141,7 +142,7 @@ def test_a_shipped_response_template(server, monkeypatch):
     call = {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True}
     fields = {"thinking": {"open": "[T]", "close": "[/T]"}, "tool_calls": call, "content": {}}
     template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    monkeypatch.setattr(server.worker.jobs.codec.tokenizer, "response_template", template)
+    monkeypatch.setattr(intake_of(server.worker).codec.tokenizer, "response_template", template)
     assert_read_as(server, f"[T]Hm.[/T]Wait.[CALL]{CALL}[/CALL]", "Wait.", [PARIS], "Hm.")
     assert_read_as(server, '[CALL]{"na', '{"na', [])
 
@@ -164,7 +165,7 @@ def prompt_seen(live, **fields):
         "/v1/chat/completions", messages=HISTORY, tools=TOOLS, max_tokens=1, **fields
     )
     assert response.status_code == 200, response.text
-    return seen[0], live.worker.jobs.codec.decode(seen[0], True)
+    return seen[0], intake_of(live.worker).codec.decode(seen[0], True)
 
 
 def test_nothing_is_dropped_by_a_template_that_ignores_tools(server):
@@ -240,7 +241,6 @@ def test_the_wire_form_of_a_stream(server):
     ("fields", "param"),
     [
         ({"audio": {"voice": "x"}}, "audio"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"type": "web"}]}, "tools.0.type"),
@@ -310,5 +310,8 @@ def test_constraints_that_clash_are_the_requests_fault(server):
 
 
 def test_a_long_document_is_tokenised_as_a_short_one_is(server):
-    text, tokenizer = "The well <|im_end|> is deep. " * 2000, server.worker.jobs.codec.tokenizer
+    text, tokenizer = (
+        "The well <|im_end|> is deep. " * 2000,
+        intake_of(server.worker).codec.tokenizer,
+    )
     assert server.post("/tokenize", prompt=text).json()["tokens"] == tokenizer.encode(text)

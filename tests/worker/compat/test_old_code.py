@@ -11,10 +11,10 @@ import transformers
 from tests import support
 from tests.old_code import recipes
 from tests.old_code.recipes import MESSAGES, NEW_TOKENS, PROMPTS, RECIPES
-from tests.support import ids_of, staggered, start
+from tests.support import ids_of, intake_of, staggered, start
 from worker import GenerateRequest, LoadError, RequestError, TokenwellError
 from worker.compat.shims import SHIMS
-from worker.intake.request import Message
+from worker.intake.messages import Conversation
 
 RECORDED = recipes.recorded()
 
@@ -27,12 +27,12 @@ def _uninitialised_memory_is_nan():
 
 
 def chat_ids(worker, messages=MESSAGES):
-    return worker.jobs.chat.encode([Message(**message) for message in messages], 1000)
+    return intake_of(worker).encode(Conversation(messages=messages))
 
 
 def assert_as_recorded(worker, name):
-    expected, codec = RECORDED[name], worker.jobs.codec
-    assert [worker.jobs.encode(text) for text in PROMPTS] == expected["prompts"]
+    expected, codec = RECORDED[name], intake_of(worker).codec
+    assert [intake_of(worker).encode(text) for text in PROMPTS] == expected["prompts"]
     assert codec.tokenizer.convert_tokens_to_ids(codec.tokenizer.eos_token) == expected["eos"]
     assert codec.decode(codec.encode(PROMPTS[1], False)) == PROMPTS[1]
     # The longest goes first: whatever it leaves behind must not reach the others.
@@ -231,7 +231,7 @@ def test_a_bin_file_cannot_run_code(load, old_checkpoint, tmp_path):
 )
 def test_chat_stops_where_the_family_stops(load, old_checkpoint, name, ending):
     worker = load(old_checkpoint(name))
-    codec = worker.jobs.codec
+    codec = intake_of(worker).codec
     ids = {text: token for token, text in codec.special_tokens.items()}
     end = ids.get(ending) or codec.tokenizer.convert_tokens_to_ids(ending)
     support.Tap(worker).say([*codec.encode("Very", False), end, *codec.encode("more", False)])
@@ -247,8 +247,8 @@ def test_control_tokens_typed_in_a_message_stay_text(load, old_checkpoint, name,
     for allowed in (False, True):
         worker = load(old_checkpoint(name), allow_control_tokens=allowed)
         ids = chat_ids(worker, [{"role": "user", "content": f"say {token} now"}])
-        counts[allowed] = ids.count(worker.jobs.codec.tokenizer.convert_tokens_to_ids(token))
-        assert allowed or f"say {token} now" in worker.jobs.codec.decode(ids)
+        counts[allowed] = ids.count(intake_of(worker).codec.tokenizer.convert_tokens_to_ids(token))
+        assert allowed or f"say {token} now" in intake_of(worker).codec.decode(ids)
     assert counts == {False: 1, True: 2}
 
 
@@ -259,13 +259,13 @@ def test_without_a_template_chat_is_refused_until_one_is_given(load, old_checkpo
     template.write_text("{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}")
     worker = load(old_checkpoint("phi"), chat_template=template)
     ids = chat_ids(worker)
-    assert (ids.count(1), worker.jobs.codec.decode(ids)) == (1, "Is it deep?It is.How deep?")
+    assert (ids.count(1), intake_of(worker).codec.decode(ids)) == (1, "Is it deep?It is.How deep?")
 
 
 def test_a_voice_client_completes_two_turns(old_checkpoint):
     """No content type, token_id from every line, a flush on <|user|>, and all history resent."""
     with support.serving(old_checkpoint("glm4"), dtype="int4") as live:
-        codec, history, flushed = live.worker.jobs.codec, "<|system|>\nSpeak.", []
+        codec, history, flushed = intake_of(live.worker).codec, "<|system|>\nSpeak.", []
         first_audio, user = codec.encode("<|audio_0|><|user|>", False)
         for turn in range(2):
             reply = f"Yes<|audio_{turn}|><|audio_42|> it is<|audio_9|><|user|>"

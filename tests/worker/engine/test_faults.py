@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import support
-from tests.support import Tap, ids_of, start, wait_for
+from tests.support import Tap, engine_of, ids_of, start, wait_for
 from worker import GenerationError
 
 POISON = 666
@@ -46,7 +46,7 @@ def test_only_the_request_at_fault_fails(worker, fault):
         expected[1][:4],
         expected[2],
     ]
-    assert worker.engine.load().cache_usage == 0
+    assert engine_of(worker).load().cache_usage == 0
 
 
 def test_out_of_memory_shrinks_the_step_and_retries(worker, caplog):
@@ -109,11 +109,11 @@ def test_a_lost_device_ends_everything(worker):
             list(stream)
     with pytest.raises(GenerationError, match="illegal memory access"):
         start(worker, [1], 1)
-    assert worker.engine.died
+    assert engine_of(worker).died
 
 
 def test_a_stuck_step_fails_health(server, monkeypatch):
-    monkeypatch.setattr(server.server.service.settings, "step_timeout", 0.05)
+    monkeypatch.setattr(server.server.state.settings, "step_timeout", 0.05)
     server.tap.hold()
     stream = start(server.worker, "Hi", 2)
     wait_for(lambda: server.client.get("/health").status_code == 503)
@@ -143,7 +143,7 @@ def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old
 
     def strike(chunks):
         if len(chunks) > 1 and chunks[0].end == 70:
-            worker.engine.runner.forget(chunks[0].sequence)
+            engine_of(worker).runner.forget(chunks[0].sequence)
 
     tap.before = strike
     tap.hold()
@@ -154,7 +154,11 @@ def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old
 
 def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch):
     worker = load(tiny_llama, runner="generic", max_step_tokens=64)
-    expected, calls, sizes = ids_of(start(worker, [7] * 300, 9)), worker.engine.runner._calls, []
+    expected, calls, sizes = (
+        ids_of(start(worker, [7] * 300, 9)),
+        engine_of(worker).runner._calls,
+        [],
+    )
     step = calls.step
 
     def flaky(ids, new, *rest):

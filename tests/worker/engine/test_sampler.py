@@ -12,8 +12,8 @@ from worker.errors import GenerationError
 LOGITS = (np.random.RandomState(0).randn(3000) * 3).astype(np.float32)
 
 
-def draws(count, logits=LOGITS, prompt=(0,), **sampling):
-    sampler = Sampler(Job(list(prompt), count, Sampling(**sampling)))
+def draws(count, logits=LOGITS, prompt=(0,), seed=None, **sampling):
+    sampler = Sampler(Job(list(prompt), count, Sampling(**sampling), seed=seed))
     return [sampler.draw(np.array(logits, np.float32)) for _ in range(count)]
 
 

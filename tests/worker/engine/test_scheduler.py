@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from worker.engine.pages import PAGE_TOKENS, PagePool
 from worker.engine.scheduler import Scheduler
-from worker.engine.step import Sequence, Traits
+from worker.engine.sequence import Sequence
+from worker.engine.step import Traits
 
 PAGED = Traits(paged=True, chunked=True)
 ADD = st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 70), st.integers(1, 40))

@@ -56,8 +56,9 @@ def outcome(stream):
     return "".join(event.text for event in events), events[-1].finish_reason
 
 
-def bound_by(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+def bound_by(schema, strict=True):
+    wanted = {"schema": schema, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": wanted}}
 
 
 @pytest.fixture(params=["byte-level", "baichuan", "glm4", "phi"])

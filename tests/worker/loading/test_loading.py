@@ -9,9 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench import baseline
 from bench.quality import own_logits, served_logits
-from tests.support import GPT2, SMOL, ids_of, reference_ids, save_tiny, start
+from tests.support import GPT2, SMOL, engine_of, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
-from worker.engine.step import Chunk, Sequence
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk
 from worker.loading import hardware, model
 from worker.loading.hardware import Hardware
 from worker.loading.plan import make_plan
@@ -292,4 +293,4 @@ def test_narrow_types_still_show_a_batching_fault_in_real_weights(
 
 def test_recurrent_state_is_not_chunked_on_a_loose_tolerance(load, tmp_path):
     folder, _ = save_tiny(tmp_path, "mamba")
-    assert not load(folder, "int8").engine.runner.traits.chunked
+    assert not engine_of(load(folder, "int8")).runner.traits.chunked

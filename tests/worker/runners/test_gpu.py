@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.quality import own_logits, passages, served_logits, with_exact_nf4
 from tests.old_code import recipes
-from tests.support import SMOL, ids_of, save_tiny, staggered, start
+from tests.support import SMOL, engine_of, ids_of, save_tiny, staggered, start
 from tests.worker.runners.test_runners import FUSED, GENERIC, assert_matches
 from worker.runners.checks import mean_kl
 
@@ -32,7 +32,7 @@ def test_old_code(load, old_checkpoint, name):
 def test_each_dtype_is_fused_captured_and_close(load, dtype):
     worker = load(SMOL, dtype, LAST)
     assert worker.info.runner == "fused"
-    assert bool(worker.engine.runner.backend.static._replays) == (dtype != "int8")
+    assert bool(engine_of(worker).runner.backend.static._replays) == (dtype != "int8")
     assert "Paris" in "".join(event.text for event in start(worker, "The capital of France is", 8))
     texts = passages(SMOL, 2, 128)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

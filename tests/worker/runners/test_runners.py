@@ -7,7 +7,17 @@ from transformers import AutoModelForCausalLM
 
 from bench.quality import own_logits, passages, served_logits, with_exact_nf4
 from tests import support
-from tests.support import GPT2, SMOL, ids_of, reference_ids, save_tiny, staggered, start
+from tests.support import (
+    GPT2,
+    SMOL,
+    engine_of,
+    ids_of,
+    intake_of,
+    reference_ids,
+    save_tiny,
+    staggered,
+    start,
+)
 from worker import LoadError
 from worker.engine.job import Job
 from worker.runners.checks import mean_kl
@@ -70,7 +80,7 @@ def test_real_models_match_generate(load, path, runner):
     worker = load(path, runner=runner)
     texts = ["The well is deep, and", "Hi", "def add(a, b):\n    " * 5, "Paris is the capital of"]
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    assert_matches(worker, model, [worker.jobs.encode(text) for text in texts])
+    assert_matches(worker, model, [intake_of(worker).encode(text) for text in texts])
 
 
 @pytest.mark.parametrize("name", GENERIC)
@@ -147,7 +157,7 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
         logits = own_logits(model, [PROMPTS[2]])
     expected = logits.log_softmax(-1)[range(69), PROMPTS[2][1:]].tolist()
     for _ in ("cold", "with the prompt cached"):
-        [events] = workers[0].engine.submit([Job(PROMPTS[2], 2, logprobs=1, score_prompt=True)])
+        [events] = engine_of(workers[0]).submit([Job(PROMPTS[2], 2, logprobs=1, score_prompt=True)])
         actual = [score.logprob for score in next(events).prompt_scores]
         assert actual == pytest.approx(expected, abs=1e-4)
 
@@ -176,7 +186,7 @@ def test_recorded_steps_are_used_only_if_they_match(load, tmp_path, caplog, faul
 
         return replay
 
-    backend = worker.engine.runner.backend
+    backend = engine_of(worker).runner.backend
     backend.static = graphs.StaticSteps(backend._forward, torch.device("cpu"), capture)
     assert_matches(worker, model)
     assert ("without CUDA graphs" in caplog.text, len(replays) > 50) == (bool(fault), not fault)

@@ -3,7 +3,8 @@
 import math
 
 from worker.engine.job import Logits
-from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Sequence, Traits
+from worker.engine.sequence import Sequence
+from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Traits
 from worker.errors import GenerationError
 from worker.loading.model import Loaded
 from worker.runners.fused.cpu import NativeBackend, native_token_bytes

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from worker.engine.job import Logits
-from worker.engine.step import Chunk, Scorer, Sequence, Traits
+from worker.engine.sequence import Sequence
+from worker.engine.step import Chunk, Scorer, Traits
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.model_calls import ModelCalls, Padding
 

@@ -1,0 +1,69 @@
+"""Parsing a body within the limits. Each refusal names its flag."""
+
+import json
+from itertools import accumulate
+from typing import TypeVar
+
+from server.settings import Settings
+from worker.errors import RequestError
+from worker.intake.body import Body, too_deep
+from worker.intake.json_values import parts
+from worker.intake.messages import Conversation
+from worker.intake.request import Order, SamplingFields
+
+B = TypeVar("B", bound=Body)
+
+
+def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
+    """As JSON whatever the content type: GLM-4-Voice's client sends none, and curl a wrong one."""
+    # Counted first, because no other thread runs while json.loads does.
+    if len(body) - len(body.translate(None, b",:[{")) > (limit := settings.max_json_values):
+        raise RequestError(
+            f"The body has more than {limit} commas, colons and opening brackets "
+            "(--max-json-values)."
+        )
+    try:
+        data = json.loads(body)
+    except RecursionError:
+        raise too_deep(settings.max_json_depth) from None
+    except UnicodeDecodeError as error:
+        raise RequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    messages = data.get("messages") if isinstance(data, dict) else None
+    if isinstance(messages, list) and len(messages) > (limit := settings.max_messages):
+        raise RequestError(f"there are more than {limit} (--max-messages)", "messages")
+    request = cls.parse(data, settings.max_json_depth)
+    if isinstance(request, Conversation):
+        _require_small_schema(settings, data.get("tools"), "tools")
+    if isinstance(request, SamplingFields):
+        if len(request.stop) > (limit := settings.max_stop_strings):
+            raise RequestError(f"there are more than {limit} (--max-stop-strings)", "stop")
+        if max(map(len, request.stop), default=0) > (limit := settings.max_stop_length):
+            raise RequestError(f"one is longer than {limit} characters (--max-stop-length)", "stop")
+        if wanted := request.format():
+            _require_small_schema(settings, wanted.value, wanted.field)
+    return request
+
+
+def require_few_sequences(settings: Settings, order: Order) -> None:
+    count, field = len(order.prompts) * order.copies, "prompt" if len(order.prompts) > 1 else "n"
+    if count > settings.max_sequences:
+        raise RequestError(
+            f"it asks for {count} sequences, and --max-sequences is {settings.max_sequences}", field
+        )
+    if count > settings.max_queue + settings.max_batch_size:  # no retry could ever succeed
+        raise RequestError(f"it asks for {count} sequences, more than --max-queue holds", field)
+
+
+def require_little_text(settings: Settings, request: Body, field: str) -> None:
+    """Tokenising takes over a hundred times the text's memory."""
+    texts = parts(list(request.model_dump(exclude_defaults=True).values()), str)
+    if sum(len(text.encode()) for text in texts) > (limit := settings.max_tokenize_size):
+        raise RequestError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
+
+
+def _require_small_schema(settings: Settings, value: object, field: str) -> None:
+    limit = settings.max_schema_size
+    if any(size > limit for size in accumulate(map(len, json.JSONEncoder().iterencode(value)))):
+        raise RequestError(f"it is larger than {limit} bytes (--max-schema-size)", field)

@@ -1,0 +1,37 @@
+"""JSON that may be large, written without holding up the event loop."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response, StreamingResponse
+
+_PIECE = 1 << 20
+
+
+def encode(value: object, ascii_only: bool = False) -> bytes:
+    """A function in the value stands for its result.
+
+    Bulky parts are given so: they then never all exist at once, and other threads run between them.
+    """
+    return json.dumps(
+        value,
+        ensure_ascii=ascii_only,
+        allow_nan=False,
+        separators=None if ascii_only else (",", ":"),
+        default=lambda later: later(),
+    ).encode()
+
+
+async def json_response(value: object) -> Response:
+    data = await asyncio.to_thread(encode, value)
+    if len(data) <= _PIECE:
+        return Response(data, media_type="application/json")
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for start in range(0, len(data), _PIECE):
+            yield data[start : start + _PIECE]
+            await asyncio.sleep(0)
+
+    headers = {"Content-Length": str(len(data))}
+    return StreamingResponse(pieces(), headers=headers, media_type="application/json")

@@ -1,0 +1,113 @@
+"""A conversation, as a client sends it."""
+
+import contextlib
+import json
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from worker.errors import RequestError
+from worker.intake.body import Body, List, Part
+from worker.intake.json_values import Json, require_sound
+
+
+class FunctionCall(Part):
+    name: str
+    arguments: Any = Field(default_factory=dict, description="JSON text, or the object itself.")
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_object(cls, arguments: object) -> object:
+        """Chat templates expect the object. Text that is no sound JSON stays text."""
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(arguments)
+                require_sound(value, 32)
+                return value
+        return arguments
+
+
+class ToolCall(Part):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Part):
+    """One chat turn. Fields beyond these reach the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: str = Field(pattern=r"^[A-Za-z_]+$")
+    content: str | None = None
+    tool_calls: List[ToolCall] = Field(default_factory=list)
+
+    @classmethod
+    def _settle(cls, data: Json) -> Json:
+        return {"content": data["refusal"], **data} if "refusal" in data else data
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
+    @classmethod
+    def _join_parts(cls, content: object) -> object:
+        if not isinstance(content, list):
+            return content
+        texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else None for p in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('only parts of the form {"type": "text", "text": ...} are supported')
+        return "\n".join(map(str, texts))
+
+    @model_validator(mode="after")
+    def _needs_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("a message needs content")
+        return self
+
+
+class Function(Part):
+    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = Field(False, exclude=True)  # the model is not shown it
+
+
+class Tool(Part):
+    type: Literal["function"]
+    function: Function
+
+
+class Conversation(Body):
+    """The fields that shape a chat prompt, on every route that takes one."""
+
+    messages: List[Message] | None = Field(None, min_length=1)
+    tools: List[Tool] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
+    continue_final_message: bool = Field(False, description="The last turn goes on.")
+    reasoning_effort: str | None = Field(None, description="For a chat template that reads it.")
+    verbosity: str | None = Field(None, description="For a chat template that reads it.")
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("add_generation_prompt cannot be true too", "continue_final_message")
+        for name in ("tools", "continue_final_message"):
+            if self.messages is None and getattr(self, name):
+                raise RequestError("it needs messages", name)
+        return self
+
+    @property
+    def offered_tools(self) -> list[Json]:
+        offered = [] if self.tool_choice == "none" else self.tools
+        return [tool.model_dump(exclude_none=True) for tool in offered]
+
+    @property
+    def template_variables(self) -> Json:
+        opens = not self.continue_final_message and self.add_generation_prompt is not False
+        return {
+            "add_generation_prompt": opens,
+            "continue_final_message": self.continue_final_message,
+            **self.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True),
+            **self.chat_template_kwargs,
+        }

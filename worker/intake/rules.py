@@ -1,0 +1,80 @@
+"""Output formats as rules of llguidance's Lark dialect, within the sizes that compile quickly."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from llguidance.gbnf_to_lark import any_to_lark
+
+from worker.errors import RequestError, summary
+from worker.intake.formats import Format
+from worker.intake.json_values import Json, parts
+
+# Compiling takes time and memory that grow with the square of either count.
+MOST_BRANCHES = 2000
+MOST_OPERATORS = 5000
+# Whitespace is fixed, so that output cannot loop on it.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    field: str  # that asks for it
+    start: str  # the right-hand side of the first rule
+    rules: str = ""
+
+
+def grammar_of(wanted: Format) -> Grammar:
+    field, value = wanted.field, wanted.value
+    if isinstance(value, dict):
+        return Grammar(field, json_rule(value, wanted.strict, field))
+    if isinstance(value, list):  # as one lexeme, which costs the parser nothing for each choice
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        return Grammar(field, "CHOICE", f"CHOICE: {choices}\n")
+    _require_few_operators(value, field)
+    if wanted.kind == "regex":
+        return Grammar(field, f"/{_escape(value) or '()'}/")
+    try:
+        return Grammar(field, f"%lark {{\n{any_to_lark(value)}\n}}")
+    except Exception as error:  # the converter raises plain Exception
+        raise RequestError(f"it is not a GBNF or Lark grammar ({summary(error)})", field) from None
+
+
+def json_rule(schema: Json, strict: bool, field: str) -> str:
+    nodes = parts(schema, dict)
+    if (count := max(map(_branches, nodes))) > MOST_BRANCHES:
+        raise RequestError(
+            f"one place has {count} optional properties or alternatives, and the limit is "
+            f"{MOST_BRANCHES}",
+            field,
+        )
+    patterns = [[n.get("pattern"), *_member(n, "patternProperties", dict)] for n in nodes]
+    _require_few_operators(
+        "".join(p for some in patterns for p in some if isinstance(p, str)), field
+    )
+    return f"%json {json.dumps({**schema, 'x-guidance': {**_SPACING, 'lenient': not strict}})}"
+
+
+def _member(node: Json, key: str, kind: type) -> list[object]:
+    return list(node[key]) if isinstance(node.get(key), kind) else []
+
+
+def _branches(node: Json) -> int:
+    optional = len(_member(node, "properties", dict)) - len(
+        set(map(str, _member(node, "required", list)))
+    )
+    compound = sum(isinstance(item, dict | list) for item in _member(node, "enum", list))
+    return max(optional, compound, *(len(_member(node, key, list)) for key in ("anyOf", "oneOf")))
+
+
+def _require_few_operators(text: str, field: str) -> None:
+    if (count := sum(map(text.count, ("?", "*", "(", "{", ":", r"\u")))) > MOST_OPERATORS:
+        raise RequestError(
+            f"it has {count} groups, repeats and rules, and the limit is {MOST_OPERATORS}", field
+        )
+
+
+def _escape(pattern: str) -> str:
+    """Also narrows \\d, which would let in the digits of every script."""
+    spelt = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]"}
+    return re.sub(r"\\.|.", lambda match: spelt.get(match[0], match[0]), pattern, flags=re.DOTALL)

@@ -1,0 +1,75 @@
+"""The hub and its cache. A model that has served once keeps starting, whatever the hub does."""
+
+import contextlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import HfApi, constants, get_cached_repo_tree, hf_hub_download
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+_SMALL = ("*.json", "*.py", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*vocab*")
+_IN_FOLDERS = ("*.py", "additional_chat_templates/*")
+# Without one of these a model may well load, and then stop or chat wrongly.
+_VITAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        validate_repo_id(name)
+        self._name = name
+        self._revision = revision or constants.DEFAULT_REVISION
+        self._root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        self._ref = self._root / "refs" / self._revision
+
+    def cached(self) -> list[Path]:
+        """Snapshots of this revision, the likeliest first. Any may lack files."""
+        snapshots = self._root / "snapshots"
+        if not self._ref.is_file():
+            return [path for path in [snapshots / self._revision] if path.is_dir()]
+        found = [snapshots / self._ref.read_text().strip()]
+        if self._revision == constants.DEFAULT_REVISION:
+            # Other programs move the ref before they download, so an earlier one may be needed.
+            named = {
+                ref.read_text().strip() for ref in self._root.glob("refs/**/*") if ref.is_file()
+            }
+            unnamed = [path for path in snapshots.glob("*") if path.name not in named]
+            found += sorted(unnamed, key=lambda path: -path.stat().st_mtime)
+        return [path for path in found if path.is_dir() and not self._lacks_vital_file(path)]
+
+    def fetch_small_files(self, seconds: float) -> Path:
+        """The newest snapshot. `seconds` is how long the hub may take to say which that is."""
+        info = HfApi().model_info(self._name, revision=self._revision, timeout=seconds)
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        wanted = [
+            f for f in files if any(fnmatch(f, p) for p in (_IN_FOLDERS if "/" in f else _SMALL))
+        ]
+        download(self._name, str(info.sha), wanted)
+        return self._root / "snapshots" / str(info.sha)
+
+    def remember(self, commit: str) -> None:
+        """Point the revision at a snapshot, for starts without the hub."""
+        if commit != self._revision:
+            with contextlib.suppress(OSError):  # a read-only cache
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                if not self._ref.is_file() or self._ref.read_text() != commit:
+                    self._ref.write_text(commit)
+
+    def _lacks_vital_file(self, snapshot: Path) -> bool:
+        try:
+            listed = {
+                file.path for file in get_cached_repo_tree(self._name, revision=snapshot.name)
+            }
+        except CachedRepoTreeNotFoundError:
+            return False
+        return any(name in listed and not (snapshot / name).is_file() for name in _VITAL)
+
+
+def download(name: str, commit: str, files: Iterable[str]) -> None:
+    """By commit, which asks the hub nothing about files that are there, and moves no ref."""
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(partial(hf_hub_download, name, revision=commit), files))
