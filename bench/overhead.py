@@ -25,6 +25,9 @@ class _FreeRunner:
     def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
         return [self._rows[chunk.end % 64] for chunk in chunks if chunk.samples]
 
+    def reusable(self, sequence: Sequence, limit: int) -> int:
+        return 0
+
     def forget(self, sequence: Sequence) -> None:
         pass
 

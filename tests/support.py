@@ -129,6 +129,7 @@ class Tap:
         self._worker = worker
         self._runner = engine_of(worker).runner
         self.traits, self.forget = self._runner.traits, self._runner.forget
+        self.reusable = self._runner.reusable
         self.steps = self.widest = 0
         self.reset()
         engine_of(worker).runner = self

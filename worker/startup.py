@@ -20,11 +20,14 @@ from worker.loading.hardware import default_threads, find_hardware, release_memo
 from worker.loading.model import load_model
 from worker.loading.tokenizer import load_tokenizer, round_trips
 from worker.options import WorkerOptions, format_size
+from worker.runners.capacity import Budget
 from worker.runners.checks import Check, Probes
-from worker.runners.choice import RunnerChooser
+from worker.runners.choice import choose_runner
 from worker.runners.generic.model_calls import ModelCalls
 
 log = logging.getLogger(__name__)
+
+_UNDECLARED_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Info:
     cache_bytes: int
     shims: list[str]
     checks: list[Check]
+    prefix_reuse: bool
 
 
 @dataclass(frozen=True)
@@ -88,12 +92,17 @@ def _start(options: WorkerOptions) -> Ready:
         if not checks[-1].passed:
             log.warning("The tokenizer does not give plain text back unchanged")
     config = model.config.get_text_config()
-    probes = Probes(codec, original_context(config) or declared_context(config) or 64)
+    declared = declared_context(config)
+    probes = Probes(codec.encode, codec.vocabulary, original_context(config) or declared or 64)
+    context = options.max_model_len or declared or _UNDECLARED_CONTEXT
+    if declared and context > declared:
+        log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
+    room = loaded.plan.cache_room(hardware)
+    budget = Budget(context, room, sum(hardware.budgets) - loaded.plan.weight_bytes - room, options)
     calls = ModelCalls(model, classes.model_code.new_cache if classes.model_code else DynamicCache)
     with torch.inference_mode():
-        choice = RunnerChooser(
-            loaded, calls, probes, loaded.plan.cache_room(hardware), options
-        ).choose()
+        choice = choose_runner(loaded, calls, probes, budget)
+    options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
     # As in transformers, config.json's generation settings count when there is no other file.
     settings = checkpoint.read_json("generation_config.json") or classes.values
@@ -117,6 +126,7 @@ def _start(options: WorkerOptions) -> Ready:
         cache_bytes=choice.capacity.cache_bytes,
         shims=classes.shims.applied,
         checks=checks + choice.checks,
+        prefix_reuse=choice.reuses_prefixes,
     )
     _log(info)
     engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options)

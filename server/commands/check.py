@@ -64,6 +64,7 @@ def _table(r: dict[str, Any]) -> str:
         ("shims", ", ".join(r["shims"]) or "none"),
         ("runner", f"{r['runner']} ({r['runner_reason']})"),
         ("batching", f"up to {r['max_batch_size']}" if r["batching"] else "one per forward"),
+        ("prefix reuse", "yes" if r["prefix_reuse"] else "no"),
         ("chat template", r["chat_template"]),
         ("context", f"{r['context_length']} tokens"),
         ("memory", "weights {}, cache up to {}, resident {}".format(*sizes)),

@@ -46,6 +46,7 @@ class Engine:
             options.max_batch_size,
             options.max_step_tokens,
             self._preempted,
+            lambda sequence, limit: self.runner.reusable(sequence, limit),
         )
         self._live: dict[Sequence, Output] = {}
         self._ending: list[Output] = []  # out of the batch, but their readers do not know yet

@@ -25,6 +25,7 @@ class Scheduler:
         max_batch: int,
         step_tokens: int,
         on_preempt: Callable[[Sequence], None] = lambda _: None,
+        reusable: Callable[[Sequence, int], int] = lambda *_: 0,
     ) -> None:
         self.pool = pool
         self.max_batch = max_batch
@@ -33,6 +34,7 @@ class Scheduler:
         self.waiting_count = 0
         self._traits = traits
         self._on_preempt = on_preempt
+        self._reusable = reusable
         self._waiting: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
 
     def add(self, sequence: Sequence) -> None:
@@ -110,7 +112,9 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> bool:
         if sequence.long != self._is_long(sequence):
             sequence.long, sequence.keys = not sequence.long, []
-        sequence.pages = self._cached_prefix(sequence)
+        # Logits are not cached, so positions whose logits are wanted must be computed.
+        limit = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
+        sequence.pages = self._cached_prefix(sequence, limit)
         revived = sum(self.pool.holders(page) == 0 for page in sequence.pages)
         self.running.append(sequence)
         if not self._fits(revived):
@@ -121,17 +125,15 @@ class Scheduler:
         for page in sequence.pages:
             self.pool.share(page)
         sequence.published = len(sequence.pages)
-        sequence.computed = len(sequence.pages) * PAGE_TOKENS
+        sequence.computed = len(sequence.pages) * PAGE_TOKENS or self._reusable(sequence, limit)
         if sequence.reused is None:
             sequence.reused = sequence.computed
         self._allocate(sequence)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        # Logits are not cached, so positions whose logits are wanted must be computed.
-        reusable = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
+    def _cached_prefix(self, sequence: Sequence, limit: int) -> list[int]:
         pages: list[int] = []
-        while self._traits.paged and len(pages) < reusable // PAGE_TOKENS:
+        while self._traits.paged and len(pages) < limit // PAGE_TOKENS:
             page = self.pool.find(self._key(sequence, len(pages)))
             if page is None:
                 break

@@ -33,7 +33,7 @@ class Chunk:
 class Traits:
     """What a runner can do, as far as scheduling depends on it."""
 
-    paged: bool = False  # the cache lives in the scheduler's pages, so prefixes can be shared
+    paged: bool = False  # the cache lives in the scheduler's pages, rather than in padded rows
     chunked: bool = False  # a prefill can be split over steps
     original_context: int | None = None  # past it, positions are encoded differently
 
@@ -52,6 +52,9 @@ class Runner(Protocol):
 
         After an exception, any of the same chunks may be run again.
         """
+
+    def reusable(self, sequence: Sequence, limit: int) -> int:
+        """How many of the first `limit` tokens it has kept, outside the scheduler's pages."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop what is held for a sequence that has ended or was preempted."""

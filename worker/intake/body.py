@@ -68,9 +68,7 @@ def _not_bool(value: object) -> object:
 T = TypeVar("T")
 Integer = Annotated[int, BeforeValidator(_not_bool)]
 Number = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)]
-List = Annotated[
-    list[T], Field(fail_fast=True)
-]  # or each wrong item would make an error
+List = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would make an error
 
 
 class Part(BaseModel):

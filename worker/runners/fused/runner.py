@@ -50,5 +50,8 @@ class FusedRunner:
         needed = hidden if len(last_rows) == row else hidden[last_rows]
         return list(self.backend.logits(needed))
 
+    def reusable(self, sequence: Sequence, limit: int) -> int:
+        return 0
+
     def forget(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages, which the scheduler takes back."""

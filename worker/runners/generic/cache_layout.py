@@ -1,14 +1,11 @@
-"""Joining and splitting caches of any shape, by learning which axis of each tensor is which."""
+"""Joining, splitting and cutting caches of any shape, by learning which axis is which."""
 
-import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Path = tuple[object, ...]
+from worker.runners.generic.cache_tree import Parts, Path, Roomy, map_leaves, zeros
 
 
 class UnknownLayoutError(Exception):
@@ -21,35 +18,19 @@ class _Axes:
     sequence: int | None
 
 
-def map_leaves(visit: Callable[[Path, list[Any]], Any], trees: list[Any], path: Path = ()) -> Any:
-    """A copy of the first tree, with `visit` of the trees' tensors and integers at each place."""
-    first = trees[0]
-    if isinstance(first, Tensor) or type(first) is int:
-        return visit(path, trees)
-    if isinstance(first, tuple | list):
-        columns = enumerate(zip(*trees, strict=True))
-        items = [map_leaves(visit, list(column), (*path, i)) for i, column in columns]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if isinstance(first, dict):
-        return {k: map_leaves(visit, [tree[k] for tree in trees], (*path, k)) for k in first}
-    shared = isinstance(first, type | nn.Module) or hasattr(first, "model_type") or callable(first)
-    if shared or not hasattr(first, "__dict__"):
-        return first
-    clone = copy.copy(first)
-    vars(clone).update(map_leaves(visit, [vars(tree) for tree in trees], path))
-    return clone
+@dataclass(frozen=True)
+class Source:
+    """The rows `keep` of a cache of `rows`."""
 
-
-def cache_bytes(cache: Any) -> int:
-    sizes: list[int] = []
-    map_leaves(lambda _, leaves: sizes.append(getattr(leaves[0], "nbytes", 0)), [cache])
-    return sum(sizes)
+    parts: Parts
+    keep: list[int]
+    rows: int
 
 
 class CacheLayout:
     """Learnt from three prefills: one row, two rows, and one longer row."""
 
-    def __init__(self, one: Any, two: Any, longer: Any, lengths: tuple[int, int]) -> None:
+    def __init__(self, one: object, two: object, longer: object, lengths: tuple[int, int]) -> None:
         self._lengths = lengths
         self._axes: dict[Path, _Axes] = {}
         self._length_counters: set[Path] = set()
@@ -58,47 +39,40 @@ class CacheLayout:
         if not any(axes.batch is not None for axes in self._axes.values()):
             raise UnknownLayoutError("no tensor in the cache has a batch axis")
 
-    def merge(self, caches: list[Any], rows: int, width: int) -> Any:
-        """One cache of all the rows, padded on the left."""
+    @property
+    def state(self) -> list[Path]:
+        """A row's tensors that do not grow: they sum up its whole past."""
+        return [at for at, a in self._axes.items() if a.sequence is None and a.batch is not None]
 
-        def join(axes: _Axes, tensors: list[Tensor]) -> Tensor:
-            if axes.sequence is not None:
-                longest = max(tensor.shape[axes.sequence] for tensor in tensors)
-                tensors = [_pad_left(tensor, axes.sequence, longest) for tensor in tensors]
-            return tensors[0] if axes.batch is None else torch.cat(tensors, axes.batch)
+    def can_cut(self, parts: Parts, length: int) -> bool:
+        """Whether the cache has every position still, as a window or a state does not."""
+        growing = [(at, a.sequence) for at, a in self._axes.items() if a.sequence is not None]
+        return not self.state and all(parts.tensors[at].shape[i] == length for at, i in growing)
 
-        return self._rebuild(caches, join, rows, width)
+    def cut(self, parts: Parts, length: int) -> Parts:
+        """Views of the first positions, for `combine`."""
+        axes = {at: self._axes[at].sequence for at in parts.tensors if at in self._axes}
+        views = {
+            at: parts.tensors[at].narrow(i, 0, length) for at, i in axes.items() if i is not None
+        }
+        return Parts(parts.frame, parts.tensors | views)
 
-    def select(self, cache: Any, keep: list[int], rows: int, width: int) -> Any:
-        """The rows `keep` of `rows`, and only their last `width` positions."""
+    def combine(self, sources: list[Source], width: int, spare: int | None) -> object:
+        """One cache of the rows' last `width` positions, padded on the left.
 
-        def take(axes: _Axes, tensors: list[Tensor]) -> Tensor:
-            tensor = tensors[0]
-            if axes.sequence is not None and tensor.shape[axes.sequence] > width:
-                tensor = tensor.narrow(axes.sequence, -width, width)
-            if axes.batch is None:
-                return tensor
-            index = torch.tensor(keep, device=tensor.device)
-            split: Tensor = tensor.unflatten(
-                axes.batch, (rows, -1)
-            )  # heads may share the batch axis
-            return split.index_select(axes.batch, index).flatten(axes.batch, axes.batch + 1)
+        It has room for `spare` more, if that is given. The sources lose their tensors one by one,
+        so that the two caches together take little more memory than one.
+        """
+        rows = sum(len(source.keep) for source in sources)
 
-        return self._rebuild([cache], take, len(keep), width)
-
-    def _rebuild(
-        self,
-        caches: list[Any],
-        make: Callable[[_Axes, list[Tensor]], Tensor],
-        rows: int,
-        width: int,
-    ) -> Any:
-        def visit(path: Path, leaves: list[Any]) -> Any:
+        def make(path: Path, leaf: Any) -> object:
             if path in self._length_counters or path in self._row_counters:
-                return leaves[0] * 0 + (width if path in self._length_counters else rows)
-            return make(self._axes[path], leaves) if isinstance(leaves[0], Tensor) else leaves[0]
+                return leaf * 0 + (width if path in self._length_counters else rows)
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return _join(self._axes[path], path, sources, width, spare)
 
-        return map_leaves(visit, caches)
+        return sources[0].parts.joined(make)
 
     def _learn(self, path: Path, leaves: list[Any]) -> None:
         one, two, longer = leaves
@@ -115,14 +89,40 @@ class CacheLayout:
             raise UnknownLayoutError(f"the cache has a counter of unknown meaning at {path}")
 
 
+def _join(axes: _Axes, path: Path, sources: list[Source], width: int, spare: int | None) -> Tensor:
+    tensors = [source.parts.tensors.pop(path) for source in sources]
+    batch, sequence, shape = axes.batch, axes.sequence, list(tensors[0].shape)
+    if batch is None:
+        return tensors[0].clone()
+    each = shape[batch] // sources[0].rows  # heads may share the batch axis
+    shape[batch] = each * sum(len(source.keep) for source in sources)
+    if sequence is not None:
+        length = min(width, max(tensor.shape[sequence] for tensor in tensors))
+        shape[sequence] = length + (spare or 0)
+    joined, row = zeros(tensors[0], shape), 0
+    for source, tensor in zip(sources, tensors, strict=True):
+        target = joined
+        if sequence is not None:
+            own = min(length, tensor.shape[sequence])
+            target, tensor = (
+                joined.narrow(sequence, length - own, own),
+                tensor.narrow(sequence, -own, own),
+            )
+        for first, count in _runs(source.keep):
+            rows = tensor.narrow(batch, first * each, count * each)
+            target.narrow(batch, row * each, count * each).copy_(rows)
+            row += count
+    return joined if sequence is None or spare is None else Roomy.within(joined, sequence, length)
+
+
+def _runs(indices: list[int]) -> list[tuple[int, int]]:
+    """Consecutive ones, as their first and their count."""
+    starts = [at for at, index in enumerate(indices) if not at or indices[at - 1] != index - 1]
+    return [(indices[a], b - a) for a, b in zip(starts, [*starts[1:], len(indices)], strict=True)]
+
+
 def _differing_axis(a: Tensor, b: Tensor, path: Path) -> int | None:
     axes = [i for i, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)) if m != n]
     if len(axes) > 1:
         raise UnknownLayoutError(f"the cache's tensor at {path} grows along several axes")
     return axes[0] if axes else None
-
-
-def _pad_left(tensor: Tensor, axis: int, length: int) -> Tensor:
-    shape = list(tensor.shape)
-    shape[axis] = length - shape[axis]
-    return torch.cat([tensor.new_zeros(shape), tensor], axis) if shape[axis] else tensor

@@ -20,7 +20,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 class ModelCalls:
-    def __init__(self, model: Any, new_cache: Callable[[], Any]) -> None:
+    def __init__(self, model: Any, new_cache: Callable[[], object]) -> None:
         self.model = model
         self.new_cache = new_cache
         self.device: torch.device = find_embedding(model).weight.device
@@ -40,8 +40,13 @@ class ModelCalls:
         return _logits(self.model(input_ids=ids, return_dict=True))[0].float()
 
     def step(
-        self, ids: Tensor, new: int, cache: Any, lengths: list[int], padding: Padding | None = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        ids: Tensor,
+        new: int,
+        cache: object,
+        lengths: list[int],
+        padding: Padding | None = None,
+    ) -> tuple[Tensor, object]:
         """Compute the last `new` columns of left-padded `ids`: each row's logits, and the cache."""
         inputs = self._inputs(ids, new, cache, lengths, padding)
         if "logits_to_keep" in self._forward_takes:
@@ -51,8 +56,8 @@ class ModelCalls:
         return _logits(output)[:, -1].float(), _cache(output)
 
     def step_with_all_logits(
-        self, ids: Tensor, new: int, cache: Any
-    ) -> tuple[Iterator[Tensor], Any]:
+        self, ids: Tensor, new: int, cache: object
+    ) -> tuple[Iterator[Tensor], object]:
         """As `step` for one row, with the logits of all new positions, a few at a time."""
         inputs = self._inputs(ids, new, cache, [ids.shape[1]], None)
         if "return_last_logit" in inputs:
@@ -90,7 +95,7 @@ class ModelCalls:
             yield seen
 
     def _inputs(
-        self, ids: Tensor, new: int, cache: Any, lengths: list[int], padding: Padding | None
+        self, ids: Tensor, new: int, cache: object, lengths: list[int], padding: Padding | None
     ) -> dict[str, Any]:
         width = ids.shape[1]
         first = torch.tensor([width - length for length in lengths], device=self.device)
@@ -107,12 +112,18 @@ class ModelCalls:
         if given:  # old code passes them on uncut, or drops them
             prepared = inputs.get("position_ids")
             inputs["position_ids"] = (positions if prepared is None else prepared)[..., -new:]
+        if inputs["input_ids"].shape[1] != new > 1:
+            # Once it has a cache, old code looks at the last token only. Without one, at all.
+            whole = self._prepare(ids, width, None, mask, {})
+            for name in ("input_ids", "position_ids"):
+                if whole.get(name) is not None:
+                    inputs[name] = whole[name][..., -new:]
         if inputs["input_ids"].shape[1] != new:
             raise ValueError("the model chose other tokens than the new ones")
         return inputs
 
     def _inputs_with_own_positions(
-        self, ids: Tensor, cache: Any, lengths: list[int], mask: Tensor
+        self, ids: Tensor, cache: object, lengths: list[int], mask: Tensor
     ) -> dict[str, Any]:
         rows = [
             self._prepare(ids[row : row + 1, -length:], 1, cache, None, {})
@@ -126,7 +137,7 @@ class ModelCalls:
         }
 
     def _prepare(
-        self, ids: Tensor, new: int, cache: Any, mask: Tensor | None, extra: dict[str, Any]
+        self, ids: Tensor, new: int, cache: object, mask: Tensor | None, extra: dict[str, Any]
     ) -> dict[str, Any]:
         width = ids.shape[1]
         options = {"attention_mask": mask, "use_cache": True, **extra}
@@ -155,7 +166,7 @@ def _logits(output: Any) -> Tensor:
     return logits
 
 
-def _cache(output: Any) -> Any:
+def _cache(output: Any) -> object:
     if not isinstance(output, dict):
         return output[1] if len(output) > 1 else None
     return next((value for name, value in output.items() if name in _CACHE_NAMES), None)

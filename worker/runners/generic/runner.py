@@ -1,22 +1,28 @@
 """The generic runner: any causal model, through its own forward."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from worker.engine.job import Logits
+from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk, Scorer, Traits
+from worker.errors import is_out_of_memory
+from worker.runners.capacity import Capacity
 from worker.runners.generic.cache_layout import CacheLayout
+from worker.runners.generic.groups import Group, Groups
 from worker.runners.generic.model_calls import ModelCalls, Padding
-
-ModuleState = list[tuple[nn.Module, dict[str, Any], dict[str, Any]]]
+from worker.runners.generic.prefixes import SHORTEST, Prefix, Prefixes
 
 _CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
+# A cache that cannot be cut is copied this far before the prompt's end, since a chat template
+# may write the start of a reply in one way, and the same turn of the history in another.
+SNAPSHOT_MARGIN = 8
+_DECODE_COST = 8  # of a token fed alone, in tokens of a prefill
 
 
 @dataclass(frozen=True)
@@ -25,20 +31,13 @@ class Abilities:
 
     cached: bool = True
     needs_cache_object: bool = False
-    chunked: bool = False
-    layout: CacheLayout | None = None  # with `padding`, if rows can share a forward
-    padding: Padding | None = None
-
-
-@dataclass(eq=False)
-class _Group:
-    """Sequences that share one cache, padded on the left. A row that has left is None."""
-
-    rows: list[Sequence | None]
-    lengths: list[int]
-    ids: Tensor
-    cache: Any
-    module_state: ModuleState | None = None
+    layout: CacheLayout | None = None
+    in_place: bool = False  # it can append to a cache that has room
+    padding: Padding | None = None  # if rows can share a forward
+    chunked: bool = False  # it can take several tokens after a cache
+    reuses: bool = False
+    snapshots: bool = False  # its cache forgets positions, so cannot be cut afterwards
+    original_context: int | None = None
 
 
 class GenericRunner:
@@ -46,50 +45,56 @@ class GenericRunner:
 
     name = "generic"
 
-    def __init__(
-        self, calls: ModelCalls, abilities: Abilities, original_context: int | None
-    ) -> None:
-        self.traits = Traits(chunked=abilities.chunked, original_context=original_context)
+    def __init__(self, calls: ModelCalls, abilities: Abilities, capacity: Capacity) -> None:
+        self.traits = Traits(chunked=abilities.chunked, original_context=abilities.original_context)
         self._calls = calls
         self._can = abilities
-        self._group_of: dict[Sequence, _Group] = {}
+        self._capacity = capacity
+        self._groups = Groups(abilities.layout, abilities.in_place)
+        self._prefixes = Prefixes()
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
-        together = [chunk for chunk in chunks if self._can_share(chunk)]
+        together = [chunk.sequence for chunk in chunks if self._can_share(chunk)]
         together = together if len(together) > 1 else []
         logits: dict[Sequence, Tensor] = {}
         try:
-            if together:
-                logits = self._decode([chunk.sequence for chunk in together])
-            for chunk in chunks:
-                if chunk.sequence not in logits:
+            self._make_room([chunk.sequence for chunk in chunks])
+            for chunk in chunks:  # first, since a row is cheaper to take out than the rest
+                if chunk.sequence not in together:
                     logits[chunk.sequence] = self._run_alone(chunk, scorer)
-        except BaseException:
+            if together:
+                logits |= self._decode(together)
+        except BaseException as error:
             for chunk in chunks:  # a cache may be half updated; these will be computed afresh
-                self.forget(chunk.sequence)
+                self._groups.drop(chunk.sequence)
+            if is_out_of_memory(error):
+                self._prefixes.shrink_to(0)
             raise
         rows = [logits[chunk.sequence] for chunk in chunks if chunk.samples]
         return list(torch.stack(rows).cpu().numpy()) if rows else []
 
+    def reusable(self, sequence: Sequence, limit: int) -> int:
+        length = len(sequence.tokens)
+        found = 0 if self._is_long(length) else self._prefixes.find(sequence, limit)[1]
+        return found if self._can.chunked or (length - found) * _DECODE_COST < length else 0
+
+    @torch.inference_mode()
     def forget(self, sequence: Sequence) -> None:
-        if group := self._group_of.pop(sequence, None):
-            group.rows[group.rows.index(sequence)] = None
+        self._keep(sequence)
+        self._groups.drop(sequence)
 
-    def _cached_length(self, sequence: Sequence) -> int:
-        group = self._group_of.get(sequence)
-        return group.lengths[group.rows.index(sequence)] if group else 0
-
-    def _is_long(self, chunk: Chunk) -> bool:
+    def _is_long(self, length: int) -> bool:
         limit = self.traits.original_context
-        return limit is not None and chunk.end > limit
+        return limit is not None and length > limit
 
     def _can_share(self, chunk: Chunk) -> bool:
-        decodes = chunk.size == 1 and 0 < chunk.start == self._cached_length(chunk.sequence)
-        return decodes and bool(self._can.layout) and not chunk.scores and not self._is_long(chunk)
+        decodes = chunk.size == 1 and 0 < chunk.start == self._groups.length(chunk.sequence)
+        alone = chunk.scores or self._is_long(chunk.end)
+        return decodes and bool(self._can.padding) and not alone
 
     def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
-        group = self._gather(sequences)
+        group = self._groups.gather(sequences, 1 + max(map(self._groups.length, sequences)))
         rows = [row for row in group.rows if row is not None]
         newest = [[row.tokens[length]] for row, length in zip(rows, group.lengths, strict=True)]
         group.ids = torch.cat([group.ids, group.ids.new_tensor(newest)], 1)
@@ -99,98 +104,103 @@ class GenericRunner:
         )
         return dict(zip(rows, logits, strict=True))
 
-    def _gather(self, sequences: list[Sequence]) -> _Group:
-        """A group of exactly these sequences."""
-        wanted = set(sequences)
-        sources = dict.fromkeys(self._group_of[sequence] for sequence in sequences)
-        parts = [self._narrow(group, wanted) for group in sources]
-        group = parts[0]
-        if len(parts) > 1:
-            assert self._can.layout is not None
-            width = max(part.ids.shape[1] for part in parts)
-            padded = [nn.functional.pad(p.ids, (width - p.ids.shape[1], 0)) for p in parts]
-            group = _Group(
-                [row for part in parts for row in part.rows],
-                [length for part in parts for length in part.lengths],
-                torch.cat(padded),
-                self._can.layout.merge([part.cache for part in parts], len(sequences), width),
-            )
-        self._group_of.update(dict.fromkeys(sequences, group))
-        return group
-
-    def _narrow(self, group: _Group, wanted: set[Sequence]) -> _Group:
-        """Move the wanted rows into a group of their own, without padding that none needs."""
-        keep = [index for index, row in enumerate(group.rows) if row in wanted]
-        if len(keep) == len(group.rows):
-            return group
-        assert self._can.layout is not None
-        lengths = [group.lengths[index] for index in keep]
-        cache = self._can.layout.select(group.cache, keep, len(group.rows), max(lengths))
-        part = _Group(
-            [group.rows[i] for i in keep], lengths, group.ids[keep, -max(lengths) :], cache
-        )
-        group.rows = [None if row in wanted else row for row in group.rows]
-        return part
-
     def _run_alone(self, chunk: Chunk, scorer: Scorer) -> Tensor:
-        start = chunk.start if chunk.start == self._cached_length(chunk.sequence) else 0
-        for end in self._catch_up(chunk, start):
-            self._forward(Chunk(chunk.sequence, start, end), scorer)
-            start = end
-        return self._forward(Chunk(chunk.sequence, start, chunk.end), scorer)
+        sequence, start = chunk.sequence, chunk.start
+        if start != self._groups.length(sequence):
+            start = self._resume(chunk)
+        snapshot = (sequence.prompt_length or 0) - SNAPSHOT_MARGIN if self._can.snapshots else 0
+        snapshot *= snapshot >= SHORTEST and not self._is_long(len(sequence.tokens))
+        while True:
+            end = self._forward_end(chunk, start)
+            end = snapshot if start < snapshot < end else end
+            logits = self._forward(Chunk(sequence, start, end), scorer)
+            if end == snapshot:
+                self._keep(sequence)
+            if (start := end) == chunk.end:
+                return logits
 
-    def _catch_up(self, chunk: Chunk, start: int) -> range:
-        """Where the forwards end that rebuild a cache lost to a fault or to preemption."""
+    def _resume(self, chunk: Chunk) -> int:
+        """Start from the best kept cache: for a new sequence, or one whose own was lost."""
+        sequence = chunk.sequence
+        self._groups.drop(sequence)
+        limit = 0 if self._is_long(len(sequence.tokens)) else chunk.start
+        prefix, length = self._prefixes.find(sequence, limit)
+        if prefix and (self._can.chunked or length == chunk.start):
+            self._groups.resume(
+                sequence, prefix.parts, self._ids(sequence, length), prefix.cuttable
+            )
+        length = self._groups.length(sequence)
+        if chunk.start == sequence.reused:  # less, if it had to make way since admission
+            sequence.reused = length
+        return length
+
+    def _forward_end(self, chunk: Chunk, start: int) -> int:
+        """How far one forward from `start` may go."""
         if not self._can.cached:
-            return range(0)
-        if self._is_long(chunk):
+            return chunk.end
+        if self._is_long(chunk.end):
             # Under dynamic NTK a key depends on the length at which it was made: repeat history.
             prompt = chunk.sequence.prompt_length or chunk.end
-            return range(max(prompt, self.traits.original_context or 0, start + 1), chunk.end)
-        size = _CATCH_UP_TOKENS
-        return range(start + size, chunk.start, size) if self._can.chunked else range(0)
+            return max(prompt, self.traits.original_context or 0, start + 1)
+        if not self._can.chunked:
+            return start + 1 if start else chunk.end
+        most = self._capacity.forward_tokens(chunk.end)
+        return min(
+            chunk.end, start + (min(most, _CATCH_UP_TOKENS) if start < chunk.start else most)
+        )
 
     def _forward(self, chunk: Chunk, scorer: Scorer) -> Tensor:
         sequence, start = chunk.sequence, chunk.start
-        ids = torch.tensor([sequence.tokens[: chunk.end]], device=self._calls.device)
-        if start and start == self._cached_length(sequence):
-            group = self._gather([sequence])
+        ids = self._ids(sequence, chunk.end)
+        if start:
+            group = self._groups.gather([sequence], len(sequence.tokens))
         else:
-            self.forget(sequence)
             cache = self._calls.new_cache() if self._can.needs_cache_object else None
-            group, start = _Group([sequence], [0], ids, cache), 0
+            group = Group([sequence], [0], ids, cache)
 
-        with self._own_module_state(group) if self._is_long(chunk) else contextlib.nullcontext():
+        private = group.module_state.applied(self._calls.model)
+        with private if self._is_long(chunk.end) else contextlib.nullcontext():
             if chunk.scores:
-                slices, cache = self._calls.step_with_all_logits(
-                    ids, chunk.end - start, group.cache
-                )
+                slices, cache = self._calls.step_with_all_logits(ids, chunk.size, group.cache)
                 for logits in slices:
                     scorer(sequence, start, logits.cpu().numpy())
                     start += len(logits)
             else:
-                logits, cache = self._calls.step(ids, chunk.end - start, group.cache, [chunk.end])
+                logits, cache = self._calls.step(ids, chunk.size, group.cache, [chunk.end])
         if self._can.cached and cache is not None:
             group.ids, group.cache, group.lengths = ids, cache, [chunk.end]
-            self._group_of[sequence] = group
+            self._groups.of[sequence] = group
         return logits[-1]
 
-    @contextlib.contextmanager
-    def _own_module_state(self, group: _Group) -> Iterator[None]:
-        """Past the original context, rotary modules rewrite their tables. Keep that private."""
-        shared = _capture(self._calls.model)
-        _restore(group.module_state or [])
+    def _ids(self, sequence: Sequence, length: int) -> Tensor:
+        return torch.tensor([sequence.tokens[:length]], device=self._calls.device)
+
+    def _keep(self, sequence: Sequence) -> None:
+        """Copy a sequence's cache for later ones, if the budget has room and it is sound."""
+        length, layout = self._groups.length(sequence), self._can.layout
+        if not self._can.reuses or length < SHORTEST or self._is_long(length):
+            return
+        if not self._make_room([], self._capacity.footprint.cache_bytes(1, length)):
+            return
         try:
-            yield
-            group.module_state = _capture(self._calls.model)
-        finally:
-            _restore(shared)
+            parts = self._groups.copy_of(sequence)
+            sound = not any(tensor.sum().isnan() for tensor in parts.tensors.values())
+        except Exception as error:
+            if is_out_of_memory(error):
+                return
+            raise
+        if sound:
+            cuttable = layout is not None and layout.can_cut(parts, length)
+            tokens = np.array(sequence.tokens[:length], np.intp)
+            self._prefixes.add(Prefix(tokens, sequence.salt, parts, cuttable))
 
-
-def _capture(model: nn.Module) -> ModuleState:
-    return [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-
-
-def _restore(state: ModuleState) -> None:
-    for module, attributes, buffers in state:
-        module.__dict__ = {**attributes, "_buffers": dict(buffers)}
+    def _make_room(self, coming: list[Sequence], extra: int = 0) -> bool:
+        """Kept caches get what the live ones leave. Rows are padded, and linger after leaving."""
+        live = self._groups.of
+        rows = sum(len(group.rows) for group in set(live.values())) + len({*coming} - live.keys())
+        longest = max(len(sequence.tokens) for sequence in (*live, *coming))
+        held = self._capacity.footprint.cache_bytes(rows, pages_for(longest) * PAGE_TOKENS)
+        left = self._capacity.cache_bytes - held - extra
+        if left >= 0 or not extra:
+            self._prefixes.shrink_to(left)
+        return left >= 0

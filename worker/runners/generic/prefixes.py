@@ -1,0 +1,54 @@
+"""Caches of past sequences, kept for later ones that start the same way."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from worker.engine.job import Ids
+from worker.engine.sequence import Sequence
+from worker.runners.generic.cache_tree import Parts
+
+SHORTEST = 8  # tokens; fewer are quicker to compute than to copy
+_MOST = 256  # entries, since each request looks at all of them
+
+
+@dataclass(eq=False)
+class Prefix:
+    tokens: Ids
+    salt: bytes
+    parts: Parts
+    cuttable: bool  # serves any shorter start too
+
+    def shared_with(self, tokens: Ids, salt: bytes) -> int:
+        """How many of these tokens it can stand for."""
+        count = min(len(tokens), len(self.tokens)) * (salt == self.salt)
+        differing = np.flatnonzero(self.tokens[:count] != tokens[:count])
+        shared = int(differing[0]) if len(differing) else count
+        return shared if self.cuttable or shared == len(self.tokens) else 0
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._sizes: dict[Prefix, int] = {}  # least recently used first
+
+    def find(self, sequence: Sequence, limit: int) -> tuple[Prefix | None, int]:
+        """The one that serves most of the first `limit` tokens, and how many."""
+        tokens = np.array(sequence.tokens[:limit], np.intp)
+        shares = {prefix: prefix.shared_with(tokens, sequence.salt) for prefix in self._sizes}
+        best = max(shares, key=shares.__getitem__, default=None)
+        if best is None or shares[best] < SHORTEST:
+            return None, 0
+        self._sizes[best] = self._sizes.pop(best)
+        return best, shares[best]
+
+    def add(self, new: Prefix) -> None:
+        self._sizes = {
+            old: size
+            for old, size in list(self._sizes.items())[1 - _MOST :]
+            if new.shared_with(old.tokens, old.salt) < len(old.tokens)
+        }
+        self._sizes[new] = new.parts.nbytes
+
+    def shrink_to(self, size: int) -> None:
+        while self._sizes and sum(self._sizes.values()) > size:
+            del self._sizes[next(iter(self._sizes))]
