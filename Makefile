@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-quick test-gpu lint
 
 run: .venv/installed
 	$(BIN)/python -m server $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: lint
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import json
 import re
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import httpx
@@ -22,6 +24,7 @@ ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 PATIENCE = 60  # seconds; only a failing test waits this long
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 _SIZES = {
     "hidden_size": 64,
@@ -35,6 +38,7 @@ _SIZES = {
 
 def save_tiny(folder, kind, real_tokenizer=False, **values):
     """A random built-in model, with weights large enough that every part of it matters."""
+    folder.mkdir(exist_ok=True)
     if real_tokenizer:
         AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     else:
@@ -212,6 +216,14 @@ def serving(path, **flags):
         finally:
             live.tap.reset()
             live.client.close()
+
+
+def connect(server, path, body):
+    data = json.dumps(body).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection.sendall(head.encode() + data)
+    return connection
 
 
 def command(*arguments):

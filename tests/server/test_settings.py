@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from server.environment import SettingsError
-from server.settings import Settings, parse_settings
+from server.settings import CheckSettings, Settings, parse_settings
 from tests.support import ROOT, intake_of
 from worker import LoadError
 from worker.intake.chat import read_template
@@ -32,7 +32,8 @@ def test_a_flag_beats_a_variable_beats_the_file(parse, monkeypatch):
     saved = b"TOKENWELL_PORT=1\nTOKENWELL_DTYPE=int8\nTOKENWELL_MAX_MEMORY=1.5GiB\nOTHER=x y\n"
     settings = parse("--port", "3", "--no-trust-remote-code", dotenv=saved)
     assert (settings.port, settings.dtype, settings.max_memory) == (3, "bfloat16", 3 << 29)
-    assert (settings.trust_remote_code, settings.host) == (False, "127.0.0.1")
+    assert not (settings.trust_remote_code)
+    assert settings.host == "127.0.0.1"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
@@ -105,3 +106,34 @@ def test_help_needs_no_torch():
     )
     assert "--model-path" in result.stdout
     assert "torch" not in result.stderr and "fastapi" not in result.stderr
+
+
+def test_only_our_own_variables_count(parse, monkeypatch):
+    for name in ("JSON", "PORT", "HOST"):
+        monkeypatch.setenv(name, "{not ours")
+    settings = parse_settings(CheckSettings, [], argparse.ArgumentParser())
+    assert settings == CheckSettings(json=False, port=10000, host="127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("12gb", 12 * 10**9), ("8Gi", 8 << 30), ("1.5 G", 15 * 10**8), ("12000000000", 12 * 10**9)],
+)
+def test_sizes(parse, text, size):
+    assert parse("--max-memory", text).max_memory == size
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--max-memory=12", "12 needs a unit"),
+        ("--max-memory=12000", "12000 needs a unit"),
+        ("--kv-cache-size=0.5", "0.5 needs a unit"),
+        ("--max-body-size=8", "8 needs a unit"),
+        ("--max-memory=1,5GB", "such as 512MB"),
+        ("--max-model-len=1", "--max-model-len"),
+    ],
+)
+def test_a_number_that_cannot_be_meant(parse, flag, message):
+    with pytest.raises(SettingsError, match=message):
+        parse(flag)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,9 +82,16 @@ class Chat:
         turns = [
             (self._in_replies if t["role"] == "assistant" else self._elsewhere)(t) for t in turns
         ]
-        begun = self._begun_reply(turns, conversation) if self._native else []
+        ids = partial(self._ids, tools=self._elsewhere(tools), variables=self._elsewhere(variables))
+        if self._native and conversation.continue_final_message:
+            return self._continued(turns, ids)
+        if self._native and conversation.add_generation_prompt is False:
+            raise RequestError("this model's chat always adds one", "add_generation_prompt")
+        return ids(turns)
+
+    def _ids(self, turns: Turns, tools: list[Json], variables: Json) -> list[int]:
         try:
-            pieces = self._render(turns, self._elsewhere(tools), self._elsewhere(variables))
+            pieces = self._render(turns, tools, variables)
         except RequestError:
             raise
         except Exception as error:
@@ -91,9 +99,10 @@ class Chat:
                 f"the chat template refuses them ({summary(error)})", "messages"
             ) from error
         if isinstance(pieces, str):
-            return self._encode_text(pieces, framed=self._native is not None) + begun
-        ids = [[p] if isinstance(p, int) else self._encode_text(p, False) for p in pieces]
-        return [token for some in (*ids, begun) for token in some]
+            return self._encode_text(pieces, framed=self._native is not None)
+        return [
+            i for p in pieces for i in ([p] if isinstance(p, int) else self._encode_text(p, False))
+        ]
 
     def _turn(self, message: Message) -> Json:
         turn = message.model_dump()
@@ -104,15 +113,26 @@ class Chat:
             del turn["tool_calls"]
         return turn
 
-    def _begun_reply(self, turns: Turns, conversation: Conversation) -> list[int]:
-        """A model's own format always opens a reply, so a turn that goes on is taken off first."""
-        if not conversation.continue_final_message:
-            if conversation.add_generation_prompt is False:
-                raise RequestError("this model's chat always adds one", "add_generation_prompt")
-            return []
-        if len(turns) < 2 or turns[-1]["role"] != "assistant":
+    def _continued(self, turns: Turns, ids: Callable[[Turns], list[int]]) -> list[int]:
+        """A model's own format can only open a reply, or write a whole one into the history."""
+        *before, last = turns
+        if not before or last["role"] != "assistant":
             raise RequestError("only a reply to a turn can go on", "continue_final_message")
-        return self._encode_text(turns.pop()["content"], framed=False)
+        # Two histories whose replies end differently agree up to the end of this text.
+        a, b = (
+            ids(
+                [
+                    *before,
+                    {**last, "content": last["content"] + end},
+                    {"role": "user", "content": "a"},
+                ]
+            )
+            for end in ("\ue000", "\u9f98")
+        )
+        common, opened = a[: next(i for i in range(len(a)) if a[i] != b[i])], ids(before)
+        if common[: len(opened) - 1] == opened[:-1]:
+            return common
+        return opened + self._codec.encode_continuation(last["content"].replace(_CUT, ""))
 
     def _render(self, turns: Turns, tools: list[Json], variables: Json) -> str | list[int | str]:
         template = self.template(bool(tools)) or ""

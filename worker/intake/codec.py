@@ -33,9 +33,10 @@ class Codec:
         added = tokenizer.added_tokens_decoder
         self.added_tokens = {i: token.content for i, token in added.items()}
         special = {i: token.content for i, token in added.items() if token.special}
-        own = getattr(getattr(tokenizer, "tokenizer", tokenizer), "special_tokens", None)
-        if isinstance(own, dict):  # control tokens that the class keeps to itself
-            special |= {i: text for text, i in own.items() if isinstance(i, int)}
+        for holder in (tokenizer, getattr(tokenizer, "tokenizer", None)):
+            own = getattr(holder, "special_tokens", None)
+            if isinstance(own, dict):  # control tokens that the class keeps to itself
+                special |= {i: text for text, i in own.items() if isinstance(i, int)}
         for text in tokenizer.all_special_tokens:
             special.setdefault(tokenizer.convert_tokens_to_ids(text), text)
         self.special_tokens: dict[int, str] = special

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 
 import httpx
 import pytest
@@ -69,7 +70,8 @@ def test_check_reports_for_people_and_for_scripts(old_checkpoint, tmp_path):
         return subprocess.run(command("check", *flags), cwd=ROOT, capture_output=True, text=True)
 
     table = check("--model-path", old_checkpoint("prefix"))
-    assert (table.returncode, "Running the checkpoint's own code" in table.stderr) == (0, True)
+    assert table.returncode == 0
+    assert "Running the checkpoint's own code" in table.stderr
     for part in (
         "late vocabulary",
         "generic (not fused",
@@ -79,7 +81,8 @@ def test_check_reports_for_people_and_for_scripts(old_checkpoint, tmp_path):
     ):
         assert part in table.stdout
     failed = check("--model-path", tmp_path, "--json")
-    assert (failed.returncode, "no config.json" in json.loads(failed.stdout)["error"]) == (1, True)
+    assert failed.returncode == 1
+    assert "no config.json" in json.loads(failed.stdout)["error"]
 
 
 @posix
@@ -114,10 +117,8 @@ def test_ctrl_c_while_loading(old_checkpoint, tmp_path):
     with subprocess.Popen(arguments, cwd=ROOT, **pipes) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGINT)
-        assert (b"Traceback" in child.communicate(timeout=PATIENCE)[1], child.returncode) == (
-            False,
-            130,
-        )
+        assert b"Traceback" not in child.communicate(timeout=PATIENCE)[1]
+        assert child.returncode == 130
 
 
 def test_a_dead_engine_ends_streams_and_the_process(tiny_llama):
@@ -166,3 +167,28 @@ def test_a_short_soak(tiny_llama, runner):
     report = soak(str(tiny_llama), requests=300, clients=64, runner=runner)
     assert report.problems == []
     assert report.samples and all(report.outcomes[kind] for kind in ("whole", "left", "400"))
+
+
+def test_variables_that_set_nothing_are_pointed_out(tmp_path):
+    link = "tcp://10.0.0.1:80"
+    variables = {"APIKEY": "secret", "PORT": link, "PORT_80_TCP": link, "PORT_80_TCP_PORT": "80"}
+    variables |= {"SERVICE_HOST": "10.0.0.1", "HOST": "127.0.0.2"}
+    environment = os.environ | {f"TOKENWELL_{name}": value for name, value in variables.items()}
+    result = subprocess.run(
+        command("--model-path", tmp_path), cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    typo, port = [line for line in result.stderr.splitlines() if "WARNING" in line]
+    assert "TOKENWELL_APIKEY" in typo
+    assert "the nearest is TOKENWELL_API_KEY" in typo
+    assert "TOKENWELL_PORT, which Kubernetes" in port
+    assert "No API key is required" in result.stderr
+    assert "secret" not in result.stderr
+    assert "no config.json" in result.stderr
+
+
+def test_the_tokenwell_command_is_safe_from_files_in_the_working_folder(tmp_path):
+    for name in ("server.py", "worker.py"):
+        (tmp_path / name).write_text("raise SystemExit('shadowed')")
+    script = shutil.which("tokenwell", path=sysconfig.get_path("scripts"))
+    assert b"--model-path" in subprocess.check_output([script, "--help"], cwd=tmp_path)
+    assert "`worker.py`" in (ROOT / "docs/configuration.md").read_text("utf-8")

@@ -83,7 +83,8 @@ def test_a_reader_that_never_reads_is_dropped(guarded):
 )
 def test_limits_name_their_flag(server, fields, flag):
     response = server.post("/v1/completions", **{**HI, **fields})
-    assert (response.status_code, flag in response.text) == (400, True)
+    assert response.status_code == 400
+    assert flag in response.text
 
 
 def test_bottomless_json(server):
@@ -137,10 +138,8 @@ def test_a_foreign_page_cannot_drive_the_server(server, origin, host, status):
     response = server.client.post(
         "/v1/completions", json=HI, headers={"Origin": origin, "Host": host}
     )
-    assert (response.status_code, "access-control-allow-origin" in response.headers) == (
-        status,
-        False,
-    )
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
 
 
 def test_a_named_origin_gets_cors(guarded):

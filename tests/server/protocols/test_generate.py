@@ -1,24 +1,15 @@
 """/generate_stream and /generate, on a real uvicorn."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import support
-from tests.support import intake_of, wait_for
+from tests.support import connect, intake_of, wait_for
 from worker.door import Terms
 
 LONG = {"max_new_tokens": 2000, "max_tokens": 2000, "ignore_eos": True}
-
-
-def connect(server, path, body):
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port), support.PATIENCE)
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
 
 
 def test_each_line_is_a_token_and_the_last_is_the_end_of_text(server):
@@ -219,6 +210,7 @@ def test_a_client_that_stops_reading_holds_nobody_up(server):
 def test_info_and_unknown_routes(server):
     info = server.client.get("/info").json()
     assert (info["dtype"], info["device"], info["runner"]) == ("float32", "cpu", "fused")
-    assert (info["context_length"], info["kernels"] != "torch") == (2048, True)
+    assert info["context_length"] == 2048
+    assert info["kernels"] != "torch"
     assert server.client.get("/generate").json() == {"text": "Method Not Allowed.", "error_code": 1}
     assert "/docs lists them" in server.client.get("/v1/embeddings").json()["error"]["message"]

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from tests import support
 from tests.support import intake_of
+from tests.worker.replies.test_parsers import CALL, PARIS, REPLIES
 
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
@@ -18,8 +19,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "time"}},
 ]
-CALL = '{"name": "weather", "arguments": {"city": "Paris"}}'
-PARIS = ("weather", '{"city": "Paris"}')
 
 
 def client_of(live):
@@ -44,7 +43,8 @@ def test_chat_plain_and_streamed(smol):
         smol.chat.completions.create(stream=True, stream_options={"include_usage": True}, **options)
     )
     choice, deltas = whole.choices[0], [chunk.choices[0] for chunk in chunks[:-1]]
-    assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
+    assert "Paris" in choice.message.content
+    assert choice.finish_reason == "stop"
     assert "".join(d.delta.content or "" for d in deltas) == choice.message.content
     assert [e for d in deltas if d.logprobs for e in d.logprobs.content] == choice.logprobs.content
     assert choice.logprobs.content[0].logprob == choice.logprobs.content[0].top_logprobs[0].logprob
@@ -92,31 +92,7 @@ def assert_read_as(live, reply, content, calls, reasoning=None, **options):
         assert choice.finish_reason == ("tool_calls" if calls else "stop")
 
 
-@pytest.mark.parametrize(
-    ("reply", "content", "calls", "reasoning"),
-    [
-        (
-            f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>\n",
-            "Wait.",
-            [PARIS] * 2,
-            None,
-        ),
-        (f"<tool_call>{CALL}", None, [PARIS], None),
-        (
-            '<tool_call>{"name": "time", "arguments": {"a": "</tool_call>"}}</tool_call>',
-            None,
-            [("time", '{"a": "</tool_call>"}')],
-            None,
-        ),
-        ('<|python_tag|>{"name": "weather", "parameters": {"city": "Paris"}}', None, [PARIS], None),
-        (f"{CALL}; {CALL}", None, [PARIS] * 2, None),
-        (f"<think>Hm, <b>.</think>\n\n<tool_call>{CALL}</tool_call>", None, [PARIS], "Hm, <b>."),
-        ("<think>Hm.</think>\n\nParis. ", "Paris. ", [], "Hm."),
-        ('{"name": "Bob"}', '{"name": "Bob"}', [], None),
-        ("a <tool_call>{oops</tool_call> b", "a <tool_call>{oops</tool_call> b", [], None),
-        ("<thin", "<thin", [], None),
-    ],
-)
+@pytest.mark.parametrize(("reply", "content", "calls", "reasoning"), REPLIES)
 def test_automatic_calls_and_reasoning(server, reply, content, calls, reasoning):
     assert_read_as(server, reply, content, calls, reasoning)
 
@@ -172,7 +148,8 @@ def test_nothing_is_dropped_by_a_template_that_ignores_tools(server):
     ids, text = prompt_seen(server)
     for part in ('"name": "time"', "Be brief.", CALL, "Sunny<|im_end|>"):
         assert part in text
-    assert (text.startswith("<|im_start|>system"), ids.count(2)) == (True, 4)
+    assert text.startswith("<|im_start|>system")
+    assert ids.count(2) == 4
 
 
 def test_a_template_gets_tools_calls_and_variables(tiny_llama, tmp_path):
@@ -300,9 +277,9 @@ def test_unsound_arguments_in_the_history_stay_text(server, arguments):
         "role": "assistant",
         "tool_calls": [{"function": {"name": "f", "arguments": arguments}}],
     }
-    assert (
-        server.post("/v1/chat/completions", messages=[turn, *ASK], max_tokens=1).status_code < 500
-    )
+    ids = server.post("/tokenize", messages=[turn, *ASK]).json()["tokens"]
+    assert json.dumps(arguments) in server.post("/detokenize", tokens=ids).json()["prompt"]
+    assert ids.count(2) == 3  # one end for each turn, the template's system turn included
 
 
 def test_constraints_that_clash_are_the_requests_fault(server):

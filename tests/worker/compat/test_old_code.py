@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +16,13 @@ from tests.support import ids_of, intake_of, staggered, start
 from worker import GenerateRequest, LoadError, RequestError, TokenwellError
 from worker.compat.shims import SHIMS
 from worker.intake.messages import Conversation
+from worker.kernels.quantize import rounded_to_nf4
+from worker.runners.checks import mean_kl
 
 RECORDED = recipes.recorded()
+EXACT = {}  # float32's logits, by name and by whether the weights hold NF4's values
+# The most KL in nats that a type may cost.
+ROUNDING = {"float16": 1e-4, "bfloat16": 0.003, "int8": 0.005, "int4": 0.005}
 
 
 @pytest.fixture(autouse=True)
@@ -72,21 +78,54 @@ def test_fused_paths_give_the_same_ids(load, old_checkpoint, name, kernels):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "int4"])
+def assert_close_to_float32(load, worker, name):
+    """Along the era's own continuation, prefill and decodes alike."""
+    prompt, output = (RECORDED[name][key][1] for key in ("prompts", "outputs"))
+
+    def logits(worker):
+        tap, rows = support.Tap(worker), []
+
+        def follow(chunk, logits):
+            rows.append(torch.tensor(logits))
+            logits[output[len(rows) - 1]] = 1000
+
+        tap.after = follow
+        list(start(worker, prompt, len(output)))
+        return torch.stack(rows)
+
+    nf4 = worker.info.dtype == "int4"
+    if (name, nf4) not in EXACT:
+        folder = with_nf4_values(Path(worker.info.model)) if nf4 else worker.info.model
+        EXACT[name, nf4] = logits(load(folder, **RECIPES[name].options))
+    exact, bound = EXACT[name, nf4], ROUNDING[worker.info.dtype]
+    assert nf4 or exact.argmax(-1).tolist() == output
+    assert mean_kl(exact, exact.roll(1, 0)) > 10 * bound  # so a wrong position would show
+    assert mean_kl(exact, logits(worker)) < bound
+
+
+def with_nf4_values(folder):
+    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-nf4"))
+    weights = torch.load(copy / "pytorch_model.bin")
+    for name, weight in weights.items():
+        if weight.dim() == 2 and len(weight) != recipes.VOCABULARY:
+            weights[name] = rounded_to_nf4(weight)
+    torch.save(weights, copy / "pytorch_model.bin")
+    return copy
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
 @pytest.mark.parametrize("name", RECIPES)
 def test_serves_in_every_dtype(load, old_checkpoint, name, dtype):
     worker = load(old_checkpoint(name), dtype, **RECIPES[name].options)
     assert (worker.info.dtype, worker.info.runner) == (dtype, RECIPES[name].runner)
-    first = next(start(worker, PROMPTS[1], 1, logprobs=10))
-    assert RECORDED[name]["outputs"][1][0] in dict(first.score.top)
+    assert_close_to_float32(load, worker, name)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 @pytest.mark.parametrize("name", ["glm4", "baichuan", "phi"])
 def test_serves_through_bitsandbytes_as_on_a_gpu(load, old_checkpoint, name, dtype):
     worker = load(old_checkpoint(name), dtype, kernels="bitsandbytes")
-    first = next(start(worker, PROMPTS[1], 1, logprobs=10))
-    assert RECORDED[name]["outputs"][1][0] in dict(first.score.top)
+    assert_close_to_float32(load, worker, name)
 
 
 NEEDED_BY = {

@@ -1,6 +1,7 @@
 """Faults injected into a step."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,10 +93,8 @@ def test_errors_over_http(server, step):
     *_, error, done = server.post("/v1/completions", prompt="Hi", stream=True).text.split("\n\n")[
         :-1
     ]
-    assert ("the well is dry" in json.loads(error[6:])["error"]["message"], done) == (
-        True,
-        "data: [DONE]",
-    )
+    assert "the well is dry" in json.loads(error[6:])["error"]["message"]
+    assert done == "data: [DONE]"
 
 
 def test_a_lost_device_ends_everything(worker):
@@ -169,3 +168,36 @@ def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch
 
     monkeypatch.setattr(calls, "step", flaky)
     assert (ids_of(start(worker, [7] * 300, 9)), max(sizes)) == (expected, 64)
+
+
+@pytest.mark.parametrize("outcome", ["length", "error"])
+def test_an_engine_that_dies_as_a_sequence_ends_leaves_no_reader_waiting(worker, outcome):
+    def die(_):
+        raise SystemError("broken")
+
+    engine_of(worker).observer.ended = die
+    if outcome == "error":
+        Tap(worker).after = lambda chunk, logits: logits.fill(np.nan)
+    stream = start(worker, [5], 1)
+    with ThreadPoolExecutor(1) as pool, stream, pytest.raises(GenerationError, match="has died"):
+        pool.submit(list, stream).result(support.PATIENCE)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(...)`",
+        "CUDA error: invalid configuration argument\nCompile to enable device-side assertions.",
+    ],
+)
+def test_a_cuda_error_that_does_not_stick_fails_one_request(worker, message):
+    def refuse(chunks):
+        if any(chunk.sequence.tokens[0] == POISON for chunk in chunks):
+            raise RuntimeError(message)
+
+    tap = Tap(worker)
+    tap.before = refuse
+    first, poisoned, last = all_at_once(worker, tap)
+    with pytest.raises(GenerationError, match="Generation failed"):
+        list(poisoned)
+    assert [len(list(first)), len(list(last))] == [12, 12]

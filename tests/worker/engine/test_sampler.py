@@ -27,10 +27,15 @@ def test_the_distribution_is_that_of_transformers(fields):
     for name, value in fields.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
-    seen = np.bincount(draws(6000, temperature=0.8, seed=1, **fields), minlength=3000) / 6000
+    # With evenly spaced numbers for random ones, each token's count is exact to within one.
+    count, sampler = 20_000, Sampler(Job([0], 1, Sampling(temperature=0.8, **fields)))
+    sampler._random.random = iter((np.arange(count) + 0.5) / count).__next__
+    seen = np.bincount([sampler.draw(LOGITS.copy()) for _ in range(count)], minlength=3000)
     assert not seen[expected == 0].any()
-    assert seen[expected > 0.005].all()
-    assert np.abs(seen - expected).max() < 0.02
+    assert np.abs(seen - expected * count).max() <= 1.01
+    # Tokens too rare to be counted one by one still have their share together.
+    tail = expected < 1 / count
+    assert seen[tail].sum() == pytest.approx(expected[tail].sum() * count, rel=0.25)
 
 
 @pytest.mark.parametrize(

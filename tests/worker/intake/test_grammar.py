@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.support import start
+from tests.support import intake_of, start
 from worker import RequestError
 
 WORD = {"type": "string", "maxLength": 6}
@@ -71,14 +71,17 @@ def worker(request, load, tiny_llama, old_checkpoint):
 
 
 def test_200_sampled_generations_validate(worker):
-    runs = [(s, run(worker, seed=seed, **bound_by(s))) for s in SCHEMAS for seed in range(10)]
-    finished = 0
+    # Random weights would as soon write digits for ever, so they are nudged to the end.
+    end = {intake_of(worker).codec.tokenizer.eos_token_id: 8}
+    runs = [
+        (schema, run(worker, 400, seed=seed, logit_bias=end, **bound_by(schema)))
+        for schema in SCHEMAS
+        for seed in range(10)
+    ]
     for schema, stream in runs:
         text, reason = outcome(stream)
-        if reason == "stop":
-            jsonschema.validate(json.loads(text), schema)
-            finished += 1
-    assert finished >= 180
+        assert reason == "stop", text
+        jsonschema.validate(json.loads(text), schema)
 
 
 def test_regex_choice_and_a_cut(worker):

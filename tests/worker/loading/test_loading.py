@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench import baseline
 from bench.quality import own_logits, served_logits
-from tests.support import GPT2, SMOL, engine_of, ids_of, reference_ids, save_tiny, start
+from tests.support import GPT2, SMOL, Tap, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk
@@ -52,7 +52,8 @@ def test_auto_dtype(seven_billion, where, dtype, floats):
 
 def test_int4_is_nf4_with_double_quantisation(seven_billion):
     config = make_plan(seven_billion, "int4", "float16", machine("cuda:0", 24 * GB)).bitsandbytes()
-    assert (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant) == ("nf4", True)
+    assert config.bnb_4bit_quant_type == "nf4"
+    assert config.bnb_4bit_use_double_quant
     assert (config.bnb_4bit_compute_dtype, config.llm_int8_skip_modules) == (
         torch.bfloat16,
         ["lm_head"],
@@ -270,7 +271,8 @@ def test_every_way_to_a_quantised_model_agrees(load, tmp_path, monkeypatch, capl
     with monkeypatch.context() as patch:
         patch.setattr(model, "library_path", lambda: None)
         without_compiler = load(folder, dtype)
-    assert (without_compiler.info.kernels, "not built" in caplog.text) == ("torch", True)
+    assert without_compiler.info.kernels == "torch"
+    assert "not built" in caplog.text
     assert mean_kl(ours, served_logits(without_compiler, texts)) < bound
 
     (folder / "model.safetensors").rename(folder / "mapped")
@@ -291,6 +293,10 @@ def test_narrow_types_still_show_a_batching_fault_in_real_weights(
     assert not info.batching
 
 
-def test_recurrent_state_is_not_chunked_on_a_loose_tolerance(load, tmp_path):
-    folder, _ = save_tiny(tmp_path, "mamba")
-    assert not engine_of(load(folder, "int8")).runner.traits.chunked
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_without_start_up_checks_a_prefill_still_runs_in_chunks(load, tiny_llama, runner):
+    worker = load(tiny_llama, runner=runner, startup_checks=False, max_step_tokens=32)
+    tap, sizes = Tap(worker), []
+    tap.before = lambda chunks: sizes.append(chunks[0].size)
+    list(start(worker, [7] * 100, 1))
+    assert sizes == [32, 32, 32, 4]

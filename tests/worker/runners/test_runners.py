@@ -189,4 +189,5 @@ def test_recorded_steps_are_used_only_if_they_match(load, tmp_path, caplog, faul
     backend = engine_of(worker).runner.backend
     backend.static = graphs.StaticSteps(backend._forward, torch.device("cpu"), capture)
     assert_matches(worker, model)
-    assert ("without CUDA graphs" in caplog.text, len(replays) > 50) == (bool(fault), not fault)
+    assert ("without CUDA graphs" in caplog.text) == (bool(fault))
+    assert (len(replays) > 50) == (not fault)

@@ -1,0 +1,273 @@
+"""A field that asks for something is honoured or refused. One that changes nothing is accepted."""
+
+import json
+import logging
+
+import pytest
+
+from tests import support
+from tests.support import intake_of
+
+ASK = [{"role": "user", "content": "Count."}]
+ROUTES = ["/generate_stream", "/generate", "/v1/completions", "/v1/chat/completions"]
+COLOUR = {"enum": ["red"]}
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+
+
+def ask(server, path, **fields):
+    prompt = {"messages": ASK} if "chat" in path else {"prompt": "Count."}
+    return server.post(path, **{**prompt, **fields})
+
+
+def text_of(response):
+    assert response.status_code == 200, response.text
+    items = list(map(json.loads, response.text.splitlines()))
+    choices = [choice for item in items for choice in item.get("choices", [item])]
+    return "".join(c["message"]["content"] if "message" in c else c["text"] for c in choices)
+
+
+def prompt_seen(server, path, **fields):
+    seen = []
+    server.tap.before = lambda chunks: seen.append(list(chunks[0].sequence.tokens))
+    text_of(server.post(path, max_tokens=1, **fields))
+    return seen[0]
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"guided_choice": ["red"]}, "red"),
+        ({"guided_regex": "re[d]"}, "red"),
+        ({"guided_json": COLOUR}, '"red"'),
+        ({"guided_json": json.dumps(COLOUR)}, '"red"'),
+        ({"guided_grammar": 'root ::= "r" rest\nrest ::= "e" [d]'}, "red"),
+        ({"grammar": 'root ::= "red"', "json_schema": None}, "red"),
+        ({"grammar": 'start: "re" D\nD: "d"'}, "red"),
+        ({"json_schema": COLOUR, "grammar": ""}, '"red"'),
+        ({"structured_outputs": {"choice": ["red"]}}, "red"),
+        ({"structured_outputs": {"json": COLOUR}}, '"red"'),
+        ({"response_format": {"type": "json_object", "schema": COLOUR}}, '"red"'),
+        ({"response_format": {"type": "json_schema", "schema": COLOUR}}, '"red"'),
+        ({"choice": ["red"], "guided_choice": ["red"]}, "red"),
+    ],
+    ids=json.dumps,
+)
+def test_every_servers_way_to_constrain(server, path, fields, text):
+    assert text_of(ask(server, path, max_tokens=8, **fields)) == text
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"n_predict": 1}, "one"),
+        ({"max_new_tokens": 2}, "one two"),
+        ({"max_completion_tokens": 2}, "one two"),
+        ({"stop_sequences": [" two"]}, "one"),
+        ({"stop": "wo", "include_stop_str_in_output": True}, "one two"),
+        ({"stop": "two three", "min_tokens": 2}, "one "),
+        ({"stop": ["one", "one two three"], "min_new_tokens": 2}, ""),
+        ({"skip_special_tokens": False}, "one two three<|im_start|>"),
+    ],
+    ids=json.dumps,
+)
+def test_other_names_and_stop_rules(server, path, fields, text):
+    server.tap.say("one two three<|im_start|>")
+    assert text_of(ask(server, path, **fields)) == text
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_do_sample(server, path):
+    def texts(**fields):
+        return {text_of(ask(server, path, max_tokens=12, **fields)) for _ in range(3)}
+
+    assert texts(do_sample=False, temperature=5) == texts(temperature=0)
+    assert len(texts(do_sample=True)) > 1
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"bad_words": ["a"]},
+        {"typical_p": 0.5},
+        {"num_beams": 4},
+        {"best_of": 3},
+        {"truncate_prompt_tokens": 5},
+        {"structured_outputs": {"structural_tag": "x"}},
+        {"guided_grammar": "root ::= missing"},
+        {"n_predict": 3, "max_tokens": 4},
+        {"guided_regex": "a", "choice": ["b"]},
+    ],
+    ids=json.dumps,
+)
+def test_what_is_not_honoured_is_refused_by_name(server, path, fields):
+    response = ask(server, path, **fields)
+    assert response.status_code == 400
+    assert next(iter(fields)) in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/generate", {"n": 3}),
+        ("/generate_stream", {"echo": True}),
+        ("/generate_stream", {"tools": TOOLS}),
+        ("/v1/completions", {"tools": TOOLS}),
+        ("/v1/completions", {"top_logprobs": 3}),
+    ],
+)
+def test_a_field_of_another_route_is_refused(server, path, fields):
+    response = ask(server, path, **fields)
+    assert response.status_code == 400
+    assert f"{next(iter(fields))}: " in response.text
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_hints_and_neutral_values_are_accepted_in_silence(server, path, caplog):
+    hints = {"store": True, "user": "u", "metadata": {"a": "b"}, "prediction": {"content": "a"}}
+    hints |= {"n": 1, "typical_p": 1.0, "n_predict": -1, "bad_words": [], "echo": False}
+    if "chat" in path:
+        hints |= {"verbosity": "low", "reasoning_effort": "high"}
+    server.tap.say("one")
+    assert text_of(ask(server, path, **hints)) == "one"
+    assert "Ignoring" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [{"content": [{"type": "refusal", "refusal": "I will not."}]}, {"refusal": "I will not."}],
+)
+def test_a_refusal_in_the_history_is_its_text(server, turn):
+    def seen(fields):
+        return prompt_seen(
+            server, ROUTES[3], messages=[*ASK, {"role": "assistant", **fields}, *ASK]
+        )
+
+    assert seen(turn) == seen({"content": "I will not."})
+
+
+def test_an_unknown_field_is_logged_once_and_only_so_many_are(server, caplog, monkeypatch):
+    monkeypatch.setattr("worker.intake.body._reported", set())
+    caplog.set_level(logging.WARNING)
+    for path in ROUTES:
+        text_of(ask(server, path, max_tokens=1, temprature=0))
+    assert caplog.messages == ["Ignoring the unknown request field 'temprature' (temperature?)"]
+    text_of(ask(server, ROUTES[0], max_tokens=1, **{f"line\n{i}" * 50: 1 for i in range(500)}))
+    assert len(caplog.messages) == 100
+    assert max(map(len, caplog.messages)) < 120
+    assert "\n" not in "".join(caplog.messages)
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
+def test_the_last_turn_goes_on(server, path):
+    messages = [*ASK, {"role": "assistant", "content": "One, two,"}]
+
+    def ending(**fields):
+        ids = prompt_seen(server, path, messages=messages, **fields)
+        return intake_of(server.worker).codec.decode(ids, True).rpartition("One, two,")[2]
+
+    assert ending(continue_final_message=True) == ""
+    assert ending(continue_final_message=True, add_generation_prompt=False) == ""
+    assert ending(add_generation_prompt=False) == "<|im_end|>\n"
+    assert ending() == "<|im_end|>\n<|im_start|>assistant\n"
+    both = {"continue_final_message": True, "add_generation_prompt": True}
+    assert server.post(path, messages=messages, **both).status_code == 400
+
+
+@pytest.mark.parametrize("name", ["internlm", "chatglm3", "alibi"])
+def test_a_turn_goes_on_in_a_format_without_a_template(old_checkpoint, name):
+    with support.serving(old_checkpoint(name)) as live:
+        begun = [*ASK, {"role": "assistant", "content": "It is"}]
+        body = {"messages": begun, "continue_final_message": True}
+        ids = prompt_seen(live, ROUTES[3], **body)
+        assert prompt_seen(live, ROUTES[3], messages=[*begun, *ASK])[: len(ids)] == ids
+        assert intake_of(live.worker).codec.decode(ids).endswith("It is")
+        live.tap.say(intake_of(live.worker).codec.encode_continuation(" the"))
+        assert text_of(live.post(ROUTES[3], **body)) == " the"
+
+
+def test_a_turn_that_goes_on_inside_its_reasoning(server):
+    server.tap.say(" so.</think>Four.")
+    messages = [*ASK, {"role": "assistant", "content": "<think>Two and two,"}]
+    reply = server.post(ROUTES[3], messages=messages, continue_final_message=True).json()
+    message = reply["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": "Four.", "reasoning_content": " so."}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("where", ["response_format", "tools"])
+def test_a_keyword_that_cannot_be_enforced_matters_only_if_strict(server, where, strict):
+    items = {"type": "string", "format": "path", "pattern": "^a$"}
+    paths = {"type": "array", "items": items, "uniqueItems": True, "minItems": 1, "maxItems": 1}
+    schema = {"properties": {"p": paths}, "required": ["p"], "additionalProperties": False}
+    wanted = {"name": "f", "schema": {"type": "object", **schema}, "strict": strict}
+    fields = {"response_format": {"type": "json_schema", "json_schema": wanted}}
+    if where == "tools":
+        tool = {"type": "function", "function": {**wanted, "parameters": schema}}
+        fields = {"tools": [tool], "tool_choice": "required"}
+    response = ask(server, ROUTES[3], **fields)
+    if strict:
+        assert response.json()["error"]["param"] == where
+    else:
+        assert json.dumps('{"p": ["a"]}') in response.text
+
+
+@pytest.mark.parametrize("words", [3000, 100_000])
+def test_a_prompt_past_the_context_has_openais_code(server, words):
+    text = "a " * words
+    for path, body in (
+        (ROUTES[2], {"prompt": text}),
+        (ROUTES[3], {"messages": [{"role": "user", "content": text}]}),
+    ):
+        assert server.post(path, **body).json()["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("path", "meant"),
+    [
+        ("/chat/completions", "/v1/chat/completions"),
+        ("/v1/v1/chat/completions", "/v1/chat/completions"),
+        ("/completions", "/v1/completions"),
+        ("/models", "/v1/models"),
+        ("/generate_stream/", "/generate_stream"),
+    ],
+)
+def test_a_near_miss_of_a_route_gives_the_path(server, path, meant):
+    assert f"Did you mean {meant}?" in server.post(path, messages=ASK).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_token_has_its_own_offset(server, stream):
+    server.tap.say("one two three four")
+    body = {"prompt": "é🙂 a", "echo": True, "logprobs": 0, "stop": "one two three!"}
+    response = server.post("/v1/completions", stream=stream, **body)
+    parts = [p.removeprefix("data: ") for p in response.text.split("\n\n") if "{" in p]
+    scores = [json.loads(part)["choices"][0]["logprobs"] for part in parts]
+    offsets = [offset for score in scores for offset in score["text_offset"]]
+    assert offsets[0] == 0
+    assert set(offsets[1:-6]) == {1}  # the emoji's bytes
+    assert offsets[-6:] == [2, 4, 7, 11, 17, 22]
+
+
+def test_tokenize_gives_the_ids_of_generation(server, old_checkpoint):
+    chat = {"messages": ASK, "tools": TOOLS}
+    assert server.post("/tokenize", **chat).json()["tokens"] == prompt_seen(
+        server, ROUTES[3], **chat
+    )
+    names = server.post("/tokenize", prompt="one two", return_token_strs=True).json()["token_strs"]
+    assert names == ["one", " two"]
+    with support.serving(old_checkpoint("baichuan")) as live:
+        ids = live.post("/tokenize", prompt="<s>the").json()["tokens"]
+        assert ids.count(1) == 1
+        assert ids == prompt_seen(live, "/generate", prompt="<s>the")
+        echoed = live.post(ROUTES[2], prompt="the the", echo=True, logprobs=0, max_tokens=0).json()
+        assert echoed["choices"][0]["logprobs"]["text_offset"] == [0, 0, 3]
+
+
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_a_cache_salt_keeps_prefixes_apart(load, tiny_llama, runner):
+    worker = load(tiny_llama, runner=runner)
+    runs = [list(support.start(worker, [9] * 33, 1, cache_salt=salt)) for salt in "abb"]
+    assert [events[-1].usage.cached_tokens for events in runs] == [0, 0, 32]

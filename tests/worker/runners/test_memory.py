@@ -1,0 +1,51 @@
+"""The memory budget, on models whose cache is large beside their weights."""
+
+import json
+
+import pytest
+
+from bench.memory import growth, save_cache_heavy_model
+from tests.support import ids_of, reference_ids, save_tiny, start
+from worker import LoadError
+
+MB = 10**6
+
+
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_a_full_batch_of_long_requests_stays_within_the_budget(tmp_path, runner):
+    save_cache_heavy_model(str(tmp_path), layers=8)
+    flags = ["--runner", runner, "--max-memory", "300MB", "--kv-cache-size", "220MB"]
+    assert 150 * MB < growth(str(tmp_path), flags, requests=36, prompt=190, new=40) < 300 * MB
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog, grows):
+    folder, model = save_tiny(tmp_path, "llama" if grows else "mamba")
+    base = type(model).__name__
+    (folder / "own.py").write_text(
+        f"import torch\nfrom transformers import {base}\n"
+        f"class Own({base}):\n"
+        "    def __call__(self, **inputs):\n"
+        "        output = super().__call__(**inputs)\n"
+        "        for cache in (v for v in output.values() if hasattr(v, 'layers')):\n"
+        "            if not hasattr(cache, 'context'):\n"
+        "                cache.context = torch.zeros(len(inputs['input_ids']), 2_500_000)\n"
+        "        return output\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "own.Own"}
+    (folder / "config.json").write_text(json.dumps(config))
+    worker = load(folder, runner="generic", max_memory="100MB")
+    assert worker.info.max_batch_size == 4
+    assert 40 * MB < worker.info.cache_bytes < 90 * MB
+    assert "Lowered the batch" in caplog.text
+    streams = [start(worker, [5, 6, 7], 6) for _ in range(6)]
+    assert list(map(ids_of, streams)) == [reference_ids(model, [5, 6, 7], 6)] * 6
+    with pytest.raises(LoadError, match=r"One sequence's state takes 10\.0 MB"):
+        load(folder, runner="generic", max_memory="15MB")
+
+
+def test_a_prompt_that_must_run_in_one_forward_is_bounded(load, old_checkpoint, caplog):
+    worker = load(old_checkpoint("prefix"), max_memory="1MB")
+    assert 16 <= worker.info.context_length < 256
+    assert "holds a forward of at most" in caplog.text
