@@ -245,12 +245,25 @@ def _write_byte_ranks(folder):
 
 
 def build(name, folder):
+    """`name` is a recipe's, or "baichuan+lenient" for that recipe with quirks/lenient.py."""
+    name, _, quirk = name.partition("+")
     write_files(name, folder)
     write_weights(recorded()[name]["shapes"], folder)
     if RECIPES[name].tokenizer == "Role":  # as save_pretrained leaves it, which 4.x cannot load
         path = folder / "tokenizer_config.json"
         path.write_text(json.dumps({**json.loads(path.read_text()), "eos_token": "</s>"}))
+    if quirk:
+        _add_quirk(quirk, folder)
     return folder
+
+
+def _add_quirk(quirk, folder):
+    source = shutil.copy(HERE / "quirks" / f"{quirk}.py", folder)
+    config = json.loads((folder / "config.json").read_text())
+    for auto, cls in (("AutoConfig", "Config"), ("AutoModelForCausalLM", "Model")):
+        if f"class {cls}(" in Path(source).read_text():
+            config["auto_map"][auto] = f"{quirk}.{cls}"
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def recorded():

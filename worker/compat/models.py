@@ -127,9 +127,21 @@ def _finish_construction(model: Any, shims: Shims) -> None:
             module.post_init()
     if not hasattr(model, "prepare_inputs_for_generation") and shims.apply("model methods"):
         type(model).prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
-    if not model.all_tied_weights_keys and (ties := _old_ties(model)):  # noqa: SIM102
-        if shims.apply("tied weights"):
-            model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+    declared = model.all_tied_weights_keys
+    ties = declared or _old_ties(model)
+    ties = {k: v for k, v in _shared_parameters(model).items() if k not in ties.values()} | ties
+    if ties != declared and shims.apply("tied weights"):
+        model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+
+
+def _shared_parameters(model: nn.Module) -> dict[str, str]:
+    """transformers 4 loaded in place, so whatever the constructor had shared stayed shared."""
+    first: dict[object, str] = {}
+    sources = {
+        name: first.setdefault((p.untyped_storage(), p.storage_offset(), p.shape, p.stride()), name)
+        for name, p in model.named_parameters(remove_duplicate=False)
+    }
+    return {name: source for name, source in sources.items() if name != source}
 
 
 def _old_ties(model: Any) -> dict[str, str]:

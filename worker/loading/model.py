@@ -19,6 +19,7 @@ from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
 from worker.loading.packing import pack_model
 from worker.loading.plan import QUANTIZED, Plan, make_plan
+from worker.loading.watch import watched
 from worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
@@ -111,9 +112,10 @@ def _stored_type(files: list[Path]) -> str | None:
 def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any:
     if plan.device_map != {"": "cpu"} or extra or plan.prequantized:
         extra = {**extra, "device_map": dict(plan.device_map)}
+    unfilled: set[str] = set()
     # The base method, because old overrides of it predate its arguments.
     model, report = PreTrainedModel.from_pretrained.__func__(
-        classes.model,
+        watched(classes.model, unfilled),
         classes.checkpoint.folder,
         config=classes.config,
         dtype=plan.floats,
@@ -124,10 +126,8 @@ def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any
         ignore_mismatched_sizes=True,  # to name them below
         **extra,
     )
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    missing = sorted(name for name in report["missing_keys"] if name in parameters)
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
-    for names, problem in ((missing, "lacks"), (misshapen, "has the wrong shape for")):
+    for names, problem in ((misshapen, "has the wrong shape for"), (sorted(unfilled), "lacks")):
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise LoadError(f"The checkpoint {problem} {', '.join(names[:3])}{more}.")

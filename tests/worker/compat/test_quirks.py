@@ -1,0 +1,58 @@
+"""Old code with one odd habit each. None of them changes what the model computes."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.old_code import recipes
+from tests.old_code.recipes import NEW_TOKENS, PROMPTS
+from tests.support import ids_of, save_tiny, start
+from worker import LoadError
+
+EXPECTED = recipes.recorded()["baichuan"]["outputs"]
+
+
+def outputs(worker):
+    return [ids_of(start(worker, text, NEW_TOKENS)) for text in PROMPTS]
+
+
+@pytest.fixture
+def own_copy(old_checkpoint, tmp_path):
+    return lambda name: shutil.copytree(old_checkpoint(name), tmp_path / "model")
+
+
+def drop_weights(folder, *names):
+    weights = torch.load(folder / "pytorch_model.bin")
+    torch.save({k: v for k, v in weights.items() if k not in names}, folder / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_missing_weight_is_refused_whatever_the_class_ignores(load, own_copy, name, dtype):
+    folder = own_copy("baichuan+lenient")
+    drop_weights(folder, name)
+    with pytest.raises(LoadError, match=rf"lacks {name}\.$"):
+        load(folder, dtype)
+
+
+def test_a_built_in_class_cannot_hide_a_missing_weight(load, tmp_path, monkeypatch):
+    folder, model = save_tiny(tmp_path, "llama")
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    drop_weights(folder, "model.norm.weight")
+    monkeypatch.setattr(type(model), "_keys_to_ignore_on_load_missing", ["norm"])
+    with pytest.raises(LoadError, match=r"lacks model\.norm\.weight"):
+        load(folder)
+
+
+def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
+    folder = own_copy("baichuan+sharing")
+    drop_weights(folder, "model.embed_tokens.weight")
+    with pytest.raises(LoadError, match=r"lacks model\.embed_tokens\.weight, twin\.weight"):
+        load(folder)
+
+
+@pytest.mark.parametrize("quirk", ["sharing"])
+def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
+    assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
