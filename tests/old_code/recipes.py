@@ -263,6 +263,12 @@ def _add_quirk(quirk, folder):
     for auto, cls in (("AutoConfig", "Config"), ("AutoModelForCausalLM", "Model")):
         if f"class {cls}(" in Path(source).read_text():
             config["auto_map"][auto] = f"{quirk}.{cls}"
+    if quirk == "renaming":
+        weights = torch.load(folder / "pytorch_model.bin")
+        weights = {key.replace("up_proj", "fc_in"): value for key, value in weights.items()}
+        weights["readout"] = weights.pop("lm_head.weight").T.contiguous()
+        weights["model.norm.weight"] -= 1
+        torch.save(weights, folder / "pytorch_model.bin")
     (folder / "config.json").write_text(json.dumps(config))
 
 

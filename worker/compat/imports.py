@@ -40,6 +40,19 @@ class CustomCode:
         module, _, name = reference.rpartition(".")
         return getattr(self._load(module), name)
 
+    def defines(self, value: object) -> bool:
+        """Whether a class or function was written in these files."""
+        return str(getattr(value, "__module__", "")).partition(".")[0] == self._package
+
+    def subclasses(self, base: type) -> list[Any]:
+        """All that these files define: inner ones are built by the code, out of our reach."""
+        found, stack = dict[type, None](), [base]
+        while stack:
+            children: list[type] = type.__subclasses__(stack.pop())
+            stack += children
+            found.update(dict.fromkeys(filter(self.defines, children)))
+        return list(found)
+
     def new_cache(self) -> Any:
         return caches.OldDynamicCache() if self._old_cache else caches.DynamicCache()
 

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel, initialization
 
 from worker.compat.imports import CustomCode
+from worker.compat.load_hooks import has_load_hooks, read_through_hooks
 from worker.compat.shims import Shims
 
 
 def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
     """A subclass that today's `from_pretrained` loads correctly."""
-    for own in _own_model_classes(cls):
+    for own in code.subclasses(PreTrainedModel):
         _adapt_in_place(own, code, shims)
 
     class Adapted(cls):  # type: ignore[misc]
@@ -34,6 +35,12 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
             if "register_buffer" in code.source or "torch.arange" in code.source:
                 return _with_real_tensors(contexts) if shims.apply("buffers") else contexts
             return contexts
+
+        @staticmethod
+        def _load_pretrained_model(model: Any, weights: Any, files: Any, *args: Any) -> Any:
+            if has_load_hooks(model, code) and shims.apply("load hooks"):
+                weights = read_through_hooks(model, weights, files, code)
+            return cls._load_pretrained_model(model, weights, files, *args)
 
         def _move_missing_keys_from_meta_to_device(self, *args: Any, **kwargs: Any) -> None:
             computed = {name: b for name, b in self.named_buffers() if not b.is_meta}
@@ -57,19 +64,6 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
     Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
     Adapted.__module__ = cls.__module__
     return Adapted
-
-
-def _own_model_classes(cls: Any) -> list[Any]:
-    """The checkpoint's model classes: inner ones are built by its code, out of our reach."""
-    package = cls.__module__.partition(".")[0]
-    found: dict[Any, None] = {}
-    stack = [PreTrainedModel]
-    while stack:
-        for child in stack.pop().__subclasses__():
-            stack.append(child)
-            if child.__module__.partition(".")[0] == package:
-                found[child] = None
-    return list(found)
 
 
 def _adapt_in_place(cls: Any, code: CustomCode, shims: Shims) -> None:

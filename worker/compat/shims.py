@@ -11,6 +11,7 @@ SHIMS = {
     "post_init": "5.0 cannot load a model that never called post_init",
     "tied weights": "5.0 wants tied weights as a mapping, and ties nothing by itself",
     "buffers": "5.0 builds models on the meta device, which leaves computed tables unset",
+    "load hooks": "5.0 loads without calling _load_from_state_dict or its pre-hooks",
     "_init_weights": "5.0 runs _init_weights after loading, over the loaded weights",
     "parameter dtype": "5.0 keeps a dtype that the code hard-wires for a parameter",
     "model methods": "4.50 to 5.0 removed get_head_mask and other PreTrainedModel methods",

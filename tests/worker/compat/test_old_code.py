@@ -137,6 +137,7 @@ NEEDED_BY = {
     "rope_scaling": "baichuan",
     "parameter dtype": "prefix",
     "slow tokenizer": "internlm2",
+    "load hooks": "baichuan+renaming",
 }
 
 
@@ -146,7 +147,7 @@ def test_each_shim_is_needed(load, old_checkpoint, monkeypatch, shim):
 
     def attempt():
         worker = load(old_checkpoint(name), runner="generic", max_model_len=600)
-        assert_as_recorded(worker, name)
+        assert_as_recorded(worker, name.partition("+")[0])
         list(start(worker, [1] * 520, 1))  # past the rotary tables, where rope_scaling is read
         return worker.info.shims
 

@@ -1,9 +1,11 @@
 """Old code with one odd habit each. None of them changes what the model computes."""
 
+import json
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.old_code import recipes
 from tests.old_code.recipes import NEW_TOKENS, PROMPTS
@@ -53,6 +55,34 @@ def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
         load(folder)
 
 
-@pytest.mark.parametrize("quirk", ["sharing"])
+@pytest.mark.parametrize("quirk", ["sharing", "renaming"])
 def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
     assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
+
+
+def test_load_hooks_see_all_shards_at_once(load, own_copy):
+    folder = own_copy("baichuan+renaming")
+    weights = torch.load(folder / "pytorch_model.bin")
+    (folder / "pytorch_model.bin").unlink()
+    files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
+    for file in set(files.values()):
+        save_file({n: w for n, w in weights.items() if files[n] == file}, folder / file)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert outputs(load(folder)) == EXPECTED
+
+
+@pytest.mark.parametrize("kernels", ["auto", "bitsandbytes"])
+def test_load_hooks_run_before_quantising(load, old_checkpoint, kernels):
+    plain, hooked = (
+        outputs(load(old_checkpoint(name), "int4", kernels=kernels, runner="generic"))
+        for name in ("baichuan", "baichuan+renaming")
+    )
+    assert hooked == plain
+
+
+def test_a_weight_that_a_load_hook_does_not_find_is_refused(load, own_copy):
+    folder = own_copy("baichuan+renaming")
+    drop_weights(folder, "model.norm.weight")
+    with pytest.raises(LoadError, match=r"lacks model\.norm\.weight\.$"):
+        load(folder)
