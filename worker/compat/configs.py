@@ -1,8 +1,12 @@
 """Configs as code written for transformers 4 knows them."""
 
 import copy
+import inspect
 import re
+import sys
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from worker.compat.imports import CustomCode
 from worker.compat.shims import Shims
@@ -28,6 +32,10 @@ _HAS_HEAD = re.compile(r"def get_output_embeddings|_tied_weights_keys = \[")
 
 def build_config(cls: Any, values: dict[str, Any], code: CustomCode, shims: Shims) -> Any:
     """An instance of the checkpoint's own config class."""
+    for own in code.subclasses(PreTrainedConfig):
+        method = vars(own).get("__post_init__")
+        if code.defines(method) and not _extends_base(method) and shims.apply("__post_init__"):
+            own.__post_init__ = _beside_base(method, code)
     if (
         _reads_old_rope(code)
         and not hasattr(cls, "rope_parameters")
@@ -64,6 +72,27 @@ def age_config(config: Any, values: dict[str, Any], code: CustomCode, shims: Shi
         config.rope_parameters = (
             rope | scaling | ({"partial_rotary_factor": share} if share else {})
         )
+
+
+def _extends_base(post_init: Any) -> bool:
+    takes_keywords = inspect.getfullargspec(post_init).varkw is not None
+    return takes_keywords and "__post_init__" in post_init.__code__.co_names
+
+
+def _beside_base(own: Any, code: CustomCode) -> Any:
+    """One name for two methods: the code's calls reach its own, and transformers' the base's."""
+
+    def __post_init__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if code.owns(sys._getframe(1).f_globals):
+            return own(self, *args, **kwargs)
+        base: Any = next(
+            c for c in type(self).__mro__ if hasattr(c, "__post_init__") and not code.defines(c)
+        )
+        base.__post_init__(self, **kwargs)
+        # With no constructor of its own, a class expects the call that a dataclass makes.
+        return None if code.owns(type(self).__init__.__globals__) else own(self)
+
+    return __post_init__
 
 
 def _reads_old_rope(code: CustomCode) -> bool:

@@ -44,6 +44,10 @@ class CustomCode:
         """Whether a class or function was written in these files."""
         return str(getattr(value, "__module__", "")).partition(".")[0] == self._package
 
+    def owns(self, namespace: dict[str, Any]) -> bool:
+        """Whether these are the globals of one of these files."""
+        return namespace.get("__builtins__") is self._builtins
+
     def subclasses(self, base: type) -> list[Any]:
         """All that these files define: inner ones are built by the code, out of our reach."""
         found, stack = dict[type, None](), [base]

@@ -7,6 +7,7 @@ SHIMS = {
     "changed helper": "5.0 dropped the default rotary function and renamed mask arguments",
     "cache methods": "4.48 to 5.0 removed DynamicCache's legacy converters and length helpers",
     "config defaults": "5.0 stopped giving every config generation and token attributes",
+    "__post_init__": "5.x made configs dataclasses, and took this name for its own method",
     "rope_scaling": "5.0 rewrites rope_scaling into rope_parameters",
     "post_init": "5.0 cannot load a model that never called post_init",
     "tied weights": "5.0 wants tied weights as a mapping, and ties nothing by itself",

@@ -138,6 +138,7 @@ NEEDED_BY = {
     "parameter dtype": "prefix",
     "slow tokenizer": "internlm2",
     "load hooks": "baichuan+renaming",
+    "__post_init__": "baichuan+deriving",
 }
 
 
