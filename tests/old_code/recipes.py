@@ -263,6 +263,8 @@ def _add_quirk(quirk, folder):
     for auto, cls in (("AutoConfig", "Config"), ("AutoModelForCausalLM", "Model")):
         if f"class {cls}(" in Path(source).read_text():
             config["auto_map"][auto] = f"{quirk}.{cls}"
+    if quirk == "consulting":
+        (folder / "generation_config.json").write_text('{"sign": 1, "early_stopping": "unsound"}')
     if quirk == "renaming":
         weights = torch.load(folder / "pytorch_model.bin")
         weights = {key.replace("up_proj", "fc_in"): value for key, value in weights.items()}

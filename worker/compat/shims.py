@@ -16,6 +16,8 @@ SHIMS = {
     "_init_weights": "5.0 runs _init_weights after loading, over the loaded weights",
     "parameter dtype": "5.0 keeps a dtype that the code hard-wires for a parameter",
     "model methods": "4.50 to 5.0 removed get_head_mask and other PreTrainedModel methods",
+    "GenerationMixin": "4.50 warns of each class that does not inherit it, each time it is built",
+    "generation config": "4.50 stopped attaching it to such a class; 5.0 dropped its defaults",
     "auto class": "AutoModelForCausalLM does not look under other auto classes",
     "late vocabulary": "since 4.34 a tokenizer's base constructor reads its vocabulary",
     "special token ids": "5.0 gives a new id to a saved special token that get_vocab does not list",

@@ -139,17 +139,21 @@ NEEDED_BY = {
     "slow tokenizer": "internlm2",
     "load hooks": "baichuan+renaming",
     "__post_init__": "baichuan+deriving",
+    "GenerationMixin": "baichuan",
+    "generation config": "baichuan+consulting",
 }
 
 
 @pytest.mark.parametrize("shim", SHIMS)
-def test_each_shim_is_needed(load, old_checkpoint, monkeypatch, shim):
+def test_each_shim_is_needed(load, old_checkpoint, monkeypatch, caplog, shim):
     name = NEEDED_BY[shim]
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
 
     def attempt():
         worker = load(old_checkpoint(name), runner="generic", max_model_len=600)
         assert_as_recorded(worker, name.partition("+")[0])
         list(start(worker, [1] * 520, 1))  # past the rotary tables, where rope_scaling is read
+        assert "inherit from `GenerationMixin`" not in caplog.text
         return worker.info.shims
 
     assert shim in attempt()

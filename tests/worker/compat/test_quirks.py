@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.old_code import recipes
@@ -55,7 +56,7 @@ def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
         load(folder)
 
 
-@pytest.mark.parametrize("quirk", ["sharing", "renaming", "deriving", "declaring"])
+@pytest.mark.parametrize("quirk", ["sharing", "renaming", "deriving", "declaring", "consulting"])
 def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
     assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
 
@@ -86,3 +87,18 @@ def test_a_weight_that_a_load_hook_does_not_find_is_refused(load, own_copy):
     drop_weights(folder, "model.norm.weight")
     with pytest.raises(LoadError, match=r"lacks model\.norm\.weight\.$"):
         load(folder)
+
+
+def test_the_generation_config_reaches_a_class_that_can_generate(load, own_copy):
+    folder = own_copy("baichuan+consulting")
+    file = folder / "consulting.py"
+    source = file.read_text().replace("CausalLM):", "CausalLM, GenerationMixin):")
+    file.write_text(f"from transformers import GenerationMixin\n{source}")
+    assert outputs(load(folder, runner="generic")) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["baichuan", "glm4", "baichuan+consulting"])
+def test_transformers_has_nothing_to_warn_of(load, old_checkpoint, monkeypatch, caplog, name):
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    load(old_checkpoint(name))
+    assert "GenerationMixin" not in caplog.text
