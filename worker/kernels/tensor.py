@@ -69,7 +69,9 @@ class PackedTensor(Tensor):
             return rows.to(first.dtype).reshape(*args[1].shape, first.matrix.shape[1])
         if func in _TRANSPOSES or func in _ALIASES:
             return cls(first.matrix, first.dtype, first.transposed ^ (func in _TRANSPOSES))
-        args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
+        # torch ties a view to its base's version counter, which an inference tensor lacks.
+        with torch.inference_mode(torch.is_inference_mode_enabled() and not func.is_view):
+            args, kwargs = tree_map_only(cls, cls.unpack, (args, kwargs or {}))
         result = func(*args, **kwargs)
         target = func._schema.arguments[0].alias_info
         if isinstance(first, cls) and target and target.is_write:  # RWKV rescales its weights

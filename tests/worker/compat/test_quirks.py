@@ -56,7 +56,9 @@ def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
         load(folder)
 
 
-@pytest.mark.parametrize("quirk", ["sharing", "renaming", "deriving", "declaring", "consulting"])
+@pytest.mark.parametrize(
+    "quirk", ["sharing", "renaming", "deriving", "declaring", "consulting", "slicing"]
+)
 def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
     assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
 
