@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from worker.compat import caches, removed, signatures
+from worker.compat import caches, flash, removed, signatures
 from worker.compat.shims import Shims
 from worker.errors import MissingPackageError
 
@@ -27,7 +27,8 @@ class CustomCode:
         self._folder = folder
         self._shims = shims
         self._package = f"checkpoint_code_{uuid.uuid4().hex[:8]}"
-        self._builtins = {**vars(builtins), "__import__": self._import}
+        self.waiver = flash.Waiver(shims)
+        self._builtins = {**vars(builtins), "__import__": self._import, flash.WAIVER: self.waiver}
         self._try_bodies: dict[str, list[range]] = {}
         self._depth = 0  # of modules being executed
         self.source = "\n".join(p.read_text("utf-8", "replace") for p in folder.glob("*.py"))
@@ -92,6 +93,7 @@ class CustomCode:
             for node in ast.walk(tree)
             if isinstance(node, ast.Try) and node.handlers
         ]
+        flash.mark_demands(tree)
         vars(module).update(__file__=str(path), __builtins__=self._builtins)
         self._depth += 1
         try:

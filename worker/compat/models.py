@@ -25,9 +25,14 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
 
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             dtype = torch.get_default_dtype()
-            super().__init__(config, *args, **kwargs)
+            with code.waiver.explaining():
+                super().__init__(config, *args, **kwargs)
             _finish_construction(self, shims)
             _cast_parameters(self, dtype, shims)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            with code.waiver.explaining():
+                return super().__call__(*args, **kwargs)
 
         @classmethod
         def get_init_context(cls, *args: Any, **kwargs: Any) -> list[Any]:

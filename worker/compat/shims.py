@@ -2,6 +2,8 @@
 
 SHIMS = {
     "absent package": "old code imports packages that inference never calls",
+    "demanded package": "old constructors insist on flash-attn even when they have a plain path",
+    "flash switch": "old configs were published with flash-attn turned on",
     "sibling import": "transformers takes `import configuration_x` for a package to install",
     "removed helper": "4.35 to 5.0 removed mask, pruning, tracing and docstring helpers",
     "changed helper": "5.0 dropped the default rotary function and renamed mask arguments",

@@ -7,6 +7,7 @@ import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from worker.compat.configs import age_config, build_config
+from worker.compat.flash import choose_plain_attention
 from worker.compat.generation import adapt_generation
 from worker.compat.imports import CustomCode
 from worker.compat.models import adapt_model_class
@@ -79,6 +80,7 @@ class Classes:
         if reference and (self.trusted or not built_in):
             cls, self.model_code = self.custom(reference)
             age_config(self.config, self.values, self.model_code, self.shims)
+            choose_plain_attention(self.config, self.model_code.source, self.shims)
             settings = self.checkpoint.read_json("generation_config.json") or self.values
             adapt_generation(self.model_code, settings, self.shims)
             return adapt_model_class(cls, self.model_code, self.shims)

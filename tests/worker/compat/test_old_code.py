@@ -141,6 +141,7 @@ NEEDED_BY = {
     "__post_init__": "baichuan+deriving",
     "GenerationMixin": "baichuan",
     "generation config": "baichuan+consulting",
+    **dict.fromkeys(["demanded package", "flash switch"], "baichuan+insisting"),
 }
 
 

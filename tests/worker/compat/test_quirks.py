@@ -57,7 +57,7 @@ def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
 
 
 @pytest.mark.parametrize(
-    "quirk", ["sharing", "renaming", "deriving", "declaring", "consulting", "slicing"]
+    "quirk", ["sharing", "renaming", "deriving", "declaring", "consulting", "slicing", "insisting"]
 )
 def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
     assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
@@ -104,3 +104,17 @@ def test_transformers_has_nothing_to_warn_of(load, old_checkpoint, monkeypatch, 
     monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
     load(old_checkpoint(name))
     assert "GenerationMixin" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("if self.config.use_flash_attn", "if True", "pip install well-flash-kernels"),
+        ("no_flash_norm=True", "no_flash_norm=False", "an unrelated check"),
+    ],
+)
+def test_a_demand_that_is_meant_still_refuses(load, own_copy, old, new, message):
+    file = own_copy("baichuan+insisting") / "insisting.py"
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(LoadError, match=message):
+        load(file.parent)
