@@ -1,5 +1,6 @@
 """Finding the parts of a model without knowing its family."""
 
+import re
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,12 @@ _CONTEXT_KEYS = (
     "max_seq_len",
     "n_positions",
     "model_max_length",
+)
+# Tried in turn when the config has none of those. `max_length` is a limit on generation instead.
+_OTHER_CONTEXT_KEYS = (
+    r"((model_)?max(imum)?_|n_)?(context|ctx|seq|sequence)_?(len|length|size|window)?"
+    r"|(max|n|num)_(target_)?pos(itions?)?(_embeddings)?",
+    r"block_size",  # the context in nanoGPT's kin, and something else beside any other key
 )
 
 
@@ -66,8 +73,12 @@ def rope_settings(config: Any) -> dict[str, Any]:
 
 
 def declared_context(config: Any) -> int | None:
-    lengths = [getattr(config, key, None) for key in _CONTEXT_KEYS]
-    return max((n for n in lengths if isinstance(n, int) and n > 0), default=None)
+    others = ([key for key in vars(config) if re.fullmatch(p, key)] for p in _OTHER_CONTEXT_KEYS)
+    for keys in (_CONTEXT_KEYS, *others):
+        values = (getattr(config, key, None) for key in keys)
+        if lengths := [n for n in values if isinstance(n, int) and n > 1]:
+            return max(lengths)
+    return None
 
 
 def original_context(config: Any) -> int | None:

@@ -15,6 +15,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
 from worker.kernels.quantize import bitsandbytes_functions
+from worker.loading.anatomy import declared_context
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
 from worker.loading.packing import pack_model
@@ -38,6 +39,11 @@ class Loaded:
 def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> Loaded:
     kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
     skeleton = _skeleton(classes)
+    if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
+        log.warning(
+            "Found no context length in the config, so a default is assumed. If the model was "
+            "trained for another, give it with --max-model-len."
+        )
     # Once with what the config says, to refuse a model that cannot fit before downloading it.
     stored = _declared_type(classes.values)
     plan = make_plan(skeleton, options.dtype, stored, hardware) if stored else None

@@ -118,3 +118,37 @@ def test_a_demand_that_is_meant_still_refuses(load, own_copy, old, new, message)
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(LoadError, match=message):
         load(file.parent)
+
+
+def with_context(folder, **keys):
+    """The prefix model has no table of positions, so nothing but the config limits it."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["max_sequence_length"]
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"max_context_length": 320, "rope_max_length": 640},
+        {"n_ctx": 320, "block_size": 640},
+        {"max_seq_length": 320},
+        {"context_window": 320},
+        {"max_target_positions": 320},
+        {"block_size": 320},
+        {"seq_length": 320, "n_ctx": 640},
+    ],
+    ids=",".join,
+)
+def test_the_context_is_found_under_any_usual_key(load, own_copy, caplog, keys):
+    assert load(with_context(own_copy("prefix"), **keys)).info.context_length == 320
+    assert "no context length" not in caplog.text
+
+
+def test_the_log_says_when_no_context_is_found(load, own_copy, caplog):
+    folder = with_context(own_copy("prefix"), max_length=20, sliding_window=64)
+    load(folder, max_model_len=320)
+    assert "no context length" not in caplog.text
+    load(folder)
+    assert "no context length" in caplog.text
