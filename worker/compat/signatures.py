@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 
 from worker.compat.shims import Shims
 
@@ -17,6 +18,9 @@ def as_called_by(source: str, value: Any, name: str, shims: Shims) -> Any:
         return {"default": _plain_rotary, **value} if shims.apply("changed helper") else value
     if name.startswith("create_") and name.endswith("_mask") and "cache_position" in source:
         return _with_old_arguments(value) if shims.apply("changed helper") else value
+    if name == "PreTrainedModel" and "PreTrainedModel.generate" in source:
+        old = type(name, (value,), {"generate": GenerationMixin.generate})
+        return old if shims.apply("model methods") else value
     return value
 
 

@@ -1,16 +1,27 @@
 """Chat for models from before chat templates: what each family's own `chat()` builds.
 
 A format is recognised by what the checkpoint's code offers, and calls that code where it can.
+Any other is learnt from the model's own `chat()`.
 """
 
+import logging
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from worker.errors import RequestError
+from worker.compat.chats import CONVENTIONS, Convention, OwnChat, Rounds
+from worker.errors import RequestError, summary
 from worker.intake.codec import Codec
 
+log = logging.getLogger(__name__)
+
 Turns = list[dict[str, Any]]
+
+# A question with a line break, which shows if a list of turns has merely been printed.
+_QUESTION, _HISTORY = "How deep?\nTell me.", [("Is it dry?", "Never"), ("Is it old?", "Very")]
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
 @dataclass(frozen=True)
@@ -40,12 +51,21 @@ def find_chat_format(model: Any, codec: Codec, settings: dict[str, Any]) -> Chat
         return _speaker_ids(settings["user_token_id"], settings["assistant_token_id"])
     if settings.get("chat_format") == "chatml" and hasattr(tokenizer, "im_start_id"):
         return _chatml(codec)
-    if hasattr(model, "build_inputs"):
-        return _build_inputs(model)
+    problems = []
+    ways = [partial(_build_inputs, model, codec)] * hasattr(model, "build_inputs")
+    ways += [partial(_own_chat, model, codec, c) for c in CONVENTIONS if hasattr(model, "chat")]
+    for way in ways:
+        try:
+            return way()
+        except Exception as error:  # how the code says that it is not called like this
+            problems.append(summary(error))
+    if problems and not tokenizer.chat_template:
+        reasons = "; ".join(dict.fromkeys(problems))
+        log.warning("Could not learn a chat format from the model's own code (%s)", reasons)
     return None
 
 
-def _rounds(turns: Turns) -> tuple[str, list[tuple[str, str]]]:
+def _rounds(turns: Turns) -> tuple[str, Rounds]:
     """The last question and the rounds before it. System text leads the next question."""
     questions, answers = [""], list[str]()
     for turn in turns:
@@ -119,9 +139,56 @@ class _Recorder:
         return texts[0]
 
 
-def _build_inputs(model: Any) -> ChatFormat:
+def _build_inputs(model: Any, codec: Codec) -> ChatFormat:
     def render(turns: Turns) -> str:
         return str(model.build_inputs(_Recorder(), *_rounds(turns)))
 
-    markers = ("<eoh>", "<eoa>", "<|User|>", "<|Bot|>")
-    return ChatFormat("the model's build_inputs", render, stop=("<eoa>",), markers=markers)
+    sample = model.build_inputs(_Recorder(), _QUESTION, list(_HISTORY))
+    _require_whole([sample], "", _QUESTION, _HISTORY)
+    return _with_tags(ChatFormat("the model's build_inputs", render), [sample], codec)
+
+
+def _own_chat(model: Any, codec: Codec, convention: Convention) -> ChatFormat:
+    chat = OwnChat(model, codec.tokenizer, convention)
+
+    def parts(system: str, question: str, history: Rounds) -> list[int | str]:
+        found = chat.prompt(system, question, history).parts
+        _require_whole(found, system, question, history)
+        return found
+
+    sample = parts("", _QUESTION, _HISTORY)
+    ids = [i for p in sample for i in ([p] if isinstance(p, int) else codec.encode(p, False))]
+    if ids != chat.real_ids(_QUESTION, _HISTORY):
+        raise ValueError("chat() changes the ids of a text after tokenising it")
+    try:
+        sample, has_system = parts("Be brief.", _QUESTION, _HISTORY), True
+    except Exception:
+        has_system = False
+
+    def render(turns: Turns) -> list[int | str]:
+        if has_system and len(turns) > 1 and turns[0]["role"] == "system":
+            return parts(turns[0]["content"], *_rounds(turns[1:]))
+        return parts("", *_rounds(turns))
+
+    stop_ids = chat.prompt("", _QUESTION, []).stop_ids
+    return _with_tags(ChatFormat("the model's chat()", render, stop_ids), sample, codec)
+
+
+def _require_whole(parts: list[int | str], system: str, question: str, history: Rounds) -> None:
+    """Old code passes over a role that it does not know, and over turns that do not fit."""
+    written, at = "".join("".join(p.split()) for p in parts if isinstance(p, str)), 0
+    for text in (system, *(text for texts in history for text in texts), question):
+        wanted = "".join(text.split())
+        if (at := written.find(wanted, at)) < 0:
+            raise RequestError("the model's own chat code leaves some of them out", "messages")
+        at += len(wanted)
+
+
+def _with_tags(base: ChatFormat, sample: list[int | str], codec: Codec) -> ChatFormat:
+    """The tags in a sample prompt are its control tokens, and the one after an answer ends it."""
+    text = "".join(p if isinstance(p, str) else codec.decode([p], True) for p in sample)
+    base = replace(base, markers=tuple(dict.fromkeys(_TAG.findall(text))))
+    if not (end := _TAG.match(text.rpartition(_HISTORY[-1][1])[2].lstrip())):
+        return base
+    ids = {token for token, name in codec.special_tokens.items() if name == end[0]}
+    return replace(base, stop_ids=base.stop_ids | ids, stop=() if ids else (end[0],))
