@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CACHED, _BATCHED = "cached = own forward", "batched = own forward"
 _CHUNKED, _REUSED = "chunked = own forward", "reused prefix = own forward"
-_UNBOUNDED = Capacity(1 << 20, 2, 1, Footprint(0), 1 << 60)
+_UNBOUNDED = Capacity(1 << 20, 2, 1 << 40, Footprint(1), 1 << 60)
 _ODD_LENGTH = 19  # no width of any model
 
 
