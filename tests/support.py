@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from bench.local import local_server
 from tests.old_code import recipes
 from worker import GenerateRequest
-from worker.engine.pages import pages_for
+from worker.engine.pages import PAGE_TOKENS, pages_for
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,7 +107,11 @@ def run_with_preemption(load, like, prompts, count):
     page_bytes = info.cache_bytes // engine_of(like)._scheduler.pool.size
     kernels = info.kernels
     worker = load(
-        info.model, kernels=kernels, runner=info.runner, kv_cache_size=needed * page_bytes
+        info.model,
+        kernels=kernels,
+        runner=info.runner,
+        kv_cache_size=needed * page_bytes,
+        max_model_len=min(info.context_length, needed * PAGE_TOKENS),
     )
     preemptions, tap = [], Tap(worker)
     engine_of(worker).observer.preempted = lambda: preemptions.append(1)

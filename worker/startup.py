@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,7 +100,8 @@ def _start(options: WorkerOptions) -> Ready:
         log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
     room = loaded.plan.cache_room(hardware)
     budget = Budget(context, room, sum(hardware.budgets) - loaded.plan.weight_bytes - room, options)
-    calls = ModelCalls(model, classes.model_code.new_cache if classes.model_code else DynamicCache)
+    code = classes.model_code
+    calls = ModelCalls(model, code.new_cache if code else partial(DynamicCache, config=config))
     with torch.inference_mode():
         choice = choose_runner(loaded, calls, probes, budget)
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})

@@ -48,7 +48,7 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
                         most,
                     )
                 warned = True
-                next(iter(idle))._drop()
+                next(iter(idle)).drop()
 
         def handle_events(self) -> None:
             super().handle_events()
@@ -61,7 +61,7 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._unread = self.loop.call_later(seconds, self._drop)
+            self._unread = self.loop.call_later(seconds, self.drop)
 
         def resume_writing(self) -> None:
             super().resume_writing()
@@ -76,13 +76,13 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
 
         def _await_request(self) -> None:
             self._stop_waiting()
-            idle[self] = self.loop.call_later(seconds, self._drop)
+            idle[self] = self.loop.call_later(seconds, self.drop)
 
         def _stop_waiting(self) -> None:
             if timer := idle.pop(self, None):
                 timer.cancel()
 
-        def _drop(self) -> None:
+        def drop(self) -> None:
             self._stop_waiting()
             self.connections.discard(self)
             self.transport.abort()

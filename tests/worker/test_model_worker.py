@@ -3,10 +3,10 @@
 import weakref
 
 import pytest
-import torch
 
 from tests.support import ids_of, save_tiny, start
 from worker import GenerateRequest, GenerationError, LoadError, ModelWorker, RequestError
+from worker.kernels.matrix import NativeMatrix
 
 
 def test_a_wrong_argument_says_what_is_wanted(load, tiny_llama):
@@ -20,19 +20,16 @@ def test_a_wrong_argument_says_what_is_wanted(load, tiny_llama):
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
 @pytest.mark.parametrize("name", ["built-in", "internlm"])
-def test_closing_frees_the_weights(tiny_llama, old_checkpoint, runner, name):
-    modules = []
-    hook = torch.nn.modules.module.register_module_module_registration_hook(
-        lambda parent, _, module: modules.append(weakref.ref(module))
-    )
-    with hook:
-        folder = tiny_llama if name == "built-in" else old_checkpoint(name)
-        worker = ModelWorker(folder, "float32", "cpu", runner=runner)
+def test_closing_frees_the_weights(tiny_llama, old_checkpoint, monkeypatch, runner, name):
+    matrices, init = weakref.WeakSet(), NativeMatrix.__init__
+    monkeypatch.setattr(NativeMatrix, "__init__", lambda m, *a: matrices.add(m) or init(m, *a))
+    folder = tiny_llama if name == "built-in" else old_checkpoint(name)
+    worker = ModelWorker(folder, "float32", "cpu", runner=runner)
     finished = start(worker, [5, 6], 2)
     list(finished)
-    assert any(module() is not None for module in modules)
+    assert len(matrices) > 10
     worker.close()
-    assert [type(module()) for module in modules if module() is not None] == []
+    assert len(matrices) == 0
     with pytest.raises(GenerationError, match="closed"):
         start(worker, [5, 6], 2)
 

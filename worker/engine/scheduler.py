@@ -71,7 +71,7 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each running sequence room for its next token."""
         for sequence in self.running[:]:
-            if self._traits.paged and sequence.long != self._is_long(sequence):
+            if self._traits.paged and sequence.long != self._frequencies(sequence):
                 self._preempt(sequence)  # every cached key is now rotated wrongly
         while self.running and (len(self.running) > self.max_batch or not self._fits()):
             self._preempt(self.running[-1])
@@ -110,8 +110,8 @@ class Scheduler:
         return next(iter(self._waiting[chosen]))
 
     def _start(self, sequence: Sequence) -> bool:
-        if sequence.long != self._is_long(sequence):
-            sequence.long, sequence.keys = not sequence.long, []
+        if sequence.long != self._frequencies(sequence):
+            sequence.long, sequence.keys = self._frequencies(sequence), []
         # Logits are not cached, so positions whose logits are wanted must be computed.
         limit = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
         sequence.pages = self._cached_prefix(sequence, limit)
@@ -188,14 +188,17 @@ class Scheduler:
             del self._waiting[sequence.request]
         self.waiting_count -= 1
 
-    def _is_long(self, sequence: Sequence) -> bool:
-        limit = self._traits.original_context
-        return limit is not None and len(sequence.tokens) > limit
+    def _frequencies(self, sequence: Sequence) -> int:
+        limit, length = self._traits.original_context, len(sequence.tokens)
+        if limit is not None and self._traits.keeps_old_keys:
+            length = sequence.prompt_length or length
+            return length * (length > limit)
+        return int(limit is not None and length > limit)
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys = sequence.keys
         while len(keys) <= index:
             start = len(keys) * PAGE_TOKENS
-            previous = keys[-1] if keys else sequence.salt + bytes([sequence.long])
+            previous = keys[-1] if keys else sequence.salt + sequence.long.to_bytes(4)
             keys.append(page_key(previous, sequence.tokens[start : start + PAGE_TOKENS]))
         return keys[index]

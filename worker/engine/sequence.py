@@ -15,4 +15,4 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
-    long: bool = False  # computed with the rotary factors for past the original context
+    long: int = 0  # which rotary frequencies its keys have; 0 for those of the original context

@@ -36,6 +36,7 @@ class Traits:
     paged: bool = False  # the cache lives in the scheduler's pages, rather than in padded rows
     chunked: bool = False  # a prefill can be split over steps
     original_context: int | None = None  # past it, positions are encoded differently
+    keeps_old_keys: bool = False  # when a sequence passes it, as dynamic NTK does
 
 
 # Receives the logits of consecutive positions, from the given one on, a few at a time.

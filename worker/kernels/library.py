@@ -1,11 +1,11 @@
-"""The C library, through ctypes. The structures mirror csrc/tokenwell.h."""
+"""The C library, through ctypes."""
 
 import ctypes
 import mmap
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import POINTER, Structure, c_char_p, c_float, c_int, c_int8, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +14,13 @@ import numpy.typing as npt
 import torch
 
 from worker.errors import LoadError
+from worker.kernels.structures import Batch, Context, Matrix, Model
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
 
-MAX_HEAD_DIM = 256
 _HUGE_PAGE = 2 << 20
 _ARENA = 32 << 20
-
-
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
-class CMatrix(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "data bias"),
-        *_fields(c_int32, "format rows cols"),
-        ("scale", c_float),
-        ("codebook", c_int8 * 16),
-    )
-
-
-class CContext(Structure):
-    _fields_ = (*_fields(c_void_p, "isa launch"), ("threads", c_int32))
-
-
-class CLayer(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "attention_norm mlp_norm q_norm k_norm"),
-        ("qkv", CMatrix * 3),
-        ("out", CMatrix),
-        ("gate_up", CMatrix * 2),
-        ("down", CMatrix),
-        ("window", c_int32),
-    )
-
-
-class CModel(Structure):
-    _fields_ = (
-        ("layers", POINTER(CLayer)),
-        *_fields(c_void_p, "final_norm slopes cache"),
-        *_fields(c_int32, "cache_format pages depth width ffn heads kv_heads head_dim"),
-        *_fields(c_int32, "rotary_dim rotary_adjacent q_stride k_offset v_offset kv_stride"),
-        ("epsilon", c_float),
-    )
-
-
-class CBatch(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "hidden cos sin chunks page_tables"),
-        *_fields(c_int32, "rows chunk_count"),
-    )
 
 
 def library_path() -> Path | None:
@@ -79,8 +34,8 @@ class Kernels:
 
     def __init__(self, path: Path, name: str = "auto", threads: int = 1) -> None:
         self._library = ctypes.CDLL(str(path))
-        context, matrix = POINTER(CContext), POINTER(CMatrix)
-        model, batch = POINTER(CModel), POINTER(CBatch)
+        context, matrix = POINTER(Context), POINTER(Matrix)
+        model, batch = POINTER(Model), POINTER(Batch)
         self.matrix_bytes = self._bind("matrix_bytes", c_size_t, matrix)
         self.quantize = self._bind("quantize", None, context, matrix, c_int, c_int, *[c_void_p] * 4)
         self.unpack = self._bind("unpack", None, matrix, c_void_p, c_int, c_void_p)
@@ -99,7 +54,7 @@ class Kernels:
         if self.name not in sets:
             choices = ", ".join([*sets, "torch", "bitsandbytes"])
             raise LoadError(f"--kernels {name} cannot run here: choose from {choices}.")
-        self.context = CContext(sets[self.name], _torch_launcher(), threads)
+        self.context = Context(isa=sets[self.name], launch=_torch_launcher(), threads=threads)
         self._arena: Bytes = np.empty(0, np.uint8)
         self._workspace = self._workspace_size = 0
 

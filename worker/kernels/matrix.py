@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.kernels.library import CMatrix, Floats, Kernels
+from worker.kernels import structures
+from worker.kernels.library import Floats, Kernels
 from worker.kernels.quantize import BLOCK, Quantization, block_ranges, slabs
 
 _TILE = 16
@@ -51,7 +52,7 @@ class NativeMatrix:
             self.format = _FLOAT_FORMATS[weight.dtype]
         else:
             self.format = Format.INT8 if quantization.levels is None else Format.NIBBLE
-        self.struct = CMatrix(None, None, self.format, *self.shape)
+        self.struct = structures.Matrix(format=self.format, rows=self.shape[0], cols=self.shape[1])
         self.nbytes: int = kernels.matrix_bytes(self.struct)
         self._data = torch.from_numpy(kernels.allocate(self.nbytes))
         self.struct.data = self._data.data_ptr()

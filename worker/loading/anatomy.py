@@ -1,9 +1,9 @@
 """Finding the parts of a model without knowing its family."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _CONTEXT_KEYS = (
@@ -22,22 +22,52 @@ _OTHER_CONTEXT_KEYS = (
 )
 
 
+if TYPE_CHECKING:
+
+    class CausalModel(nn.Module):
+        """What is used of transformers' PreTrainedModel, whose own types mypy does not read."""
+
+        config: Any
+
+        def __init__(self, config: object) -> None: ...
+        def get_input_embeddings(self) -> nn.Embedding | None: ...
+        def get_output_embeddings(self) -> nn.Module | None: ...
+        def set_experts_implementation(self, name: str) -> None: ...
+        def prepare_inputs_for_generation(
+            self, ids: Tensor, **options: object
+        ) -> dict[str, Any]: ...
+
+else:
+    CausalModel = nn.Module
+
+
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2
 
 
-def find_embedding(model: Any) -> Any:
+def expert_stacks(module: nn.Module) -> dict[str, bool]:
+    """Its parameters with a matrix for each expert, and whether those are [inputs, outputs]."""
+    stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
+    if not stacks or "expert" not in type(module).__name__.lower():
+        return {}
+    # A module that does not say has them as nn.Linear does, unless its last one ends in the width.
+    width = getattr(module, "hidden_size", None)
+    guess = len(stacks) > 1 and list(stacks.values())[-1].shape[2] == width
+    return dict.fromkeys(stacks, getattr(module, "is_transposed", guess))
+
+
+def find_embedding(model: CausalModel) -> nn.Embedding:
     try:
         embedding = model.get_input_embeddings()
     except (NotImplementedError, AttributeError):
         embedding = None
-    if getattr(embedding, "weight", None) is not None:
+    if embedding is not None and getattr(embedding, "weight", None) is not None:
         return embedding
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     return max(tables, key=lambda table: table.num_embeddings)
 
 
-def find_head(model: Any) -> Any:
+def find_head(model: CausalModel) -> nn.Module | None:
     """The module that makes logits, or None if the model multiplies by its embedding itself."""
     head, embedding = model.get_output_embeddings(), find_embedding(model)
     if head is not None and head is not embedding:
@@ -64,9 +94,9 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
     return next((value for value in values if value is not None), default)
 
 
-def rope_settings(config: Any) -> dict[str, Any]:
+def rope_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Rotary settings in one spelling, with `rope_type` always present."""
-    rope = dict(setting(config, "rope_scaling", "rope_parameters", "rotary", default={}))
+    rope = dict(given)
     kind = rope.pop("type", "default")
     kind = rope.get("rope_type", kind)
     return {**rope, "rope_type": {"su": "longrope", "origin": "default"}.get(kind, kind)}
@@ -83,8 +113,8 @@ def declared_context(config: Any) -> int | None:
 
 def original_context(config: Any) -> int | None:
     """The length past which a sequence's length changes how its positions are encoded."""
-    has_settings = isinstance(setting(config, "rope_scaling", "rope_parameters", "rotary"), dict)
-    rope = rope_settings(config) if has_settings else {"rope_type": "default"}
+    given = setting(config, "rope_scaling", "rope_parameters", "rotary")
+    rope = rope_settings(given if isinstance(given, dict) else {})
     if "long_factor" in rope:
         key = "original_max_position_embeddings"
         return int(setting(config, key, default=rope.get(key)) or config.max_position_embeddings)

@@ -5,20 +5,23 @@ import copy
 import json
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
 from worker.kernels.quantize import bitsandbytes_functions
-from worker.loading.anatomy import declared_context
+from worker.loading.anatomy import CausalModel, declared_context
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
-from worker.loading.packing import pack_model
+from worker.loading.packing import pack_experts_on_arrival, pack_model
 from worker.loading.plan import QUANTIZED, Plan, make_plan
 from worker.loading.watch import watched
 from worker.options import WorkerOptions
@@ -30,7 +33,8 @@ _SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 @dataclass(frozen=True)
 class Loaded:
-    model: Any
+    model: CausalModel
+    config: object  # as it was before the model's code changed it
     plan: Plan
     kernels: Kernels | None
     kernel_name: str
@@ -38,7 +42,7 @@ class Loaded:
 
 def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> Loaded:
     kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
-    skeleton = _skeleton(classes)
+    config, skeleton = copy.deepcopy(classes.config), _skeleton(classes)
     if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
         log.warning(
             "Found no context length in the config, so a default is assumed. If the model was "
@@ -58,11 +62,13 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
     if by_bitsandbytes and plan.dtype == "int8":  # it would say so for every product
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
-    model = _from_pretrained(classes, plan, extra)
-    if not by_bitsandbytes and (kernels or plan.dtype in QUANTIZED):
+    packs = not by_bitsandbytes and bool(kernels or plan.dtype in QUANTIZED)
+    prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
+    model = _from_pretrained(classes, plan, extra, prepare if packs else lambda _: None)
+    if packs:
         pack_model(model, plan.dtype, kernels)
     fallback = "bitsandbytes" if by_bitsandbytes and plan.dtype in QUANTIZED else "torch"
-    return Loaded(model, plan, kernels, kernels.name if kernels else fallback)
+    return Loaded(model, config, plan, kernels, kernels.name if kernels else fallback)
 
 
 def _is_not_about_casting(record: logging.LogRecord) -> bool:
@@ -115,13 +121,15 @@ def _stored_type(files: list[Path]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any:
+def _from_pretrained(
+    classes: Classes, plan: Plan, extra: dict[str, object], prepare: Callable[[nn.Module], None]
+) -> Any:
     if plan.device_map != {"": "cpu"} or extra or plan.prequantized:
         extra = {**extra, "device_map": dict(plan.device_map)}
     unfilled: set[str] = set()
     # The base method, because old overrides of it predate its arguments.
     model, report = PreTrainedModel.from_pretrained.__func__(
-        watched(classes.model, unfilled),
+        watched(classes.model, unfilled, prepare),
         classes.checkpoint.folder,
         config=classes.config,
         dtype=plan.floats,
@@ -133,7 +141,10 @@ def _from_pretrained(classes: Classes, plan: Plan, extra: dict[str, Any]) -> Any
         **extra,
     )
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
-    for names, problem in ((misshapen, "has the wrong shape for"), (sorted(unfilled), "lacks")):
+    for names, problem in (
+        (misshapen, "has the wrong shape for"),
+        (sorted(unfilled), "lacks"),
+    ):
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             raise LoadError(f"The checkpoint {problem} {', '.join(names[:3])}{more}.")

@@ -1,5 +1,6 @@
 """Moving a model's weights into the CPU kernels' formats, one layer at a time."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,16 @@ from worker.kernels import quantize
 from worker.kernels.library import Kernels
 from worker.kernels.matrix import Matrix, NativeMatrix, TorchMatrix
 from worker.kernels.quantize import BLOCK, Quantization
-from worker.kernels.tensor import PackedTensor
-from worker.loading.anatomy import find_embedding, find_head, is_linear
+from worker.kernels.tensor import PackedStack, PackedTensor
+from worker.loading.anatomy import CausalModel, expert_stacks, find_embedding, find_head, is_linear
 from worker.loading.plan import QUANTIZED
 
 
-def pack_model(model: Any, dtype: str, kernels: Kernels | None) -> None:
+def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:
     """Replace each linear weight. The originals are mapped from disk, and go as they are read."""
     head, embedding = find_head(model), find_embedding(model)
     linears = [(name, module) for name, module in model.named_modules() if is_linear(module)]
-    floats = _activation_type(model, dtype, [embedding, *(module for _, module in linears)])
+    floats = torch.float32 if dtype in QUANTIZED else embedding.weight.dtype
     table, tied = embedding.weight, None
     for name, module in tqdm(linears, desc="Packing weights"):
         transposed = isinstance(module, Conv1D)
@@ -29,34 +30,53 @@ def pack_model(model: Any, dtype: str, kernels: Kernels | None) -> None:
         if _is_bitsandbytes(module):
             matrix = _from_bitsandbytes(module, kernels)
             module.__class__ = nn.Linear
-        elif dtype in QUANTIZED:
-            matrix = _quantized(name, weight, "int8" if module is head else dtype, kernels)
         else:
-            assert kernels is not None
-            matrix = NativeMatrix(kernels, weight)
+            matrix = _pack(
+                name, weight, "int8" if module is head and dtype == "int4" else dtype, kernels
+            )
         tied = matrix if module.weight is table else tied
         _install(module, PackedTensor(matrix, floats, transposed))
     if kernels:
         _install(embedding, PackedTensor(tied or NativeMatrix(kernels, table), floats, False))
+    if any(isinstance(weight, PackedStack) for weight in model.parameters()):
+        model.set_experts_implementation("eager")  # the others take the whole stack at once
     _detach_the_rest(model, floats if dtype in QUANTIZED else None)
 
 
-def _activation_type(model: Any, dtype: str, packed: list[Any]) -> torch.dtype:
-    """Quantised weights meet float32, unless much of the model (its experts, say) would double."""
-    own: torch.dtype = packed[0].weight.dtype
-    weights = {id(module.weight) for module in packed}
-    rest = sum(p.numel() for p in model.parameters() if id(p) not in weights)
-    return torch.float32 if dtype in QUANTIZED and rest < 1e9 else own
+def pack_experts_on_arrival(model: nn.Module, dtype: str, kernels: Kernels | None) -> None:
+    """transformers stacks a layer's experts in memory as it loads, so they cannot wait."""
+
+    def register(module: nn.Module, own: dict[str, bool], name: str, weight: nn.Parameter) -> None:
+        nn.Module.register_parameter(module, name, weight)
+        if name in own and getattr(weight, "_is_hf_initialized", False):  # so not a placeholder
+            floats = torch.float32 if dtype in QUANTIZED else weight.dtype
+            each = [w.T if own[name] else w for w in weight.detach()]
+            stack = PackedStack(
+                [PackedTensor(_pack(name, w, dtype, kernels), floats, own[name]) for w in each]
+            )
+            stack._is_hf_initialized = True  # type: ignore[attr-defined]
+            module._parameters[name] = stack  # type: ignore[assignment]
+
+    for module in model.modules():
+        if own := expert_stacks(module):
+            module.register_parameter = partial(register, module, own)  # type: ignore[method-assign]
+
+
+def _pack(name: str, weight: Tensor, dtype: str, kernels: Kernels | None) -> Matrix:
+    if dtype in QUANTIZED:
+        return _quantized(name, weight, dtype, kernels)
+    assert kernels is not None
+    return NativeMatrix(kernels, weight)
 
 
 def _install(module: nn.Module, weight: PackedTensor) -> None:
     module._parameters["weight"] = weight  # type: ignore[assignment]
 
 
-def _detach_the_rest(model: Any, floats: torch.dtype | None) -> None:
+def _detach_the_rest(model: nn.Module, floats: torch.dtype | None) -> None:
     """Copy small tensors out of the checkpoint's mapping, so that the mapping can go."""
     for tensor in [*model.parameters(), *model.buffers()]:
-        if not isinstance(tensor, PackedTensor):
+        if not isinstance(tensor, PackedTensor | PackedStack):
             widen = floats == torch.float32 and tensor.is_floating_point()
             tensor.data = tensor.data.to(floats if widen else tensor.dtype, copy=True)
 

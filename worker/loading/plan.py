@@ -11,6 +11,7 @@ from transformers import BitsAndBytesConfig
 from worker.errors import LoadError
 from worker.loading.anatomy import (
     declared_context,
+    expert_stacks,
     find_head,
     find_layers,
     is_linear,
@@ -104,7 +105,9 @@ def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -
     for name, parameter in model.named_parameters(remove_duplicate=False):
         module = model.get_submodule(name.rpartition(".")[0])
         each = 0 if name in tied else _BYTES[floats]
-        if dtype in QUANTIZED and parameter is getattr(module, "weight", None):
+        if dtype in QUANTIZED and name.rpartition(".")[2] in expert_stacks(module):
+            each = _BYTES[dtype] if hardware.kind == "cpu" else each  # bitsandbytes leaves them
+        elif dtype in QUANTIZED and parameter is getattr(module, "weight", None):
             if module is head or name in tied.values():
                 each = min(each, _BYTES["int8"]) if hardware.kind == "cpu" else each
             elif is_linear(module):

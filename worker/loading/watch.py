@@ -4,14 +4,20 @@ transformers' report leaves out whatever the class asks it to ignore, which can 
 such a parameter is then served from uninitialised memory.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from worker.kernels.tensor import PackedStack
 
 
-def watched(cls: Any, unfilled: set[str]) -> Any:
-    """A class to give `from_pretrained` in place of `cls`. It adds names to `unfilled`."""
+def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:
+    """A class to give `from_pretrained` in place of `cls`. It adds names to `unfilled`.
+
+    `prepare` gets the model just before its weights arrive.
+    """
     filled: list[Tensor] = []
 
     class Watched(cls):  # type: ignore[misc]
@@ -20,6 +26,7 @@ def watched(cls: Any, unfilled: set[str]) -> Any:
 
         @staticmethod
         def _load_pretrained_model(model: Any, *args: Any, **kwargs: Any) -> Any:
+            prepare(model)
             placeholders = set(model.parameters())
             result = cls._load_pretrained_model(model, *args, **kwargs)
             filled.extend(p for p in model.parameters() if p not in placeholders)
@@ -41,4 +48,4 @@ def watched(cls: Any, unfilled: set[str]) -> Any:
 
 
 def _place(tensor: Tensor) -> tuple[torch.device, int]:
-    return tensor.device, tensor.data_ptr()
+    return tensor.device, id(tensor) if isinstance(tensor, PackedStack) else tensor.data_ptr()

@@ -8,9 +8,9 @@ from worker.errors import LoadError
 from worker.loading.model import Loaded
 from worker.runners.capacity import Budget, Capacity, Footprint
 from worker.runners.checks import Check, Checker, Probes
-from worker.runners.fused.decoder import UnsupportedError
-from worker.runners.fused.runner import FusedRunner, fused_token_bytes
-from worker.runners.fused.structure import describe
+from worker.runners.fused.decoder import UnsupportedError, describe
+from worker.runners.fused.runner import fused_runner, fused_token_bytes
+from worker.runners.fused.structure.finding import find_structure
 from worker.runners.generic.model_calls import ModelCalls
 from worker.runners.generic.runner import GenericRunner
 from worker.runners.generic.survey import Survey
@@ -37,7 +37,7 @@ def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Bud
     reason = "--runner generic"
     if options.runner != "generic":
         try:
-            return _fused(loaded, probes, checker, budget)
+            return _fused(loaded, calls, probes, checker, budget)
         except UnsupportedError as error:
             if options.runner == "fused":
                 raise LoadError(f"--runner fused cannot serve this model: {error}.") from None
@@ -49,11 +49,14 @@ def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Bud
     return Choice(runner, reason, bool(can.padding), can.reuses, capacity, checker.results)
 
 
-def _fused(loaded: Loaded, probes: Probes, checker: Checker, budget: Budget) -> Choice:
-    decoder = describe(loaded.model, budget.context)
+def _fused(
+    loaded: Loaded, calls: ModelCalls, probes: Probes, checker: Checker, budget: Budget
+) -> Choice:
+    decoder, proof = find_structure(loaded, calls.new_cache, probes.text, budget.context)
+    checker.note(Check("parts = own code", True, proof))
     capacity = budget.capacity(Footprint(fused_token_bytes(decoder, loaded)))
-    runner = FusedRunner(decoder, loaded, max(capacity.pages, _PROBE_PAGES), capacity.rows)
+    runner = fused_runner(decoder, loaded, max(capacity.pages, _PROBE_PAGES), capacity.rows)
     check = checker.verify("fused = own forward", lambda: probes.run_in_chunks(runner, True))
     if not check.passed:
         raise UnsupportedError(f"it does not match the model's own forward ({check.detail})")
-    return Choice(runner, f"the {decoder.family} family", True, True, capacity, checker.results)
+    return Choice(runner, describe(decoder), True, True, capacity, checker.results)

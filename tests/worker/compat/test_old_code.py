@@ -199,7 +199,6 @@ def test_code_for_transformers_5_gives_what_transformers_gives(load, tmp_path):
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_new.New"})
     model.lm_head.weight.data *= -1
     worker = load(folder)
-    assert worker.info.runner == "generic"
     assert ids_of(start(worker, [5, 6, 7], 12)) == support.reference_ids(model, [5, 6, 7], 12)
 
 

@@ -137,7 +137,7 @@ def test_a_nan_request_does_not_spoil_a_shared_prefix(load, tmp_path, kernels, s
 
 
 def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old_checkpoint):
-    worker = load(old_checkpoint("dynamic"), max_model_len=256)
+    worker = load(old_checkpoint("dynamic"), runner="generic", max_model_len=256)
     expected, tap = ids_of(start(worker, PROMPTS[0], 90)), Tap(worker)
 
     def strike(chunks):
@@ -167,7 +167,7 @@ def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch
         return step(ids, new, *rest)
 
     monkeypatch.setattr(calls, "step", flaky)
-    assert (ids_of(start(worker, [7] * 300, 9)), max(sizes)) == (expected, 64)
+    assert (ids_of(start(worker, [7] * 300, 9, cache_salt="cold")), max(sizes)) == (expected, 64)
 
 
 @pytest.mark.parametrize("outcome", ["length", "error"])

@@ -56,26 +56,88 @@ static float *linear(const tw_context *c, int format, size_t *count) {
     return y;
 }
 
+static tw_norm norm(int size, int span) {
+    tw_norm none = {0}, n = {.size = size, .span = span, .epsilon = 1e-5f};
+    n.weight = noise(size, 1, 0.2f);
+    n.bias = below(2) ? noise(size, 0, 0.2f) : NULL;
+    n.centred = below(2);
+    return below(4) ? n : none;
+}
+
+static tw_branch branch(int width) {
+    tw_branch b = {.scale = below(2) ? 1 : 0.5f};
+    b.before = norm(width, width);
+    if (below(2)) b.after = norm(width, width);
+    return b;
+}
+
+static tw_dense dense(const tw_context *c, int format, int width) {
+    int ffn = 1 + below(100);
+    tw_dense d = {.activation = below(5)};
+    d.activated = below(3) - 1;
+    d.up[0] = matrix(c, format, d.activated < 0 ? ffn : 2 * ffn, width);
+    d.down = matrix(c, format, width, ffn);
+    return d;
+}
+
+static tw_experts experts(const tw_context *c, int format, int width) {
+    int count = 2 + below(4);
+    tw_dense *each = get(count * sizeof *each);
+    tw_experts e = {.each = each, .scale = 1.5f};
+    for (int i = 0; i < count; i++) each[i] = dense(c, format, width);
+    e.router = matrix(c, TW_F32, count, width);
+    if (below(2)) e.shared_gate = matrix(c, format, 1, width);
+    e.bias = below(2) ? noise(count, 0, 0.1f) : NULL;
+    /* Where inputs are rounded, two sets could choose differently at a near tie. */
+    e.chosen = format == TW_F32 ? 1 + below(count) : count;
+    e.sigmoid = below(2);
+    e.normalised = below(2);
+    return e;
+}
+
+static tw_attention attention(const tw_context *c, int format, int width, int pages) {
+    int kv = 1 + below(2), heads = kv * (1 + below(4)), dim = 2 + 2 * below(40), whole = below(2);
+    size_t bytes = (size_t)kv * pages * 32 * ((dim + 15) / 16 * 16) * (format == TW_F32 ? 4 : 2);
+    tw_attention a = {.count = heads, .kv_count = kv, .dim = dim, .q_stride = heads / kv * dim,
+                      .k_offset = heads * dim, .v_offset = (heads + kv) * dim, .kv_stride = dim};
+    a.cache = memset(get(bytes), 0xff, bytes); /* NaN, which nothing may read */
+    a.qkv[0] = matrix(c, format, heads * dim, width);
+    a.qkv[1] = matrix(c, format, 2 * kv * dim, width);
+    a.out = matrix(c, format, width, heads * dim);
+    a.q_norm = norm(heads * dim, whole ? heads * dim : dim);
+    a.k_norm = whole ? norm(kv * dim, kv * dim) : norm(dim, dim);
+    a.slopes = below(2) ? noise(heads, 0.1f, 0.1f) : NULL;
+    a.rotary_dim = 2 * below(dim / 2 + 1);
+    a.rotary_adjacent = below(2);
+    a.first_angle = 80 - a.rotary_dim;
+    a.window = below(2) ? below(80) : 0;
+    a.scale = 1 / sqrtf((float)dim);
+    a.cap = (float)below(3);
+    a.clip = (float)below(2);
+    return a;
+}
+
 static float *step(const tw_context *c, int format, size_t *count) {
-    int kv = 1 + below(2), heads = kv * (1 + below(4)), dim = 2 + 2 * below(40), width = 8 + below(70);
-    int ffn = 1 + below(100), first = 1 + below(90), second = 1 + below(20), rows = first + second;
-    tw_layer layer = {noise(width, 1, 0.2f), noise(width, 1, 0.2f), noise(dim, 1, 0.2f),
-                      noise(dim, 1, 0.2f), {{0}}, {0}, {{0}}, {0}, below(2) * below(80)};
-    layer.qkv[0] = matrix(c, format, heads * dim, width);
-    layer.qkv[1] = matrix(c, format, 2 * kv * dim, width);
-    layer.out = matrix(c, format, width, heads * dim);
-    layer.gate_up[0] = matrix(c, format, 2 * ffn, width);
-    layer.down = matrix(c, format, width, ffn);
-    int cache = format == TW_F32 ? TW_F32 : TW_F16, pages = 8, rotary = 2 * below(dim / 2 + 1);
-    size_t cache_bytes = (size_t)kv * pages * 32 * ((dim + 15) / 16 * 16) * (cache == TW_F32 ? 4 : 2);
-    tw_model m = {&layer, noise(width, 1, 0.2f), below(2) ? noise(heads, 0.1f, 0.1f) : NULL,
-                  memset(get(cache_bytes), 0xff, cache_bytes), /* NaN, which nothing may read */
-                  cache, pages, 1, width, ffn, heads, kv, dim, rotary, below(2),
-                  heads / kv * dim, heads * dim, (heads + kv) * dim, dim, 1e-5f};
+    int width = 8 + below(70), first = 1 + below(90), second = 1 + below(20), rows = first + second;
+    tw_layer *layers = get(2 * sizeof *layers);
+    tw_model m = {.layers = layers, .cache_format = format == TW_F32 ? TW_F32 : TW_F16, .pages = 8,
+                  .depth = format == TW_F32 ? 2 : 1, .width = width, .angles = 80};
+    for (tw_layer *l = layers; l < layers + m.depth; l++) {
+        int kind = below(3);
+        l->attention = attention(c, format, width, m.pages);
+        if (kind != 0) l->dense = dense(c, format, width);
+        if (kind != 1) l->experts = experts(c, format, width);
+        l->around_attention = branch(width);
+        l->around_feed_forward = branch(width);
+        l->parallel = below(2);
+    }
+    m.first_norm = norm(width, width);
+    m.final_norm = norm(width, width);
     int32_t tables[] = {7, 2, 5, 0, 4, 6, 1, 3};
     tw_chunk chunks[] = {{0, first, 0, 0}, {first, second, 0, 6}};
-    tw_batch b = {noise(*count = (size_t)rows * width, 0, 1), noise((size_t)rows * rotary / 2, 0, 1),
-                  noise((size_t)rows * rotary / 2, 0, 1), chunks, tables, rows, 2};
+    tw_batch b = {.chunks = chunks, .page_tables = tables, .rows = rows, .chunk_count = 2};
+    b.hidden = noise(*count = (size_t)rows * width, 0, 1);
+    b.angles = noise((size_t)rows * m.angles, 0, 1);
     tw_step(c, &m, &b, get(tw_step_bytes(&m, rows)));
     return b.hidden;
 }

@@ -1,5 +1,6 @@
 """The C kernels against torch, under a sanitizer, and on Arm."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tests.support import ROOT
-from worker.kernels import quantize
+from worker.kernels import quantize, structures
 from worker.kernels.library import Kernels, library_path
 from worker.kernels.matrix import NativeMatrix, TorchMatrix
 from worker.kernels.tensor import PackedTensor
@@ -152,3 +153,43 @@ def test_neon_under_emulation(tmp_path):
     assert sets == ["neon-dot", "neon", "portable"]
     older = subprocess.check_output(["qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "driver"])
     assert older.split() == [b"neon", b"portable"]
+
+
+def test_the_structures_mirror_the_header(tmp_path):
+    expected, lines = [], []
+    for name, cls in vars(structures).items():
+        if isinstance(cls, type) and issubclass(cls, ctypes.Structure) and hasattr(cls, "_fields_"):
+            struct = f"tw_{name.lower()}"
+            expected.append(ctypes.sizeof(cls))
+            lines.append(f"sizeof({struct})")
+            for field, kind in cls._fields_:
+                member = f"(({struct} *)0)->{field}"
+                expected += [
+                    getattr(cls, field).offset,
+                    ctypes.sizeof(kind),
+                    kind is ctypes.c_float,
+                ]
+                lines += [f"offsetof({struct}, {field})", f"sizeof({member})"]
+                lines.append(f"(size_t)_Generic({member}, float: 1, default: 0)")
+    prints = "".join(f'printf("%zu ", {line});' for line in lines)
+    source = f'#include <stdio.h>\n#include "tokenwell.h"\nint main(void) {{ {prints} }}'
+    program = tmp_path / "sizes"
+    subprocess.run(
+        ["cc", f"-I{SOURCES}", "-xc", "-", "-o", program], input=source.encode(), check=True
+    )
+    assert len(expected) > 200
+    assert list(map(int, subprocess.check_output(program).split())) == expected
+    with pytest.raises(TypeError, match="no field epsilom"):
+        structures.Norm(epsilom=1.0)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_to_part_of_a_packed_weight_is_never_lost(inference):
+    weight = PackedTensor(
+        NativeMatrix(Kernels(library_path()), torch.ones(4, 8)), torch.float32, False
+    )
+    with torch.inference_mode(inference):
+        weight[1] = 5
+        assert weight.unpack()[:, 0].tolist() == [1, 5, 1, 1]
+        with pytest.raises(NotImplementedError, match="part of a packed weight"):
+            weight.split(2)[0].mul_(2)

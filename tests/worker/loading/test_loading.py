@@ -1,11 +1,12 @@
 """Types, devices, memory and the start-up checks."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from bench import baseline
 from bench.quality import own_logits, served_logits
@@ -18,7 +19,7 @@ from worker.loading.hardware import Hardware
 from worker.loading.plan import make_plan
 from worker.runners.checks import mean_kl
 from worker.runners.fused.cuda.backend import TorchBackend
-from worker.runners.fused.structure import describe
+from worker.runners.fused.structure.finding import find_structure
 from worker.runners.generic.model_calls import ModelCalls
 
 GB = 10**9
@@ -99,7 +100,9 @@ def test_the_asked_gpu_is_the_only_one_touched(monkeypatch, load, tiny_llama):
 
 def test_inputs_and_cache_follow_the_weights(seven_billion):
     """Meta tensors refuse to mix with others, and have no values for a step to wait for."""
-    backend = TorchBackend(describe(seven_billion, 2048), 8, 4, graphs=True)
+    loaded = SimpleNamespace(model=seven_billion, config=seven_billion.config)
+    decoder, _ = find_structure(loaded, DynamicCache, [5, 9, 2, 7, 4, 8, 3], 64)
+    backend = TorchBackend(decoder, 8, 4, graphs=True)
     rows = [Sequence([5] * n, pages=[2 * i, 2 * i + 1]) for i, n in enumerate((9, 3, 4, 20))]
     chunks = [
         Chunk(rows[0], 8, 9),
@@ -205,7 +208,7 @@ def test_faulty_weights_are_refused(load, tmp_path, fault, message, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(
-    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic")]
+    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "fused"), (GPT2, "generic")]
 )
 def test_good_models_pass_every_check(load, path, runner, dtype):
     info = load(path, dtype, runner=runner).info
@@ -217,7 +220,8 @@ PLANTED = {
     # The cache is read back with its values spoilt.
     "cached": "if cache is not None and cache.get_seq_length(): cache.layers[0].values.mul_(-1)",
     "batched": "if len(input_ids) > 1: attention_mask = None",
-    "fused": "self.model.norm.variance_epsilon = 30.0",
+    # It depends on the real weights, so only a forward with them shows it.
+    "fused": "if self.model.norm.weight.std() > 0.125: self.model.norm.variance_epsilon = 30.0",
 }
 
 

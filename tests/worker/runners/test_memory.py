@@ -5,8 +5,10 @@ import json
 import pytest
 
 from bench.memory import growth, save_cache_heavy_model
-from tests.support import ids_of, reference_ids, save_tiny, start
+from tests.support import engine_of, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
+from worker.options import WorkerOptions
+from worker.runners.capacity import Budget, Footprint
 
 MB = 10**6
 
@@ -45,7 +47,10 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
         load(folder, runner="generic", max_memory="15MB")
 
 
-def test_a_prompt_that_must_run_in_one_forward_is_bounded(load, old_checkpoint, caplog):
-    worker = load(old_checkpoint("prefix"), max_memory="1MB")
-    assert 16 <= worker.info.context_length < 256
-    assert "holds a forward of at most" in caplog.text
+def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
+    each = engine_of(load(old_checkpoint("prefix"))).runner._capacity.footprint
+    assert each.per_new_token > 64 * 4 and each.per_pair >= 4
+    budget = Budget(100_000, 400 * MB, 40 * MB, WorkerOptions(kv_cache_size="200MB"))
+    whole, chunked = (budget.capacity(Footprint(1000, per_pair=100), c) for c in (False, True))
+    assert whole.context == 1483  # the root of 220 MB / 100
+    assert (chunked.context, chunked.forward_tokens(10_000)) == (100_000, 220)

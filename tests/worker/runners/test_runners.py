@@ -1,5 +1,7 @@
 """Built-in models, against transformers' own `generate`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,9 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0, 2.0] * 4}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+UNTIED = {"tie_word_embeddings": False}  # or a scaled embedding only ever repeats its token
+SMALL = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
 FUSED = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
@@ -45,13 +50,36 @@ FUSED = {
     "qwen3": ("qwen3", {"head_dim": 96}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
     "glm": ("glm", {"head_dim": 16}),
+    "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "gelu": ("llama", {"hidden_act": "gelu"}),
+    "relu2": ("arcee", {}),
+    "gptj": ("gptj", {"rotary_dim": 8}),
+    "opt": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 64}),
+    "neox": ("gpt_neox", {}),
+    "falcon": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "bloom": ("bloom", {"hidden_size": 72, "num_attention_heads": 6}),
+    "mpt": ("mpt", {"attn_config": {"clip_qkv": 1.5}}),
+    "gemma": (
+        "gemma2",
+        {"sliding_window": 9, "head_dim": 16, "final_logit_softcapping": 3.0, **UNTIED},
+    ),
+    "capped scores": (
+        "gemma2",
+        {"head_dim": 16, "attn_logit_softcapping": 2.5, "query_pre_attn_scalar": 16, **UNTIED},
+    ),
+    "granite": ("granite", {"residual_multiplier": 0.4, "logits_scaling": 0.5, **MULTIPLIERS}),
+    "olmo2": ("olmo2", {}),
+    "cohere": ("cohere", {"use_qk_norm": True, "logit_scale": 0.7}),
+    "experts": ("mixtral", {"num_local_experts": 4}),
+    "gated shared": (
+        "qwen2_moe",
+        {"num_experts": 6, "shared_expert_intermediate_size": 40, **SMALL},
+    ),
+    "sigmoid": ("glm4_moe", {"n_routed_experts": 6, "routed_scaling_factor": 1.5, **SMALL}),
 }
 GENERIC = {
-    "gptj": ("gptj", {"rotary_dim": 8}),
-    "gemma": ("gemma2", {"sliding_window": 9, "head_dim": 16}),
     "mamba": ("mamba", {}),
-    "experts": ("mixtral", {"num_local_experts": 4}),
-    "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
+    "post-norm": ("opt", {"do_layer_norm_before": False, "ffn_dim": 96, "word_embed_proj_dim": 64}),
     "llama4": (
         "llama4_text",
         {
@@ -63,7 +91,6 @@ GENERIC = {
         },
     ),
     "rwkv": ("rwkv", {"rescale_every": 1}),
-    "gelu": ("llama", {"hidden_act": "gelu"}),
 }
 
 
@@ -74,7 +101,7 @@ def assert_matches(worker, model, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize(
-    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic")]
+    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic"), (GPT2, "fused")]
 )
 def test_real_models_match_generate(load, path, runner):
     worker = load(path, runner=runner)
@@ -100,7 +127,7 @@ def test_fused_runner_matches_generate(load, tmp_path, name, kernels):
     """Staggered and in chunks, then from the prefix cache, then with preemption."""
     folder, model = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
     worker = load(folder, kernels=kernels, max_step_tokens=32)
-    assert worker.info.runner == "fused"
+    assert worker.info.runner == "fused", worker.info.runner_reason
     assert_matches(worker, model)
     expected = [reference_ids(model, prompt, 40) for prompt in PROMPTS]
     assert support.run_with_preemption(load, worker, PROMPTS, 40) == expected
@@ -122,6 +149,17 @@ def test_longrope_switches_for_each_sequence_alone(load, tmp_path, runner):
         assert list(map(ids_of, staggered(worker, PROMPTS, COUNTS))) == expected
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_dynamic_ntk_follows_each_sequences_own_length(load, tmp_path, kernels):
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    folder, model = save_tiny(tmp_path, "llama", rope_parameters=rope, max_position_embeddings=48)
+    prompts = [PROMPTS[2][:60], PROMPTS[2][:37], PROMPTS[2], PROMPTS[3]]
+    expected = [reference_ids(copy.deepcopy(model), prompt, 40) for prompt in prompts]
+    worker = load(folder, runner="fused", kernels=kernels, max_model_len=128, max_step_tokens=32)
+    for _ in ("cold", "from the prefix cache"):
+        assert list(map(ids_of, staggered(worker, prompts, [40] * 4))) == expected
+
+
 def test_generated_tokens_are_reused(load, tiny_llama):
     worker = load(tiny_llama)
     history = PROMPTS[3] + ids_of(start(worker, PROMPTS[3], 40))
@@ -131,21 +169,24 @@ def test_generated_tokens_are_reused(load, tiny_llama):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
-def test_native_logits_are_bit_identical_whatever_runs_beside(load, tiny_llama, dtype):
+@pytest.mark.parametrize("name", ["llama", "gemma", "bloom", "gated shared", "sigmoid"])
+def test_native_logits_are_bit_identical_whatever_runs_beside(load, tmp_path, name, dtype):
+    folder, _ = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
+
     def scores(events):
         return [event.score for event in events]
 
     options = {"logprobs": 5, "temperature": 1, "seed": 3}
-    alone = load(tiny_llama, dtype, threads=1)
+    alone = load(folder, dtype, runner="fused", threads=1)
     expected = [scores(start(alone, p, n, **options)) for p, n in zip(PROMPTS, COUNTS, strict=True)]
-    crowded = load(tiny_llama, dtype, threads=3, max_step_tokens=13)
+    crowded = load(folder, dtype, runner="fused", threads=3, max_step_tokens=13)
     for _ in ("cold", "from the prefix cache"):
         assert list(map(scores, staggered(crowded, PROMPTS, COUNTS, **options))) == expected
 
 
 @pytest.mark.parametrize("name", ["fused", "generic", "gemma", "glm4"])
 def test_prompt_scores(load, tmp_path, old_checkpoint, name):
-    kind, values = GENERIC.get(name, ("llama", {}))
+    kind, values = FUSED.get(name, ("llama", {}))
     if name == "glm4":
         workers = [load(old_checkpoint(name), runner=runner) for runner in ("generic", "fused")]
         logits = served_logits(workers.pop(), [PROMPTS[2]])

@@ -66,20 +66,21 @@ typedef struct {
     const uint8_t *pages; /* this layer's and head's */
     const int32_t *table;
     int format, head_dim, window, count;
+    float cap;
     const float *query[TW_QUERIES];
     float *out[TW_QUERIES];
     int position[TW_QUERIES];
     float slope[TW_QUERIES];
-} tw_attention;
+} tw_queries;
 
 typedef struct tw_isa {
     const char *name;
     /* Converts one input row to the form that `multiply` reads for `m`. */
     void (*prepare)(const tw_matrix *m, const float *x, int row, void *inputs);
     void (*multiply)(const tw_product *p);
-    void (*attend)(const tw_attention *a);
-    void (*rms_norm)(const float *x, const float *weight, float epsilon, int n, float *out);
-    void (*silu_gate)(float *gate, const float *up, int n);
+    void (*attend)(const tw_queries *a);
+    void (*norm)(const tw_norm *n, int first_weight, const float *x, float *out); /* one span */
+    void (*activate)(int kind, float *x, const float *times, int n);             /* or NULL */
     void (*to_half)(const float *x, int n, uint16_t *out); /* n is a multiple of 16 */
 } tw_isa;
 

@@ -25,7 +25,7 @@ TW_INLINE vf load_cached(const uint8_t *page, const int format, int index) {
     return format == TW_F32 ? vf_load(page + 4 * index) : vf_load_f16(page + 2 * index);
 }
 
-TW_INLINE void score_keys(const tw_attention *a, const key_span *span, const int format,
+TW_INLINE void score_keys(const tw_queries *a, const key_span *span, const int format,
                           const int rows, int first, float scores[][SPAN]) {
     const int pages = DENSE_VECTORS(rows);
     for (int page = 0; page < SPAN_PAGES; page += pages) {
@@ -48,10 +48,15 @@ TW_INLINE void score_keys(const tw_attention *a, const key_span *span, const int
 }
 
 /* Turns one query's scores into weights; returns the factor for its earlier sums. */
-TW_OUTLINE float weigh_keys(const tw_attention *a, int q, int start, float *scores, softmax_state *s) {
+TW_OUTLINE float weigh_keys(const tw_queries *a, int q, int start, float *scores, softmax_state *s) {
     int newest = a->position[q] - start;
     int end = TW_MAX(0, TW_MIN(SPAN, newest + 1));
     int begin = a->window ? TW_MIN(SPAN, TW_MAX(0, newest + 1 - a->window)) : 0;
+    if (a->cap != 0)
+        for (int i = 0; i < SPAN; i += 16) {
+            vf bounded = vf_tanh(vf_mul(vf_load(scores + i), vf_set(1 / a->cap)));
+            vf_store(scores + i, vf_mul(bounded, vf_set(a->cap)));
+        }
     if (a->slope[q] != 0)
         for (int i = 0; i < SPAN; i++) scores[i] += a->slope[q] * (float)(i - newest);
     for (int i = 0; i < begin; i++) scores[i] = UNSEEN;
@@ -94,7 +99,7 @@ TW_INLINE void add_values(const key_span *span, const int format, const int rows
         TW_UNROLL for (int v = 0; v < vectors; v++) vf_store(state[r].out + d + 16 * v, sum[r][v]);
 }
 
-TW_INLINE void attend_span(const tw_attention *a, const key_span *span, const int format,
+TW_INLINE void attend_span(const tw_queries *a, const key_span *span, const int format,
                            const int rows, int first, softmax_state *state) {
     const int vectors = DENSE_VECTORS(rows), dim = TW_PAD(a->head_dim, 16);
     /* Slots past the newest query hold whatever the page's last owner left: never read them. */
@@ -110,7 +115,7 @@ TW_INLINE void attend_span(const tw_attention *a, const key_span *span, const in
     for (; d < dim; d += 16) add_values(span, format, rows, 1, dim, d, keys, scores, factor, state);
 }
 
-TW_INLINE void attend_all(const tw_attention *a, const int format, softmax_state *state) {
+TW_INLINE void attend_all(const tw_queries *a, const int format, softmax_state *state) {
     size_t page_bytes = tw_page_bytes(format, a->head_dim);
     int newest = a->position[a->count - 1], last_page = newest / TW_PAGE;
     int oldest = a->window ? TW_MAX(0, a->position[0] + 1 - a->window) : 0;
@@ -128,7 +133,7 @@ TW_INLINE void attend_all(const tw_attention *a, const int format, softmax_state
     }
 }
 
-static void attend(const tw_attention *a) {
+static void attend(const tw_queries *a) {
     softmax_state state[TW_QUERIES];
     for (int q = 0; q < a->count; q++) {
         for (int d = 0; d < a->head_dim; d += 16) vf_store(state[q].out + d, vf_set(0));

@@ -20,4 +20,4 @@ enum { DENSE_ROWS = 6 }; /* input rows that share one pass over float weights */
 #include "kernel_matmul.h"
 #include "kernel_attention.h"
 
-const tw_isa ISA = {ISA_NAME, prepare, multiply, attend, rms_norm, silu_gate, to_half};
+const tw_isa ISA = {ISA_NAME, prepare, multiply, attend, norm, activate, to_half};

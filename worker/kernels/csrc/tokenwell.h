@@ -1,4 +1,4 @@
-/* The CPU kernels' interface. library.py mirrors these structures for ctypes.
+/* The CPU kernels' interface. structures.py mirrors these structures for ctypes.
  *
  * Every kernel computes an output element by one fixed sequence of operations,
  * whatever the number of rows or threads. That is what makes a request's logits
@@ -60,33 +60,63 @@ typedef struct {
     int32_t threads;
 } tw_context;
 
-typedef struct {
-    const float *attention_norm, *mlp_norm;
-    const float *q_norm, *k_norm; /* per head, or NULL */
-    tw_matrix qkv[3];             /* outputs lie side by side; unused ones have no rows */
-    tw_matrix out;
-    tw_matrix gate_up[2];
-    tw_matrix down;
-    int32_t window; /* keys a query sees, itself included; 0 for all */
-} tw_layer;
+/* The decoder's parts. ../../runners/fused/decoder.py says what their fields mean. A part that is
+ * all zeros is absent, as is a matrix with no rows. */
 
-/* The cache is [layer][kv head][page], in float16 or float32. With `dim` the head
+typedef struct {
+    const float *weight, *bias; /* `size` values each; the bias may be NULL */
+    int32_t size, span, centred;
+    float epsilon;
+} tw_norm;
+
+/* A layer's cache is [kv head][page], in float16 or float32. With `dim` the head
  * size rounded up to 16, a page holds its keys transposed, then its values:
  *
  *   | dim x 16 tokens | 16 tokens x dim |
  */
 typedef struct {
-    const tw_layer *layers;
-    const float *final_norm;
-    const float *slopes; /* ALiBi, per head, or NULL */
+    tw_matrix qkv[3], out;
+    tw_norm q_norm, k_norm;
+    const float *slopes; /* per head, or NULL */
     uint8_t *cache;
-    int32_t cache_format, pages;
-    int32_t depth, width, ffn, heads, kv_heads, head_dim;
-    int32_t rotary_dim, rotary_adjacent;
-    /* In the projected row, KV head h has its queries at h * q_stride, its key
-     * at k_offset + h * kv_stride and its value at v_offset + h * kv_stride. */
-    int32_t q_stride, k_offset, v_offset, kv_stride;
-    float epsilon;
+    int32_t count, kv_count, dim, q_stride, k_offset, v_offset, kv_stride;
+    int32_t rotary_dim, rotary_adjacent, first_angle, window;
+    float scale, cap, clip;
+} tw_attention;
+
+enum { TW_SILU, TW_GELU, TW_GELU_TANH, TW_RELU, TW_RELU2 };
+
+typedef struct {
+    tw_matrix up[2], down;
+    int32_t activation, activated; /* which half gates the other; -1 if there is no gate */
+} tw_dense;
+
+typedef struct {
+    tw_matrix router, shared_gate;
+    const tw_dense *each; /* one for each of the router's rows */
+    const float *bias;
+    int32_t chosen, sigmoid, normalised;
+    float scale;
+} tw_experts;
+
+typedef struct {
+    tw_norm before, after;
+    float scale;
+} tw_branch;
+
+typedef struct {
+    tw_attention attention;
+    tw_dense dense;
+    tw_experts experts;
+    tw_branch around_attention, around_feed_forward;
+    int32_t parallel;
+} tw_layer;
+
+typedef struct {
+    const tw_layer *layers;
+    tw_norm first_norm, final_norm;
+    int32_t cache_format, pages, depth, width;
+    int32_t angles; /* in a row of tw_batch.angles */
 } tw_model;
 
 /* Consecutive tokens of one sequence. `table` indexes tw_batch.page_tables. */
@@ -95,8 +125,8 @@ typedef struct {
 } tw_chunk;
 
 typedef struct {
-    float *hidden;          /* [rows][width]: embeddings in, normed final states out */
-    const float *cos, *sin; /* [rows][rotary_dim / 2] */
+    float *hidden;       /* [rows][width]: embeddings in, normed final states out */
+    const float *angles; /* a layer finds its cosines, then its sines, at `first_angle` of a row */
     const tw_chunk *chunks;
     const int32_t *page_tables;
     int32_t rows, chunk_count;

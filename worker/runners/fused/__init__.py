@@ -1,1 +1,1 @@
-"""One lean decoder for the Llama-shaped families, over the loaded model's own weights."""
+"""One lean decoder, put together from parts, over the loaded model's own weights."""

@@ -1,31 +1,42 @@
 """The CPU back end: one call into the C kernels for all the layers of a step."""
 
+import ctypes
 from array import array
-from typing import Any
+from dataclasses import asdict
+from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.step import Chunk
-from worker.kernels.library import (
-    MAX_HEAD_DIM,
-    CBatch,
-    CLayer,
-    CMatrix,
-    CModel,
-    Floats,
-    Kernels,
-    anonymous_memory,
-)
+from worker.kernels import structures as c
+from worker.kernels.library import Floats, Kernels, anonymous_memory
 from worker.kernels.matrix import Format, NativeMatrix
 from worker.kernels.tensor import PackedTensor
-from worker.runners.fused.decoder import Decoder, Layer, UnsupportedError
+from worker.runners.fused import layers
+from worker.runners.fused.decoder import (
+    Activation,
+    Attention,
+    Branch,
+    Decoder,
+    Dense,
+    Experts,
+    Layer,
+    Norm,
+    Projection,
+    UnsupportedError,
+)
+
+
+def _token_bytes(a: Attention, dtype: str) -> int:
+    padded = -(-a.heads.dim // 16) * 16
+    return a.heads.kv_count * 2 * padded * (4 if dtype == "float32" else 2)
 
 
 def native_token_bytes(d: Decoder, dtype: str) -> int:
-    padded = -(-d.head_dim // 16) * 16
-    return len(d.layers) * d.kv_heads * 2 * padded * (4 if dtype == "float32" else 2)
+    return sum(_token_bytes(layer.attention, dtype) for layer in d.layers)
 
 
 class NativeBackend:
@@ -33,85 +44,157 @@ class NativeBackend:
 
     def __init__(self, decoder: Decoder, kernels: Kernels, pages: int, dtype: str) -> None:
         d = self._decoder = decoder
-        if d.head_dim > MAX_HEAD_DIM:
-            raise UnsupportedError(f"its kernels take heads of at most {MAX_HEAD_DIM}")
-        self._kernels = kernels
-        self._kept: list[Tensor] = []  # what the C structures point into
-        size = pages * PAGE_TOKENS * native_token_bytes(d, dtype)
-        self._cache = anonymous_memory(size, huge=False)
-        self._embedding = d.embedding.weight.matrix
-        packed_head = isinstance(d.head.weight, PackedTensor) and d.head.bias is None
-        self._head: NativeMatrix | None = d.head.weight.matrix if packed_head else None
-
-        queries = d.heads // d.kv_heads * d.head_dim
-        if d.qkv_by_kv_head:
-            stride = queries + 2 * d.head_dim
-            layout = (stride, queries, queries + d.head_dim, stride)
-        else:
-            keys = d.heads * d.head_dim
-            layout = (queries, keys, keys + d.kv_heads * d.head_dim, d.head_dim)
-        self._model = CModel(
-            (CLayer * len(d.layers))(*map(self._layer, d.layers)),
-            self._floats(d.final_norm),
-            self._floats(d.slopes),
-            self._cache.ctypes.data,
-            Format.F32 if dtype == "float32" else Format.F16,
-            pages,
-            *(len(d.layers), d.width, d.ffn, d.heads, d.kv_heads, d.head_dim),
-            *((d.rotary.dim, d.rotary.adjacent) if d.rotary else (0, 0)),
-            *layout,
-            d.epsilon,
+        self._kernels, self._pages, self._dtype = kernels, pages, dtype
+        self._kept: list[object] = []  # what the C structures point into
+        self._embedding = self._packed(d.embedding)
+        self._positions = d.positions and self._packed(d.positions)
+        self._head = None if d.head.own else self._packed(d.head)
+        self._head_bias = None if d.head.bias is None else d.head.bias.float().numpy()
+        self._model = c.Model(
+            layers=(c.Layer * len(d.layers))(*map(self._layer, d.layers)),
+            first_norm=self._norm(d.first_norm),
+            final_norm=self._norm(d.final_norm),
+            cache_format=Format.F32 if dtype == "float32" else Format.F16,
+            pages=pages,
+            depth=len(d.layers),
+            width=d.width,
+            angles=sum(rotary.dim for rotary in d.rotaries),
         )
 
     def hidden_states(self, chunks: list[Chunk]) -> Floats:
+        d = self._decoder
         tokens: list[int] = []
         spans, tables = array("i"), array("i")
         for chunk in chunks:
             spans.extend((len(tokens), chunk.size, chunk.start, len(tables)))
             tokens += chunk.sequence.tokens[chunk.start : chunk.end]
             tables.extend(chunk.sequence.pages[: pages_for(chunk.end)])
-        hidden: Floats = self._embedding.rows_array(tokens)
-        rotary = self._decoder.rotary
-        angles = rotary.angles(chunks) if rotary else ()
-        batch = CBatch(
-            hidden.ctypes.data,
-            *([table.ctypes.data for table in angles] or (None, None)),
-            spans.buffer_info()[0],
-            tables.buffer_info()[0],
-            len(tokens),
-            len(chunks),
+        hidden, angles = self._embedding.rows_array(tokens), d.angles(chunks)
+        hidden *= d.embedding_scale
+        if self._positions:
+            rows = [d.first_position + p for chunk in chunks for p in range(chunk.start, chunk.end)]
+            hidden += self._positions.rows_array(rows)
+        batch = c.Batch(
+            hidden=hidden.ctypes.data,
+            angles=angles.ctypes.data,
+            chunks=spans.buffer_info()[0],
+            page_tables=tables.buffer_info()[0],
+            rows=len(tokens),
+            chunk_count=len(chunks),
         )
         kernels = self._kernels
         scratch = kernels.workspace(kernels.step_bytes(self._model, len(tokens)))
         kernels.step(kernels.context, self._model, batch, scratch)
+        hidden *= d.final_scale
         return hidden
 
     def logits(self, hidden: Floats) -> Floats:
-        if self._head:
-            return self._head.multiply_array(hidden)
-        head = self._decoder.head
-        with torch.inference_mode():
-            logits: Floats = head(torch.from_numpy(hidden).to(head.weight.dtype)).float().numpy()
+        d = self._decoder
+        if self._head is None:
+            with torch.inference_mode():
+                return layers.logits(d, torch.from_numpy(hidden).to(d.head.weight.dtype)).numpy()
+        logits = self._head.multiply_array(hidden)
+        if self._head_bias is not None:
+            logits += self._head_bias
+        if d.logit_cap:
+            np.tanh(logits * (d.logit_scale / d.logit_cap), out=logits)
+        if (factor := d.logit_cap or d.logit_scale) != 1:
+            logits *= factor
         return logits
 
-    def _layer(self, layer: Layer) -> CLayer:
-        norms = (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)
-        return CLayer(
-            *map(self._floats, norms),
-            tuple(map(self._matrix, layer.qkv)),
-            self._matrix(layer.out),
-            tuple(map(self._matrix, layer.gate_up)),
-            self._matrix(layer.down),
-            layer.window,
+    def _layer(self, layer: Layer) -> c.Layer:
+        return c.Layer(
+            attention=self._attention(layer.attention),
+            dense=self._dense(layer.dense) if layer.dense else c.Dense(),
+            experts=self._experts(layer.experts) if layer.experts else c.Experts(),
+            around_attention=self._branch(layer.around_attention),
+            around_feed_forward=self._branch(layer.around_feed_forward),
+            parallel=layer.parallel,
         )
 
-    def _matrix(self, module: Any) -> CMatrix:
-        struct = CMatrix.from_buffer_copy(module.weight.matrix.struct)
-        struct.bias = self._floats(module.bias)
+    def _attention(self, a: Attention) -> c.Attention:
+        if a.heads.dim > c.MAX_HEAD_DIM:
+            raise UnsupportedError(f"its kernels take heads of at most {c.MAX_HEAD_DIM}")
+        cache = anonymous_memory(self._pages * PAGE_TOKENS * _token_bytes(a, self._dtype), False)
+        self._kept.append(cache)
+        return c.Attention(
+            qkv=self._side_by_side(a.qkv),
+            out=self._matrix(a.out),
+            q_norm=self._norm(a.q_norm),
+            k_norm=self._norm(a.k_norm),
+            slopes=self._floats(a.slopes),
+            cache=cache.ctypes.data,
+            **asdict(a.heads),
+            rotary_dim=a.rotary.dim if a.rotary else 0,
+            rotary_adjacent=bool(a.rotary and a.rotary.adjacent),
+            first_angle=self._decoder.rotaries[a.rotary] if a.rotary else 0,
+            window=a.window,
+            scale=a.scale,
+            cap=a.cap,
+            clip=a.clip,
+        )
+
+    def _dense(self, part: Dense) -> c.Dense:
+        return c.Dense(
+            up=self._side_by_side(part.up),
+            down=self._matrix(part.down),
+            activation=get_args(Activation).index(part.activation),
+            activated=-1 if part.activated is None else part.activated,
+        )
+
+    def _experts(self, e: Experts) -> c.Experts:
+        each = (c.Dense * len(e.each))(*map(self._dense, e.each))
+        self._kept.append(each)
+        return c.Experts(
+            router=self._matrix(e.router),
+            shared_gate=self._matrix(e.shared_gate) if e.shared_gate else c.Matrix(),
+            each=ctypes.addressof(each),
+            bias=self._floats(e.bias.values if e.bias else None),
+            chosen=e.chosen,
+            sigmoid=e.sigmoid,
+            normalised=e.normalised,
+            scale=e.scale,
+        )
+
+    def _branch(self, b: Branch) -> c.Branch:
+        return c.Branch(before=self._norm(b.before), after=self._norm(b.after), scale=b.scale)
+
+    def _norm(self, n: Norm | None) -> c.Norm:
+        if n is None:
+            return c.Norm()
+        return c.Norm(
+            weight=self._floats(n.weight),
+            bias=self._floats(n.bias),
+            size=len(n.weight),
+            span=n.span,
+            centred=n.centred,
+            epsilon=n.epsilon,
+        )
+
+    def _side_by_side(self, projections: tuple[Projection, ...]) -> tuple[c.Matrix, ...]:
+        matrices = tuple(map(self._matrix, projections))
+        if len({min(m.format, Format.INT8) for m in matrices}) > 1:  # they share prepared inputs
+            raise UnsupportedError(f"{projections[0].name} and its neighbours differ in type")
+        return matrices
+
+    def _matrix(self, p: Projection) -> c.Matrix:
+        struct = c.Matrix.from_buffer_copy(self._packed(p).struct)
+        struct.bias = self._floats(p.bias)
         return struct
+
+    def _packed(self, p: Projection) -> NativeMatrix:
+        """Routers and tables of positions are small, and were left as they came."""
+        if isinstance(p.weight, PackedTensor) and isinstance(p.weight.matrix, NativeMatrix):
+            matrix = p.weight.matrix
+        else:
+            matrix = NativeMatrix(self._kernels, p.weight.detach())
+        if matrix.shape != (p.outputs, p.inputs):  # the kernels trust these sizes
+            raise UnsupportedError(f"{p.name} does not have the shape that the code gives it")
+        self._kept.append(matrix)
+        return matrix
 
     def _floats(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
             return None
-        self._kept.append(tensor.detach().float().contiguous())
-        return self._kept[-1].data_ptr()
+        self._kept.append(floats := tensor.detach().float().contiguous())
+        return floats.data_ptr()

@@ -1,68 +1,79 @@
 """Rotary frequencies and ALiBi slopes."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from worker.engine.step import Chunk
 from worker.kernels.library import Floats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
-    frequencies: Floats  # [2, pairs]: within the original context, and past it
+    dim: int
     adjacent: bool  # pairs are neighbours, rather than half a rotation apart
-    magnitude: float = 1.0
-    original_context: int | None = None
+    settings: Mapping[str, object]  # transformers' rope_parameters
+    declared_context: int
+    original_context: int | None = None  # past it, the frequencies depend on the length
+    _tables: dict[int, tuple[Floats, float]] = field(default_factory=dict)
 
     @property
-    def dim(self) -> int:
-        return 2 * int(self.frequencies.shape[1])
+    def follows_length(self) -> bool:
+        """Dynamic NTK: a key keeps the frequencies of the length at which it was made."""
+        return self.settings["rope_type"] == "dynamic"
 
-    def angles(self, chunks: list[Chunk]) -> tuple[Floats, Floats]:
-        """Cosines and sines for each token of the chunks, in float32 as the models have them."""
-        limit = self.original_context or math.inf
-        positions = [position for c in chunks for position in range(c.start, c.end)]
-        long = [int(len(c.sequence.tokens) > limit) for c in chunks for _ in range(c.size)]
-        angles = np.array(positions, np.float32)[:, None] * self.frequencies[long]
-        magnitude = np.float32(self.magnitude)
-        return np.cos(angles) * magnitude, np.sin(angles) * magnitude
+    def angles(self, chunks: list[Chunk]) -> Floats:
+        """Cosines, then sines, for each token of the chunks: float32, as the models have them."""
+        positions = [p for chunk in chunks for p in range(chunk.start, chunk.end)]
+        frequencies, magnitude = self._table(0)
+        if self.original_context:
+            lengths = [
+                self._length(chunk, p) for chunk in chunks for p in range(chunk.start, chunk.end)
+            ]
+            frequencies = np.stack([self._table(length)[0] for length in lengths])
+        angles = np.array(positions, np.float32)[:, None] * frequencies
+        both: Floats = np.concatenate([np.cos(angles), np.sin(angles)], 1)
+        return both * np.float32(magnitude)
+
+    def _length(self, chunk: Chunk, position: int) -> int:
+        """0 within the original context."""
+        sequence, limit = chunk.sequence, self.original_context or 0
+        if not self.follows_length:
+            return (limit + 1) * (len(sequence.tokens) > limit)
+        length = max(sequence.prompt_length or len(sequence.tokens), position + 1)
+        return length * (length > limit)
+
+    def _table(self, length: int) -> tuple[Floats, float]:
+        if length not in self._tables:
+            if len(self._tables) > 256:
+                self._tables.clear()
+            frequencies, magnitude = self._compute(length)
+            self._tables[length] = frequencies.float().numpy(), magnitude
+        return self._tables[length]
+
+    def _compute(self, length: int) -> tuple[Tensor, float]:
+        if (kind := self.settings["rope_type"]) == "default":
+            theta = cast(float, self.settings["rope_theta"])
+            return 1 / theta ** (torch.arange(0, self.dim, 2).float() / self.dim), 1.0
+        config = PreTrainedConfig(head_dim=self.dim, hidden_size=self.dim, num_attention_heads=1)
+        config.rope_parameters = dict(self.settings)
+        config.max_position_embeddings = (
+            self.original_context if self.follows_length else self.declared_context
+        )
+        table: tuple[Tensor, float] = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length or None)
+        return table
 
 
-def make_rotary(
-    rope: dict[str, Any], dim: int, adjacent: bool, declared: int, original: int | None
-) -> Rotary | None:
-    """None for a kind of scaling that is not implemented."""
-    powers = rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
-    kind, plain = rope["rope_type"], 1 / powers
-    short = long = plain
-    magnitude = 1.0
-    if kind == "linear":
-        short = long = plain / rope["factor"]
-    elif kind == "llama3":
-        turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        short = long = (1 - kept) * plain / rope["factor"] + kept * plain
-    elif kind == "longrope" and original and "long_mscale" not in rope:
-        short = 1 / (torch.tensor(rope["short_factor"]) * powers)
-        long = 1 / (torch.tensor(rope["long_factor"]) * powers)
-        stretch = max(rope.get("factor") or declared / original, 1)
-        default = math.sqrt(1 + math.log(stretch) / math.log(original))
-        magnitude = rope.get("attention_factor") or default
-    elif kind not in ("default", "dynamic"):
-        return None
-    frequencies = torch.stack([short, long]).float().numpy()
-    return Rotary(frequencies, adjacent, magnitude, original if kind == "longrope" else None)
-
-
-def alibi_slopes(heads: int) -> Tensor:
+def alibi_slopes(heads: int, steepness: float) -> Tensor:
     """Heads beyond a power of two take every other slope of the next power's series."""
     power = 2 ** int(math.log2(heads))
     exponents = [(i + 1) / power for i in range(power)]
     exponents += [(2 * i + 1) / (2 * power) for i in range(heads - power)]
-    return torch.tensor([2 ** (-8 * exponent) for exponent in exponents])
+    return torch.tensor([2 ** (-steepness * exponent) for exponent in exponents])

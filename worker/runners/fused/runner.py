@@ -1,15 +1,28 @@
 """The fused runner: all chunks of a step in one pass, and logits only where they are needed."""
 
 import math
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor
 
 from worker.engine.job import Logits
 from worker.engine.sequence import Sequence
-from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Traits
+from worker.engine.step import SCORE_ROWS, Chunk, Runner, Scorer, Traits
 from worker.errors import GenerationError
 from worker.loading.model import Loaded
 from worker.runners.fused.cpu import NativeBackend, native_token_bytes
 from worker.runners.fused.cuda.backend import TorchBackend, torch_token_bytes
-from worker.runners.fused.decoder import Backend, Decoder
+from worker.runners.fused.decoder import Decoder
+
+Hidden = TypeVar("Hidden", Logits, Tensor)
+
+
+class Backend(Protocol[Hidden]):
+    def hidden_states(self, chunks: list[Chunk]) -> Hidden:
+        """Run all layers and the final norm: a row for each token of the chunks."""
+
+    def logits(self, hidden: Hidden) -> Logits:
+        """The logits of some of those rows."""
 
 
 def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:
@@ -19,18 +32,26 @@ def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:
     return torch_token_bytes(decoder)
 
 
-class FusedRunner:
+def fused_runner(decoder: Decoder, loaded: Loaded, pages: int, max_batch: int) -> Runner:
+    dtype = loaded.plan.dtype
+    if loaded.kernels:
+        return FusedRunner(decoder, NativeBackend(decoder, loaded.kernels, pages, dtype))
+    # bitsandbytes' int8 looks for outliers on the host, which no graph can capture.
+    return FusedRunner(decoder, TorchBackend(decoder, pages, max_batch, dtype != "int8"))
+
+
+class FusedRunner(Generic[Hidden]):
     name = "fused"
 
-    def __init__(self, decoder: Decoder, loaded: Loaded, pages: int, max_batch: int) -> None:
-        original = decoder.rotary.original_context if decoder.rotary else None
-        self.traits = Traits(paged=True, chunked=True, original_context=original)
-        self.backend: Backend
-        if loaded.kernels:
-            self.backend = NativeBackend(decoder, loaded.kernels, pages, loaded.plan.dtype)
-        else:
-            # bitsandbytes' int8 looks for outliers on the host, which no graph can capture.
-            self.backend = TorchBackend(decoder, pages, max_batch, loaded.plan.dtype != "int8")
+    def __init__(self, decoder: Decoder, backend: Backend[Hidden]) -> None:
+        rotary = next((rotary for rotary in decoder.rotaries if rotary.original_context), None)
+        self.traits = Traits(
+            paged=True,
+            chunked=True,
+            original_context=rotary.original_context if rotary else None,
+            keeps_old_keys=bool(rotary and rotary.follows_length),
+        )
+        self.backend: Backend[Hidden] = backend
 
     def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
         hidden = self.backend.hidden_states(chunks)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.engine.step import SCORE_ROWS
-from worker.loading.anatomy import find_embedding, find_head
+from worker.loading.anatomy import CausalModel, find_embedding, find_head
 
 # How padded rows are described to a model. Most take a 2-D mask and one position per token.
 # Prefix models build positions of their own, and take a 4-D mask in which True hides a key.
@@ -20,9 +20,10 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 class ModelCalls:
-    def __init__(self, model: Any, new_cache: Callable[[], object]) -> None:
+    def __init__(self, model: CausalModel, new_cache: Callable[[], object]) -> None:
         self.model = model
         self.new_cache = new_cache
+        self.always_gives_positions = False  # some models do not count them from their cache
         self.device: torch.device = find_embedding(model).weight.device
         self._head = find_head(model)
         self._head_is_last = False
@@ -34,10 +35,11 @@ class ModelCalls:
         names = [name for name in _CACHE_NAMES if name in self._forward_takes]
         self._cache_name = names[0] if names else "cache"
 
-    def reference(self, tokens: list[int]) -> Tensor:
+    def reference(self, tokens: list[int], positions: Tensor | None = None) -> Tensor:
         """The logits of every position from a plain forward: what all else is checked against."""
         ids = torch.tensor([tokens], device=self.device)
-        return _logits(self.model(input_ids=ids, return_dict=True))[0].float()
+        given = {} if positions is None else {"position_ids": positions}
+        return _logits(self.model(input_ids=ids, return_dict=True, **given))[0].float()
 
     def step(
         self,
@@ -66,8 +68,8 @@ class ModelCalls:
             inputs["logits_to_keep"] = 0
         with self._head_on_last_row(new > SCORE_ROWS and self._head_is_last) as seen:
             output = self.model(**inputs)
-        if seen:
-            slices = (self._head(part) for part in seen[0][-new:].split(SCORE_ROWS))
+        if seen and (head := self._head):
+            slices = (head(part) for part in seen[0][-new:].split(SCORE_ROWS))
         else:
             slices = (part for part in _logits(output)[0, -new:].split(SCORE_ROWS))
         return (part.float() for part in slices), _cache(output)
@@ -76,7 +78,8 @@ class ModelCalls:
         """See whether the head's output is the logits, with no scaling or capping after it."""
         with self._head_on_last_row(True) as seen:
             last = self.reference(tokens)[-1]
-        self._head_is_last = bool(seen) and torch.equal(self._head(seen[0][-1:])[0].float(), last)
+        if seen and self._head:
+            self._head_is_last = torch.equal(self._head(seen[0][-1:])[0].float(), last)
 
     @contextlib.contextmanager
     def _head_on_last_row(self, wanted: bool) -> Iterator[list[Tensor]]:
@@ -103,7 +106,9 @@ class ModelCalls:
         mask = (positions >= 0).long()
         if padding == "own positions":
             return self._inputs_with_own_positions(ids, cache, lengths, mask)
-        given = padding == "mask" and "position_ids" in self._forward_takes
+        given = (
+            padding == "mask" or self.always_gives_positions
+        ) and "position_ids" in self._forward_takes
         extra = {"position_ids": positions.clamp(min=0)} if given else {}
         inputs = self._prepare(ids, new, cache, mask, extra)
         if new < width and inputs.get(self._cache_name) is None:

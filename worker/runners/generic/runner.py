@@ -180,6 +180,8 @@ class GenericRunner:
         length, layout = self._groups.length(sequence), self._can.layout
         if not self._can.reuses or length < SHORTEST or self._is_long(length):
             return
+        if self._prefixes.find(sequence, length)[1] == length:
+            return
         if not self._make_room([], self._capacity.footprint.cache_bytes(1, length)):
             return
         try:

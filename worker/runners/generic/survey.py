@@ -1,5 +1,7 @@
 """Finding out, by trying, what a model's own forward can do and what memory it takes."""
 
+import inspect
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 _CACHED, _BATCHED = "cached = own forward", "batched = own forward"
 _CHUNKED, _REUSED = "chunked = own forward", "reused prefix = own forward"
 _UNBOUNDED = Capacity(1 << 20, 2, 1 << 40, Footprint(1), 1 << 60)
+_WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 _ODD_LENGTH = 19  # no width of any model
 
 
@@ -38,10 +41,12 @@ class Survey:
         self.can = Abilities(original_context=original_context(config))
         self._why = ""
 
-        if not self._adopt(_CACHED, self._cached) and not self._adopt(
-            _CACHED, self._cached, needs_cache_object=True
-        ):
-            self.can = replace(self.can, cached=False)
+        for positions, own_cache in itertools.product((False, True), repeat=2):
+            calls.always_gives_positions = positions
+            if self._adopt(_CACHED, self._cached, needs_cache_object=own_cache):
+                break
+        else:
+            calls.always_gives_positions, self.can = False, replace(self.can, cached=False)
         calls.learn_head(probes.prompt(3))
         if self.can.cached:
             self._survey_cache()
@@ -88,9 +93,20 @@ class Survey:
         else:
             self.can = replace(self.can, layout=layout)
             self._survey_batching(grows=len(layout.state) < len(Parts.of(caches[0]).tensors))
+        if self._slides_only_in_cache():
+            self._checker.note(Check(_CHUNKED, False, "its cache has a window that its masks lack"))
+            return
         self._adopt(_CHUNKED, self._chunked, chunked=True)
         whole = self.can.layout is not None and not self.can.layout.state and not self._slides
         self._adopt(_REUSED, self._reused, reuses=True, snapshots=not whole)
+
+    def _slides_only_in_cache(self) -> bool:
+        """Then the result depends on how the tokens arrive, at lengths that no probe reaches."""
+        cache = self._prefill([self._probes.prompt(1)])
+        if not self._slides or not any(getattr(cache, "is_sliding", ())):
+            return False
+        sources = {inspect.getmodule(module) for module in self._calls.model.modules()}
+        return not any(_WINDOW_MASKS & vars(source).keys() for source in sources if source)
 
     def _survey_batching(self, grows: bool) -> None:
         def batched(can: Abilities) -> Tensor:
@@ -175,15 +191,16 @@ class Survey:
     def _decode_peak(self, prompt: list[int]) -> int:
         """With padding if it can, since a mask may make attention repeat its keys."""
         runner = self._runner(self.can)
-        rows = [Sequence(prompt[:-2]), Sequence(self._probes.prompt(2))][
-            : 1 + bool(self.can.padding)
-        ]
+        rows = [
+            Sequence(self._probes.prompt(len(prompt) - self._probes.frame - 2)),
+            Sequence(self._probes.prompt(2)),
+        ][: 1 + bool(self.can.padding)]
 
         def step() -> None:
             runner.run([Chunk(s, s.computed, len(s.tokens)) for s in rows], lambda *_: None)
             for row in rows:
                 row.computed = len(row.tokens)
-                row.tokens.append(prompt[-1])
+                row.tokens.append(self._probes.text[0])
 
         step()
         step()

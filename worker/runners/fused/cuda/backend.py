@@ -1,7 +1,6 @@
 """The torch back end, which CUDA uses: the cache, and each step's inputs."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,20 +9,26 @@ from torch.nn import functional
 from worker.engine.job import Logits
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.step import Chunk
+from worker.runners.fused import layers
 from worker.runners.fused.cuda.graphs import StaticSteps, cuda_capture
-from worker.runners.fused.cuda.layers import Attention, StepInputs, forward
-from worker.runners.fused.decoder import Decoder
+from worker.runners.fused.cuda.inputs import Span, StepInputs
+from worker.runners.fused.decoder import Attention, Decoder, with_each
 
 _SHORTEST_BUCKET = 256
 _GATHER_LIMIT = 1 << 18  # rows times keys that one decode pass may gather from the cache
 
 
 def torch_token_bytes(d: Decoder) -> int:
-    return len(d.layers) * d.kv_heads * 2 * d.head_dim * int(d.embedding.weight.element_size())
+    values = sum(layer.attention.heads.kv_count * layer.attention.heads.dim for layer in d.layers)
+    return 2 * values * d.embedding.weight.element_size()
 
 
 def _bucket(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def _with_slopes_in_place(a: Attention) -> Attention:
+    return a if a.slopes is None else replace(a, slopes=a.slopes.to(a.out.weight.device))
 
 
 class TorchBackend:
@@ -32,23 +37,27 @@ class TorchBackend:
     def __init__(self, decoder: Decoder, pages: int, max_batch: int, graphs: bool) -> None:
         weight = decoder.embedding.weight
         self._device: torch.device = weight.device
-        if decoder.slopes is not None:
-            decoder = replace(decoder, slopes=decoder.slopes.to(self._device))
-        self._decoder = decoder
+        self._decoder = with_each(decoder, Attention, _with_slopes_in_place)
+        # One layer's keys are gathered at a time, and may take a sixteenth of the whole cache.
+        self._gathered = min(_GATHER_LIMIT, pages * PAGE_TOKENS * len(decoder.layers) // 16)
         self._max_batch = max_batch
         # Padding reads one extra slot, which stays zero, and writes to another. It must never
         # read a stale slot: a NaN there would get through the mask.
         self._zero_slot, self._spare_slot = pages * PAGE_TOKENS, pages * PAGE_TOKENS + 1
-        shape = (2, pages * PAGE_TOKENS + 2, decoder.kv_heads, decoder.head_dim)
-        caches = [
-            torch.empty(shape, dtype=weight.dtype, device=layer.attention_norm.device)
-            for layer in decoder.layers
+        self._caches = [  # [keys or values, slot, KV head, head size]
+            weight.new_empty(
+                (2, pages * PAGE_TOKENS + 2, a.heads.kv_count, a.heads.dim),
+                device=a.out.weight.device,
+            )
+            for a in (layer.attention for layer in decoder.layers)
         ]
-        for cache in caches:
+        for cache in self._caches:
             cache[:, self._zero_slot] = 0
-        self._forward = partial(forward, decoder, caches)
-        one_gpu = self._device.type == "cuda" and all(c.device == self._device for c in caches)
-        capture = cuda_capture(self._device) if graphs and one_gpu else None
+        one_gpu = self._device.type == "cuda" and all(
+            c.device == self._device for c in self._caches
+        )
+        routes = any(layer.experts for layer in decoder.layers)
+        capture = cuda_capture(self._device) if graphs and one_gpu and not routes else None
         self.static = StaticSteps(self._forward, self._device, capture)
 
     @torch.inference_mode()
@@ -57,12 +66,12 @@ class TorchBackend:
         parts = []
         if decodes:
             keys = max(_SHORTEST_BUCKET, _bucket(max(chunk.end for chunk in chunks[:decodes])))
-            rows = max(1, _GATHER_LIMIT // keys)
+            rows = max(1, self._gathered // keys)
             for first in range(0, decodes, rows):
                 parts.append(self._decode(chunks[first : min(decodes, first + rows)], keys))
         if prefills := chunks[decodes:]:
             groups = [
-                Attention(self._slots(chunk)[None], torch.arange(chunk.start, chunk.end)[None])
+                Span(self._slots(chunk)[None], torch.arange(chunk.start, chunk.end)[None])
                 for chunk in prefills
             ]
             written = torch.cat([a.slots[0, a.positions[0]] for a in groups])
@@ -71,7 +80,7 @@ class TorchBackend:
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Logits:
-        logits: Logits = self._decoder.head(hidden).float().cpu().numpy()
+        logits: Logits = layers.logits(self._decoder, hidden).cpu().numpy()
         return logits
 
     def _decode(self, chunks: list[Chunk], keys: int) -> Tensor:
@@ -82,17 +91,37 @@ class TorchBackend:
         for row, chunk in enumerate(chunks):
             slots[row, : chunk.end] = self._slots(chunk)
             positions[row], written[row] = chunk.start, slots[row, chunk.start]
-        inputs = self._inputs(chunks, written, [Attention(slots, positions)])
+        inputs = self._inputs(chunks, written, [Span(slots, positions)])
         return self.static.run(inputs)[: len(chunks)].clone()
 
-    def _inputs(self, chunks: list[Chunk], written: Tensor, groups: list[Attention]) -> StepInputs:
+    def _inputs(self, chunks: list[Chunk], written: Tensor, groups: list[Span]) -> StepInputs:
         tokens = [token for c in chunks for token in c.sequence.tokens[c.start : c.end]]
-        padding, rotary = len(written) - len(tokens), self._decoder.rotary
-        cos = sin = torch.empty(0)
-        if rotary:
-            tables = map(torch.from_numpy, rotary.angles(chunks))
-            cos, sin = (functional.pad(table, (0, 0, 0, padding)) for table in tables)
-        return StepInputs(torch.tensor(tokens + [0] * padding), written, cos, sin, groups)
+        padding = len(written) - len(tokens)
+        angles = functional.pad(torch.from_numpy(self._decoder.angles(chunks)), (0, 0, 0, padding))
+        return StepInputs(torch.tensor(tokens + [0] * padding), written, angles, groups)
+
+    def _forward(self, inputs: StepInputs) -> Tensor:
+        placed = {self._device: inputs}
+        masks: dict[object, list[Tensor]] = {}
+
+        def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            a, cache = self._decoder.layers[index].attention, self._caches[index]
+            here = placed[q.device] = placed.get(q.device) or inputs.to(q.device)
+            if (kind := (q.device, a.heads, a.window, id(a.slopes))) not in masks:
+                masks[kind] = [
+                    layers.attention_mask(a, s.positions, s.slots.shape[1], q.dtype)
+                    for s in here.spans
+                ]
+            cache.index_copy_(1, here.write_slots, torch.stack([k, v]))
+            queries = q.split([span.positions.numel() for span in here.spans])
+            mixed = [
+                layers.mix(a, some, cache[0, span.slots], cache[1, span.slots], mask)
+                for some, span, mask in zip(queries, here.spans, masks[kind], strict=True)
+            ]
+            return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+
+        positions = torch.cat([span.positions.flatten() for span in inputs.spans])
+        return layers.hidden_states(self._decoder, inputs.tokens, positions, inputs.angles, attend)
 
     @staticmethod
     def _slots(chunk: Chunk) -> Tensor:

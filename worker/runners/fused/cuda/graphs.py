@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from worker.errors import summary
-from worker.runners.fused.cuda.layers import StepInputs
+from worker.runners.fused.cuda.inputs import StepInputs
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ class StaticSteps:
 
     def run(self, inputs: StepInputs) -> Tensor:
         """The result is valid until the next call."""
-        shape = inputs.attention[0].slots.shape
+        shape = inputs.spans[0].slots.shape
         if shape in self._buffers:
-            for buffer, value in zip(_tensors(self._buffers[shape]), _tensors(inputs), strict=True):
+            for buffer, value in zip(self._buffers[shape].tensors(), inputs.tensors(), strict=True):
                 buffer.copy_(value)
         else:
             self._buffers[shape] = inputs.to(self._device)
@@ -79,9 +79,3 @@ def cuda_capture(device: torch.device) -> Capture:
         return replay
 
     return capture
-
-
-def _tensors(inputs: StepInputs) -> list[Tensor]:
-    attention = inputs.attention[0]
-    shared = [inputs.tokens, inputs.write_slots, inputs.cos, inputs.sin]
-    return [*shared, attention.slots, attention.positions]

@@ -1,0 +1,16 @@
+"""A sample of bench.architectures. test_runners.py has a model for each fused part."""
+
+import pytest
+
+from bench.architectures import examine
+
+FUSED = "gpt2 gpt_bigcode gpt_neo gemma3 nemotron persimmon qwen3_moe smollm3 starcoder2"
+GENERIC = "deepseek_v3 falcon_h1 gpt_oss gemma4_text mamba2 qwen3_next"
+
+
+@pytest.mark.parametrize("kind", f"{FUSED} {GENERIC}".split())
+def test_is_exact_and_reuses_prefixes(kind):
+    result = examine(kind)
+    assert result.outcome == "exact", result
+    assert result.runner == ("fused" if kind in FUSED.split() else "generic"), result
+    assert result.batches and result.reuses, result

@@ -1,0 +1,5 @@
+"""Finding which parts a model is made of, by watching its own code run, and proving it.
+
+twin.py builds the model again without weights. reading.py, with attention.py, feed_forward.py and
+norms.py, proposes parts that explain one forward of it. proof.py runs those parts beside it.
+"""
