@@ -9,18 +9,14 @@ from starlette.responses import Response, StreamingResponse
 _PIECE = 1 << 20
 
 
-def encode(value: object, ascii_only: bool = False) -> bytes:
+def encode(value: object) -> bytes:
     """A function in the value stands for its result.
 
     Bulky parts are given so: they then never all exist at once, and other threads run between them.
     """
-    return json.dumps(
-        value,
-        ensure_ascii=ascii_only,
-        allow_nan=False,
-        separators=None if ascii_only else (",", ":"),
-        default=lambda later: later(),
-    ).encode()
+    # ASCII only: clients that split text into lines also split at U+2028.
+    text = json.dumps(value, allow_nan=False, separators=(",", ":"), default=lambda later: later())
+    return text.encode()
 
 
 async def json_response(value: object) -> Response:

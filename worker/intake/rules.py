@@ -68,7 +68,9 @@ def _branches(node: Json) -> int:
 
 
 def _require_few_operators(text: str, field: str) -> None:
-    if (count := sum(map(text.count, ("?", "*", "(", "{", ":", r"\u")))) > MOST_OPERATORS:
+    # An escape may spell any of the others. A GBNF rule, which is slow to convert, comes to five.
+    count = sum(map(text.count, ("?", "*", "(", "{", ":", r"\u"))) + 3 * text.count("::=")
+    if count > MOST_OPERATORS:
         raise RequestError(
             f"it has {count} groups, repeats and rules, and the limit is {MOST_OPERATORS}", field
         )

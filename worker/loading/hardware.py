@@ -17,6 +17,7 @@ from worker.errors import LoadError
 
 log = logging.getLogger(__name__)
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -79,8 +80,13 @@ def release_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory, and ever larger tensors never fit in its gaps."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def default_threads(cgroup: Path = _CGROUP) -> int:

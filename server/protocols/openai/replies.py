@@ -103,4 +103,4 @@ class Reply:
 
 
 def _event(data: Json) -> bytes:
-    return b"data: %s\n\n" % encode(data, ascii_only=True)
+    return b"data: %s\n\n" % encode(data)

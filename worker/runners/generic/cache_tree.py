@@ -14,7 +14,7 @@ from worker.kernels.library import anonymous_memory
 Path = tuple[object, ...]
 
 _HOLE = torch.empty(0)
-_OWN_MAPPING = 1 << 20  # bytes from which a tensor on the CPU is kept off the heap
+_OWN_MAPPING = 1 << 16  # bytes from which a tensor on the CPU is kept off the heap
 
 
 def map_leaves(

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.sequence import Sequence
+from worker.loading.hardware import trim_heap
 from worker.runners.generic.cache_layout import CacheLayout, Source
 from worker.runners.generic.cache_tree import Parts
 from worker.runners.generic.module_state import ModuleState
@@ -34,6 +35,9 @@ class Groups:
     def length(self, sequence: Sequence) -> int:
         group = self.of.get(sequence)
         return group.lengths[group.rows.index(sequence)] if group else 0
+
+    def is_shared(self, sequence: Sequence) -> bool:
+        return sequence in self.of and len(self.of[sequence].rows) > 1
 
     def drop(self, sequence: Sequence) -> None:
         if group := self.of.pop(sequence, None):
@@ -83,6 +87,7 @@ class Groups:
     def _fill(self, group: Group, sources: list[Source], reach: int) -> None:
         assert self._layout is not None
         group.room, width = pages_for(reach) * PAGE_TOKENS, max(group.lengths)
+        trim_heap()
         spare = group.room - width if self._in_place else None
         group.cache = self._layout.combine(sources, width, spare)
 

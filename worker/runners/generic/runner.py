@@ -60,11 +60,14 @@ class GenericRunner:
         logits: dict[Sequence, Tensor] = {}
         try:
             self._make_room([chunk.sequence for chunk in chunks])
-            for chunk in chunks:  # first, since a row is cheaper to take out than the rest
-                if chunk.sequence not in together:
-                    logits[chunk.sequence] = self._run_alone(chunk, scorer)
+            # In this order, no cache is copied whole, and rows that left go before others come.
+            alone = [chunk for chunk in chunks if chunk.sequence not in together]
+            for chunk in filter(lambda c: self._groups.is_shared(c.sequence), alone):
+                logits[chunk.sequence] = self._run_alone(chunk, scorer)
             if together:
                 logits |= self._decode(together)
+            for chunk in filter(lambda c: c.sequence not in logits, alone):
+                logits[chunk.sequence] = self._run_alone(chunk, scorer)
         except BaseException as error:
             for chunk in chunks:  # a cache may be half updated; these will be computed afresh
                 self._groups.drop(chunk.sequence)
