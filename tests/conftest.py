@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -15,9 +16,18 @@ gc.freeze()  # each worker collects when it loads and when it closes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# What `make test-quick` leaves out: real weights, compilers, processes and wide tables.
+_SLOW = re.compile(
+    r"commands/|playground/|test_(docs|memory|architectures|structure|hub)\.py|real_|good_models"
+    r"|quantised_logits|sanitizers|clang|emulation|schemathesis|every_dtype|each_shim|open_files"
+    r"|end_the_process|bit_identical|-(portable|torch)\]|\[torch-|ci_lets|the_commands"
+)
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "smol_server" in item.fixturenames or _SLOW.search(item.nodeid):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 

@@ -13,11 +13,14 @@ from worker.runners.capacity import Budget, Footprint
 MB = 10**6
 
 
-@pytest.mark.parametrize("runner", ["fused", "generic"])
-def test_a_full_batch_of_long_requests_stays_within_the_budget(tmp_path, runner):
+@pytest.mark.parametrize(
+    ("runner", "requests", "prompt"),
+    [("fused", 36, 190), ("generic", 36, 190), ("generic", 4, 1900)],
+)
+def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt):
     save_cache_heavy_model(str(tmp_path), layers=8)
     flags = ["--runner", runner, "--max-memory", "300MB", "--kv-cache-size", "220MB"]
-    assert 150 * MB < growth(str(tmp_path), flags, requests=36, prompt=190, new=40) < 300 * MB
+    assert 150 * MB < growth(str(tmp_path), flags, requests, prompt, new=40) < 300 * MB
 
 
 @pytest.mark.parametrize("grows", [False, True])

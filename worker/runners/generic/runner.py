@@ -93,7 +93,8 @@ class GenericRunner:
 
     def _can_share(self, chunk: Chunk) -> bool:
         decodes = chunk.size == 1 and 0 < chunk.start == self._groups.length(chunk.sequence)
-        alone = chunk.scores or self._is_long(chunk.end)
+        # A prefill of one token may sit out the next step, and the batch would then be copied.
+        alone = not chunk.samples or chunk.scores or self._is_long(chunk.end)
         return decodes and bool(self._can.padding) and not alone
 
     def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
