@@ -10,6 +10,7 @@ TokenwellError
     └── UnavailableError   the engine is stopping, or has died
 """
 
+import errno
 import re
 
 from pydantic import ValidationError
@@ -93,7 +94,8 @@ def summary(error: BaseException) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-    return isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases)
+    refused = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return refused or any(phrase in str(error).lower() for phrase in phrases)
 
 
 def is_device_lost(error: BaseException) -> bool:

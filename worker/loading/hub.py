@@ -53,11 +53,12 @@ class Repository:
 
     def remember(self, commit: str) -> None:
         """Point the revision at a snapshot, for starts without the hub."""
-        if commit != self._revision:
-            with contextlib.suppress(OSError):  # a read-only cache
-                self._ref.parent.mkdir(parents=True, exist_ok=True)
-                if not self._ref.is_file() or self._ref.read_text() != commit:
-                    self._ref.write_text(commit)
+        # A commit that was asked for gets a ref too, so that it never passes for an earlier main.
+        ref = self._root / "refs" / "pinned" / commit if commit == self._revision else self._ref
+        with contextlib.suppress(OSError):  # a read-only cache
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            if not ref.is_file() or ref.read_text() != commit:
+                ref.write_text(commit)
 
     def _lacks_vital_file(self, snapshot: Path) -> bool:
         try:

@@ -51,7 +51,8 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     # Once with what the config says, to refuse a model that cannot fit before downloading it.
     stored = _declared_type(classes.values)
     plan = make_plan(skeleton, options.dtype, stored, hardware) if stored else None
-    actual = _stored_type(classes.checkpoint.fetch_weights())
+    files = classes.checkpoint.fetch_weights()
+    actual = _stored_type(files)
     if plan is None or actual not in (None, stored):
         plan = make_plan(skeleton, options.dtype, actual or stored or "float32", hardware)
 
@@ -60,6 +61,11 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     by_bitsandbytes = hardware.kind != "cpu" or options.kernels == "bitsandbytes"
     quantizing = plan.dtype in QUANTIZED and by_bitsandbytes and not plan.prequantized
     extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
+    if plan.device_map != {"": "cpu"} or quantizing or plan.prequantized:
+        extra["device_map"] = dict(plan.device_map)
+    extra["use_safetensors"] = (
+        files[0].suffix == ".safetensors"
+    )  # the other may have only its index
     if by_bitsandbytes and plan.dtype == "int8":  # it would say so for every product
         logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
     packs = not by_bitsandbytes and bool(kernels or plan.dtype in QUANTIZED)
@@ -124,8 +130,6 @@ def _stored_type(files: list[Path]) -> str | None:
 def _from_pretrained(
     classes: Classes, plan: Plan, extra: dict[str, object], prepare: Callable[[nn.Module], None]
 ) -> Any:
-    if plan.device_map != {"": "cpu"} or extra or plan.prequantized:
-        extra = {**extra, "device_map": dict(plan.device_map)}
     unfilled: set[str] = set()
     # The base method, because old overrides of it predate its arguments.
     model, report = PreTrainedModel.from_pretrained.__func__(

@@ -106,8 +106,9 @@ def test_another_programs_half_update(load, hub):
     assert load(NAME).info.revision == FIRST
 
 
-def test_another_revision_never_stands_in(load, hub, tmp_path):
-    load(NAME, revision="float16")
+@pytest.mark.parametrize("revision", ["float16", FIRST])
+def test_another_revision_never_stands_in(load, hub, tmp_path, revision):
+    load(NAME, revision=revision)
     hub.commit = SECOND
     snapshot_download(NAME, allow_patterns="*.json")
     hub.down = True

@@ -304,3 +304,12 @@ def test_without_start_up_checks_a_prefill_still_runs_in_chunks(load, tiny_llama
     tap.before = lambda chunks: sizes.append(chunks[0].size)
     list(start(worker, [7] * 100, 1))
     assert sizes == [32, 32, 32, 4]
+
+
+def test_the_index_of_another_format_does_not_hide_the_weights(load, tmp_path):
+    folder, model = save_tiny(tmp_path, "llama")
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    index = {"metadata": {}, "weight_map": dict.fromkeys(model.state_dict(), "absent.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert ids_of(start(load(folder), [5, 6], 4)) == reference_ids(model, [5, 6], 4)

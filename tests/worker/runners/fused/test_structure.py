@@ -184,3 +184,10 @@ def test_a_parameter_without_a_place(load, tmp_path):
     torch.save(own.state_dict(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     assert "no place for model.layers.1.spare" in load(folder).info.runner_reason
+
+
+def test_angles_that_are_chosen_by_the_prompts_length(load, tmp_path):
+    code = SCORES + "s * (1 + (config.use_dynamic_ntk and len(at) > config.seq_length))"
+    folder, _, _ = clone(tmp_path, code, {"use_dynamic_ntk": True, "seq_length": 128})
+    assert "--max-model-len 128 would avoid" in load(folder).info.runner_reason
+    assert load(folder, max_model_len=128).info.runner == "fused"

@@ -1,5 +1,6 @@
 """Prefix reuse on the generic runner."""
 
+import errno
 import json
 
 import numpy as np
@@ -104,3 +105,12 @@ def test_a_narrow_type_does_not_hide_a_faulty_chunk(load, tmp_path, fault):
     [failed] = [c for c in load(folder, "int4", runner="generic").info.checks if not c.passed]
     assert failed.name == "chunked = own forward"
     assert fault in failed.detail
+
+
+def test_no_memory_for_a_copy_harms_nobody(load, tiny_llama, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    worker = load(tiny_llama, runner="generic")
+    monkeypatch.setattr(engine_of(worker).runner._groups, "copy_of", refuse)
+    assert [cached(list(start(worker, PROMPT, 2))) for _ in range(2)] == [0, 0]

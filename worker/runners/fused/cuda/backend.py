@@ -1,5 +1,6 @@
 """The torch back end, which CUDA uses: the cache, and each step's inputs."""
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -27,8 +28,14 @@ def _bucket(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _with_slopes_in_place(a: Attention) -> Attention:
-    return a if a.slopes is None else replace(a, slopes=a.slopes.to(a.out.weight.device))
+def _with_slopes_in_place(decoder: Decoder) -> Decoder:
+    """One copy on each device, because layers share a mask only if they share their slopes."""
+    moved = functools.cache(lambda slopes, device: slopes.to(device))
+
+    def place(a: Attention) -> Attention:
+        return a if a.slopes is None else replace(a, slopes=moved(a.slopes, a.out.weight.device))
+
+    return with_each(decoder, Attention, place)
 
 
 class TorchBackend:
@@ -37,7 +44,7 @@ class TorchBackend:
     def __init__(self, decoder: Decoder, pages: int, max_batch: int, graphs: bool) -> None:
         weight = decoder.embedding.weight
         self._device: torch.device = weight.device
-        self._decoder = with_each(decoder, Attention, _with_slopes_in_place)
+        self._decoder = _with_slopes_in_place(decoder)
         # One layer's keys are gathered at a time, and may take a sixteenth of the whole cache.
         self._gathered = min(_GATHER_LIMIT, pages * PAGE_TOKENS * len(decoder.layers) // 16)
         self._max_batch = max_batch

@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 from functools import reduce
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import summary
@@ -56,7 +56,8 @@ def find_structure(
         prover = Prover(twin, settings, ModelCalls(twin.model, new_cache), text[:_TOKENS])
         proposed = Reader(twin, settings, prover.short(_QUIET)).decoder()
         _require_placed(twin, proposed, has_towers=settings.whole is not settings.config)
-        decoder, reach = _prove(prover, proposed, context, original_context(settings.config))
+        _require_scaled(proposed, context, original_context(settings.config))
+        decoder, reach = prover.prove(proposed, context)
         settings.require_accounted(_numbers(decoder, settings))
         return _over(model, decoder), f"in every layer, on large values and at {reach} tokens"
     except UnsupportedError:
@@ -66,15 +67,13 @@ def find_structure(
         raise UnsupportedError(f"its code cannot be followed ({summary(error)})") from error
 
 
-def _prove(
-    prover: Prover, decoder: Decoder, context: int, original: int | None
-) -> tuple[Decoder, int]:
-    try:
-        return prover.prove(decoder, context)
-    except UnsupportedError as error:
-        if original and original < context and f"at {original} " not in str(error):
-            raise UnsupportedError(f"{error}; --max-model-len {original} may avoid that") from None
-        raise
+def _require_scaled(decoder: Decoder, context: int, original: int | None) -> None:
+    # Code may choose its angles by a prompt's length, once, which no step after a past shows.
+    if original and original < context and not any(r.original_context for r in decoder.rotaries):
+        raise UnsupportedError(
+            f"it has no part for what changes past {original} tokens, "
+            f"which --max-model-len {original} would avoid"
+        )
 
 
 def _require_placed(twin: Twin, decoder: Decoder, has_towers: bool) -> None:
@@ -100,7 +99,7 @@ def _numbers(d: Decoder, settings: Settings) -> set[float]:
 
 def _over(model: CausalModel, decoder: Decoder) -> Decoder:
     """The same parts, with the real model's weights in place of the twin's."""
-    head, device = find_head(model), next(model.parameters()).device
+    head = find_head(model)
 
     def find(name: str) -> object:
         return reduce(getattr, name.split("."), model)
@@ -124,10 +123,16 @@ def _over(model: CausalModel, decoder: Decoder) -> Decoder:
 
     def norm(n: Norm) -> Norm:
         own = getattr(find(n.name), "weight", None)
-        weight = n.weight.to(device) if own is None else own.flatten()
+        weight = n.weight.to(_device_near(model, n.name)) if own is None else own.flatten()
         weight = weight.float() + n.offset if n.offset else weight
         bias = None if n.bias is None else tensor(f"{n.name}.bias").flatten()
         return replace(n, weight=weight, bias=bias)
 
     decoder = with_each(with_each(decoder, Projection, projection), Norm, norm)
     return with_each(decoder, Vector, lambda v: replace(v, values=tensor(v.name)))
+
+
+def _device_near(model: nn.Module, name: str) -> torch.device:
+    """Of a module without weights: that of the nearest one around it that has some."""
+    weight = next(model.get_submodule(name).parameters(), None)
+    return _device_near(model, name.rpartition(".")[0]) if weight is None else weight.device

@@ -86,7 +86,8 @@ class Prover:
         if self._cache_slides and not has_window and min(self._windows, default=0) < context:
             raise UnsupportedError("its cache has a window that its masks do not")
         if context > max(lengths):
-            _refined(decoder, list(self._shifted_trial(min(context, declared))), [])
+            ends = sorted({min(context, declared), context})
+            _refined(decoder, [trial for end in ends for trial in self._shifted_trial(end)], [])
         return decoder, max(lengths)
 
     def _short_trial(self, gain: float) -> _Trial:

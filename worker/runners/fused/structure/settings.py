@@ -22,7 +22,7 @@ _ACCOUNTED = re.compile(
     r"|(.*_)?(sliding_)?window(_size|_pattern|_layers)?|(.*_)?(softcapping|cap)|clip_qkv"
     r"|(.*_)?(multipliers?|scal(e|ar|ing))(_.*)?|mlp_ratio|expansion_ratio|(.*_)?glu"
     r"|(decoder_sparse_step|first_k_dense_replace|mlp_only_layers|moe_layer_.*|.*_shared_experts)"
-    r"|use_dynamic_ntk|use_logn_attn"  # these start at a length that is always probed
+    r"|use_dynamic_ntk|use_logn_attn"  # these start past the original context
 )
 _MODEL_CODE = re.compile(r"(transformers\.models\.\w+|checkpoint_code_\w+)\.(?!configuration)")
 
