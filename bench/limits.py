@@ -76,9 +76,9 @@ INPUTS = [
     Input("body, bytes", 10_000, 7_999_956, lambda n: {"user": "u" * n}),
     Input("prompt, tokens", 400, 4096, lambda n: {"prompt": " a" * n}),
     Input("prompt, bytes, 6 clients", 1000, 7_999_969, lambda n: {"prompt": _text(n)}, clients=6),
-    Input("JSON numbers", 4000, 1_049_984, lambda n: {"user": [1] * n}),
-    Input("JSON lists", 4000, 262_496, lambda n: {"user": [[]] * n}),
-    Input("JSON keys", 4000, 262_496, lambda n: {"user": dict.fromkeys(range(n), 0)}),
+    Input("JSON numbers", 4000, 1_049_974, lambda n: {"user": [1] * n}),
+    Input("JSON lists", 4000, 174_995, lambda n: {"user": [[]] * n}),
+    Input("JSON keys", 4000, 174_995, lambda n: {"user": dict.fromkeys(range(n), 0)}),
     Input("JSON depth", 6, 63, lambda n: {"user": json.loads("[" * n + "]" * n)}),
     Input(
         "messages, 6 clients",

@@ -47,7 +47,7 @@ class Settings(BaseSettings, WorkerOptions):
     max_body_size: Size = Field(8_000_000, description="Largest request body.")
     max_json_depth: PositiveInt = Field(64, le=200, description="Deepest nesting in a body.")
     max_json_values: PositiveInt = Field(
-        1_050_000, description="Most values in a body; a list, object or key counts as three."
+        1_050_000, description="Most values in a body; a list, object or key counts as five."
     )
     max_messages: PositiveInt = Field(10_000, description="Most messages in a conversation.")
     max_tokenize_size: Size = Field(1_000_000, description="Most text for /tokenize.")

@@ -17,10 +17,10 @@ B = TypeVar("B", bound=Body)
 def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
     """As JSON whatever the content type: GLM-4-Voice's client sends none, and curl a wrong one."""
     # Counted first, because no other thread runs while json.loads does.
-    if body.count(b",") + 3 * sum(map(body.count, b":[{")) > (limit := settings.max_json_values):
+    if body.count(b",") + 5 * sum(map(body.count, b":[{")) > (limit := settings.max_json_values):
         raise RequestError(
             f"The body has more than {limit} values, with each list, object and key counted as "
-            "three (--max-json-values)."
+            "five (--max-json-values)."
         )
     try:
         data = json.loads(body)
