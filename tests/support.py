@@ -249,3 +249,12 @@ def process(arguments):
                 child.wait(PATIENCE)
             finally:
                 child.kill()
+
+
+def give_own_code(folder, source, **values):
+    """Serve a saved model by the class `Own` of this source."""
+    (folder / "own.py").write_text(source)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {**values, "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return config

@@ -1,5 +1,6 @@
 """Weight matrices in the forms that multiply fast. csrc/tokenwell.h draws the layouts."""
 
+import math
 from array import array
 from enum import IntEnum
 from typing import Protocol
@@ -63,7 +64,14 @@ class NativeMatrix:
             self._quantize(weight, quantization)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self.multiply_array(x.detach().float().numpy()))
+        # Hundreds of these make a step of the generic runner, so it takes no detour through numpy.
+        *rows, width = x.shape
+        if width != self.shape[1] or not x.is_cpu:
+            raise ValueError(f"cannot multiply {tuple(x.shape)} by a matrix of {self.shape}")
+        x = (x if x.dtype is torch.float32 else x.float()).contiguous()
+        y = x.new_empty(*rows, self.shape[0])
+        self._multiply(x.data_ptr(), math.prod(rows), y.data_ptr())
+        return y
 
     def rows(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(self.rows_array(ids.tolist()))
@@ -82,10 +90,7 @@ class NativeMatrix:
             raise ValueError(f"cannot multiply {x.shape} by a matrix of {self.shape}")
         x = np.ascontiguousarray(x, np.float32)
         y = np.empty((*x.shape[:-1], self.shape[0]), np.float32)
-        if count := x.size // self.shape[1]:
-            k = self.kernels
-            scratch = k.workspace(k.linear_bytes(self.struct, count))
-            k.linear(k.context, self.struct, x.ctypes.data, count, y.ctypes.data, scratch)
+        self._multiply(x.ctypes.data, x.size // self.shape[1], y.ctypes.data)
         return y
 
     def rows_array(self, ids: list[int]) -> Floats:
@@ -94,6 +99,13 @@ class NativeMatrix:
         packed, out = array("q", ids), np.empty((len(ids), self.shape[1]), np.float32)
         self.kernels.unpack(self.struct, packed.buffer_info()[0], len(ids), out.ctypes.data)
         return out
+
+    def _multiply(self, x: int, count: int, y: int) -> None:
+        if count:
+            k = self.kernels
+            k.linear(
+                k.context, self.struct, x, count, y, k.workspace(k.linear_bytes(self.struct, count))
+            )
 
     def _copy(self, weight: Tensor) -> None:
         together = 2 if self.format == Format.BF16 else 1

@@ -163,4 +163,5 @@ def _plain(weight: object, transposed: bool) -> bool:
 
 def _product(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     y = weight.matrix.multiply(x.unpack() if isinstance(x, PackedTensor) else x)
-    return (y if bias is None else y.add_(bias)).to(x.dtype)
+    y = y if bias is None else y.add_(bias)
+    return y if y.dtype is x.dtype else y.to(x.dtype)

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from bench import baseline
 from bench.quality import own_logits, served_logits
-from tests.support import GPT2, SMOL, Tap, ids_of, reference_ids, save_tiny, start
+from tests.support import GPT2, SMOL, Tap, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk
@@ -229,18 +229,16 @@ PLANTED = {
 @pytest.mark.parametrize("fault", PLANTED)
 def test_planted_faults_fall_back_to_a_right_path(load, tmp_path, caplog, fault, dtype):
     folder, reference = save_tiny(tmp_path, "llama")
-    (folder / "own.py").write_text(
+    give_own_code(
+        folder,
         "from transformers import LlamaForCausalLM\n"
         "class Own(LlamaForCausalLM):\n"
         "    def forward(self, input_ids, attention_mask=None, position_ids=None,\n"
         "                cache=None, **kw):\n"
         f"        {PLANTED[fault]}\n"
         "        kw.update(position_ids=position_ids, cache=cache)\n"
-        "        return super().forward(input_ids, attention_mask, **kw)\n"
+        "        return super().forward(input_ids, attention_mask, **kw)\n",
     )
-    config = json.loads((folder / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "own.Own"}
-    (folder / "config.json").write_text(json.dumps(config))
     worker = load(folder, dtype, runner="auto" if fault == "fused" else "generic")
     assert [c.name.split()[0] for c in worker.info.checks if not c.passed] == [fault]
     assert (worker.info.runner, worker.info.batching) == ("generic", fault == "fused")

@@ -1,11 +1,9 @@
 """The memory budget, on models whose cache is large beside their weights."""
 
-import json
-
 import pytest
 
 from bench.memory import growth, save_cache_heavy_model
-from tests.support import engine_of, ids_of, reference_ids, save_tiny, start
+from tests.support import engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.options import WorkerOptions
 from worker.runners.capacity import Budget, Footprint
@@ -27,7 +25,8 @@ def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt
 def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog, grows):
     folder, model = save_tiny(tmp_path, "llama" if grows else "mamba")
     base = type(model).__name__
-    (folder / "own.py").write_text(
+    give_own_code(
+        folder,
         f"import torch\nfrom transformers import {base}\n"
         f"class Own({base}):\n"
         "    def __call__(self, **inputs):\n"
@@ -35,11 +34,8 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
         "        for cache in (v for v in output.values() if hasattr(v, 'layers')):\n"
         "            if not hasattr(cache, 'context'):\n"
         "                cache.context = torch.zeros(len(inputs['input_ids']), 2_500_000)\n"
-        "        return output\n"
+        "        return output\n",
     )
-    config = json.loads((folder / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "own.Own"}
-    (folder / "config.json").write_text(json.dumps(config))
     worker = load(folder, runner="generic", max_memory="100MB")
     assert worker.info.max_batch_size == 4
     assert 40 * MB < worker.info.cache_bytes < 90 * MB

@@ -1,6 +1,5 @@
 """Models that look like Llama to a short probe are declined, or served exactly."""
 
-import json
 import textwrap
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.quality import with_exact_nf4
-from tests.support import Tap, ids_of, reference_ids, save_tiny, start
+from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker.runners.checks import mean_kl
 
 HEAD = """
@@ -130,10 +129,7 @@ def clone(tmp_path, code, values):
         layer.input_layernorm.weight.data[0] = 12
     plain.model.layers[2].post_attention_layernorm.weight.data[0] = 300
     plain.save_pretrained(folder)
-    (folder / "own.py").write_text(HEAD + textwrap.dedent(code))
-    saved = json.loads((folder / "config.json").read_text())
-    saved |= {**values, "auto_map": {"AutoModelForCausalLM": "own.Own"}}
-    (folder / "config.json").write_text(json.dumps(saved))
+    saved = give_own_code(folder, HEAD + textwrap.dedent(code), **values)
     scope = {"__name__": f"clone{abs(hash(tmp_path))}"}
     exec((folder / "own.py").read_text(), scope)
     own = AutoModelForCausalLM.from_config(plain.config.from_dict(saved), trust_remote_code=False)

@@ -1,7 +1,6 @@
 """Prefix reuse on the generic runner."""
 
 import errno
-import json
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.shrink import save_shrunk
 from tests.old_code import recipes
-from tests.support import Tap, engine_of, ids_of, reference_ids, save_tiny, start
+from tests.support import Tap, engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import GenerationError
 
 PROMPT = np.random.RandomState(0).randint(3, 380, 150).tolist()
@@ -88,7 +87,8 @@ SLIGHT = {
 @pytest.mark.parametrize("fault", SLIGHT)
 def test_a_narrow_type_does_not_hide_a_faulty_chunk(load, tmp_path, fault):
     folder, _ = save_tiny(tmp_path, "llama")
-    (folder / "own.py").write_text(
+    give_own_code(
+        folder,
         "import torch\nfrom transformers import LlamaForCausalLM\n"
         "class Own(LlamaForCausalLM):\n"
         "    def __call__(self, input_ids, cache=None, **inputs):\n"
@@ -97,11 +97,8 @@ def test_a_narrow_type_does_not_hide_a_faulty_chunk(load, tmp_path, fault):
         "        output = super().__call__(input_ids=input_ids, cache=cache, **inputs)\n"
         "        output.logits = output.logits + leak\n"
         "        output.cache.state = torch.ones(len(input_ids), 1, 1)\n"
-        "        return output\n"
+        "        return output\n",
     )
-    config = json.loads((folder / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "own.Own"}
-    (folder / "config.json").write_text(json.dumps(config))
     [failed] = [c for c in load(folder, "int4", runner="generic").info.checks if not c.passed]
     assert failed.name == "chunked = own forward"
     assert fault in failed.detail
