@@ -77,14 +77,10 @@ class AttentionReader:
             ]
             pairs = list(itertools.permutations(norms)) if norms else [(None, None)]
             for heads, order, pair in itertools.product(layouts[: 4 - len(qkv)], orders, pairs):
-                spans = (
-                    (dim, queries) if heads is layouts[0] else (dim,),
-                    (dim, kv * dim)[: 1 + (heads is layouts[0])],
-                )
-                sizes = ((dim, queries), (dim, kv * dim))
+                whole = heads is layouts[0]  # only there can one norm span all heads
                 if len(pair) == 2 and all(
-                    n is None or (n.span in span and len(n.weight) in size)
-                    for n, span, size in zip(pair, spans, sizes, strict=True)
+                    n is None or (len(n.weight) in (dim, size) and n.span in (dim, size * whole))
+                    for n, size in zip(pair, (queries, kv * dim), strict=True)
                 ):
                     yield Attention(order, out.projection, heads, 1.0, *pair)
 
