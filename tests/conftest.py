@@ -3,6 +3,10 @@ import os
 import re
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    # Compute threads spin, so two test processes must not share a core.
+    cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(os.environ["PYTEST_XDIST_WORKER"][2:]) :: count] or cores)
 
 import pytest
 import torch
