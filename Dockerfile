@@ -15,10 +15,14 @@ RUN pip install --no-cache-dir -c constraints.txt . \
     && python -I -c "from worker.kernels.library import library_path; assert library_path()"
 
 FROM python:3.11-slim-bookworm
+# Triton builds its launchers when they are first used.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN useradd --create-home --uid 1000 tokenwell && install -d -o tokenwell /cache
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH \
     HF_HOME=/cache \
+    TRITON_CACHE_DIR=/cache/triton \
     TOKENWELL_HOST=0.0.0.0 \
     TOKENWELL_PORT=10000 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -15,8 +15,8 @@ test-quick: lint
 
 test-gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
-	$(BIN)/python -m pytest -m gpu $(ARGS)
-	$(BIN)/python -m bench.side_by_side --device cuda:0
+	$(BIN)/python -m pytest tests/worker/gpu $(ARGS)
+	$(BIN)/python -m bench.gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,5 +33,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml setup.py constraints.txt $(wildcard worker/kernels/csrc/*) | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,ray]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,ray,triton]"
 	touch $@ .venv/installed

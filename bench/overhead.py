@@ -7,7 +7,9 @@ import time
 import numpy as np
 from transformers import AutoTokenizer
 
-from worker.engine.job import Job, Logits, Stopping
+from worker.engine.draws import Rows
+from worker.engine.host_rows import HostRows
+from worker.engine.job import Job, Stopping
 from worker.engine.loop import Engine
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk, Scorer, Traits
@@ -22,8 +24,8 @@ class _FreeRunner:
     def __init__(self, vocabulary: int) -> None:
         self._rows = np.random.default_rng(0).standard_normal((64, vocabulary), np.float32)
 
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
-        return [self._rows[chunk.end % 64] for chunk in chunks if chunk.samples]
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
+        return HostRows(self._rows)
 
     def reusable(self, sequence: Sequence, limit: int) -> int:
         return 0

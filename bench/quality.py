@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from bench.baseline import load
+from bench.plain import load
 from worker import ModelWorker
 from worker.engine.pages import pages_for
 from worker.engine.sequence import Sequence

@@ -113,7 +113,9 @@ class RaySettings(Settings):
     target_requests: PositiveFloat | None = Field(
         None, description="Requests per replica that autoscaling aims at. Default: a full batch."
     )
-    gpus_per_replica: float = Field(0, ge=0, description="GPUs that each replica reserves.")
+    gpus_per_replica: float | None = Field(
+        None, ge=0, description="GPUs that each replica reserves. Default: its share, up to one."
+    )
     cpus_per_replica: float = Field(1, ge=0, description="CPUs that each replica reserves.")
     ray_address: str | None = Field(None, description="Cluster to join. Default: start one here.")
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import re
@@ -10,30 +11,36 @@ if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests import support
 from tests.old_code import recipes
 from worker import ModelWorker
 
 gc.freeze()  # each worker collects when it loads and when it closes
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+with contextlib.suppress(ImportError):  # the GPU's tests do without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 # What `make test-quick` leaves out: real weights, compilers, processes and wide tables.
 _SLOW = re.compile(
-    r"commands/|playground/|test_(docs|memory|architectures|structure|hub)\.py|real_|good_models"
+    r"commands/|gpu/|playground/|test_(docs|memory|architectures|structure|hub)\.py|real_|good_models"
     r"|quantised_logits|sanitizers|clang|emulation|schemathesis|every_dtype|each_shim|open_files"
     r"|end_the_process|bit_identical|-(portable|torch)\]|\[torch-|ci_lets|the_commands"
 )
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports what was frozen as leaks
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if "smol_server" in item.fixturenames or _SLOW.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +71,9 @@ def load():
 
 @pytest.fixture(scope="session")
 def _shared_server(tiny_llama):
-    with support.serving(tiny_llama) as live:
+    from tests.live import serving  # not above: the GPU's tests need none of the server's packages
+
+    with serving(tiny_llama) as live:
         yield live
 
 
@@ -78,5 +87,7 @@ def server(_shared_server):
 
 @pytest.fixture(scope="session")
 def smol_server():
-    with support.serving(support.SMOL) as live:
+    from tests.live import serving
+
+    with serving(support.SMOL) as live:
         yield live

@@ -4,12 +4,12 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="only the GPU's tests may skip")
+    parser.addoption("--no-skips", action="store_true", help="a skipped test fails")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips") and "gpu" not in item.keywords:
+    if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}, under --no-skips"
     return report

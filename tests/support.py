@@ -1,30 +1,22 @@
-"""Tiny models, and a real server that tests can reach into."""
+"""Tiny models, and ways to drive a worker. Nothing here needs the server."""
 
-import contextlib
 import copy
 import json
-import re
-import socket
-import subprocess
-import sys
 import time
-import urllib.request
 from pathlib import Path
 
-import httpx
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bench.local import local_server
 from tests.old_code import recipes
 from worker import GenerateRequest
 from worker.engine.pages import PAGE_TOKENS, pages_for
+from worker.engine.step import Chunk
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 PATIENCE = 60  # seconds; only a failing test waits this long
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 _SIZES = {
     "hidden_size": 64,
@@ -138,13 +130,13 @@ class Tap:
         self._runner = engine_of(worker).runner
         self.traits, self.forget = self._runner.traits, self._runner.forget
         self.reusable = self._runner.reusable
-        self.steps = self.widest = 0
+        self.steps = self.widest = self._entered = 0
         self.reset()
         engine_of(worker).runner = self
 
     def reset(self):
         self.before = lambda chunks: None
-        self.after = lambda chunk, logits: None
+        self.after = None
         self.release()
 
     def release(self):
@@ -156,6 +148,10 @@ class Tap:
     def allow(self, steps, wait=True):
         self._limit += steps
         wait_for(lambda: self.steps == self._limit or not wait)
+
+    def wait_until_held(self):
+        """So that the last step has also drawn its tokens."""
+        wait_for(lambda: self._entered > self._limit)
 
     def say(self, text_or_ids):
         """Every sequence from now on generates this, and then the end-of-text token."""
@@ -170,85 +166,29 @@ class Tap:
         self.after = dictate
 
     def run(self, chunks, scorer):
+        self._entered += 1
         wait_for(lambda: self.steps < self._limit)
         try:
             self.widest = max(self.widest, len(chunks))
             self.before(chunks)
-            rows = self._runner.run(chunks, scorer)
-            for chunk, logits in zip([c for c in chunks if c.samples], rows, strict=True):
-                self.after(chunk, logits)
-            return rows
+            return _TappedRows(self._runner.run(chunks, scorer), chunks, self.after)
         finally:
             self.steps += 1
 
 
-class Live:
-    def __init__(self, worker, server, url):
-        self.server, self.url, self.port = server, url, httpx.URL(url).port
-        self.worker = worker
-        self.tap = Tap(self.worker)
-        self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+class _TappedRows:
+    """`after` sees each row that is drawn from, with a chunk that ends there."""
 
-    def post(self, path, **body):
-        return self.client.post(path, content=json.dumps(body))
+    def __init__(self, rows, chunks, after):
+        self._rows, self._after, self.numpy = rows, after, rows.numpy
+        self._chunks = [
+            Chunk(c.sequence, c.start, c.end - back) for c in chunks for back in range(c.rows)[::-1]
+        ]
 
-    def lines(self, **body):
-        response = self.post("/generate_stream", **body)
-        assert response.status_code == 200, response.text
-        return [json.loads(line) for line in response.iter_lines()]
-
-    def text(self, **body):
-        return "".join(line["text"] for line in self.lines(**body))
-
-    def load(self):
-        return engine_of(self.worker).load()
-
-    def wait_until_idle(self):
-        def idle():
-            load = self.load()
-            return not (load.running or load.waiting or load.cache_usage)
-
-        wait_for(lambda: idle() and not self.server.state.open_requests)
-
-
-@contextlib.contextmanager
-def serving(path, **flags):
-    with local_server(path, **flags) as (worker, server, url):
-        live = Live(worker, server, url)
-        try:
-            yield live
-        finally:
-            live.tap.reset()
-            live.client.close()
-
-
-def connect(server, path, body):
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
-    connection.sendall(head.encode() + data)
-    return connection
-
-
-def command(*arguments):
-    return [sys.executable, "-m", "server", *map(str, arguments)]
-
-
-@contextlib.contextmanager
-def process(arguments):
-    """A server in a process of its own, and the URL that it prints."""
-    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:
-        try:
-            ready = next(
-                filter(None, (re.search(r"ready at (\S+)", line) for line in child.stdout))
-            )
-            yield child, ready[1]
-        finally:
-            child.terminate()
-            try:
-                child.wait(PATIENCE)
-            finally:
-                child.kill()
+    def draw(self, rows, draws):
+        for row in rows if self._after else ():
+            self._after(self._chunks[row], self.numpy()[row])
+        return self._rows.draw(rows, draws)
 
 
 def give_own_code(folder, source, **values):

@@ -19,7 +19,9 @@ def nodes(*folders):
 
 def test_what_is_imported_is_declared_and_what_is_subclassed_is_bounded():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    lines = project["dependencies"] + project["optional-dependencies"]["ray"]
+    lines = project["dependencies"] + [
+        line for extra in ("ray", "triton") for line in project["optional-dependencies"][extra]
+    ]
     declared = {re.match(r"[\w-]+", line)[0]: line for line in lines}
     modules = set()
     for _, node in nodes(*PACKAGES):

@@ -86,6 +86,9 @@ class WorkerOptions(BaseModel):
     max_memory: Annotated[PositiveInt, size(1_000_000)] | None = Field(
         None, description="Budget for weights and cache on each device. Default: what is free."
     )
+    gpu_memory_utilization: float = Field(
+        1.0, gt=0, le=1, description="Most of each GPU's whole memory to take, as a share."
+    )
     kv_cache_size: Annotated[PositiveInt, size(1024)] | None = Field(
         None, description="Memory for cached keys and values. Default: four full contexts."
     )

@@ -17,7 +17,7 @@ from worker.intake.legacy_chat import find_chat_format
 from worker.loading.anatomy import declared_context, find_embedding, original_context
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
-from worker.loading.hardware import default_threads, find_hardware, release_memory
+from worker.loading.hardware import default_threads, describe_gpus, find_hardware, release_memory
 from worker.loading.model import load_model
 from worker.loading.tokenizer import load_tokenizer, round_trips
 from worker.options import WorkerOptions, format_size
@@ -52,6 +52,7 @@ class Info:
     shims: list[str]
     checks: list[Check]
     prefix_reuse: bool
+    gpus: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def start(options: WorkerOptions) -> Ready:
 def _start(options: WorkerOptions) -> Ready:
     log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
-    hardware = find_hardware(options.device, options.max_memory)
+    hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
     override = read_template(options.chat_template) if options.chat_template else None
     checkpoint = Checkpoint.find(options.model_path, options.revision)
     classes = Classes(checkpoint, options.trust_remote_code)
@@ -98,8 +99,7 @@ def _start(options: WorkerOptions) -> Ready:
     context = options.max_model_len or declared or _UNDECLARED_CONTEXT
     if declared and context > declared:
         log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
-    room = loaded.plan.cache_room(hardware)
-    budget = Budget(context, room, sum(hardware.budgets) - loaded.plan.weight_bytes - room, options)
+    budget = Budget(context, hardware.devices, hardware.budgets, loaded.plan, options)
     code = classes.model_code
     calls = ModelCalls(model, code.new_cache if code else partial(DynamicCache, config=config))
     with torch.inference_mode():
@@ -129,6 +129,7 @@ def _start(options: WorkerOptions) -> Ready:
         shims=classes.shims.applied,
         checks=checks + choice.checks,
         prefix_reuse=choice.reuses_prefixes,
+        gpus=describe_gpus(hardware),
     )
     _log(info)
     engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options)

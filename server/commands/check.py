@@ -50,7 +50,7 @@ def _measure(settings: CheckSettings) -> dict[str, Any]:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "platform": platform.platform()}
-    for package in ("tokenwell", "torch", "transformers", "bitsandbytes"):
+    for package in ("tokenwell", "torch", "transformers", "bitsandbytes", "triton"):
         with contextlib.suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions
@@ -61,6 +61,8 @@ def _table(r: dict[str, Any]) -> str:
     rows = [
         ("model", r["model"] + (f" at {r['revision']}" if r["revision"] else "")),
         ("type", f"{r['dtype']} on {r['device']}, {r['kernels']} kernels"),
+        *(("gpu", gpu) for gpu in r["gpus"]),
+        ("versions", ", ".join(f"{name} {value}" for name, value in r["versions"].items())),
         ("shims", ", ".join(r["shims"]) or "none"),
         ("runner", f"{r['runner']} ({r['runner_reason']})"),
         ("batching", f"up to {r['max_batch_size']}" if r["batching"] else "one per forward"),

@@ -4,6 +4,7 @@ Only plain settings travel. Each replica builds its own worker and app, so nothi
 checkpoint's code defines is ever pickled.
 """
 
+import math
 import os
 import signal
 import threading
@@ -36,6 +37,16 @@ class Replica:
             raise RuntimeError(ailment)
 
 
+def with_gpu_share(settings: RaySettings, gpus: float) -> RaySettings:
+    """Ray only counts fractions of a GPU: a replica must itself keep to its part of the memory."""
+    most, each = settings.max_replicas or settings.replicas, settings.gpus_per_replica
+    if each is None:  # a reserved GPU becomes cuda:0, so a named one is not reserved
+        reserves = gpus >= 1 and settings.device in ("auto", "cuda")
+        each = math.floor(1e4 / math.ceil(most / int(gpus))) / 1e4 if reserves else 0
+    share = min(settings.gpu_memory_utilization, each or 1 / most)
+    return settings.model_copy(update={"gpus_per_replica": each, "gpu_memory_utilization": share})
+
+
 def deployment_options(settings: RaySettings) -> dict[str, Any]:
     options: dict[str, Any] = {
         "name": "tokenwell",
@@ -50,8 +61,6 @@ def deployment_options(settings: RaySettings) -> dict[str, Any]:
     }
     if settings.max_replicas is None:
         return {**options, "num_replicas": settings.replicas}
-    if settings.max_replicas < settings.replicas:
-        raise TokenwellError("--max-replicas is less than --replicas.")
     scaling = {
         "min_replicas": settings.replicas,
         "max_replicas": settings.max_replicas,
@@ -79,7 +88,8 @@ def run_on_ray(settings: RaySettings) -> int:
         raise TokenwellError('Ray is not installed: run `pip install ".[ray]"`.') from None
     from server.commands.serve import announce, bind, log_access
 
-    options = deployment_options(settings)
+    if (settings.max_replicas or settings.replicas) < settings.replicas:
+        raise TokenwellError("--max-replicas is less than --replicas.")
     log_access(settings)
     port = settings.port
     if settings.ray_address:
@@ -89,10 +99,11 @@ def run_on_ray(settings: RaySettings) -> int:
             port = probe.getsockname()[1]
         ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")
     try:
+        settings = with_gpu_share(settings, ray.cluster_resources().get("GPU", 0))
         if not settings.ray_address:
             _require_resources(ray.cluster_resources(), settings)
         serve.start(http_options={"host": settings.host, "port": port})
-        deployment = serve.deployment(serve.ingress()(Replica), **options)
+        deployment = serve.deployment(serve.ingress()(Replica), **deployment_options(settings))
         try:
             serve.run(deployment.bind(replica_settings(settings)), name="tokenwell")
         except RuntimeError as error:
@@ -110,7 +121,7 @@ def run_on_ray(settings: RaySettings) -> int:
 def _require_resources(have: dict[str, float], settings: RaySettings) -> None:
     """Ray would wait for ever for them."""
     for kind, each in (("CPU", settings.cpus_per_replica), ("GPU", settings.gpus_per_replica)):
-        if each * settings.replicas > have.get(kind, 0):
+        if each and each * settings.replicas > have.get(kind, 0):
             raise TokenwellError(
                 f"{settings.replicas} replica(s) need {each * settings.replicas:g} {kind}s, "
                 f"and this machine has {have.get(kind, 0):g}."

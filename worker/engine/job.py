@@ -13,13 +13,14 @@ import numpy.typing as npt
 
 Logits = npt.NDArray[np.float32]
 Ids = npt.NDArray[np.intp]
+Mask = npt.NDArray[np.int32]  # bit i % 32 of word i // 32 is set if token i may come next
 
 
 class Constraint(Protocol):
     """Restricts a sequence's tokens, as a grammar does."""
 
-    def restrict(self, logits: Logits) -> None:
-        """Set the logits of tokens that may not come next to minus infinity."""
+    def allowed(self) -> Mask:
+        """Valid until the next call."""
 
     def advance(self, token_id: int) -> None: ...
 
@@ -53,8 +54,8 @@ class Stopping:
     kept: frozenset[str] = frozenset()  # the strings that stay in the text
 
     @cached_property
-    def id_array(self) -> Ids:
-        return np.fromiter(self.ids, np.intp)
+    def ban(self) -> tuple[Ids, Logits]:
+        return np.fromiter(self.ids, np.intp), np.full(len(self.ids), -np.inf, np.float32)
 
 
 @dataclass(frozen=True)

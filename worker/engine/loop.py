@@ -4,8 +4,12 @@ import itertools
 import logging
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from streaming import TokenEvent, TokenStreamer
+from worker.engine.draws import Rows
 from worker.engine.job import Job, Logits
 from worker.engine.observer import Load, Observer, Outcome
 from worker.engine.output import Decode, Output
@@ -26,6 +30,7 @@ from worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _STEPS_BEFORE_REGROWTH = 64
 _SMALLEST_STEP = 16
 
@@ -131,19 +136,17 @@ class Engine:
         for chunk in chunks:
             self._note_start(self._live[chunk.sequence])
         events: list[tuple[Output, TokenEvent]] = []
-        for chunk, logits in self._compute(chunks) if chunks else ():
-            sequence = chunk.sequence
-            sound = sequence not in self._faults
-            if sound and logits is not None and (event := self._sample(sequence, logits)):
-                events.append((self._live[sequence], event))
-            if sequence not in self._faults:  # only sound pages may be found by others
-                self._scheduler.record(chunk)
+        for together, rows in self._compute(chunks) if chunks else ():
+            ends = self._draw(together, rows, events)
+            for sequence, end in ends.items():
+                if sequence not in self._faults:  # only sound pages may be found by others
+                    self._scheduler.record(sequence, end)
         self._emit(events)
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[Chunk, Logits | None]]:
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[list[Chunk], Rows]]:
         """Run the chunks together; if that raises, find out whose fault it is."""
         try:
-            rows = iter(self.runner.run(chunks, self._score))
+            rows = self.runner.run(chunks, self._score)
         except Exception as error:
             if is_device_lost(error):
                 raise
@@ -156,8 +159,35 @@ class Engine:
                 return []
         else:
             self._regrow()
-            return [(chunk, next(rows) if chunk.samples else None) for chunk in chunks]
+            return [(chunks, rows)]
         return [result for chunk in chunks for result in self._compute([chunk])]
+
+    def _draw(
+        self, chunks: list[Chunk], rows: Rows, events: list[tuple[Output, TokenEvent]]
+    ) -> dict[Sequence, int]:
+        """Draw each sequence's token, and the next for as long as its draft had guessed right.
+
+        Returns where the positions end whose tokens turned out real.
+        """
+        ends = {chunk.sequence: chunk.end - len(chunk.draft) for chunk in chunks}
+        firsts = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
+        turn = {
+            c.sequence: (row, c.draft) for c, row in zip(chunks, firsts, strict=False) if c.rows
+        }
+        while turn:
+            draws = {s: d for s in turn if (d := self._guarded(s, self._live[s].next_draw))}
+            results = rows.draw([turn[s][0] for s in draws], list(draws.values()))
+            last, turn = turn, {}
+            for sequence, drawn in zip(draws, results, strict=True):
+                output, (row, draft) = self._live[sequence], last[sequence]
+                if isinstance(drawn, TokenwellError):
+                    self._faults[sequence] = drawn
+                elif event := self._guarded(sequence, partial(output.advance, drawn)):
+                    events.append((output, event))
+                    if draft[:1] == (drawn.token,) and not event.finish_reason:
+                        turn[sequence] = row + 1, draft[1:]
+                        ends[sequence] += 1
+        return ends
 
     def _shrink(self, chunks: list[Chunk]) -> bool:
         """Halve the step after running out of memory, unless it cannot be any smaller."""
@@ -184,15 +214,12 @@ class Engine:
             scheduler.step_tokens = min(options.max_step_tokens, scheduler.step_tokens * 2)
 
     def _score(self, sequence: Sequence, position: int, logits: Logits) -> None:
-        try:
-            if sequence not in self._faults:
-                self._live[sequence].score_prompt(position, logits)
-        except GenerationError as error:
-            self._faults[sequence] = error
+        self._guarded(sequence, partial(self._live[sequence].score_prompt, position, logits))
 
-    def _sample(self, sequence: Sequence, logits: Logits) -> TokenEvent | None:
+    def _guarded(self, sequence: Sequence, work: Callable[[], T]) -> T | None:
+        """What goes wrong is the fault of this sequence alone."""
         try:
-            return self._live[sequence].advance(logits)
+            return None if sequence in self._faults else work()
         except Exception as error:
             self._faults[sequence] = error
             return None

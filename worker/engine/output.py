@@ -1,4 +1,4 @@
-"""One job's output in progress: logits go in, token events come out."""
+"""One job's output in progress: drawn tokens go in, token events come out."""
 
 import time
 from collections.abc import Callable
@@ -8,8 +8,10 @@ from streaming import TokenEvent, TokenScore, TokenStreamer, Usage
 from streaming.detokenizer import Detokenizer
 from streaming.events import FinishReason
 from streaming.stops import StopMatcher
+from worker.engine.draws import Draw, Drawn, not_finite
+from worker.engine.host_rows import is_sound, log_probabilities, score
 from worker.engine.job import Job, Logits
-from worker.engine.sampler import Sampler, log_probabilities, score
+from worker.engine.sampler import Sampler
 from worker.engine.sequence import Sequence
 
 Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
@@ -44,16 +46,21 @@ class Output:
         """Take the logits of prompt positions from `position` on. Repeats are ignored."""
         prompt, scores = self._job.prompt, self._prompt_scores
         for at in range(len(scores), min(position + len(logits), len(prompt) - 1)):
+            if not is_sound(logits[at - position]):
+                raise not_finite()
             logprobs = log_probabilities(logits[at - position])
             scores.append(score(logprobs, prompt[at + 1], self._job.logprobs or 0))
         self.sequence.scored = len(scores)
 
-    def advance(self, logits: Logits) -> TokenEvent:
-        """Sample the next token, and add it to the sequence."""
-        job, sequence, offset = self._job, self.sequence, self._characters
-        logprobs = None if job.logprobs is None else log_probabilities(logits)
-        token = self._sampler.draw(logits)
+    def next_draw(self) -> Draw:
+        return self._sampler.next_draw()
+
+    def advance(self, drawn: Drawn) -> TokenEvent:
+        """Add a token to the sequence."""
+        job, sequence, offset, token = self._job, self.sequence, self._characters, drawn.token
+        self._sampler.note(token)
         sequence.tokens.append(token)
+        sequence.dials = self._sampler.dials
         count = len(sequence.tokens) - len(job.prompt)
         text, finish = self._text_of(token, count)
         prompt_scores = None if sequence.scored is None else tuple(self._prompt_scores)
@@ -63,7 +70,7 @@ class Output:
             text,
             finish,
             Usage(len(job.prompt), count, sequence.reused or 0) if finish else None,
-            None if logprobs is None else score(logprobs, token, job.logprobs or 0),
+            drawn.score,
             prompt_scores,
             offset,
         )

@@ -59,12 +59,11 @@ class Scheduler:
         ]
         return decodes + self._prefills(len(decodes))
 
-    def record(self, chunk: Chunk) -> None:
-        """Note that a chunk has been computed."""
-        sequence = chunk.sequence
-        sequence.computed = chunk.end
+    def record(self, sequence: Sequence, end: int) -> None:
+        """Note that the cache holds a sequence's tokens up to `end`."""
+        sequence.computed = end
         if self._traits.paged:
-            for index in range(sequence.published, chunk.end // PAGE_TOKENS):
+            for index in range(sequence.published, end // PAGE_TOKENS):
                 self.pool.publish(sequence.pages[index], self._key(sequence, index))
                 sequence.published = index + 1
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from worker.engine.draws import Dials
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -16,3 +18,4 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
     long: int = 0  # which rotary frequencies its keys have; 0 for those of the original context
+    dials: Dials = field(default_factory=Dials)  # of its next draw, as far as is known

@@ -4,25 +4,40 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from worker.engine.draws import Rows
 from worker.engine.job import Logits
 from worker.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Positions [start, end) of a sequence, to compute in this step."""
+    """Positions [start, end) of a sequence, to compute in this step.
+
+    Its last positions may hold a `draft`: guesses at tokens that have not been drawn yet.
+    """
 
     sequence: Sequence
     start: int
     end: int
+    draft: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
         return self.end - self.start
 
     @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
+
+    @property
+    def rows(self) -> int:
+        """How many of its last positions have logits to draw from."""
+        return max(0, self.end + 1 - len(self.sequence.tokens))
+
+    @property
+    def decodes(self) -> bool:
+        """Whether all of them do."""
+        return self.start + 1 == len(self.sequence.tokens)
 
     @property
     def scores(self) -> bool:
@@ -48,8 +63,8 @@ class Runner(Protocol):
     name: str
     traits: Traits
 
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
-        """Compute the chunks; return the last logits of each one that samples.
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
+        """Compute the chunks; return the rows of each one in turn.
 
         After an exception, any of the same chunks may be run again.
         """

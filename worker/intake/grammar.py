@@ -7,13 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import (
-    allocate_token_bitmask,
-    apply_token_bitmask_inplace,
-    fill_next_token_bitmask,
-)
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
-from worker.engine.job import Logits
+from worker.engine.job import Mask
 from worker.errors import RequestError
 from worker.intake.codec import Codec
 from worker.intake.rules import Grammar
@@ -89,7 +85,7 @@ class GrammarConstraint:
     def copy(self) -> "GrammarConstraint":
         return GrammarConstraint(self._matcher.deep_copy(), self._vocabulary, self._field)
 
-    def restrict(self, logits: Logits) -> None:
+    def allowed(self) -> Mask:
         started = time.thread_time()
         fill_next_token_bitmask(self._matcher, self._mask)
         self._require_sound()
@@ -97,7 +93,8 @@ class GrammarConstraint:
         if left < 0:
             raise RequestError("it takes too long to enforce: make it less ambiguous", self._field)
         self._seconds_left = min(left, _MASK_SECONDS)
-        apply_token_bitmask_inplace(logits, self._mask)
+        words: Mask = self._mask[0]
+        return words
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -31,11 +31,14 @@ class Matrix(Protocol):
     shape: tuple[int, int]
     nbytes: int
 
+    @property
+    def device(self) -> torch.device: ...
+
     def multiply(self, x: Tensor) -> Tensor:
-        """`x @ matrix.T`, in float32."""
+        """`x @ matrix.T`, in the type that it was computed in."""
 
     def rows(self, ids: Tensor) -> Tensor:
-        """The given rows, in float32."""
+        """The given rows, in floats."""
 
     def assign(self, weight: Tensor) -> None:
         """Hold other values, in the same form."""
@@ -43,6 +46,8 @@ class Matrix(Protocol):
 
 class NativeMatrix:
     """A matrix packed for the C kernels: exactly, or rounded as `quantization` says."""
+
+    device = torch.device("cpu")
 
     def __init__(
         self, kernels: Kernels, weight: Tensor, quantization: Quantization | None = None
@@ -138,6 +143,7 @@ class NativeMatrix:
 class TorchMatrix:
     """int8 with a scale per row, for torch's own operations, when the C kernels are not built."""
 
+    device = torch.device("cpu")
     _FEW_ROWS = 48  # beyond this, unpacking for a float32 product is faster
 
     def __init__(self, weight: Tensor) -> None:

@@ -13,7 +13,9 @@ aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.matmul.default)
 _TRANSPOSES = (aten.t.default, aten.numpy_T.default)
 _ALIASES = (aten.detach.default, aten.alias.default)
-_READ_ONLY = "the model writes to part of a packed weight: try --kernels torch"
+_READ_ONLY = (
+    "the model writes to part of a packed weight: try a float --dtype, with --kernels torch"
+)
 _SLICING = ("__getitem__", "split", "chunk", "narrow", "select", "view", "unbind")
 
 
@@ -31,9 +33,7 @@ class PackedTensor(Tensor):
     def __new__(cls: type[Self], matrix: Matrix, dtype: torch.dtype, transposed: bool) -> Self:
         shape = matrix.shape[::-1] if transposed else matrix.shape
         with torch.inference_mode(False):  # views of it are taken both inside and outside
-            tensor = Tensor._make_wrapper_subclass(
-                cls, shape, dtype=dtype, device=torch.device("cpu")
-            )
+            tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=matrix.device)
         tensor.matrix, tensor.transposed = matrix, transposed
         return tensor
 
@@ -44,7 +44,8 @@ class PackedTensor(Tensor):
         return f"PackedTensor({tuple(self.shape)})"
 
     def unpack(self) -> Tensor:
-        values = self.matrix.rows(torch.arange(self.matrix.shape[0])).to(self.dtype)
+        ids = torch.arange(self.matrix.shape[0], device=self.matrix.device)
+        values = self.matrix.rows(ids).to(self.dtype)
         return values.T if self.transposed else values
 
     @classmethod
@@ -138,6 +139,13 @@ class PackedStack(Tensor):
         return func(*args, **kwargs)
 
 
+def packed_tensors(model: torch.nn.Module) -> list[PackedTensor]:
+    weights = (
+        w for p in model.parameters() for w in (p.each if isinstance(p, PackedStack) else [p])
+    )
+    return [weight for weight in weights if isinstance(weight, PackedTensor)]
+
+
 class _Slice(Tensor):
     """Part of a packed weight. It is a copy, so a write to it would be lost."""
 
@@ -163,5 +171,6 @@ def _plain(weight: object, transposed: bool) -> bool:
 
 def _product(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     y = weight.matrix.multiply(x.unpack() if isinstance(x, PackedTensor) else x)
-    y = y if bias is None else y.add_(bias)
+    if bias is not None:  # not in place if that would round it to a narrower type
+        y = y.add_(bias) if y.dtype.itemsize >= bias.dtype.itemsize else y + bias
     return y if y.dtype is x.dtype else y.to(x.dtype)

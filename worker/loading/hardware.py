@@ -1,7 +1,9 @@
 """The devices, memory and cores that this process may use."""
 
+import contextlib
 import ctypes
 import gc
+import importlib
 import logging
 import math
 import os
@@ -14,10 +16,12 @@ import psutil
 import torch
 
 from worker.errors import LoadError
+from worker.options import format_size
 
 log = logging.getLogger(__name__)
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_CONTEXT_BYTES = 500 << 20  # about what a process takes of a GPU before its first tensor
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -36,7 +40,7 @@ class Hardware:
         return ",".join(map(str, self.devices))
 
 
-def find_hardware(device: str, max_memory: int | None) -> Hardware:
+def find_hardware(device: str, max_memory: int | None, gpu_share: float = 1.0) -> Hardware:
     devices = _devices(device)
     if devices[0].type != "cuda":
         free = [free_memory()]
@@ -44,9 +48,33 @@ def find_hardware(device: str, max_memory: int | None) -> Hardware:
     else:
         # Before any other CUDA call, which would otherwise make a context on GPU 0.
         torch.cuda.set_device(devices[0])
-        free = [torch.cuda.mem_get_info(each)[0] for each in devices]
+        sizes = map(torch.cuda.mem_get_info, devices)
+        free = [min(left, _part_of(total, gpu_share)) for left, total in sizes]
+        _prepare_torch()
         has_bfloat16 = all(torch.cuda.get_device_capability(each)[0] >= 8 for each in devices)
     return Hardware(devices, tuple(min(size, max_memory or size) for size in free), has_bfloat16)
+
+
+def describe_gpus(hardware: Hardware) -> list[str]:
+    """For a bug report."""
+    cards = [torch.cuda.get_device_properties(d) for d in hardware.devices if d.type == "cuda"]
+    return [
+        f"{card.name} (sm_{card.major}{card.minor}, {format_size(card.total_memory)}, "
+        f"CUDA {torch.version.cuda})"
+        for card in cards
+    ]
+
+
+def _part_of(total: int, share: float) -> int:
+    return total if share == 1 else max(1, int(total * share) - _CONTEXT_BYTES)
+
+
+def _prepare_torch() -> None:
+    # cuDNN's attention builds a plan for each new shape, and every decode step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Some of torch's own operations are Triton kernels, which fail without a C compiler.
+    with contextlib.suppress(ImportError, AttributeError):  # older versions have none
+        importlib.import_module("torch.backends.python_native").triton.enabled = False
 
 
 def _devices(name: str) -> tuple[torch.device, ...]:

@@ -4,9 +4,10 @@ import contextlib
 import copy
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from worker.loading.anatomy import CausalModel, declared_context
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
 from worker.loading.packing import pack_experts_on_arrival, pack_model
+from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
 from worker.loading.plan import QUANTIZED, Plan, make_plan
 from worker.loading.watch import watched
-from worker.options import WorkerOptions
+from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
+_PLAN_SLACK = 1.1
 _SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -56,29 +59,30 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     if plan is None or actual not in (None, stored):
         plan = make_plan(skeleton, options.dtype, actual or stored or "float32", hardware)
 
-    if plan.dtype in QUANTIZED:
+    if plan.prequantized:
         bitsandbytes_functions()  # before transformers imports it in the usual way
-    by_bitsandbytes = hardware.kind != "cpu" or options.kernels == "bitsandbytes"
-    quantizing = plan.dtype in QUANTIZED and by_bitsandbytes and not plan.prequantized
-    extra = {"quantization_config": plan.bitsandbytes()} if quantizing else {}
-    if plan.device_map != {"": "cpu"} or quantizing or plan.prequantized:
-        extra["device_map"] = dict(plan.device_map)
-    extra["use_safetensors"] = (
-        files[0].suffix == ".safetensors"
-    )  # the other may have only its index
-    if by_bitsandbytes and plan.dtype == "int8":  # it would say so for every product
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
-    packs = not by_bitsandbytes and bool(kernels or plan.dtype in QUANTIZED)
-    prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
-    model = _from_pretrained(classes, plan, extra, prepare if packs else lambda _: None)
-    if packs:
-        pack_model(model, plan.dtype, kernels)
-    fallback = "bitsandbytes" if by_bitsandbytes and plan.dtype in QUANTIZED else "torch"
-    return Loaded(model, config, plan, kernels, kernels.name if kernels else fallback)
+    if hardware.kind == "cpu" and options.kernels != "bitsandbytes":
+        packs = bool(kernels or plan.dtype in QUANTIZED)
+        prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
+        model = _from_pretrained(classes, plan, files, prepare if packs else lambda _: None)
+        if packs:
+            pack_model(model, plan.dtype, kernels)
+        return Loaded(model, config, plan, kernels, kernels.name if kernels else "torch")
+    # Otherwise transformers' threads read ahead without limit, and may convert all they read.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+    model = _from_pretrained(classes, plan, files, partial(place_on_arrival, plan=plan))
+    place_the_rest(model, plan)
+    name = "bitsandbytes" if plan.dtype in QUANTIZED else "torch"
+    return Loaded(model, config, _as_loaded(plan, model, hardware), None, name)
 
 
-def _is_not_about_casting(record: logging.LogRecord) -> bool:
-    return "will be cast" not in record.getMessage()
+def _as_loaded(plan: Plan, model: nn.Module, hardware: Hardware) -> Plan:
+    sizes = bytes_on_devices(model)
+    loaded = replace(plan, weights=tuple(sizes[device] for device in hardware.devices))
+    if loaded.weight_bytes > _PLAN_SLACK * plan.weight_bytes:
+        actual, planned = format_size(loaded.weight_bytes), format_size(plan.weight_bytes)
+        log.warning("The weights take %s, where %s was planned", actual, planned)
+    return loaded
 
 
 def _kernels(name: str) -> Kernels | None:
@@ -128,7 +132,7 @@ def _stored_type(files: list[Path]) -> str | None:
 
 
 def _from_pretrained(
-    classes: Classes, plan: Plan, extra: dict[str, object], prepare: Callable[[nn.Module], None]
+    classes: Classes, plan: Plan, files: list[Path], prepare: Callable[[nn.Module], None]
 ) -> Any:
     unfilled: set[str] = set()
     # The base method, because old overrides of it predate its arguments.
@@ -142,7 +146,8 @@ def _from_pretrained(
         use_kernels=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # to name them below
-        **extra,
+        use_safetensors=files[0].suffix == ".safetensors",  # the other may have only its index
+        device_map={"": "cpu"} if plan.prequantized else None,
     )
     misshapen = sorted(name for name, *_ in report["mismatched_keys"])
     for names, problem in (

@@ -16,6 +16,7 @@ from worker.kernels.quantize import BLOCK, Quantization
 from worker.kernels.tensor import PackedStack, PackedTensor
 from worker.loading.anatomy import CausalModel, expert_stacks, find_embedding, find_head, is_linear
 from worker.loading.plan import QUANTIZED
+from worker.loading.watch import on_arrival
 
 
 def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:
@@ -27,7 +28,7 @@ def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:
     for name, module in tqdm(linears, desc="Packing weights"):
         transposed = isinstance(module, Conv1D)
         weight = module.weight.detach().T if transposed else module.weight.detach()
-        if _is_bitsandbytes(module):
+        if is_bitsandbytes(module):
             matrix = _from_bitsandbytes(module, kernels)
             module.__class__ = nn.Linear
         else:
@@ -38,28 +39,28 @@ def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:
         _install(module, PackedTensor(matrix, floats, transposed))
     if kernels:
         _install(embedding, PackedTensor(tied or NativeMatrix(kernels, table), floats, False))
-    if any(isinstance(weight, PackedStack) for weight in model.parameters()):
-        model.set_experts_implementation("eager")  # the others take the whole stack at once
+    use_packed_experts(model)
     _detach_the_rest(model, floats if dtype in QUANTIZED else None)
 
 
 def pack_experts_on_arrival(model: nn.Module, dtype: str, kernels: Kernels | None) -> None:
     """transformers stacks a layer's experts in memory as it loads, so they cannot wait."""
 
-    def register(module: nn.Module, own: dict[str, bool], name: str, weight: nn.Parameter) -> None:
-        nn.Module.register_parameter(module, name, weight)
-        if name in own and getattr(weight, "_is_hf_initialized", False):  # so not a placeholder
-            floats = torch.float32 if dtype in QUANTIZED else weight.dtype
-            each = [w.T if own[name] else w for w in weight.detach()]
-            stack = PackedStack(
-                [PackedTensor(_pack(name, w, dtype, kernels), floats, own[name]) for w in each]
-            )
-            stack._is_hf_initialized = True  # type: ignore[attr-defined]
-            module._parameters[name] = stack  # type: ignore[assignment]
+    def stack(own: dict[str, bool], name: str, weight: Tensor) -> Tensor:
+        floats = torch.float32 if dtype in QUANTIZED else weight.dtype
+        each = [w.T if own[name] else w for w in weight.detach()]
+        return PackedStack(
+            [PackedTensor(_pack(name, w, dtype, kernels), floats, own[name]) for w in each]
+        )
 
     for module in model.modules():
         if own := expert_stacks(module):
-            module.register_parameter = partial(register, module, own)  # type: ignore[method-assign]
+            on_arrival(module, own, partial(stack, own))
+
+
+def use_packed_experts(model: CausalModel) -> None:
+    if any(isinstance(weight, PackedStack) for weight in model.parameters()):
+        model.set_experts_implementation("eager")  # the others take the whole stack at once
 
 
 def _pack(name: str, weight: Tensor, dtype: str, kernels: Kernels | None) -> Matrix:
@@ -93,7 +94,7 @@ def _quantized(name: str, weight: Tensor, dtype: str, kernels: Kernels | None) -
     return NativeMatrix(kernels, weight, how)
 
 
-def _is_bitsandbytes(module: nn.Module) -> bool:
+def is_bitsandbytes(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes")
 
 

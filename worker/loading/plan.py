@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
 
 from worker.errors import LoadError
 from worker.loading.anatomy import (
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 
 QUANTIZED = ("int8", "int4")
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.032, "int4": 0.532}
-_HEADROOM = 0.9  # of the budget; the rest is for a step's activations
+HEADROOM = 0.9  # of the budget; the rest is for a step's activations, unless those are measured
 _ROOM_FOR_TOKENS = 4096  # of cache, for `auto` to think that a type fits
 
 
@@ -33,25 +32,21 @@ class Plan:
     dtype: str
     floats: torch.dtype  # the type of whatever is not quantised
     compute: torch.dtype  # of bitsandbytes' NF4 products
-    weight_bytes: int
+    weights: tuple[int, ...]  # bytes on each device
+    shares: tuple[float, ...]  # of the layers, and so of the cache
     device_map: dict[str, str]
     head: str | None
     prequantized: bool
 
-    def bitsandbytes(self) -> Any:
-        skip = [self.head] if self.head else None
-        if self.dtype == "int8":
-            return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skip)
-        return BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=self.compute,
-            llm_int8_skip_modules=skip,
-        )
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.weights)
 
-    def cache_room(self, hardware: Hardware) -> int:
-        return int(sum(hardware.budgets) * _HEADROOM) - self.weight_bytes
+    def device_of(self, name: str) -> torch.device:
+        """Of a module or a tensor."""
+        while name and name not in self.device_map:
+            name = name.rpartition(".")[0]
+        return torch.device(self.device_map[name])
 
 
 def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Plan:
@@ -75,9 +70,9 @@ def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Pla
         floats = unquantized if dtype in QUANTIZED else dtype
         sizes = _sizes(skeleton, head, dtype, floats, hardware)
         weights = sum(sizes.values())
-        if weights + cache <= budget * _HEADROOM:
+        if weights + cache <= budget * HEADROOM:
             break
-    if weights >= budget * _HEADROOM:
+    if weights >= budget * HEADROOM:
         hint = "" if dtype == "int4" or saved_as else "; try --dtype int4"
         raise LoadError(
             f"The model does not fit: its weights take {format_size(weights)} in {dtype}, and the "
@@ -87,9 +82,15 @@ def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Pla
         why = "the checkpoint's type fits" if dtype == choices[0] else f"{choices[0]} does not fit"
         log.info("Chose %s: %s in %s with its cache", dtype, why, format_size(budget))
     head_name = next((name for name, m in skeleton.named_modules() if m is head), None)
-    device_map = _device_map(skeleton, sizes, hardware)
+    device_map, on_each, shares = _spread(skeleton, sizes, hardware)
+    for device, size, limit in zip(hardware.devices, on_each, hardware.budgets, strict=True):
+        if size >= limit * HEADROOM:
+            raise LoadError(
+                f"The model does not fit: {device} must hold {format_size(size)} of its weights, "
+                f"and the budget there is {format_size(limit)} (see --max-memory)."
+            )
     types = getattr(torch, floats), getattr(torch, half)
-    return Plan(dtype, *types, weights, device_map, head_name, bool(saved_as))
+    return Plan(dtype, *types, on_each, shares, device_map, head_name, bool(saved_as))
 
 
 def _saved_quantization(config: Any) -> str | None:
@@ -106,7 +107,7 @@ def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -
         module = model.get_submodule(name.rpartition(".")[0])
         each = 0 if name in tied else _BYTES[floats]
         if dtype in QUANTIZED and name.rpartition(".")[2] in expert_stacks(module):
-            each = _BYTES[dtype] if hardware.kind == "cpu" else each  # bitsandbytes leaves them
+            each = _BYTES[dtype]
         elif dtype in QUANTIZED and parameter is getattr(module, "weight", None):
             if module is head or name in tied.values():
                 each = min(each, _BYTES["int8"]) if hardware.kind == "cpu" else each
@@ -126,28 +127,28 @@ def _cache_bytes_per_token(config: Any) -> int:
     return int(4 * depth * width * shared / heads) if known and heads else 0
 
 
-def _device_map(model: nn.Module, sizes: dict[str, int], hardware: Hardware) -> dict[str, str]:
-    """Layers in order, in proportion to each device's budget; all else on the first device."""
-    devices = [str(device) for device in hardware.devices]
-    path, layers = find_layers(model)
-    if len(devices) == 1 or not layers:
-        return {"": devices[0]}
-    placed, parent, prefix = {}, model, ""
-    for step in path.split("."):
-        own = [*parent.named_parameters(recurse=False), *parent.named_buffers(recurse=False)]
-        for name, _ in [*parent.named_children(), *own]:
-            if name != step:
-                placed[prefix + name] = devices[0]
-        parent, prefix = parent.get_submodule(step), f"{prefix}{step}."
+def _spread(
+    model: nn.Module, sizes: dict[str, int], hardware: Hardware
+) -> tuple[dict[str, str], tuple[int, ...], tuple[float, ...]]:
+    """The device map, and each device's bytes and share of the layers.
 
-    total = sum(sizes.values())
-    used = sum(size for name, size in sizes.items() if not name.startswith(prefix))
-    device = 0
-    for index in range(len(layers)):
-        size = sum(n for name, n in sizes.items() if name.startswith(f"{prefix}{index}."))
-        share = sum(hardware.budgets[: device + 1]) / sum(hardware.budgets)
-        if used + size / 2 > total * share and device + 1 < len(devices):
-            device += 1
-        placed[f"{prefix}{index}"] = devices[device]
-        used += size
-    return placed
+    All that lies outside the layers goes to the first device. A layer brings its part of the cache
+    along, so the layers go in order, in proportion to the room that each device has left.
+    """
+    devices, total = [str(device) for device in hardware.devices], sum(sizes.values())
+    path, layers = find_layers(model)
+    each = [
+        sum(size for name, size in sizes.items() if name.startswith(f"{path}.{index}."))
+        for index in range(len(layers))
+    ]
+    held = [total - sum(each)] + [0] * (len(devices) - 1)
+    rooms = [max(0, b * HEADROOM - size) for b, size in zip(hardware.budgets, held, strict=True)]
+    placed, counts, at = {"": devices[0]}, [0] * len(devices), 0
+    for index, size in enumerate(each):
+        while (index + 0.5) * sum(rooms) > len(each) * sum(rooms[: at + 1]):
+            at += 1
+        if len(devices) > 1:
+            placed[f"{path}.{index}"] = devices[at]
+        held[at], counts[at] = held[at] + size, counts[at] + 1
+    counts[0] += not each
+    return placed, tuple(held), tuple(count / sum(counts) for count in counts)

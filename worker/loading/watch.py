@@ -4,13 +4,13 @@ transformers' report leaves out whatever the class asks it to ignore, which can 
 such a parameter is then served from uninitialised memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from worker.kernels.tensor import PackedStack
+from worker.kernels.tensor import PackedStack, PackedTensor
 
 
 def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:
@@ -35,6 +35,8 @@ def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) 
         @staticmethod
         def _finalize_model_loading(model: Any, *args: Any, **kwargs: Any) -> Any:
             report = cls._finalize_model_loading(model, *args, **kwargs)
+            for module in model.modules():
+                vars(module).pop("register_parameter", None)
             # By memory, not by name: weights have been tied since, in whatever way the class has.
             places = set(map(_place, filled))
             filled.clear()  # a class is freed late, and must not keep the weights
@@ -47,5 +49,21 @@ def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) 
     return Watched
 
 
+def on_arrival(
+    module: nn.Module, keys: Container[str], convert: Callable[[str, Tensor], Tensor]
+) -> None:
+    """Have some of a module's parameters converted as the checkpoint fills them."""
+
+    def register(key: str, weight: nn.Parameter) -> None:
+        nn.Module.register_parameter(module, key, weight)
+        if key in keys and getattr(weight, "_is_hf_initialized", False):  # so not a placeholder
+            converted = convert(key, weight)
+            converted._is_hf_initialized = True  # type: ignore[attr-defined]
+            module._parameters[key] = converted  # type: ignore[assignment]
+
+    module.register_parameter = register  # type: ignore[method-assign, assignment]
+
+
 def _place(tensor: Tensor) -> tuple[torch.device, int]:
-    return tensor.device, id(tensor) if isinstance(tensor, PackedStack) else tensor.data_ptr()
+    packed = isinstance(tensor, PackedStack | PackedTensor)
+    return tensor.device, id(tensor) if packed else tensor.data_ptr()

@@ -4,12 +4,16 @@ import logging
 import math
 from dataclasses import dataclass
 
+import torch
+
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.errors import LoadError
+from worker.loading.plan import HEADROOM, Plan
 from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
+_LIBRARIES = 400 << 20  # what CUDA's libraries and graphs may take outside torch's allocator
 _DEFAULT_CONTEXTS = 4
 _DEFAULT_TOKENS_PER_ROW = 512
 
@@ -51,9 +55,29 @@ class Capacity:
 @dataclass(frozen=True)
 class Budget:
     context: int  # that is wanted
-    room: int  # beside the weights
-    headroom: int  # beyond that, for a step's activations
+    devices: tuple[torch.device, ...]
+    limits: tuple[int, ...]  # bytes on each device
+    plan: Plan
     options: WorkerOptions
+    activations: tuple[int, ...] | None = None  # bytes on each device, if they were measured
+
+    @property
+    def room(self) -> int:
+        """For the cache, beside the weights and a step's activations."""
+        guesses = [int(limit * (1 - HEADROOM)) for limit in self.limits]
+        if self.activations is None:
+            return self._room(guesses)
+        pairs = zip(self.activations, self.limits, strict=True)
+        return self._room([peak + min(_LIBRARIES, limit // 20) for peak, limit in pairs])
+
+    @property
+    def most_room(self) -> int:
+        return self._room([0] * len(self.limits))
+
+    def _room(self, reserved: list[int]) -> int:
+        """Each device holds its layers' part of the cache, so the tightest one decides."""
+        each = zip(self.limits, self.plan.weights, reserved, self.plan.shares, strict=True)
+        return int(min((limit - held - kept) / share for limit, held, kept, share in each if share))
 
     def capacity(self, each: Footprint, chunked: bool = True) -> Capacity:
         asked = self.options.kv_cache_size
@@ -64,11 +88,13 @@ class Budget:
             )
         rows = self._rows(each)
         room = self.room - rows * each.per_row
-        page_cost = (each.per_token + each.per_cached_token) * PAGE_TOKENS
+        least = min(filter(None, self.plan.shares))  # a forward needs its memory on every device
+        page_cost = (each.per_token + math.ceil(each.per_cached_token / least)) * PAGE_TOKENS
         pages = (
             self._pages(each, room, page_cost) if each.per_token else pages_for(self.context) * rows
         )
-        forward = room + self.headroom // 2 - pages * page_cost * bool(each.per_token)
+        spare = (self.most_room - self.room) // 2
+        forward = int(least * (room + spare - pages * page_cost * bool(each.per_token)))
         context = min(self.context, pages * PAGE_TOKENS)
         if pages < 1 or (self.options.max_model_len and context < self.context):
             raise LoadError(

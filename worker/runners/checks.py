@@ -1,5 +1,6 @@
 """Start-up checks: each faster path must give the distribution of the model's plain forward."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,10 +13,13 @@ from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk, Runner
 from worker.errors import LoadError, MissingPackageError, is_device_lost, summary
 
+log = logging.getLogger(__name__)
+
 _TEXT = (
     "The old well behind the farm has never run dry, not even in the hottest summer that anyone "
     "in the village can remember. Children drop stones into it and count the seconds."
 )
+PROBE_PAGES = 8  # a runner needs these for the probes, whatever its cache
 _STEPS = 4  # decode steps of each probe
 
 # Mean KL in nats. docs/models.md has what healthy models measure.
@@ -40,6 +44,7 @@ class Probes:
         framed, text = encode(_TEXT, True), encode(_TEXT, False)
         at = next((i for i in range(len(framed)) if framed[i : i + len(text)] == text), 0)
         self._before, self._after = framed[:at], framed[at + len(text) :]
+        self.vocabulary = vocabulary
         # A tokenizer may know more tokens than the model does.
         self.text = [token % vocabulary for token in text] * 40
         self.frame = len(self._before) + len(self._after)
@@ -82,7 +87,7 @@ class Probes:
         steps = []
         for _ in range(_STEPS + 1):
             chunks = [Chunk(s, s.computed, len(s.tokens)) for s in sequences]
-            steps.append(np.stack(runner.run(chunks, lambda *_: None)))
+            steps.append(runner.run(chunks, lambda *_: None).numpy())
             for sequence, tokens in zip(sequences, self.full, strict=False):
                 sequence.computed = len(sequence.tokens)
                 sequence.tokens = tokens[: sequence.computed + 1]
@@ -136,6 +141,17 @@ class Checker:
         """A later result replaces an earlier one of its name."""
         if self._expected is not None:
             self.results = [*(r for r in self.results if r.name != check.name), check]
+
+
+def compare(name: str, trial: Callable[[], str]) -> Check:
+    """Try a fast piece beside its plain twin. `trial` raises, or says what it covered."""
+    try:
+        return Check(name, True, trial())
+    except Exception as error:
+        if is_device_lost(error):
+            raise
+        log.warning("Using the plain path, because %s failed: %s", name, summary(error))
+        return Check(name, False, summary(error))
 
 
 def mean_kl(expected: Tensor, actual: Tensor) -> float:

@@ -1,23 +1,24 @@
 """Choosing the fastest runner that is right for a model."""
 
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
 
 from worker.engine.step import Runner
 from worker.errors import LoadError
 from worker.loading.model import Loaded
 from worker.runners.capacity import Budget, Capacity, Footprint
-from worker.runners.checks import Check, Checker, Probes
+from worker.runners.checks import PROBE_PAGES, Check, Checker, Probes, compare
+from worker.runners.device_rows import DeviceRows, RowsOf, compare_with_host, on_host
+from worker.runners.fused.cpu import NativeBackend, native_token_bytes
+from worker.runners.fused.cuda.assembly import assemble
 from worker.runners.fused.decoder import UnsupportedError, describe
-from worker.runners.fused.runner import fused_runner, fused_token_bytes
+from worker.runners.fused.runner import FusedRunner
 from worker.runners.fused.structure.finding import find_structure
 from worker.runners.generic.model_calls import ModelCalls
 from worker.runners.generic.runner import GenericRunner
 from worker.runners.generic.survey import Survey
-
-log = logging.getLogger(__name__)
-
-_PROBE_PAGES = 8
 
 
 @dataclass(frozen=True)
@@ -34,29 +35,53 @@ def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Bud
     options = budget.options
     reference = calls.reference if options.startup_checks else None
     checker = Checker(reference, probes, loaded.plan.dtype, loaded.kernel_name)
-    reason = "--runner generic"
+    rows_of, sampling = _choose_sampler(budget.devices[0], probes.vocabulary)
+    choice, reason = None, "--runner generic"
     if options.runner != "generic":
         try:
-            return _fused(loaded, calls, probes, checker, budget)
+            choice = _fused(loaded, calls, probes, checker, budget, rows_of)
         except UnsupportedError as error:
             if options.runner == "fused":
                 raise LoadError(f"--runner fused cannot serve this model: {error}.") from None
             reason = f"not fused, because {error}"
-    survey = Survey(calls, probes, checker, budget.context)
-    can = survey.can
-    capacity = budget.capacity(survey.footprint(), can.chunked)
-    runner = GenericRunner(calls, can, capacity)
-    return Choice(runner, reason, bool(can.padding), can.reuses, capacity, checker.results)
+    if choice is None:
+        survey = Survey(calls, probes, checker, budget.context)
+        can = survey.can
+        capacity = budget.capacity(survey.footprint(), can.chunked)
+        runner = GenericRunner(calls, can, capacity, rows_of)
+        choice = Choice(runner, reason, bool(can.padding), can.reuses, capacity, [])
+    return replace(choice, checks=checker.results + choice.checks + sampling)
+
+
+def _choose_sampler(device: torch.device, vocabulary: int) -> tuple[RowsOf, list[Check]]:
+    if device.type != "cuda":
+        return on_host, []
+    check = compare("GPU sampler = host's", partial(compare_with_host, device, vocabulary))
+    return DeviceRows if check.passed else on_host, [check]
 
 
 def _fused(
-    loaded: Loaded, calls: ModelCalls, probes: Probes, checker: Checker, budget: Budget
+    loaded: Loaded,
+    calls: ModelCalls,
+    probes: Probes,
+    checker: Checker,
+    budget: Budget,
+    rows_of: RowsOf,
 ) -> Choice:
     decoder, proof = find_structure(loaded, calls.new_cache, probes.text, budget.context)
     checker.note(Check("parts = own code", True, proof))
-    capacity = budget.capacity(Footprint(fused_token_bytes(decoder, loaded)))
-    runner = fused_runner(decoder, loaded, max(capacity.pages, _PROBE_PAGES), capacity.rows)
+    runner: Runner
+    pieces: list[Check] = []
+    if loaded.kernels:
+        capacity = budget.capacity(Footprint(native_token_bytes(decoder, loaded.plan.dtype)))
+        pages = max(capacity.pages, PROBE_PAGES)
+        runner = FusedRunner(
+            decoder, NativeBackend(decoder, loaded.kernels, pages, loaded.plan.dtype)
+        )
+    else:
+        backend, capacity, pieces = assemble(decoder, budget, rows_of)
+        runner = FusedRunner(decoder, backend)
     check = checker.verify("fused = own forward", lambda: probes.run_in_chunks(runner, True))
     if not check.passed:
         raise UnsupportedError(f"it does not match the model's own forward ({check.detail})")
-    return Choice(runner, describe(decoder), True, True, capacity, checker.results)
+    return Choice(runner, describe(decoder), True, True, capacity, pieces)

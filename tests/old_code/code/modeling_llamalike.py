@@ -33,8 +33,8 @@ class Attention(nn.Module):
             self.wo = nn.Linear(width, width, bias=False)
         self.make_tables(config.max_position_embeddings, config.rope_theta)
 
-    def make_tables(self, length, base):
-        angles = torch.arange(length).float()[:, None] * frequencies(self.dim, base)
+    def make_tables(self, length, base, device=None):
+        angles = (torch.arange(length).float()[:, None] * frequencies(self.dim, base)).to(device)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
 
@@ -54,9 +54,9 @@ class Attention(nn.Module):
             stretch = 1
             if config.rope_scaling is not None and config.rope_scaling["type"] == "dynamic":
                 stretch = config.rope_scaling["factor"] * length / config.max_position_embeddings
-            self.make_tables(length, config.rope_theta * stretch)
+            self.make_tables(length, config.rope_theta * stretch, x.device)
         if config.positions == "cache length":
-            positions = torch.arange(length - x.shape[1], length)[None]
+            positions = torch.arange(length - x.shape[1], length, device=x.device)[None]
         if config.positions != "alibi":
             q, k = (turn_halves(t, self.cos[positions], self.sin[positions]) for t in (q, k))
         if past is not None:
@@ -122,7 +122,9 @@ class LlamalikeForCausalLM(PreTrainedModel):
         bias = _make_causal_mask(input_ids.shape, torch.float32, x.device, mask.shape[1] - new)
         bias = torch.minimum(bias, _expand_mask(mask, torch.float32, new))
         if self.config.positions == "alibi":
-            bias = bias + self.model.alibi_mask[:, None, None] * torch.arange(mask.shape[1])
+            bias = bias + (self.model.alibi_mask[:, None, None] * torch.arange(mask.shape[1])).to(
+                x.device
+            )
         positions = positions_of(mask)[:, -new:] if position_ids is None else position_ids
         pasts = past_key_values or self.get_head_mask(None, len(self.model.layers))
         presents = []

@@ -25,25 +25,31 @@ class PrefixlikeForConditionalGeneration(PreTrainedModel):
         at = torch.arange(input_ids.shape[1])
         starts = torch.tensor([[row.index(self.config.bos_token_id)] for row in input_ids.tolist()])
         positions = torch.stack([at.minimum(starts - 1), (at - starts + 1).clamp(min=0)], 1)
-        return positions, ((at > at[:, None]) & (at >= starts[..., None]))[:, None]
+        hidden = ((at > at[:, None]) & (at >= starts[..., None]))[:, None]
+        return positions.to(input_ids.device), hidden.to(input_ids.device)
 
     def forward(
         self, input_ids, position_ids=None, attention_mask=None, past_key_values=None, **kwargs
     ):
         if past_key_values is None:
             position_ids, attention_mask = self.layout(input_ids)
-        bias = 0 if attention_mask is None else -1e9 * attention_mask
-        angles = (position_ids[..., None] * frequencies(8)).transpose(1, 2).flatten(2)
+        bias = torch.zeros(()) if attention_mask is None else -1e9 * attention_mask
+        angles = (
+            (position_ids[..., None] * frequencies(8).to(input_ids.device))
+            .transpose(1, 2)
+            .flatten(2)
+        )
         x, presents = self.words(input_ids) * self.gain, []
         for index, layer in enumerate(self.layers):
             q, k, v = (split_heads(part, 16) for part in layer(self.norm(x)).chunk(3, -1))
+            angles = angles.to(q.device)
             q, k = (turn_halves(t, angles.cos(), angles.sin()) for t in (q, k))
             if past_key_values is not None:
                 k, v = (
                     torch.cat(pair, 2) for pair in zip(past_key_values[index], (k, v), strict=True)
                 )
             presents.append((k, v))
-            x = x + attend(q, k, v, bias)
+            x = x.to(q.device) + attend(q, k, v, bias.to(q.device))
         return CausalLMOutputWithPast(
             logits=self.lm_head(self.norm(x)), past_key_values=tuple(presents)
         )

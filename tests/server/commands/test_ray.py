@@ -15,10 +15,11 @@ import httpx
 import psutil
 import pytest
 
-from server.commands.ray import deployment_options, replica_settings
+from server.commands.ray import deployment_options, replica_settings, with_gpu_share
 from server.settings import RaySettings, Settings
+from tests.live import command, process
 from tests.old_code import recipes
-from tests.support import PATIENCE, ROOT, command, process, wait_for
+from tests.support import PATIENCE, ROOT, wait_for
 
 ISOLATED = [
     "unshare",
@@ -41,6 +42,28 @@ def test_only_plain_settings_travel():
         options["autoscaling_config"]["max_replicas"],
         options["ray_actor_options"]["num_gpus"],
     ) == (4, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "reserved", "memory"),
+    [
+        ({}, 4, 1, 1),
+        ({"replicas": 2}, 0, 0, 0.5),
+        ({"replicas": 3}, 1, 0.3333, 0.3333),
+        ({"max_replicas": 3}, 2, 0.5, 0.5),
+        ({"replicas": 2, "gpus_per_replica": 0.25}, 1, 0.25, 0.25),
+        ({"replicas": 2, "gpus_per_replica": 2, "gpu_memory_utilization": 0.8}, 4, 2, 0.8),
+        ({"replicas": 4, "gpus_per_replica": 0}, 2, 0, 0.25),
+        ({"replicas": 2, "device": "cuda:1"}, 2, 0, 0.5),
+        ({"device": "cpu"}, 2, 0, 1),
+    ],
+)
+def test_a_replica_keeps_to_its_share_of_a_gpu(flags, gpus, reserved, memory):
+    settings = with_gpu_share(RaySettings(**flags), gpus)
+    assert deployment_options(settings)["ray_actor_options"]["num_gpus"] == reserved
+    assert (
+        Settings(**replica_settings(settings)).worker_options()["gpu_memory_utilization"] == memory
+    )
 
 
 def test_two_replicas(old_checkpoint):

@@ -13,7 +13,8 @@ import httpx
 import pytest
 
 from bench.soak import soak
-from tests.support import PATIENCE, ROOT, command, process, wait_for
+from tests.live import command, process
+from tests.support import PATIENCE, ROOT, wait_for
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 STREAM = {"prompt": "Hi", "ignore_eos": True}

@@ -11,6 +11,7 @@ from server.commands.serve import log_access
 from server.logs import JsonFormatter
 from server.settings import Settings
 from tests import support
+from tests.live import serving
 from tests.support import start, wait_for
 
 KEY = "a-long-secret"
@@ -22,7 +23,7 @@ HI = {"prompt": "Hi", "max_tokens": 1}
 def guarded(tiny_llama):
     flags = {"max_body_size": "2kB", "max_queue": 2, "max_batch_size": 1, "client_timeout": 0.5}
     flags |= {"api_key": KEY, "cors_origins": "https://app.example", "served_model_name": "well"}
-    with support.serving(tiny_llama, **flags) as live:
+    with serving(tiny_llama, **flags) as live:
         yield live
 
 

@@ -10,7 +10,7 @@ import urllib.request
 
 import pytest
 
-from tests import support
+from tests.live import DIRECT, command, connect, process, serving
 from tests.support import PATIENCE, intake_of, wait_for
 
 HI = {"role": "user", "content": "a"}
@@ -66,7 +66,7 @@ def test_past_a_limit_comes_a_refusal_that_names_it(server, path, body, named):
 
 
 def test_a_reply_without_a_length_gets_what_the_server_will_hold(tiny_llama):
-    with support.serving(tiny_llama, max_reply_tokens=120) as live:
+    with serving(tiny_llama, max_reply_tokens=120) as live:
         body = {"messages": [HI], "n": 2, "logprobs": True, "top_logprobs": 5, "ignore_eos": True}
         assert live.post(CHAT, **body).json()["usage"]["completion_tokens"] == 20
         assert live.post(CHAT, **body, max_tokens=40, stream=True).text.count("top_logprobs") == 80
@@ -101,11 +101,11 @@ def test_a_long_chain_of_references_does_not_end_the_process(tiny_llama):
     chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)} | {"7000": {"const": 7}}
     rules = "".join(f'a{i}: "a" a{i + 1}?\n' for i in range(2400)) + 'a2400: "a"\nstart: a0'
     groups = "".join(f'A{i}: ("a" A{i + 1})?\n' for i in range(1600)) + 'A1600: "a"\nstart: A0'
-    with support.process(support.command("--model-path", tiny_llama, "--port", 0)) as (_, url):
+    with process(command("--model-path", tiny_llama, "--port", 0)) as (_, url):
 
         def text(**fields):
             body = json.dumps({"prompt": "a", "max_tokens": 4, **fields}).encode()
-            return json.load(support.DIRECT.open(f"{url}/generate", body))["text"]
+            return json.load(DIRECT.open(f"{url}/generate", body))["text"]
 
         assert text(**bound_by({"$ref": "#/$defs/0", "$defs": chain})) == "7"
         assert set(text(grammar=rules) + text(grammar=groups)) == {"a"}
@@ -149,7 +149,7 @@ def test_preparing_is_counted_and_ends_when_the_client_leaves(server, monkeypatc
     monkeypatch.setattr(codec, "encode_prompt", slow)
     body = {"prompt": ["slow"] * 50, "user": "u" * 300_000}
     try:
-        connections = [support.connect(server, COMPLETE, body) for _ in range(6)]
+        connections = [connect(server, COMPLETE, body) for _ in range(6)]
         wait_for(
             lambda: (
                 "} 6.0"
@@ -167,7 +167,7 @@ def test_preparing_is_counted_and_ends_when_the_client_leaves(server, monkeypatc
 
 
 def test_large_bodies_together_have_a_bound(tiny_llama):
-    with support.serving(tiny_llama, max_body_size="300kB") as live:
+    with serving(tiny_llama, max_body_size="300kB") as live:
         head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Length: 300000\r\n\r\n"
         stalled = [socket.create_connection(("127.0.0.1", live.port)) for _ in range(32)]
         for connection in stalled:
@@ -190,18 +190,18 @@ def test_a_client_that_sends_all_before_reading_gets_the_refusal(server, origin,
     assert connection.getresponse().status == status
     connection.close()
     with pytest.raises(urllib.error.HTTPError) as caught:  # this one asks for the connection's end
-        support.DIRECT.open(urllib.request.Request(f"{server.url}/generate", body, origin))
+        DIRECT.open(urllib.request.Request(f"{server.url}/generate", body, origin))
     assert caught.value.code == status
 
 
 @pytest.mark.parametrize("which", ["-Sn", "-n"])
 def test_more_connections_than_open_files(tiny_llama, tmp_path, which):
-    serve = support.command("--model-path", tiny_llama, "--port", 0, "--log-level", "warning")
+    serve = command("--model-path", tiny_llama, "--port", 0, "--log-level", "warning")
     limited = ["sh", "-c", f'ulimit {which} 256 && exec "$@" 2>{tmp_path}/log', "-", *serve]
-    with support.process(limited) as (_, url):
+    with process(limited) as (_, url):
         address = ("127.0.0.1", int(url.rpartition(":")[2]))
         idle = [socket.create_connection(address, PATIENCE) for _ in range(400)]
-        assert support.DIRECT.open(f"{url}/health", timeout=10).status == 200
+        assert DIRECT.open(f"{url}/health", timeout=10).status == 200
         for connection in idle:
             connection.close()
     lines = (tmp_path / "log").read_text().splitlines()

@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from tests import support
+from tests.live import serving
 from tests.support import intake_of
 
 ASK = [{"role": "user", "content": "Count."}]
@@ -178,7 +179,7 @@ def test_the_last_turn_goes_on(server, path):
 
 @pytest.mark.parametrize("name", ["internlm", "chatglm3", "alibi"])
 def test_a_turn_goes_on_in_a_format_without_a_template(old_checkpoint, name):
-    with support.serving(old_checkpoint(name)) as live:
+    with serving(old_checkpoint(name)) as live:
         begun = [*ASK, {"role": "assistant", "content": "It is"}]
         body = {"messages": begun, "continue_final_message": True}
         ids = prompt_seen(live, ROUTES[3], **body)
@@ -258,7 +259,7 @@ def test_tokenize_gives_the_ids_of_generation(server, old_checkpoint):
     )
     names = server.post("/tokenize", prompt="one two", return_token_strs=True).json()["token_strs"]
     assert names == ["one", " two"]
-    with support.serving(old_checkpoint("baichuan")) as live:
+    with serving(old_checkpoint("baichuan")) as live:
         ids = live.post("/tokenize", prompt="<s>the").json()["tokens"]
         assert ids.count(1) == 1
         assert ids == prompt_seen(live, "/generate", prompt="<s>the")

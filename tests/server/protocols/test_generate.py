@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import support
-from tests.support import connect, intake_of, wait_for
+from tests.live import connect
+from tests.support import intake_of, wait_for
 from worker.door import Terms
 
 LONG = {"max_new_tokens": 2000, "max_tokens": 2000, "ignore_eos": True}

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from pydantic import BaseModel, Field
 
 from tests import support
+from tests.live import serving
 from tests.support import intake_of
 from tests.worker.replies.test_parsers import CALL, PARIS, REPLIES
 
@@ -159,14 +160,14 @@ def test_a_template_gets_tools_calls_and_variables(tiny_llama, tmp_path):
         "{{ m.content }}{% for c in m.tool_calls %}[{{ c.function.arguments.city }}]{% endfor %}"
         "{% endfor %}<think>\n"
     )
-    with support.serving(tiny_llama, chat_template=tmp_path / "t") as live:
+    with serving(tiny_llama, chat_template=tmp_path / "t") as live:
         _, text = prompt_seen(live, chat_template_kwargs={"mood": "calm"})
         assert text.startswith("calm weather,time Be brief.") and "[Paris]" in text
         assert_read_as(live, "Hm.</think>Paris", "Paris", [], "Hm.")
 
 
 def test_glm4_calls(old_checkpoint):
-    with support.serving(old_checkpoint("glm4")) as live:
+    with serving(old_checkpoint("glm4")) as live:
         _, text = prompt_seen(live)
         assert text.startswith("[gMASK]<sop><|system|>\nTools: ") and text.count("[gMASK]") == 1
         assert f"<|assistant|>weather\n{PARIS[1]}<|observation|>\nSunny" in text
@@ -249,7 +250,7 @@ def test_the_clients_other_error_classes(server):
 
 
 def test_schemathesis_finds_no_server_error(old_checkpoint):
-    with support.serving(old_checkpoint("glm4"), max_model_len=96, max_sequences=8) as live:
+    with serving(old_checkpoint("glm4"), max_model_len=96, max_sequences=8) as live:
         schema, statuses = (
             schemathesis.openapi.from_dict(live.client.get("/openapi.json").json()),
             set(),

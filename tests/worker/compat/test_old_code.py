@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tests import support
+from tests.live import serving
 from tests.old_code import recipes
 from tests.old_code.recipes import MESSAGES, NEW_TOKENS, PROMPTS, RECIPES
 from tests.support import ids_of, intake_of, staggered, start
@@ -309,7 +310,7 @@ def test_without_a_template_chat_is_refused_until_one_is_given(load, old_checkpo
 
 def test_a_voice_client_completes_two_turns(old_checkpoint):
     """No content type, token_id from every line, a flush on <|user|>, and all history resent."""
-    with support.serving(old_checkpoint("glm4"), dtype="int4") as live:
+    with serving(old_checkpoint("glm4"), dtype="int4") as live:
         codec, history, flushed = intake_of(live.worker).codec, "<|system|>\nSpeak.", []
         first_audio, user = codec.encode("<|audio_0|><|user|>", False)
         for turn in range(2):

@@ -5,32 +5,55 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from worker.engine.draws import Dials, Draw
+from worker.engine.host_rows import HostRows, largest
 from worker.engine.job import Job, Sampling
-from worker.engine.sampler import Sampler, largest
+from worker.engine.sampler import Sampler
 from worker.errors import GenerationError
+from worker.runners.device_rows import DeviceRows
 
 LOGITS = (np.random.RandomState(0).randn(3000) * 3).astype(np.float32)
 
 
-def draws(count, logits=LOGITS, prompt=(0,), seed=None, **sampling):
-    sampler = Sampler(Job(list(prompt), count, Sampling(**sampling), seed=seed))
-    return [sampler.draw(np.array(logits, np.float32)) for _ in range(count)]
+@pytest.fixture(
+    params=[HostRows, lambda x: DeviceRows(torch.from_numpy(x))], ids=["host", "device"]
+)
+def rows_of(request):
+    return request.param
+
+
+@pytest.fixture
+def draws(rows_of):
+    def run(count, logits=LOGITS, prompt=(0,), seed=None, **sampling):
+        sampler, tokens = Sampler(Job(list(prompt), count, Sampling(**sampling), seed=seed)), []
+        for _ in range(count):
+            [drawn] = rows_of(np.array([logits], np.float32)).draw([0], [sampler.next_draw()])
+            if isinstance(drawn, Exception):
+                raise drawn
+            sampler.note(drawn.token)
+            tokens.append(drawn.token)
+        return tokens
+
+    return run
 
 
 @pytest.mark.parametrize(
     "fields",
     [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_k": 40, "top_p": 0.9, "min_p": 0.02}],
 )
-def test_the_distribution_is_that_of_transformers(fields):
+def test_the_distribution_is_that_of_transformers(rows_of, fields):
     warpers = {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     scores = torch.tensor(LOGITS)[None] / 0.8
     for name, value in fields.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
     # With evenly spaced numbers for random ones, each token's count is exact to within one.
-    count, sampler = 20_000, Sampler(Job([0], 1, Sampling(temperature=0.8, **fields)))
-    sampler._random.random = iter((np.arange(count) + 0.5) / count).__next__
-    seen = np.bincount([sampler.draw(LOGITS.copy()) for _ in range(count)], minlength=3000)
+    count, dials = 20_000, Sampler(Job([0], 1, Sampling(temperature=0.8, **fields))).dials
+    seen = np.zeros(3000, int)
+    for uniforms in np.split((np.arange(count) + 0.5) / count, 100):
+        asked = [Draw(dials._replace(uniform=uniform)) for uniform in uniforms]
+        for drawn in rows_of(np.tile(LOGITS, (200, 1))).draw(list(range(200)), asked):
+            seen[drawn.token] += 1
     assert not seen[expected == 0].any()
     assert np.abs(seen - expected * count).max() <= 1.01
     # Tokens too rare to be counted one by one still have their share together.
@@ -41,17 +64,17 @@ def test_the_distribution_is_that_of_transformers(fields):
 @pytest.mark.parametrize(
     "fields", [{"temperature": 0}, {"temperature": 1e-4}, {"top_p": 1e-4}, {"top_p": 0}]
 )
-def test_extremes_are_greedy(fields):
+def test_extremes_are_greedy(draws, fields):
     assert set(draws(50, **{"temperature": 1, **fields})) == {LOGITS.argmax()}
 
 
-def test_seeds():
+def test_seeds(draws):
     runs = [draws(20, temperature=2, seed=seed) for seed in (1, 1, -1, 2**70, None, None)]
     assert runs[0] == runs[1]
     assert len(set(map(tuple, runs))) == 5
 
 
-def test_penalties():
+def test_penalties(draws):
     logits = [4.0, 3.0, 1.9]
     assert draws(3, logits, prompt=[0], repetition_penalty=2) == [1, 0, 0]
     assert draws(4, logits, prompt=[0], presence_penalty=2) == [0, 1, 0, 0]
@@ -60,9 +83,19 @@ def test_penalties():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_bad_logits_are_an_error(value):
+def test_bad_logits_are_an_error(draws, value):
     with pytest.raises(GenerationError, match="NaN or infinite"):
         draws(1, [1.0, value, 2.0])
+
+
+def test_a_row_without_a_token_harms_no_other(rows_of):
+    logits, nothing = np.tile(LOGITS, (4, 1)), np.zeros(94, np.int32)
+    logits[3, 7] = np.nan
+    asked = [Draw(Dials(1, 5)), Draw(Dials(1, 0, 0.5), mask=nothing), Draw(Dials(1, 1 << 30, 1e-9))]
+    spoilt, masked, sound = rows_of(logits).draw([3, 0, 2], asked)
+    assert "NaN" in str(spoilt)
+    assert "No token satisfies" in str(masked)
+    assert sound.token == LOGITS.argmax()
 
 
 @given(st.integers(1, 3000), st.integers(1, 120), st.floats(0, 1))

@@ -18,8 +18,8 @@ ACTIONS = st.lists(
 def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
-        scheduler.record(chunk)
-        if chunk.samples:
+        scheduler.record(chunk.sequence, chunk.end)
+        if chunk.rows:
             chunk.sequence.tokens.append(chunk.sequence.tokens[0])
     return chunks
 

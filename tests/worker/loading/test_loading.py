@@ -1,25 +1,22 @@
 """Types, devices, memory and the start-up checks."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench import baseline
+from bench import plain
 from bench.quality import own_logits, served_logits
 from tests.support import GPT2, SMOL, Tap, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
-from worker.engine.sequence import Sequence
-from worker.engine.step import Chunk
 from worker.loading import hardware, model
 from worker.loading.hardware import Hardware
 from worker.loading.plan import make_plan
+from worker.options import WorkerOptions
+from worker.runners.capacity import Budget, Footprint
 from worker.runners.checks import mean_kl
-from worker.runners.fused.cuda.backend import TorchBackend
-from worker.runners.fused.structure.finding import find_structure
 from worker.runners.generic.model_calls import ModelCalls
 
 GB = 10**9
@@ -51,16 +48,6 @@ def test_auto_dtype(seven_billion, where, dtype, floats):
     assert (plan.dtype, plan.floats, plan.device_map) == (dtype, floats, {"": where.name})
 
 
-def test_int4_is_nf4_with_double_quantisation(seven_billion):
-    config = make_plan(seven_billion, "int4", "float16", machine("cuda:0", 24 * GB)).bitsandbytes()
-    assert config.bnb_4bit_quant_type == "nf4"
-    assert config.bnb_4bit_use_double_quant
-    assert (config.bnb_4bit_compute_dtype, config.llm_int8_skip_modules) == (
-        torch.bfloat16,
-        ["lm_head"],
-    )
-
-
 def test_a_float16_checkpoint_keeps_float16_beside_its_nf4(seven_billion):
     assert (
         make_plan(seven_billion, "int4", "float16", machine("cuda:0", 9 * GB)).floats == torch.half
@@ -69,50 +56,36 @@ def test_a_float16_checkpoint_keeps_float16_beside_its_nf4(seven_billion):
 
 def test_layers_are_split_over_the_listed_gpus(seven_billion):
     plan = make_plan(seven_billion, "auto", "float16", machine("cuda:3,cuda:1", 10 * GB, 20 * GB))
-    layers = [plan.device_map[f"model.layers.{i}"] for i in range(32)]
+    layers = [str(plan.device_of(f"model.layers.{i}.mlp.up_proj.weight")) for i in range(32)]
     assert layers == ["cuda:3"] * 10 + ["cuda:1"] * 22
-    for name, _ in [*seven_billion.named_parameters(), *seven_billion.named_buffers()]:
-        assert sum(name.startswith(f"{key}.") for key in plan.device_map) == 1
+    assert str(plan.device_of("lm_head.weight")) == "cuda:3"
 
 
-def test_the_asked_gpu_is_the_only_one_touched(monkeypatch, load, tiny_llama):
-    touched, asked = [], {}
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    for name, value in (
-        ("set_device", None),
-        ("mem_get_info", (GB, GB)),
-        ("get_device_capability", (7, 5)),
-    ):
-        monkeypatch.setattr(
-            torch.cuda, name, lambda d, value=value: touched.append(str(d)) or value
-        )
+@pytest.mark.parametrize("context", [8192, 60_000, 100_000, 110_000, 120_000])
+def test_the_budget_holds_on_each_gpu(context):
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        llama3 = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes))
+    cards, per_layer = machine("cuda:0,cuda:1", *[int(11.5 * GB)] * 2), 2 * 8 * 128 * 2
+    plan, options = (
+        make_plan(llama3, "int4", "bfloat16", cards),
+        WorkerOptions(max_model_len=context),
+    )
+    budget = Budget(context, cards.devices, cards.budgets, plan, options)
+    if context > 110_000:
+        with pytest.raises(LoadError, match="The cache has room for"):
+            budget.capacity(Footprint(32 * per_layer))
+        return
+    tokens = budget.capacity(Footprint(32 * per_layer)).pages * 16
+    assert tokens >= context
+    for device, weights in zip(cards.devices, plan.weights, strict=True):
+        layers = sum(plan.device_of(f"model.layers.{i}") == device for i in range(32))
+        assert weights + tokens * layers * per_layer <= 0.9 * 11.5 * GB
 
-    def from_pretrained(cls, folder, **options):
-        asked.update(options)
-        raise LoadError("far enough")
 
-    monkeypatch.setattr(model.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
-    with pytest.raises(LoadError, match="far enough"):
-        load(tiny_llama, "NF4", "CUDA:1")
-    assert (set(touched), asked["device_map"]) == ({"cuda:1"}, {"": "cuda:1"})
-    assert asked["quantization_config"].bnb_4bit_compute_dtype == torch.float16
-
-
-def test_inputs_and_cache_follow_the_weights(seven_billion):
-    """Meta tensors refuse to mix with others, and have no values for a step to wait for."""
-    loaded = SimpleNamespace(model=seven_billion, config=seven_billion.config)
-    decoder, _ = find_structure(loaded, DynamicCache, [5, 9, 2, 7, 4, 8, 3], 64)
-    backend = TorchBackend(decoder, 8, 4, graphs=True)
-    rows = [Sequence([5] * n, pages=[2 * i, 2 * i + 1]) for i, n in enumerate((9, 3, 4, 20))]
-    chunks = [
-        Chunk(rows[0], 8, 9),
-        Chunk(rows[1], 2, 3),
-        Chunk(rows[2], 3, 4),
-        Chunk(rows[3], 4, 20),
-    ]
-    hidden = backend.hidden_states(chunks)
-    assert (hidden.device.type, hidden.shape) == ("meta", (19, 4096))
-    assert ModelCalls(seven_billion, None).device.type == "meta"
+def test_what_lies_outside_the_layers_must_fit_on_the_first_gpu(seven_billion):
+    with pytest.raises(LoadError, match="cuda:0 must hold 524"):
+        make_plan(seven_billion, "auto", "float16", machine("cuda:0,cuda:1", GB // 2, 40 * GB))
 
 
 def test_a_cpu_build_beside_a_gpu_is_pointed_out(monkeypatch, caplog):
@@ -269,7 +242,7 @@ def test_every_way_to_a_quantised_model_agrees(load, tmp_path, monkeypatch, capl
     bound = 0.01 if dtype == "int8" else mean_kl(own_logits(exact, texts), ours) / 8
 
     assert mean_kl(ours, served_logits(load(folder, dtype, kernels="bitsandbytes"), texts)) < bound
-    saved = baseline.load(folder, dtype, "cpu")
+    saved = plain.load(folder, dtype, "cpu")
     with monkeypatch.context() as patch:
         patch.setattr(model, "library_path", lambda: None)
         without_compiler = load(folder, dtype)

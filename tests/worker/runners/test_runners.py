@@ -23,7 +23,6 @@ from tests.support import (
 from worker import LoadError
 from worker.engine.job import Job
 from worker.runners.checks import mean_kl
-from worker.runners.fused.cuda import graphs
 
 PROMPTS = [np.random.RandomState(n).randint(3, 380, n).tolist() for n in (37, 1, 70, 12)]
 COUNTS = [30, 20, 9, 24]
@@ -209,26 +208,3 @@ def test_quantised_logits_stay_close(load):
     exact, exact_nf4 = own_logits(model, texts), own_logits(with_exact_nf4(model), texts)
     assert mean_kl(exact, served_logits(load(SMOL, "int8"), texts)) < 0.01
     assert mean_kl(exact_nf4, served_logits(load(SMOL, "int4"), texts)) < 0.01
-
-
-@pytest.mark.parametrize("fault", [None, "raises", "differs"])
-def test_recorded_steps_are_used_only_if_they_match(load, tmp_path, caplog, fault):
-    """The logic around CUDA graphs, with a recording that reruns the forward on its buffers."""
-    folder, model = save_tiny(tmp_path, "llama")
-    worker, replays = load(folder, kernels="torch"), []
-
-    def capture(forward, inputs):
-        if fault == "raises":
-            raise RuntimeError("no capture today")
-
-        def replay():
-            replays.append(1)
-            return forward(inputs) + (fault == "differs")
-
-        return replay
-
-    backend = engine_of(worker).runner.backend
-    backend.static = graphs.StaticSteps(backend._forward, torch.device("cpu"), capture)
-    assert_matches(worker, model)
-    assert ("without CUDA graphs" in caplog.text) == (bool(fault))
-    assert (len(replays) > 50) == (not fault)

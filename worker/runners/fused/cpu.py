@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.engine.draws import Rows
+from worker.engine.host_rows import HostRows
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.step import Chunk
 from worker.kernels import structures as c
@@ -67,7 +69,7 @@ class NativeBackend:
         spans, tables = array("i"), array("i")
         for chunk in chunks:
             spans.extend((len(tokens), chunk.size, chunk.start, len(tables)))
-            tokens += chunk.sequence.tokens[chunk.start : chunk.end]
+            tokens += chunk.tokens
             tables.extend(chunk.sequence.pages[: pages_for(chunk.end)])
         hidden, angles = self._embedding.rows_array(tokens), d.angles(chunks)
         hidden *= d.embedding_scale
@@ -88,7 +90,10 @@ class NativeBackend:
         hidden *= d.final_scale
         return hidden
 
-    def logits(self, hidden: Floats) -> Floats:
+    def logits(self, hidden: Floats) -> Rows:
+        return HostRows(self._logits(hidden))
+
+    def _logits(self, hidden: Floats) -> Floats:
         d = self._decoder
         if self._head is None:
             with torch.inference_mode():

@@ -4,6 +4,7 @@ Only routing waits for the device or branches on data.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,7 +14,6 @@ from torch.nn import functional
 from worker.runners.fused.decoder import (
     Activation,
     Attention,
-    Branch,
     Decoder,
     Dense,
     Experts,
@@ -22,8 +22,8 @@ from worker.runners.fused.decoder import (
     Projection,
 )
 
-# Takes a layer's index and its queries, keys and values, each [tokens, heads, head size].
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# From a layer's index and the outputs of its query, key and value products, to its mixed values.
+Attend = Callable[[int, list[Tensor]], Tensor]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -34,23 +34,64 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def add_norm(
+    stream: Tensor, result: Tensor | None, scale: float, n: Norm | None
+) -> tuple[Tensor, Tensor]:
+    """The stream with a part's result added, and its norm."""
+    stream = stream if result is None else stream + _scaled(result, scale)
+    return stream, norm(n, stream)
+
+
+def activate(part: Dense, up: list[Tensor]) -> Tensor:
+    x, gated = halves(part, up)
+    x = ACTIVATIONS[part.activation](x)
+    return x if gated is None else x * gated
+
+
+def place(
+    a: Attention, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: Tensor, slots: Tensor
+) -> Tensor:
+    """Write keys and values to a cache of [2, slots, KV heads, head size]; return the queries."""
+    cache.index_copy_(1, slots, torch.stack([rotate(a, k, angles), v]))
+    return rotate(a, q, angles)
+
+
+@dataclass(frozen=True)
+class Operations:
+    """What lies between the products. A GPU may have a single kernel for each."""
+
+    add_norm: Callable[[Tensor, Tensor | None, float, Norm | None], tuple[Tensor, Tensor]] = (
+        add_norm
+    )
+    activate: Callable[[Dense, list[Tensor]], Tensor] = activate
+    place: Callable[[Attention, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] = place
+
+    def norm(self, n: Norm | None, x: Tensor) -> Tensor:
+        return self.add_norm(x, None, 1.0, n)[1]
+
+
+PLAIN = Operations()
+
+
 def hidden_states(
-    d: Decoder, tokens: Tensor, positions: Tensor, angles: Tensor, attend: Attend
+    d: Decoder, tokens: Tensor, positions: Tensor, attend: Attend, ops: Operations = PLAIN
 ) -> Tensor:
     x = _scaled(functional.embedding(tokens, d.embedding.weight), d.embedding_scale)
     if d.positions:
         x = x + functional.embedding(positions + d.first_position, d.positions.weight)
-    x = norm(d.first_norm, x)
+    x, scale = ops.norm(d.first_norm, x), 1.0
+    result: Tensor | None = None  # of the last part: it is added along with the next norm
     for index, layer in enumerate(d.layers):
-        a, device = layer.attention, layer.attention.out.weight.device
-        x, angles = x.to(device), angles.to(device)
-        own = angles.narrow(1, d.rotaries[a.rotary], a.rotary.dim) if a.rotary else angles
-        projected = project_all(a.qkv, norm(layer.around_attention.before, x))
-        mixed = attend(index, *split_heads(a, projected, own))
-        attended = _added(x, layer.around_attention, project(a.out, mixed))
-        normed = norm(layer.around_feed_forward.before, x if layer.parallel else attended)
-        x = _added(attended, layer.around_feed_forward, feed_forward(layer, normed))
-    return _scaled(norm(d.final_norm, x.to(d.head.weight.device)), d.final_scale)
+        a, first, second = layer.attention, layer.around_attention, layer.around_feed_forward
+        x, normed = ops.add_norm(*_moved(a.out, x, result), scale, first.before)
+        mixed = attend(index, [project(p, normed) for p in a.qkv])
+        result = ops.norm(first.after, project(a.out, mixed))
+        if layer.parallel:
+            x, normed = ops.add_norm(x, result, first.scale, None)[0], ops.norm(second.before, x)
+        else:
+            x, normed = ops.add_norm(x, result, first.scale, second.before)
+        result, scale = ops.norm(second.after, feed_forward(layer, normed, ops)), second.scale
+    return _scaled(ops.add_norm(*_moved(d.head, x, result), scale, d.final_norm)[1], d.final_scale)
 
 
 def logits(d: Decoder, hidden: Tensor) -> Tensor:
@@ -60,11 +101,6 @@ def logits(d: Decoder, hidden: Tensor) -> Tensor:
 def project(p: Projection, x: Tensor) -> Tensor:
     y = p.own(x) if p.own else functional.linear(x.to(p.weight.dtype), p.weight, p.bias)
     return y.to(x.dtype)
-
-
-def project_all(projections: tuple[Projection, ...], x: Tensor) -> Tensor:
-    outputs = [project(p, x) for p in projections]
-    return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
 
 def norm(n: Norm | None, x: Tensor) -> Tensor:
@@ -83,16 +119,46 @@ def capped(x: Tensor, cap: float) -> Tensor:
     return torch.tanh(x / cap) * cap if cap else x
 
 
-def split_heads(a: Attention, projected: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    h, row = a.heads, projected.clamp(-a.clip, a.clip) if a.clip else projected
+def split_heads(
+    a: Attention, projected: list[Tensor], ops: Operations = PLAIN
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries [tokens, KV heads, group, head size], keys and values [tokens, KV heads, head size].
+
+    They are views of the products, unless they are clipped or normed.
+    """
+    h, rows = a.heads, [y.clamp(-a.clip, a.clip) for y in projected] if a.clip else projected
 
     def part(offset: int, stride: int, size: int, n: Norm | None) -> Tensor:
-        values = row[:, offset:].unfold(1, size, stride)[:, : h.kv_count].flatten(1)
-        return torch.unflatten(norm(n, values), 1, (-1, h.dim))
+        values = _columns(rows, offset, (h.kv_count - 1) * stride + size).unfold(1, size, stride)
+        return ops.norm(n, values.flatten(1)).view(values.shape) if n else values
 
-    q = part(0, h.q_stride, h.group * h.dim, a.q_norm)
+    q = torch.unflatten(part(0, h.q_stride, h.group * h.dim, a.q_norm), 2, (h.group, h.dim))
     k = part(h.k_offset, h.kv_stride, h.dim, a.k_norm)
-    return _rotate(a, q, angles), _rotate(a, k, angles), part(h.v_offset, h.kv_stride, h.dim, None)
+    return q, k, part(h.v_offset, h.kv_stride, h.dim, None)
+
+
+def rotate(a: Attention, x: Tensor, angles: Tensor) -> Tensor:
+    """To [tokens, heads, head size]. `angles` has this layer's cosines, then its sines."""
+    x = x.flatten(1, -2)
+    if (rotary := a.rotary) is None:
+        return x
+    turned, rest = x[..., : rotary.dim], x[..., rotary.dim :]
+    axis = -1 if rotary.adjacent else -2
+    u, v = turned.unflatten(-1, (-1, 2) if rotary.adjacent else (2, -1)).unbind(axis)
+    cos, sin = angles[:, None].chunk(2, -1)
+    turned = torch.stack([u * cos - v * sin, v * cos + u * sin], axis).flatten(-2).to(x.dtype)
+    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
+
+
+def rotated_heads(
+    a: Attention, projected: list[Tensor], angles: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = split_heads(a, projected)
+    return rotate(a, q, angles), rotate(a, k, angles), v
+
+
+def own_angles(d: Decoder, a: Attention, angles: Tensor) -> Tensor:
+    return angles.narrow(1, d.rotaries[a.rotary], a.rotary.dim) if a.rotary else angles
 
 
 def attention_mask(a: Attention, positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
@@ -121,38 +187,41 @@ def mix(a: Attention, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> 
     return torch.unflatten(mixed, 2, (-1, new)).permute(0, 3, 1, 2, 4).reshape(len(q), -1)
 
 
-def feed_forward(layer: Layer, x: Tensor) -> Tensor:
-    shared = dense(layer.dense, x) if layer.dense else torch.zeros_like(x)
+def feed_forward(layer: Layer, x: Tensor, ops: Operations) -> Tensor:
+    shared = dense(layer.dense, x, ops) if layer.dense else torch.zeros_like(x)
     if not (e := layer.experts):
         return shared
     if e.shared_gate:
         shared = shared * project(e.shared_gate, x).sigmoid()
-    return shared + routed(e, x)
+    return shared + routed(e, x, ops)
 
 
-def dense(part: Dense, x: Tensor) -> Tensor:
-    return project(part.down, activate(part, project_all(part.up, x)))
+def dense(part: Dense, x: Tensor, ops: Operations) -> Tensor:
+    return project(part.down, ops.activate(part, [project(p, x) for p in part.up]))
 
 
-def activate(part: Dense, up: Tensor) -> Tensor:
-    activation = ACTIVATIONS[part.activation]
-    if part.activated is None:
-        return activation(up)
-    halves = up.chunk(2, -1)
-    return activation(halves[part.activated]) * halves[1 - part.activated]
+def halves(part: Dense, up: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """What is activated, and what that gates."""
+    width, first = part.down.inputs, part.activated or 0
+    x = _columns(up, first * width, width)
+    return x, None if part.activated is None else _columns(up, (1 - first) * width, width)
 
 
-def routed(e: Experts, x: Tensor) -> Tensor:
+def routed(e: Experts, x: Tensor, ops: Operations = PLAIN) -> Tensor:
     scores = project(e.router, x).float()
     scores = scores.sigmoid() if e.sigmoid else scores.softmax(-1)
     chosen = (scores + e.bias.values if e.bias else scores).topk(e.chosen).indices
     weights = scores.gather(1, chosen)
     weights = e.scale * (weights / weights.sum(1, keepdim=True) if e.normalised else weights)
-    total = torch.zeros_like(x)
-    for expert in chosen.unique().tolist():
-        rows, slots = torch.where(chosen == expert)
-        weighted = dense(e.each[expert], x[rows]) * weights[rows, slots, None]
-        total.index_add_(0, rows, weighted.to(x.dtype))
+    # Sorted by expert, so that the host waits once, for the counts.
+    total, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
+    experts = torch.arange(len(e.each), device=x.device)
+    counts = (chosen.view(-1, 1) == experts).sum(0).tolist()
+    for part, picks in zip(e.each, order.split(counts), strict=True):
+        if len(picks):
+            rows = picks // e.chosen
+            weighted = dense(part, x[rows], ops) * weights.view(-1, 1)[picks]
+            total.index_add_(0, rows, weighted.to(x.dtype))
     return total
 
 
@@ -160,16 +229,16 @@ def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _added(stream: Tensor, branch: Branch, result: Tensor) -> Tensor:
-    return stream + _scaled(norm(branch.after, result), branch.scale)
+def _moved(to: Projection, x: Tensor, result: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    device = to.weight.device
+    return x.to(device), None if result is None else result.to(device)
 
 
-def _rotate(a: Attention, x: Tensor, angles: Tensor) -> Tensor:
-    if (rotary := a.rotary) is None:
-        return x
-    turned, rest = x[..., : rotary.dim], x[..., rotary.dim :]
-    axis = -1 if rotary.adjacent else -2
-    u, v = turned.unflatten(-1, (-1, 2) if rotary.adjacent else (2, -1)).unbind(axis)
-    cos, sin = angles[:, None].chunk(2, -1)
-    turned = torch.stack([u * cos - v * sin, v * cos + u * sin], axis).flatten(-2).to(x.dtype)
-    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
+def _columns(outputs: list[Tensor], first: int, count: int) -> Tensor:
+    """Of outputs that lie side by side. They are joined only if the columns span several."""
+    within = first
+    for y in outputs:
+        if 0 <= within <= y.shape[1] - count:
+            return y[:, within : within + count]
+        within -= y.shape[1]
+    return torch.cat(outputs, 1)[:, first : first + count]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worker.engine.step import SCORE_ROWS
 from worker.loading.anatomy import CausalModel, find_embedding, find_head
+from worker.runners.transfer import upload_ints
 
 # How padded rows are described to a model. Most take a 2-D mask and one position per token.
 # Prefix models build positions of their own, and take a 4-D mask in which True hides a key.
@@ -101,7 +102,7 @@ class ModelCalls:
         self, ids: Tensor, new: int, cache: object, lengths: list[int], padding: Padding | None
     ) -> dict[str, Any]:
         width = ids.shape[1]
-        first = torch.tensor([width - length for length in lengths], device=self.device)
+        first = upload_ints([width - length for length in lengths], self.device)
         positions = torch.arange(width, device=self.device) - first[:, None]
         mask = (positions >= 0).long()
         if padding == "own positions":

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.job import Logits
+from worker.engine.draws import Rows
+from worker.engine.host_rows import NO_ROWS
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk, Scorer, Traits
 from worker.errors import is_out_of_memory
 from worker.runners.capacity import Capacity
+from worker.runners.device_rows import RowsOf, on_host
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.groups import Group, Groups
 from worker.runners.generic.model_calls import ModelCalls, Padding
 from worker.runners.generic.prefixes import SHORTEST, Prefix, Prefixes
+from worker.runners.transfer import upload_ints
 
 _CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
 # A cache that cannot be cut is copied this far before the prompt's end, since a chat template
@@ -45,16 +48,19 @@ class GenericRunner:
 
     name = "generic"
 
-    def __init__(self, calls: ModelCalls, abilities: Abilities, capacity: Capacity) -> None:
+    def __init__(
+        self, calls: ModelCalls, abilities: Abilities, capacity: Capacity, rows_of: RowsOf = on_host
+    ) -> None:
         self.traits = Traits(chunked=abilities.chunked, original_context=abilities.original_context)
         self._calls = calls
         self._can = abilities
+        self._rows_of = rows_of
         self._capacity = capacity
         self._groups = Groups(abilities.layout, abilities.in_place)
         self._prefixes = Prefixes()
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> list[Logits]:
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
         together = [chunk.sequence for chunk in chunks if self._can_share(chunk)]
         together = together if len(together) > 1 else []
         logits: dict[Sequence, Tensor] = {}
@@ -74,8 +80,8 @@ class GenericRunner:
             if is_out_of_memory(error):
                 self._prefixes.shrink_to(0)
             raise
-        rows = [logits[chunk.sequence] for chunk in chunks if chunk.samples]
-        return list(torch.stack(rows).cpu().numpy()) if rows else []
+        rows = [logits[chunk.sequence] for chunk in chunks if chunk.rows]
+        return self._rows_of(torch.stack(rows), None) if rows else NO_ROWS
 
     def reusable(self, sequence: Sequence, limit: int) -> int:
         length = len(sequence.tokens)
@@ -94,14 +100,14 @@ class GenericRunner:
     def _can_share(self, chunk: Chunk) -> bool:
         decodes = chunk.size == 1 and 0 < chunk.start == self._groups.length(chunk.sequence)
         # A prefill of one token may sit out the next step, and the batch would then be copied.
-        alone = not chunk.samples or chunk.scores or self._is_long(chunk.end)
+        alone = not chunk.rows or chunk.scores or self._is_long(chunk.end)
         return decodes and bool(self._can.padding) and not alone
 
     def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
         group = self._groups.gather(sequences, 1 + max(map(self._groups.length, sequences)))
         rows = [row for row in group.rows if row is not None]
         newest = [[row.tokens[length]] for row, length in zip(rows, group.lengths, strict=True)]
-        group.ids = torch.cat([group.ids, group.ids.new_tensor(newest)], 1)
+        group.ids = torch.cat([group.ids, upload_ints(newest, self._calls.device)], 1)
         group.lengths = [length + 1 for length in group.lengths]
         logits, group.cache = self._calls.step(
             group.ids, 1, group.cache, group.lengths, self._can.padding
@@ -177,7 +183,7 @@ class GenericRunner:
         return logits[-1]
 
     def _ids(self, sequence: Sequence, length: int) -> Tensor:
-        return torch.tensor([sequence.tokens[:length]], device=self._calls.device)
+        return upload_ints([sequence.tokens[:length]], self._calls.device)
 
     def _keep(self, sequence: Sequence) -> None:
         """Copy a sequence's cache for later ones, if the budget has room and it is sound."""

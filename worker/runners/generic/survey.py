@@ -12,6 +12,7 @@ from torch import Tensor
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk
 from worker.errors import is_device_lost, summary
+from worker.kernels.bnb import rows_apart
 from worker.loading.anatomy import original_context, setting
 from worker.runners.capacity import Capacity, Footprint
 from worker.runners.checks import Check, Checker, Probes
@@ -161,7 +162,8 @@ class Survey:
         """Code that expects one token after a cache may mask nothing."""
         start = self._probes.text[3:5] if before else self._probes.prompts[0][:2]
         ends = list(dict.fromkeys(self._probes.text))[:2]
-        a, b = (self._continue(before, [*start, end]) for end in ends)
+        with rows_apart(self._calls.model):
+            a, b = (self._continue(before, [*start, end]) for end in ends)
         change = (a - b).nan_to_num().norm(dim=-1)
         if change[:-1].max() > 1e-3 * change[-1]:
             raise ValueError("a token changes the logits before it")

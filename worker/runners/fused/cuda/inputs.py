@@ -1,36 +1,73 @@
-"""What one pass of the torch back end is given."""
+"""A step's inputs, laid out on the host and sent in one copy."""
 
 from dataclasses import dataclass
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from worker.engine.draws import Dials
+from worker.engine.pages import PAGE_TOKENS, pages_for
+from worker.engine.step import Chunk
+from worker.runners.device_rows import SentDials, dials_array
+from worker.runners.fused.decoder import Decoder
+from worker.runners.transfer import Array, upload
 
-@dataclass
-class Span:
-    """Sequences that attend together: each has as many new tokens as the others.
-
-    `slots` is [sequences, keys]: where each key lies in the cache. `positions` is
-    [sequences, new tokens]. Padding points at a slot of zeros, beyond its row's position.
-    """
-
-    slots: Tensor
-    positions: Tensor
+RUN_TOKENS = 64  # of a prefill. Any other run is one token.
 
 
-@dataclass
+@dataclass(frozen=True)
 class StepInputs:
+    """A row for each token. A run is (first row, rows, first position, start of its table)."""
+
+    chunks: list[Chunk]
     tokens: Tensor
-    write_slots: Tensor
+    positions: Tensor
+    slots: Tensor  # of the cache, that the keys and values go to
     angles: Tensor
-    spans: list[Span]  # cover the rows in order
+    decodes: Tensor  # runs; each token of a draft has its own
+    prefills: Tensor
+    dials: SentDials
+    tables: Tensor  # the sequences' pages, end to end
 
-    def tensors(self) -> list[Tensor]:
-        of_spans = (tensor for span in self.spans for tensor in (span.slots, span.positions))
-        return [self.tokens, self.write_slots, self.angles, *of_spans]
 
-    def to(self, device: torch.device) -> "StepInputs":
-        spans = [Span(span.slots.to(device), span.positions.to(device)) for span in self.spans]
+class Layout:
+    """If all chunks decode, where each array lies depends only on the number of rows."""
+
+    def __init__(self, d: Decoder, chunks: list[Chunk]) -> None:
+        self._chunks = chunks
+        tokens: list[int] = []
+        slots: list[int] = []
+        tables: list[int] = []
+        runs: dict[bool, list[tuple[int, int, int, int]]] = {True: [], False: []}
+        for chunk in chunks:
+            pages, each = chunk.sequence.pages, 1 if chunk.decodes else RUN_TOKENS
+            for at in range(chunk.start, chunk.end, each):
+                row = len(tokens) + at - chunk.start
+                runs[chunk.decodes].append((row, min(each, chunk.end - at), at, len(tables)))
+            tokens += chunk.tokens
+            slots += (
+                pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
+                for at in range(chunk.start, chunk.end)
+            )
+            tables += pages[: pages_for(chunk.end)]
+        self._dials = [chunk.sequence.dials for chunk in chunks if chunk.rows]
+        self.arrays: list[Array] = [
+            np.array(tokens, np.int64),
+            np.fromiter(chain.from_iterable(range(c.start, c.end) for c in chunks), np.int64),
+            np.array(slots, np.int64),
+            d.angles(chunks),
+            np.array(runs[True], np.int32).reshape(-1, 4),
+            np.array(runs[False], np.int32).reshape(-1, 4),
+            dials_array(self._dials + [Dials()] * (len(runs[True]) - len(self._dials))),
+            np.array(tables, np.int32),
+        ]
+
+    def send(self, device: torch.device, into: Tensor | None = None) -> StepInputs:
+        *first, dials, tables = upload(self.arrays, device, into)
+        tokens, positions, slots, angles, decodes, prefills = first
+        sent = SentDials(self._dials, dials)
         return StepInputs(
-            self.tokens.to(device), self.write_slots.to(device), self.angles.to(device), spans
+            self._chunks, tokens, positions, slots, angles, decodes, prefills, sent, tables
         )

@@ -35,7 +35,7 @@ class AttentionReader:
         def split(a: Attention) -> tuple[Tensor, Tensor, Tensor]:
             chunks = [Chunk(Sequence([0] * len(out.x)), 0, len(out.x))]
             angles = torch.from_numpy(a.rotary.angles(chunks)) if a.rotary else torch.empty(0)
-            return layers.split_heads(a, torch.cat([outputs[p] for p in a.qkv], 1), angles)
+            return layers.rotated_heads(a, [outputs[p] for p in a.qkv], angles)
 
         def miss(a: Attention) -> float:
             q, k, v = split(a)

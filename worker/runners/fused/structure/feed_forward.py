@@ -30,7 +30,7 @@ def read_dense(products: list[Product]) -> Dense:
     )
     projected = torch.cat([*outputs.values()], 1) if up else down.x
     what = f"the input of {down.projection.name}"
-    return best(candidates, lambda part: error(down.x, layers.activate(part, projected)), what)
+    return best(candidates, lambda part: error(down.x, layers.activate(part, [projected])), what)
 
 
 def read_experts(twin: Twin, products: list[Product]) -> tuple[Experts, list[Product]]:

@@ -113,9 +113,7 @@ def _over(model: CausalModel, decoder: Decoder) -> Decoder:
         path, _, key = p.name.rpartition(".")
         module, weight = model.get_submodule(path), tensor(p.name)
         bias = None if p.bias is None else tensor(f"{path}.bias")
-        if type(module).__module__.startswith("bitsandbytes") or (
-            module is head and not is_linear(module)
-        ):
+        if module is head and not is_linear(module):
             return replace(p, weight=weight, bias=None, own=module.forward)
         weight = weight if p.index is None else weight[p.index]
         transposed = isinstance(module, Conv1D) or expert_stacks(module).get(key)

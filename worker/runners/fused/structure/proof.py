@@ -163,8 +163,9 @@ class Prover:
                 n, weight=n.weight * gain, bias=None if n.bias is None else n.bias * gain
             )
 
-        def attend(index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def attend(index: int, projected: list[Tensor]) -> Tensor:
             a = d.layers[index].attention
+            q, k, v = layers.rotated_heads(a, projected, layers.own_angles(d, a, angles))
             if past:
                 k, v = past.before(cached[index][0], k, 0), past.before(cached[index][1], v, 0)
             else:
@@ -182,9 +183,7 @@ class Prover:
             torch.from_numpy(d.angles([chunk])),
         )
         return self._twin.record(
-            lambda: layers.logits(
-                d, layers.hidden_states(d, tokens, positions, angles, attend)[rows]
-            ),
+            lambda: layers.logits(d, layers.hidden_states(d, tokens, positions, attend)[rows]),
             gain,
         )
 

@@ -166,6 +166,7 @@ class _Planted:
     """Stands for a matrix."""
 
     nbytes = 0
+    device = torch.device("cpu")
 
     def __init__(
         self, twin: Twin, key: tuple[str, int | None], shape: tuple[int, int], expert: int | None

@@ -1,0 +1,120 @@
+"""Planted faults. Each piece must fall back alone, and the pretend GPUs must notice the rest."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.support import engine_of, save_tiny
+from tests.worker.gpu.conftest import GPU, pretend_only
+from tests.worker.gpu.test_serving import (
+    GRAPHS,
+    NARROW,
+    PIECES,
+    SAMPLER,
+    assert_exact,
+    assert_plain_step,
+    failed,
+)
+from worker import LoadError
+from worker.runners import device_rows
+from worker.runners.fused import cuda, layers
+from worker.runners.fused.cuda import graphs
+
+pytest.importorskip("triton")
+from worker.runners.fused.cuda import triton_attention, triton_rows
+
+SMALL = {"max_batch_size": 2, "max_step_tokens": 8, "max_model_len": 32, "startup_checks": False}
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
+
+
+def spoil(monkeypatch, owner, name, change):
+    sound = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: change(sound, *args))
+
+
+FAULTS = {
+    "norms": (triton_rows, "add_norm", lambda f, x, y, _, n: f(x, y, 1.0, n)),
+    "activation": (triton_rows, "activate", lambda f, part, up: f(part, up[::-1])),
+    "rotary": (triton_rows, "place", lambda f, *args: f(*args[:-1], args[-1] - 1)),
+    "attention": (triton_attention, "_launch", lambda f, *a: f(*a[:5], a[5].flip(0), a[6])),
+    "sampler": (device_rows, "_sample", lambda f, *args: f(*args[:-1], False)),
+}
+
+
+@pytest.mark.parametrize("piece", FAULTS)
+def test_a_wrong_piece_falls_back_alone(load, tiny, monkeypatch, caplog, piece):
+    spoil(monkeypatch, *FAULTS[piece])
+    worker = load(tiny[0], device=GPU, **SMALL)
+    [name] = [name for name in (*PIECES, SAMPLER) if piece in name]
+    assert failed(worker) == [name, *[GRAPHS] * (piece == "attention")]
+    assert caplog.text.count("Using the plain path") == 1
+    assert worker.info.runner == "fused"
+    assert_exact(worker, tiny[1])
+
+
+@pytest.mark.parametrize("lacking", ["Triton", "a C compiler"])
+def test_without_its_tools_the_plain_path_serves(load, tiny, monkeypatch, lacking):
+    def launch(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    if lacking == "Triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+        for module in (triton_rows, triton_attention):
+            monkeypatch.delitem(sys.modules, module.__name__)
+            monkeypatch.setattr(cuda, module.__name__.rpartition(".")[2], module)
+    else:
+        monkeypatch.setattr(type(triton_rows._place), "run", launch)
+    worker = load(tiny[0], device=GPU, **SMALL)
+    assert (worker.info.runner, failed(worker)) == ("fused", [*PIECES, GRAPHS])
+    assert_exact(worker, tiny[1])
+
+
+@pytest.mark.parametrize("fault", ["memory", "stale inputs"])
+def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault):
+    def record(sound, self, size):
+        forward, first = self._forward, []
+
+        def faulty(inputs):
+            if fault == "memory":
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            if len(first) < 2:  # while it is captured
+                first.append(inputs.tokens.clone())
+                inputs = type(inputs)(**vars(inputs) | {"tokens": first[0]})
+            return forward(inputs)
+
+        self._forward = faulty if size == 2 else forward
+        try:
+            return sound(self, size)
+        finally:
+            self._forward = forward
+
+    spoil(monkeypatch, graphs.Graphs, "_record", record)
+    worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
+    assert failed(worker) == [GRAPHS]
+    assert sorted(engine_of(worker).runner.backend.graphs.recorded) == [1, 4]
+    assert_exact(worker, tiny[1])
+
+
+@pretend_only
+def test_a_wait_inside_the_forward_is_noticed(load, tiny, monkeypatch):
+    spoil(monkeypatch, layers, "project", lambda f, p, x: (x.sum().item(), f(p, x))[1])
+    assert failed(load(tiny[0], device=GPU, **SMALL)) == [GRAPHS]
+
+
+@pretend_only
+def test_a_second_copy_is_noticed(load, gpus, tiny, monkeypatch):
+    spoil(monkeypatch, device_rows.DeviceRows, "__init__", lambda f, rows, x, *_: f(rows, x))
+    with pytest.raises(AssertionError, match="'in': 2"):
+        assert_plain_step(load(tiny[0], device=GPU, **SMALL), gpus)
+
+
+@pretend_only
+def test_a_tensor_left_on_the_other_gpu_is_noticed(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_moved", lambda _, x, result: (x, result))
+    with pytest.raises(LoadError, match=r"one device|pointer"):
+        load(save_tiny(tmp_path, "llama", **NARROW)[0], device="cuda:0,cuda:1", **SMALL)

@@ -1,0 +1,46 @@
+"""The Triton kernels beside plain torch, over seeded random shapes, page tables and features."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import ROOT
+from tests.worker.gpu.conftest import GPU
+from tests.worker.gpu.parts import random_decoder
+from worker.runners.fused.cuda.pieces import Trials
+
+pytest.importorskip("triton")
+from worker.runners.fused.cuda import triton_attention, triton_rows
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_small_operations(seed):
+    trials = Trials(random_decoder(seed, DTYPES[seed % 3], GPU))
+    trials.add_norm(triton_rows.add_norm)
+    trials.activate(triton_rows.activate)
+    trials.place(triton_rows.place)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_attention(seed, monkeypatch):
+    dice = random.Random(seed)
+    cores = dice.choice([1, 4, 16])  # so that keys are split in many ways, and not at all
+    monkeypatch.setattr(triton_attention, "_cores", lambda _: cores)
+    starts = [dice.choice([0, 15, 16, dice.randrange(40), dice.randrange(420)]) for _ in range(3)]
+    spans = [(start, start + dice.choice([1, 1, 2, dice.randrange(1, 20)])) for start in starts]
+    spans += [(dice.randrange(20), 90)] * (seed % 8 == 0)
+    trials = Trials(random_decoder(seed, DTYPES[seed % 3], GPU))
+    trials.attention(triton_attention.PagedAttention, spans)
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90])
+def test_every_kernel_compiles_and_fits(capability, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    arguments = [sys.executable, "-m", "tests.worker.gpu.compiling", str(capability)]
+    subprocess.run(arguments, cwd=ROOT, env=environment, check=True)

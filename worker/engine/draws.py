@@ -1,0 +1,56 @@
+"""What is asked of a row of logits, wherever that row lies, and what comes back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from streaming import TokenScore
+from worker.engine.job import Ids, Logits, Mask
+from worker.errors import GenerationError, RequestError, TokenwellError
+
+IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI's API gives this log-probability
+
+
+class Dials(NamedTuple):
+    """All that a plain draw needs. It is known before the step, so it can travel with it."""
+
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # the random number, in [0, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """The changes apply in the order of the fields. Scores are those of the unchanged logits."""
+
+    dials: Dials
+    repeated: tuple[Ids, float] | None = None  # divided by the penalty; multiplied, if negative
+    added: tuple[tuple[Ids, Logits], ...] = ()  # ids are distinct within each
+    mask: Mask | None = None
+    alternatives: int | None = None  # to report with the token's score, if that is wanted
+
+
+class Drawn(NamedTuple):
+    token: int
+    score: TokenScore | None = None
+
+
+class Rows(Protocol):
+    """The logits of a step. They stay on the device that computed them."""
+
+    def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn | TokenwellError]:
+        """A row can be drawn from once."""
+
+    def numpy(self) -> npt.NDArray[np.float32]: ...
+
+
+def not_finite() -> TokenwellError:
+    return GenerationError("The model produced NaN or infinite logits for this request.")
+
+
+def nothing_allowed() -> TokenwellError:
+    return RequestError("No token satisfies all of the request's constraints.")
