@@ -160,7 +160,9 @@ int main(void) {
                 error += pow(actual[i] - expected[i], 2);
                 size += pow(expected[i], 2);
             }
-            if (!(size > 0 && sqrt(error / size) < (format == TW_F32 ? 1e-5 : 5e-3))) {
+            /* AVX2 rounds the inputs of a quantised product to a scale of its own. */
+            int coarser = format >= TW_INT8 && !strcmp(tw_isa_name(tested.isa), "avx2");
+            if (!(size > 0 && sqrt(error / size) < (format == TW_F32 ? 1e-5 : coarser ? 5e-2 : 5e-3))) {
                 printf("%s differs by %g in trial %d\n", tw_isa_name(tested.isa), sqrt(error / size), trial);
                 return 1;
             }

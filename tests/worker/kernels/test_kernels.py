@@ -71,6 +71,21 @@ def test_a_bad_input_spoils_its_own_row_only(name, kind, value):
     assert (y.isfinite().sum(1).tolist(), y[2].abs().max()) == ([20, 0, 20], 0)
 
 
+@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+def test_no_inputs_overflow_a_sum(name, kind):
+    """The largest weights, with the signs of the inputs or against them."""
+    torch.manual_seed(0)
+    sizes = torch.cat(
+        [torch.ones(30, 64), torch.rand(30, 64) < torch.rand(30, 1), torch.rand(30, 64)]
+    )
+    signs = torch.cat([torch.ones(1, 64), torch.randn(2, 64).sign()]).repeat(30, 1)
+    x = (sizes + 1e-3) * signs
+    matrix, _ = packed(Kernels(library_path(), name), torch.cat([signs, -signs]), kind)
+    expected = x @ matrix.rows(torch.arange(180)).T
+    assert ((matrix.multiply(x) - expected).abs() <= 0.1 * x.abs().sum(1, keepdim=True)).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_nf4_codes_and_scales_are_bitsandbytes_own(dtype):
     torch.manual_seed(0)

@@ -35,6 +35,7 @@
 enum {
     TW_SCALE_BYTES = 2 * TW_TILE,
     TW_GROUP = 8,   /* input rows whose quantised blocks are interleaved */
+    TW_ROW_BLOCK = 96, /* input rows of one task: they stay in L2 while weights stream past */
     TW_QUERIES = 48 /* most query vectors in one attention task */
 };
 
@@ -48,7 +49,12 @@ enum {
 typedef struct {
     int8_t values[TW_BLOCK];
     float scale;
-    int32_t offset; /* -128 * sum(values), for dot products that take unsigned weights */
+    /* -128 times sums of the values, for dot products that take unsigned weights. */
+#if defined(OWN_QUANT)
+    int16_t starts[4][2];
+#else
+    int32_t offset;
+#endif
 } tw_input_block;
 
 /* Part of a product: input rows [row, row_end) by panels [panel, panel_end). */

@@ -1,4 +1,5 @@
 /* isa_portable.c's operations in AVX2, FMA and F16C. A vector is two registers. */
+#define OWN_QUANT "avx2_quant.h"
 #include "internal.h"
 
 #if defined(TW_X86)
@@ -12,13 +13,9 @@
 
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
-#define QUANT_ROWS 8 /* the sums spill, which costs less than decoding the weights twice */
 #define DENSE_VECTORS(r) ((r) == 1 ? 4 : (r) == 2 ? 2 : 1)
 
 typedef struct { __m256 v[2]; } vf;
-typedef struct { __m256i v[2]; } vi;
-typedef vi vb;
-typedef __m256i vtable;
 
 #define HALVES(type, value)                                 \
     type r;                                                 \
@@ -76,31 +73,6 @@ TW_INLINE vf vf_pow2(vf a) {
     return _mm_cvtss_f32(narrow(x, _mm_movehdup_ps(x)))
 TW_INLINE float vf_sum(vf a) { REDUCE(_mm256_add_ps, _mm_add_ps); }
 TW_INLINE float vf_largest(vf a) { REDUCE(_mm256_max_ps, _mm_max_ps); }
-
-TW_INLINE vtable vb_table(const int8_t *codebook) {
-    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)codebook));
-}
-TW_INLINE vb vb_load(const uint8_t *p) { HALVES(vb, BYTES(p)); }
-TW_INLINE vb vb_load_nibbles(const uint8_t *p, vtable table, int high) {
-    HALVES(vb, _mm256_shuffle_epi8(
-                   table, _mm256_and_si256(high ? _mm256_srli_epi16(BYTES(p), 4) : BYTES(p),
-                                           _mm256_set1_epi8(15))));
-}
-
-TW_INLINE vi vi_start(const tw_input_block *x) { (void)x; HALVES(vi, _mm256_setzero_si256()); }
-TW_INLINE vi vi_dot(vi sum, vb w, const int8_t *x) {
-    /* maddubs wants one side unsigned, so the weights' signs move to the inputs.
-     * Both lie within +-127, so its 16-bit sums cannot saturate. */
-    int32_t four;
-    memcpy(&four, x, 4);
-    TW_UNROLL for (int i = 0; i < 2; i++) {
-        __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w.v[i]),
-                                             _mm256_sign_epi8(_mm256_set1_epi32(four), w.v[i]));
-        sum.v[i] = _mm256_add_epi32(sum.v[i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-    }
-    return sum;
-}
-TW_INLINE vf vi_to_float(vi a) { HALVES(vf, _mm256_cvtepi32_ps(a.v[i])); }
 
 #include "kernels.h"
 

@@ -22,52 +22,11 @@ TW_OUTLINE void write_outputs(const tw_product *p, int row, int rows, int tile, 
     }
 }
 
-/* One tile by `rows` input rows. Within a block the sums are exact integers. */
-TW_INLINE void quant_tile(const tw_product *p, const int format, const int rows, int row, int tile) {
-    const tw_matrix *m = p->matrix;
-    const int blocks = TW_CEIL(m->cols, TW_BLOCK), block_bytes = TW_BLOCK_BYTES(format);
-    const uint8_t *w = m->data + (size_t)tile * blocks * block_bytes;
-    const tw_input_block *x = p->inputs;
-    x += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
-    vtable table = vb_table(m->codebook);
-
-    vf total[TW_GROUP];
-    TW_UNROLL for (int r = 0; r < rows; r++) total[r] = vf_set(0);
-    for (int b = 0; b < blocks; b++, w += block_bytes, x += TW_GROUP) {
-        const uint8_t *codes = w + TW_SCALE_BYTES;
-        vi sum[TW_GROUP];
-        TW_UNROLL for (int r = 0; r < rows; r++) sum[r] = vi_start(x + r);
-        prefetch_ahead(w, PREFETCH_BYTES);
-        for (int k = 0; k < TW_BLOCK; k += 8) {
-            const uint8_t *line = codes + k * (format == TW_INT8 ? 16 : 8);
-            TW_UNROLL for (int half = 0; half < 2; half++) {
-                if (format == TW_INT8 || !half) prefetch_ahead(line + 64 * half, PREFETCH_BYTES);
-                vb four = format == TW_INT8 ? vb_load(line + 64 * half)
-                                            : vb_load_nibbles(line, table, half);
-                TW_UNROLL for (int r = 0; r < rows; r++)
-                    sum[r] = vi_dot(sum[r], four, x[r].values + k + 4 * half);
-            }
-        }
-        vf scales = vf_load_f16(w);
-        TW_UNROLL for (int r = 0; r < rows; r++)
-            total[r] = vf_fma(vi_to_float(sum[r]), vf_mul(scales, vf_set(x[r].scale)), total[r]);
-    }
-    float out[TW_GROUP * TW_TILE];
-    TW_UNROLL for (int r = 0; r < rows; r++)
-        vf_store(out + r * TW_TILE, vf_mul(total[r], vf_set(m->scale)));
-    write_outputs(p, row, rows, tile, 1, out);
-}
-
-TW_INLINE void quant_product(const tw_product *p, const int format) {
-    int end = TW_MIN(p->panel_end * (TW_PANEL / TW_TILE), TW_CEIL(p->matrix->rows, TW_TILE));
-    for (int tile = p->panel * (TW_PANEL / TW_TILE); tile < end; tile++) {
-        for (int row = p->row; row < p->row_end; row += QUANT_ROWS) {
-#define CALL(n) quant_tile(p, format, n, row, tile)
-            FOR_ROWS(TW_MIN(QUANT_ROWS, p->row_end - row), QUANT_ROWS, CALL)
-#undef CALL
-        }
-    }
-}
+#if defined(OWN_QUANT)
+#include OWN_QUANT
+#else
+#include "kernel_quant.h"
+#endif
 
 /* The weights of input k + half, where `pair` holds those of inputs k and k + 1. */
 TW_INLINE vf dense_weights(const uint8_t *pair, const int format, int half) {
@@ -125,6 +84,30 @@ TW_INLINE void dense_product(const tw_product *p, const int format) {
             FOR_ROWS(TW_MIN(DENSE_ROWS, p->row_end - row), DENSE_ROWS, CALL)
 #undef CALL
         }
+    }
+}
+
+static void prepare(const tw_matrix *m, const float *x, int row, void *inputs) {
+    int cols = m->cols, blocks = TW_CEIL(cols, TW_BLOCK), padded = blocks * TW_BLOCK;
+    if (m->format == TW_INT8 || m->format == TW_NIBBLE) {
+        tw_input_block *out = inputs;
+        out += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
+        for (int k = 0; k < cols; k += TW_BLOCK, out += TW_GROUP) {
+            if (cols - k >= TW_BLOCK) quantize_inputs(x + k, TW_BLOCK, out);
+            else quantize_inputs(x + k, cols - k, out);
+        }
+        return;
+    }
+    float *out = (float *)inputs + (size_t)row * padded;
+    for (int k = 0; k < padded; k += 16) {
+        vf a = load_some(x + TW_MIN(k, cols), cols - k);
+#if defined(HAS_BF16_DOT)
+        if (m->format == TW_BF16) {
+            vf_store_bf16((uint16_t *)out + k, a);
+            continue;
+        }
+#endif
+        vf_store(out + k, a);
     }
 }
 

@@ -1,10 +1,7 @@
 /* Sharing a matrix product among threads. */
 #include "internal.h"
 
-enum {
-    ROW_BLOCK = 96,      /* input rows per task: they stay in L2 while weights stream past */
-    TASKS_PER_THREAD = 4 /* few, because each task starts with a cold prefetcher */
-};
+enum { TASKS_PER_THREAD = 4 }; /* few, because each task starts with a cold prefetcher */
 
 size_t tw_matrix_bytes(const tw_matrix *m) {
     size_t tiles = TW_PAD(m->rows, TW_PANEL) / TW_TILE;
@@ -17,10 +14,10 @@ void tw_multiply(tw_worker *w, const tw_context *c, const tw_matrix *matrices, i
     for (int i = 0; i < count; i++) panels += TW_CEIL(matrices[i].rows, TW_PANEL);
     int parts = TW_MIN(panels, c->threads * TASKS_PER_THREAD);
 
-    for (int task; (task = tw_next(w, parts * TW_CEIL(rows, ROW_BLOCK))) >= 0;) {
-        int part = task % parts, row = task / parts * ROW_BLOCK;
+    for (int task; (task = tw_next(w, parts * TW_CEIL(rows, TW_ROW_BLOCK))) >= 0;) {
+        int part = task % parts, row = task / parts * TW_ROW_BLOCK;
         int begin = panels * part / parts, end = panels * (part + 1) / parts;
-        tw_product p = {NULL, inputs, out, stride, row, TW_MIN(rows, row + ROW_BLOCK), 0, 0, accumulate};
+        tw_product p = {NULL, inputs, out, stride, row, TW_MIN(rows, row + TW_ROW_BLOCK), 0, 0, accumulate};
         for (int i = 0; i < count; i++) {
             int own = TW_CEIL(matrices[i].rows, TW_PANEL);
             p.matrix = matrices + i;
