@@ -6,9 +6,11 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from bench import tasks
 from bench.client import Target, Timing
 
 Figures = dict[str, float]
@@ -79,6 +81,49 @@ async def pause(target: Target, rng: random.Random) -> Figures:
     }
 
 
+async def natural(
+    messages: list[str], tokens: int, fields: dict[str, Any], target: Target, _: random.Random
+) -> Figures:
+    """One at a time, to their own end. The rate is that after the first token."""
+    made = seconds = 0.0
+    for message in messages:
+        timing = await target.generate(tasks.chat(message), tokens, ignore_eos=False, **fields)
+        made, seconds = made + timing.tokens - 1, seconds + timing.arrivals[-1] - timing.arrivals[0]
+    return {"tokens/s": made / seconds, "tokens": made}
+
+
+async def crowd(target: Target, _: random.Random) -> Figures:
+    start = time.perf_counter()
+    asked = (target.generate(tasks.chat(text), 64, ignore_eos=False) for text in tasks.QUESTIONS)
+    tokens = sum(timing.tokens for timing in await asyncio.gather(*asked))
+    return {"tokens/s": tokens / (time.perf_counter() - start)}
+
+
+async def choices(target: Target, rng: random.Random) -> Figures:
+    """Eight tokens of each of eight choices on a prompt of 1,000, beside one choice."""
+    timings = [await target.generate(prompt_of(1000, rng), 8, n=n, temperature=1) for n in (1, 8)]
+    one, eight = (1000 * (timing.arrivals[-1] - timing.sent) for timing in timings)
+    return {"eight / one": eight / one, "one ms": one, "eight ms": eight}
+
+
+async def arrivals(target: Target, rng: random.Random) -> Figures:
+    """A live stream while eight prompts of 128 words arrive, and get 16 tokens each."""
+    live = Timing(time.perf_counter())
+    stream = asyncio.create_task(target.generate(prompt_of(64, rng), 3000, live))
+    while len(live.arrivals) < 8 and not stream.done():
+        await asyncio.sleep(0.01)
+    start = time.perf_counter()
+    await asyncio.gather(*(target.generate(prompt_of(128, rng), 16) for _ in range(8)))
+    seconds = time.perf_counter() - start
+    stream.cancel()
+    gaps = 1000 * np.diff(live.arrivals)
+    return {
+        "pause ms": float(gaps.max()),
+        "their tokens/s": 8 * (128 + 16) / seconds,
+        "decode step ms": float(np.median(gaps[:7])),
+    }
+
+
 CASES: dict[str, Callable[[Target, random.Random], Awaitable[Figures]]] = {
     "1-client": partial(throughput, 1, 64),
     "16-clients": partial(throughput, 16, 64),
@@ -86,4 +131,10 @@ CASES: dict[str, Callable[[Target, random.Random], Awaitable[Figures]]] = {
     "deep-decode": deep_decode,
     "follow-up": follow_up,
     "pause": pause,
+    "prose": partial(natural, tasks.QUESTIONS[:3], 96, {}),
+    "prose-16": crowd,
+    "edit": partial(natural, tasks.EDITS, 200, {}),
+    "schema": partial(natural, tasks.RECORDS, 200, {"json_schema": tasks.SCHEMA}),
+    "choices": choices,
+    "arrivals": arrivals,
 }

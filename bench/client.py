@@ -56,14 +56,18 @@ class Target:
     extra: dict[str, Any] = field(default_factory=dict)  # added to each request
     pid: int | None = None
 
-    async def generate(self, prompt: str, tokens: int, timing: Timing | None = None) -> Timing:
+    async def generate(
+        self, prompt: str, tokens: int, timing: Timing | None = None, **fields: Any
+    ) -> Timing:
         native = self.url.endswith("/generate_stream")
         body: dict[str, Any] = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
         if native:
             body["max_new_tokens"] = tokens
         else:
             body.update(max_tokens=tokens, stream=True, stream_options={"include_usage": True})
-        body = {key: value for key, value in {**body, **self.extra}.items() if value is not None}
+        body = {
+            key: value for key, value in (body | fields | self.extra).items() if value is not None
+        }
         timing = timing or Timing(time.perf_counter())
         async with aclosing(post_lines(self.url, json.dumps(body).encode())) as lines:
             async for line in lines:

@@ -54,8 +54,8 @@ def _report(case: str, results: dict[str, list[Figures]]) -> None:
         medians = {key: statistics.median(r[key] for r in rounds) for key in rounds[0]}
         headline = [next(iter(r.values())) for r in rounds]
         first = first or statistics.median(headline)
-        spread = f"{min(headline):.1f} to {max(headline):.1f}"
-        figures = ", ".join(f"{key} {value:.1f}" for key, value in medians.items())
+        spread = f"{min(headline):.4g} to {max(headline):.4g}"
+        figures = ", ".join(f"{key} {value:.4g}" for key, value in medians.items())
         ratio = first / statistics.median(headline)
         print(
             f"{case:<12} {name:<17} {figures} (rounds {spread}; first/this {ratio:.2f})", flush=True

@@ -30,6 +30,9 @@ class _FreeRunner:
     def reusable(self, sequence: Sequence, limit: int) -> int:
         return 0
 
+    def copy_page(self, source: int, target: int) -> None:
+        pass
+
     def forget(self, sequence: Sequence) -> None:
         pass
 

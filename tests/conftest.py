@@ -12,13 +12,14 @@ if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
 from tests import support
 from tests.old_code import recipes
 from worker import ModelWorker
 
 gc.freeze()  # each worker collects when it loads and when it closes
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 with contextlib.suppress(ImportError):  # the GPU's tests do without it
     from hypothesis import settings
 

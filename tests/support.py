@@ -129,13 +129,13 @@ class Tap:
         self._worker = worker
         self._runner = engine_of(worker).runner
         self.traits, self.forget = self._runner.traits, self._runner.forget
-        self.reusable = self._runner.reusable
+        self.reusable, self.copy_page = self._runner.reusable, self._runner.copy_page
         self.steps = self.widest = self._entered = 0
         self.reset()
         engine_of(worker).runner = self
 
     def reset(self):
-        self.before = lambda chunks: None
+        self.before = self.computed = lambda chunks: None
         self.after = None
         self.release()
 
@@ -147,7 +147,11 @@ class Tap:
 
     def allow(self, steps, wait=True):
         self._limit += steps
-        wait_for(lambda: self.steps == self._limit or not wait)
+        wait_for(lambda: self.steps == self._limit or not wait or self._is_idle())
+
+    def _is_idle(self):
+        load = engine_of(self._worker).load()
+        return not (load.running or load.waiting or load.step_seconds)
 
     def wait_until_held(self):
         """So that the last step has also drawn its tokens."""
@@ -171,7 +175,9 @@ class Tap:
         try:
             self.widest = max(self.widest, len(chunks))
             self.before(chunks)
-            return _TappedRows(self._runner.run(chunks, scorer), chunks, self.after)
+            rows = self._runner.run(chunks, scorer)
+            self.computed(chunks)
+            return _TappedRows(rows, chunks, self.after)
         finally:
             self.steps += 1
 

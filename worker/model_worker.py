@@ -89,7 +89,9 @@ class ModelWorker:
 
 def _warm_up(ready: Ready) -> None:
     ids = [i % ready.intake.codec.vocabulary for i in ready.intake.encode("Hi")]
-    [events] = ready.engine.submit([Job(ids[: ready.info.context_length - 1], max_tokens=2)])
+    [events] = ready.engine.submit(
+        [Job(ids[: ready.info.context_length - 1], max_tokens=2, cache_salt=b"warm-up")]
+    )
     list(events)
 
 

@@ -96,9 +96,14 @@ class WorkerOptions(BaseModel):
         None, ge=2, description="Context length in tokens. Default: the checkpoint's."
     )
     max_batch_size: PositiveInt = Field(32, description="Sequences that run at once.")
-    max_step_tokens: PositiveInt = Field(
-        512, description="Tokens computed in one step. Fewer shortens pauses during a prefill."
+    max_step_tokens: PositiveInt = Field(512, description="Prompt tokens in one step, at most.")
+    max_pause: float = Field(
+        0.15,
+        gt=0,
+        allow_inf_nan=False,
+        description="Seconds that a step with live streams aims at. More gets prompts in sooner.",
     )
+    speculation: bool = Field(True, description="Check guessed tokens, several in one step.")
     max_queue: PositiveInt = Field(1024, description="Sequences that may wait for a place.")
     threads: PositiveInt | None = Field(
         None, description="Compute threads. Default: the physical cores, within any CPU quota."

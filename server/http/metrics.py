@@ -35,6 +35,8 @@ class Metrics(Observer):
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self._cached_tokens = counter("prefix_hit_tokens", "Prompt tokens found in the cache")
         self._generated_tokens = counter("generated_tokens", "Tokens generated")
+        self._drafted_tokens = counter("drafted_tokens", "Guesses that were computed")
+        self._accepted_tokens = counter("accepted_tokens", "Those of them that were right")
         self._preemptions = counter("preemptions", "Sequences sent back to the queue")
         self._sequences = counter("sequences", "Sequences ended", "outcome")
         self.requests = counter("requests", "HTTP requests ended", "status", "outcome")
@@ -47,6 +49,10 @@ class Metrics(Observer):
     def token(self, seconds: float, first: bool) -> None:
         (self._first_token if first else self._inter_token).observe(seconds)
         self._generated_tokens.inc()
+
+    def drafted(self, tokens: int, accepted: int) -> None:
+        self._drafted_tokens.inc(tokens)
+        self._accepted_tokens.inc(accepted)
 
     def preempted(self) -> None:
         self._preemptions.inc()

@@ -22,6 +22,9 @@ class Constraint(Protocol):
     def allowed(self) -> Mask:
         """Valid until the next call."""
 
+    def forced(self) -> list[int]:
+        """The text that must come next, in the tokens that are likely to spell it."""
+
     def advance(self, token_id: int) -> None: ...
 
     @property

@@ -9,10 +9,11 @@ from functools import partial
 from typing import TypeVar
 
 from streaming import TokenEvent, TokenStreamer
-from worker.engine.draws import Rows
+from worker.engine.draws import Draw, Drawn, Rows
 from worker.engine.job import Job, Logits
 from worker.engine.observer import Load, Observer, Outcome
 from worker.engine.output import Decode, Output
+from worker.engine.pacing import Pacer
 from worker.engine.pages import PagePool
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Sequence
@@ -50,9 +51,10 @@ class Engine:
             runner.traits,
             options.max_batch_size,
             options.max_step_tokens,
+            lambda: self.runner,
             self._preempted,
-            lambda sequence, limit: self.runner.reusable(sequence, limit),
         )
+        self._pacer = Pacer(runner.traits, options.max_pause, options.max_batch_size)
         self._live: dict[Sequence, Output] = {}
         self._ending: list[Output] = []  # out of the batch, but their readers do not know yet
         self._faults: dict[Sequence, Exception] = {}
@@ -132,16 +134,36 @@ class Engine:
         return not self.failure
 
     def _step(self) -> None:
-        chunks = self._scheduler.schedule()
+        chunks = self._with_drafts(self._scheduler.schedule(self._pacer.allowance))
         for chunk in chunks:
             self._note_start(self._live[chunk.sequence])
+        work, started = self._pacer.costs.work(chunks), time.perf_counter()
+        results = self._compute(chunks) if chunks else []
         events: list[tuple[Output, TokenEvent]] = []
-        for together, rows in self._compute(chunks) if chunks else ():
+        for together, rows in results:
             ends = self._draw(together, rows, events)
-            for sequence, end in ends.items():
-                if sequence not in self._faults:  # only sound pages may be found by others
-                    self._scheduler.record(sequence, end)
+            for chunk in together:
+                if chunk.sequence not in self._faults:  # only sound pages may be found by others
+                    self._scheduler.record(chunk.sequence, ends[chunk.sequence])
+                if chunk.draft:
+                    self.observer.drafted(
+                        len(chunk.draft), max(0, ends[chunk.sequence] - chunk.start - 1)
+                    )
+        if results and results[0][0] is chunks:  # so nothing was tried twice
+            self._pacer.costs.note(work, time.perf_counter() - started)
         self._emit(events)
+
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Not beside a prompt, which has a better use for the step's time."""
+        wanted = self._options.speculation and self.runner.traits.verifies
+        if not (wanted and chunks and all(chunk.decodes for chunk in chunks)):
+            return chunks
+        guesses = [self._guarded(c.sequence, self._live[c.sequence].guesses) or [] for c in chunks]
+        lengths = self._pacer.draft_lengths(chunks, guesses)
+        return [
+            self._scheduler.with_draft(chunk, [guess.token for guess in own[:n]]) if n else chunk
+            for chunk, own, n in zip(chunks, guesses, lengths, strict=True)
+        ]
 
     def _compute(self, chunks: list[Chunk]) -> list[tuple[list[Chunk], Rows]]:
         """Run the chunks together; if that raises, find out whose fault it is."""
@@ -150,6 +172,10 @@ class Engine:
         except Exception as error:
             if is_device_lost(error):
                 raise
+            if drafted := [chunk for chunk in chunks if chunk.draft]:
+                for chunk in drafted:  # the fault may be a guess's, so the step runs again without
+                    self._live[chunk.sequence].drafts = False
+                return []
             if is_out_of_memory(error) and self._shrink(chunks):
                 return []
             if len(chunks) == 1:
@@ -170,17 +196,21 @@ class Engine:
         Returns where the positions end whose tokens turned out real.
         """
         ends = {chunk.sequence: chunk.end - len(chunk.draft) for chunk in chunks}
+        starts = {chunk.sequence: chunk.start for chunk in chunks}
         firsts = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
         turn = {
             c.sequence: (row, c.draft) for c, row in zip(chunks, firsts, strict=False) if c.rows
         }
         while turn:
             draws = {s: d for s in turn if (d := self._guarded(s, self._live[s].next_draw))}
-            results = rows.draw([turn[s][0] for s in draws], list(draws.values()))
+            results = _drawn(rows, [turn[s][0] for s in draws], list(draws.values()))
             last, turn = turn, {}
             for sequence, drawn in zip(draws, results, strict=True):
                 output, (row, draft) = self._live[sequence], last[sequence]
-                if isinstance(drawn, TokenwellError):
+                if isinstance(drawn, Exception) and draft:
+                    output.drafts = False  # a guess's NaN can reach the rows before it
+                    ends[sequence] = starts[sequence]
+                elif isinstance(drawn, Exception):
                     self._faults[sequence] = drawn
                 elif event := self._guarded(sequence, partial(output.advance, drawn)):
                     events.append((output, event))
@@ -260,3 +290,13 @@ class Engine:
         self._ending.append(self._live[sequence])
         del self._live[sequence]
         self.observer.ended(outcome)
+
+
+def _drawn(rows: Rows, which: list[int], draws: list[Draw]) -> list[Drawn | Exception]:
+    """A GPU reports a step's error only here, where the host first waits for it."""
+    try:
+        return [*rows.draw(which, draws)]
+    except Exception as error:
+        if is_device_lost(error):
+            raise
+        return [error] * len(draws)

@@ -25,6 +25,9 @@ class Observer:
     def token(self, seconds: float, first: bool) -> None:
         """A token came this long after the one before it, or after submission."""
 
+    def drafted(self, tokens: int, accepted: int) -> None:
+        """A step computed this many guesses, of which some were right."""
+
     def preempted(self) -> None:
         """A running sequence went back to the queue."""
 

@@ -8,6 +8,7 @@ from streaming import TokenEvent, TokenScore, TokenStreamer, Usage
 from streaming.detokenizer import Detokenizer
 from streaming.events import FinishReason
 from streaming.stops import StopMatcher
+from worker.engine.drafts import Drafter, Guess
 from worker.engine.draws import Draw, Drawn, not_finite
 from worker.engine.host_rows import is_sound, log_probabilities, score
 from worker.engine.job import Job, Logits
@@ -28,6 +29,8 @@ class Output:
         self.submitted_at = time.monotonic()
         self.last_token_at: float | None = None
         self.started = False
+        self.drafts = True
+        self._drafter: Drafter | None = None
         self._job = job
         self._text = Detokenizer(
             lambda ids: decode(ids, job.keep_special_tokens),
@@ -41,6 +44,15 @@ class Output:
     def _sampler(self) -> Sampler:
         """Made at the first token, so that a waiting sequence holds none of its state."""
         return Sampler(self._job)
+
+    def guesses(self) -> list[Guess]:
+        """Its last token needs no row, since nothing is drawn after it."""
+        job, tokens = self._job, self.sequence.tokens
+        made = len(tokens) - len(job.prompt)
+        if not made or not self.drafts:
+            return []
+        self._drafter = self._drafter or Drafter(tokens)
+        return self._drafter.guess(self._sampler.constraint)[: job.max_tokens - made - 1]
 
     def score_prompt(self, position: int, logits: Logits) -> None:
         """Take the logits of prompt positions from `position` on. Repeats are ignored."""
@@ -59,6 +71,8 @@ class Output:
         """Add a token to the sequence."""
         job, sequence, offset, token = self._job, self.sequence, self._characters, drawn.token
         self._sampler.note(token)
+        if self._drafter:
+            self._drafter.note(token)
         sequence.tokens.append(token)
         sequence.dials = self._sampler.dials
         count = len(sequence.tokens) - len(job.prompt)

@@ -13,7 +13,7 @@ def pages_for(tokens: int) -> int:
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by all the tokens up to its end."""
+    """Names a page, or the start of one, by all the tokens up to there."""
     return hashlib.blake2b(previous + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -32,7 +32,7 @@ class PagePool:
         self._touched = 0
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._keys_of: dict[int, list[bytes]] = {}
 
     @property
     def held(self) -> int:
@@ -56,7 +56,8 @@ class PagePool:
             self._touched += 1
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            for key in self._keys_of.pop(page):
+                del self._page_of[key]
         self._holders[page] = 1
         return page
 
@@ -65,9 +66,10 @@ class PagePool:
         self._holders[page] = self.holders(page) + 1
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a full page findable, unless its twin already is."""
-        if key not in self._page_of and page not in self._key_of:
-            self._page_of[key], self._key_of[page] = page, key
+        """Make a page findable, unless its twin already is. It may have a key for each length."""
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._keys_of.setdefault(page, []).append(key)
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: a page is no use once the one before it has been evicted.
@@ -75,7 +77,7 @@ class PagePool:
             self._holders[page] -= 1
             if self._holders[page] == 0:
                 del self._holders[page]
-                if page in self._key_of:
+                if page in self._keys_of:
                     self._idle[page] = None
                 else:
                     self._blank.append(page)

@@ -2,13 +2,14 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from math import inf
 
-from worker.engine.pages import PAGE_TOKENS, PagePool, page_key, pages_for
+from worker.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from worker.engine.sequence import Sequence
+from worker.engine.sharing import Holder, Sharing
 from worker.engine.step import Chunk, Traits
 
-# A token this deep into its sequence costs about twice a first one, because of attention.
-_DOUBLE_COST_DEPTH = 1024
+_LEAST_CHUNK = 4  # tokens, however slow they are
 
 
 class Scheduler:
@@ -24,8 +25,8 @@ class Scheduler:
         traits: Traits,
         max_batch: int,
         step_tokens: int,
+        holder: Callable[[], Holder],
         on_preempt: Callable[[Sequence], None] = lambda _: None,
-        reusable: Callable[[Sequence, int], int] = lambda *_: 0,
     ) -> None:
         self.pool = pool
         self.max_batch = max_batch
@@ -34,7 +35,8 @@ class Scheduler:
         self.waiting_count = 0
         self._traits = traits
         self._on_preempt = on_preempt
-        self._reusable = reusable
+        self._sharing = Sharing(pool, traits, holder)
+        self._unstarted: set[Sequence] = set()  # running, but nothing of theirs has been scheduled
         self._waiting: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
 
     def add(self, sequence: Sequence) -> None:
@@ -46,36 +48,55 @@ class Scheduler:
             self._dequeue(sequence)
         else:
             self.running.remove(sequence)
+            self._sharing.publish(sequence, with_part=sequence not in self._unstarted)
+            self._unstarted.discard(sequence)
             self.pool.release(sequence.pages)
             sequence.pages, sequence.computed, sequence.published = [], 0, 0
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, allowance: Callable[[list[Chunk]], float] = lambda _: inf) -> list[Chunk]:
+        """`allowance` says how much work on prompts may join a step's decodes."""
         self._grow()
         self._admit()
+        ready = self._ready()
         decodes = [
-            Chunk(s, s.computed, len(s.tokens))
-            for s in self.running
-            if len(s.tokens) - s.computed == 1
+            Chunk(s, s.computed, len(s.tokens)) for s in ready if len(s.tokens) - s.computed == 1
         ]
-        return decodes + self._prefills(len(decodes))
+        pending = [s for s in ready if len(s.tokens) - s.computed > 1]
+        chunks = decodes + self._prefills(
+            pending, allowance(decodes) if decodes and pending else inf
+        )
+        for sequence in self._unstarted.intersection(chunk.sequence for chunk in chunks):
+            self._unstarted.remove(sequence)
+            sequence.reused = sequence.computed if sequence.reused is None else sequence.reused
+        return chunks
+
+    def with_draft(self, decode: Chunk, draft: list[int]) -> Chunk:
+        """As much of it as has room. Nothing is preempted for a guess."""
+        sequence, limit = decode.sequence, self._traits.original_context or inf
+        room = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
+        if decode.end <= limit:  # past it, the tokens before would be encoded differently
+            room = int(min(room, limit))
+        draft = draft[: room - decode.end]
+        self._allocate(sequence, decode.end + len(draft))
+        return Chunk(sequence, decode.start, decode.end + len(draft), tuple(draft))
 
     def record(self, sequence: Sequence, end: int) -> None:
         """Note that the cache holds a sequence's tokens up to `end`."""
         sequence.computed = end
-        if self._traits.paged:
-            for index in range(sequence.published, end // PAGE_TOKENS):
-                self.pool.publish(sequence.pages[index], self._key(sequence, index))
-                sequence.published = index + 1
+        self._sharing.publish(sequence, with_part=end == sequence.prompt_length)
 
     def _grow(self) -> None:
         """Give each running sequence room for its next token."""
         for sequence in self.running[:]:
+            needed = pages_for(len(sequence.tokens))
+            self.pool.release(sequence.pages[needed:])  # a wrong draft's
+            del sequence.pages[needed:]
             if self._traits.paged and sequence.long != self._frequencies(sequence):
                 self._preempt(sequence)  # every cached key is now rotated wrongly
         while self.running and (len(self.running) > self.max_batch or not self._fits()):
             self._preempt(self.running[-1])
         for sequence in self.running:
-            self._allocate(sequence)
+            self._allocate(sequence, len(sequence.tokens))
 
     def _admit(self) -> None:
         while self._waiting:
@@ -111,9 +132,7 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> bool:
         if sequence.long != self._frequencies(sequence):
             sequence.long, sequence.keys = self._frequencies(sequence), []
-        # Logits are not cached, so positions whose logits are wanted must be computed.
-        limit = len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
-        sequence.pages = self._cached_prefix(sequence, limit)
+        sequence.pages = self._sharing.full_pages(sequence)
         revived = sum(self.pool.holders(page) == 0 for page in sequence.pages)
         self.running.append(sequence)
         if not self._fits(revived):
@@ -124,20 +143,24 @@ class Scheduler:
         for page in sequence.pages:
             self.pool.share(page)
         sequence.published = len(sequence.pages)
-        sequence.computed = len(sequence.pages) * PAGE_TOKENS or self._reusable(sequence, limit)
-        if sequence.reused is None:
-            sequence.reused = sequence.computed
-        self._allocate(sequence)
+        sequence.computed = len(sequence.pages) * PAGE_TOKENS
+        self._allocate(sequence, len(sequence.tokens))
+        self._unstarted.add(sequence)
         return True
 
-    def _cached_prefix(self, sequence: Sequence, limit: int) -> list[int]:
-        pages: list[int] = []
-        while self._traits.paged and len(pages) < limit // PAGE_TOKENS:
-            page = self.pool.find(self._key(sequence, len(pages)))
-            if page is None:
-                break
-            pages.append(page)
-        return pages
+    def _ready(self) -> list[Sequence]:
+        """All that run, but those that wait for another to compute the prompt that they share."""
+        if not self._unstarted:
+            return self.running
+        ready = [s for s in self.running if s not in self._unstarted]
+        leaders = [s for s in ready if s.computed < (s.prompt_length or 0)]
+        for sequence in filter(self._unstarted.__contains__, self.running):
+            self._sharing.catch_up(sequence)
+            if leader := self._sharing.leader(sequence, leaders):
+                leader.awaited = True
+            else:
+                leaders.append(sequence)
+        return list(filter({*ready, *leaders}.__contains__, self.running))
 
     def _fits(self, extra_pages: int = 0) -> bool:
         needs = [pages_for(len(sequence.tokens)) for sequence in self.running]
@@ -146,30 +169,25 @@ class Scheduler:
         held = sum(len(sequence.pages) for sequence in self.running)
         return sum(needs) - held + extra_pages <= self.pool.available
 
-    def _allocate(self, sequence: Sequence) -> None:
-        while len(sequence.pages) * PAGE_TOKENS < len(sequence.tokens):
+    def _allocate(self, sequence: Sequence, tokens: int) -> None:
+        while len(sequence.pages) * PAGE_TOKENS < tokens:
             sequence.pages.append(self.pool.allocate())
 
-    def _prefills(self, decodes: int) -> list[Chunk]:
+    def _prefills(self, pending: list[Sequence], work: float) -> list[Chunk]:
         """Shortest first, with a share kept for the oldest so that it cannot starve."""
-        pending = [s for s in self.running if len(s.tokens) - s.computed > 1]
-        if not pending:
-            return []
-        # Streams that are live wait for the whole step, so it is kept shorter for them.
-        budget = max(1.0, self.step_tokens / 2 - decodes) if decodes else float(self.step_tokens)
-        oldest, reserve = pending[0], max(1.0, budget / 4)
-        budget -= reserve
-        chunks = []
+        chunks, left = [], 0.75  # of the step
         for sequence in sorted(pending, key=lambda s: len(s.tokens) - s.computed):
-            if sequence is oldest:
-                budget = max(budget, 0) + reserve
-            if budget < 1:
+            oldest, size = sequence is pending[0], len(sequence.tokens) - sequence.computed
+            left = max(left, 0) + 0.25 if oldest else left
+            whole = min(
+                self.step_tokens, max(_LEAST_CHUNK, work / self._traits.cost_at(sequence.computed))
+            )
+            room = int(left * whole + 1e-6)
+            if not oldest and room < min(size, _LEAST_CHUNK, self.step_tokens // 2 + 1):
                 continue
-            size = len(sequence.tokens) - sequence.computed
-            cost = 1 + sequence.computed / _DOUBLE_COST_DEPTH if decodes else 1
             if self._traits.chunked and (self._traits.paged or not sequence.long):
-                size = min(size, max(1, int(budget / cost)))
-            budget -= size * cost
+                size = min(size, max(1, room))
+            left -= size / whole
             chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
         return chunks
 
@@ -193,11 +211,3 @@ class Scheduler:
             length = sequence.prompt_length or length
             return length * (length > limit)
         return int(limit is not None and length > limit)
-
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys = sequence.keys
-        while len(keys) <= index:
-            start = len(keys) * PAGE_TOKENS
-            previous = keys[-1] if keys else sequence.salt + sequence.long.to_bytes(4)
-            keys.append(page_key(previous, sequence.tokens[start : start + PAGE_TOKENS]))
-        return keys[index]

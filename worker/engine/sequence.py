@@ -17,5 +17,6 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
+    awaited: bool = False  # others wait to reuse its prompt
     long: int = 0  # which rotary frequencies its keys have; 0 for those of the original context
     dials: Dials = field(default_factory=Dials)  # of its next draw, as far as is known

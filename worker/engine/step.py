@@ -52,6 +52,14 @@ class Traits:
     chunked: bool = False  # a prefill can be split over steps
     original_context: int | None = None  # past it, positions are encoded differently
     keeps_old_keys: bool = False  # when a sequence passes it, as dynamic NTK does
+    verifies: bool = False  # it can take a draft
+    reuses: bool = False  # it keeps prefixes of its own, outside the scheduler's pages
+    # Rough proportions. What a step takes in seconds is measured.
+    double_cost_depth: float = 1024  # attention makes a token this deep cost as much as two first
+    head_cost: float = 0.0  # of a row of logits, in first tokens
+
+    def cost_at(self, depth: int) -> float:
+        return 1 + depth / self.double_cost_depth
 
 
 # Receives the logits of consecutive positions, from the given one on, a few at a time.
@@ -71,6 +79,9 @@ class Runner(Protocol):
 
     def reusable(self, sequence: Sequence, limit: int) -> int:
         """How many of the first `limit` tokens it has kept, outside the scheduler's pages."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Only a paged runner is asked to."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop what is held for a sequence that has ended or was preempted."""

@@ -21,6 +21,8 @@ _SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
 # Masks are made on the engine thread, so an ambiguous grammar must not take it from the others.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 1.0, 0.05
+_FORCED_BYTES = 64
+_GUESS_SECONDS = 0.01  # a grammar that takes longer to say what it forces is not asked again
 _stack_size_lock = threading.Lock()
 
 
@@ -35,14 +37,14 @@ class Grammars:
                 tokens[token] = _SPECIAL + b"<[%d]>" % token
         if not ends:  # llguidance needs one; it lies beyond the logits
             tokens, ends = [*tokens, _SPECIAL + b"<end>"], [len(tokens)]
-        by_bytes = {text: token for token, text in enumerate(tokens) if len(text) == 1}
+        by_bytes = self._by_bytes = {text: token for token, text in enumerate(tokens)}
 
         class Vocabulary(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
                 return [by_bytes[b] for b in map(int.to_bytes, text) if b in by_bytes]
 
         vocabulary = Vocabulary(tokens=tokens, eos_token_id=ends[0], bos_token_id=None)
-        self._size = len(tokens)
+        self.size = len(tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
@@ -59,7 +61,15 @@ class Grammars:
         if matcher.is_error():
             reason = _first_line(matcher.get_error())
             raise RequestError(f"it cannot be enforced: {reason}", grammar.field)
-        return GrammarConstraint(matcher, self._size, grammar.field)
+        return GrammarConstraint(matcher, self, grammar.field)
+
+    def spell(self, text: bytes) -> list[int]:
+        """By the longest token each time. A guess need not wait for the real tokenizer."""
+        tokens, text = [], text[:_FORCED_BYTES]
+        while size := next((n for n in range(len(text), 0, -1) if text[:n] in self._by_bytes), 0):
+            tokens.append(self._by_bytes[text[:size]])
+            text = text[size:]
+        return tokens
 
 
 def _on_deep_stack(build: Callable[[], LLMatcher], megabytes: int) -> LLMatcher:
@@ -75,12 +85,13 @@ def _on_deep_stack(build: Callable[[], LLMatcher], megabytes: int) -> LLMatcher:
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, vocabulary: int, field: str) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: Grammars, field: str) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._field = field
-        self._mask = allocate_token_bitmask(1, vocabulary)
+        self._mask = allocate_token_bitmask(1, vocabulary.size)
         self._seconds_left = _MASK_SECONDS
+        self._guesses = True
 
     def copy(self) -> "GrammarConstraint":
         return GrammarConstraint(self._matcher.deep_copy(), self._vocabulary, self._field)
@@ -95,6 +106,14 @@ class GrammarConstraint:
         self._seconds_left = min(left, _MASK_SECONDS)
         words: Mask = self._mask[0]
         return words
+
+    def forced(self) -> list[int]:
+        if not self._guesses:
+            return []
+        started = time.thread_time()
+        text = self._matcher.deep_copy().compute_ff_bytes()  # asking commits a parser to them
+        self._guesses = time.thread_time() - started < _GUESS_SECONDS
+        return self._vocabulary.spell(text)
 
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -31,13 +31,15 @@ def all_at_once(worker, tap):
 def test_only_the_request_at_fault_fails(worker, fault):
     expected, tap = [ids_of(start(worker, prompt, 12)) for prompt in PROMPTS], Tap(worker)
 
-    def strike(chunk, logits):  # after the forward, so that caches have already changed
+    def spoil(chunk, logits):
         if chunk.sequence.tokens[0] == POISON and chunk.end > 5:
-            if fault != "nan":
-                raise RuntimeError(f"{fault}\nand a second line")
             logits[7] = np.nan
 
-    tap.after = strike
+    def strike(chunks):  # after the forward, so that caches have already changed
+        if any(chunk.sequence.tokens[0] == POISON and chunk.end > 5 for chunk in chunks):
+            raise RuntimeError(f"{fault}\nand a second line")
+
+    tap.after, tap.computed = (spoil, tap.computed) if fault == "nan" else (None, strike)
     first, poisoned, last = all_at_once(worker, tap)
     seen = []
     with pytest.raises(GenerationError, match="NaN" if fault == "nan" else f"{fault}$"):
@@ -146,7 +148,9 @@ def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old
 
     tap.before = strike
     tap.hold()
-    streams = [start(worker, PROMPTS[0], 90) for _ in range(2)]
+    streams = [start(worker, PROMPTS[0], 90)]
+    tap.allow(2)  # so the two need other tables at each step
+    streams.append(start(worker, PROMPTS[0], 90))
     tap.release()
     assert list(map(ids_of, streams)) == [expected] * 2
 

@@ -24,7 +24,8 @@ from worker.runners.fused.cuda import graphs
 pytest.importorskip("triton")
 from worker.runners.fused.cuda import triton_attention, triton_rows
 
-SMALL = {"max_batch_size": 2, "max_step_tokens": 8, "max_model_len": 32, "startup_checks": False}
+SMALL = {"max_batch_size": 2, "max_step_tokens": 8, "max_model_len": 32}
+SMALL |= {"startup_checks": False, "speculation": False}
 
 
 @pytest.fixture

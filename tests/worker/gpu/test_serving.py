@@ -19,13 +19,15 @@ from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
+from worker.engine.drafts import Drafter, Guess
+from worker.engine.pacing import Pacer
 from worker.runners.checks import mean_kl
 
 PROMPTS, TEXT = [[5, 9, 200] * 5, [7], [30, 31, 32]], list(range(10, 50))
 PIECES = [f"Triton {name} = torch" for name in ("norms", "activation", "rotary", "attention")]
 GRAPHS, SAMPLER = "CUDA graphs = eager steps", "GPU sampler = host's"
 # Triton's interpreter is slow.
-SMALL = {"max_batch_size": 2, "max_step_tokens": 16, "max_model_len": 64}
+SMALL = {"max_batch_size": 2, "max_step_tokens": 16, "max_model_len": 64, "speculation": False}
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
@@ -204,6 +206,23 @@ def test_every_field_means_what_it_does_on_a_cpu(load, tmp_path):
         for a, b in zip(ours, expected, strict=True):
             assert (a.score is None) == (b.score is None)
             assert not a.score or dict(a.score.top) == pytest.approx(dict(b.score.top), abs=1e-3)
+
+
+def test_drafts_run_in_the_graphs_and_parts_of_pages_are_reused(load, gpus, tmp_path, monkeypatch):
+    folder, model = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
+    worker, prompt = load(folder, device=GPU, **SMALL | {"speculation": True}), PROMPTS[0]
+    assert_all_in_use(worker, "fused")
+    expected = reference_ids(model, prompt, 9)
+    script = [*expected[:5], 0, *expected[6:]]
+    monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    monkeypatch.setattr(
+        Drafter, "guess", lambda d, _: [Guess(t, 1) for t in script[len(d._text) - len(prompt) :]]
+    )
+    for cached in (0, len(prompt) - 1):
+        tap, seen = Tap(worker), 0 if REAL else len(gpus.events)
+        events = list(start(worker, prompt, 9))
+        assert (ids_of(events), events[-1].usage.cached_tokens, tap.steps) == (expected, cached, 3)
+    assert REAL or Counter(kind for kind, _ in gpus.events[seen:])["launch"] == 0
 
 
 @pretend_only

@@ -1,5 +1,7 @@
 """The memory budget, on models whose cache is large beside their weights."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from bench.memory import growth, save_cache_heavy_model
@@ -49,7 +51,8 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
 def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
     each = engine_of(load(old_checkpoint("prefix"))).runner._capacity.footprint
     assert each.per_new_token > 64 * 4 and each.per_pair >= 4
-    budget = Budget(100_000, 400 * MB, 40 * MB, WorkerOptions(kv_cache_size="200MB"))
+    plan = SimpleNamespace(weights=[0], shares=[1])
+    budget = Budget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))
     whole, chunked = (budget.capacity(Footprint(1000, per_pair=100), c) for c in (False, True))
-    assert whole.context == 1483  # the root of 220 MB / 100
-    assert (chunked.context, chunked.forward_tokens(10_000)) == (100_000, 220)
+    assert whole.context == 1341  # the root of 180 MB / 100
+    assert (chunked.context, chunked.forward_tokens(10_000)) == (100_000, 180)

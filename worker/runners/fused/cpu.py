@@ -14,9 +14,10 @@ from worker.engine.host_rows import HostRows
 from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.step import Chunk
 from worker.kernels import structures as c
-from worker.kernels.library import Floats, Kernels, anonymous_memory
+from worker.kernels.library import Bytes, Floats, Kernels, anonymous_memory
 from worker.kernels.matrix import Format, NativeMatrix
 from worker.kernels.tensor import PackedTensor
+from worker.loading.plan import QUANTIZED
 from worker.runners.fused import layers
 from worker.runners.fused.decoder import (
     Activation,
@@ -48,6 +49,8 @@ class NativeBackend:
         d = self._decoder = decoder
         self._kernels, self._pages, self._dtype = kernels, pages, dtype
         self._kept: list[object] = []  # what the C structures point into
+        self._caches: list[Bytes] = []  # [KV head, page, its bytes]
+        self.attention_cost = 4.0 if dtype in QUANTIZED else 1.0
         self._embedding = self._packed(d.embedding)
         self._positions = d.positions and self._packed(d.positions)
         self._head = None if d.head.own else self._packed(d.head)
@@ -93,6 +96,10 @@ class NativeBackend:
     def logits(self, hidden: Floats) -> Rows:
         return HostRows(self._logits(hidden))
 
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache[:, target] = cache[:, source]
+
     def _logits(self, hidden: Floats) -> Floats:
         d = self._decoder
         if self._head is None:
@@ -121,7 +128,7 @@ class NativeBackend:
         if a.heads.dim > c.MAX_HEAD_DIM:
             raise UnsupportedError(f"its kernels take heads of at most {c.MAX_HEAD_DIM}")
         cache = anonymous_memory(self._pages * PAGE_TOKENS * _token_bytes(a, self._dtype), False)
-        self._kept.append(cache)
+        self._caches.append(cache.reshape(a.heads.kv_count, self._pages, -1))
         return c.Attention(
             qkv=self._side_by_side(a.qkv),
             out=self._matrix(a.out),

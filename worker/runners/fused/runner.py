@@ -11,17 +11,21 @@ from worker.engine.job import Logits
 from worker.engine.sequence import Sequence
 from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Traits
 from worker.errors import GenerationError
-from worker.runners.fused.decoder import Decoder
+from worker.runners.fused.decoder import Decoder, Experts, Heads, Projection, each
 
 Hidden = TypeVar("Hidden", Logits, Tensor)
 
 
 class Backend(Protocol[Hidden]):
+    attention_cost: float  # of one of its multiplications, in those of a product
+
     def hidden_states(self, chunks: list[Chunk]) -> Hidden:
         """Run all layers and the final norm: a row for each token of the chunks."""
 
     def logits(self, hidden: Hidden) -> Rows:
         """The logits of some of those rows."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
 
 
 class FusedRunner(Generic[Hidden]):
@@ -29,11 +33,18 @@ class FusedRunner(Generic[Hidden]):
 
     def __init__(self, decoder: Decoder, backend: Backend[Hidden]) -> None:
         rotary = next((rotary for rotary in decoder.rotaries if rotary.original_context), None)
+        products = sum(map(_size, each(decoder.layers, Projection)))
+        for e in each(decoder, Experts):
+            products -= sum(map(_size, each(e.each[e.chosen :], Projection)))
+        attention = sum(2 * heads.count * heads.dim for heads in each(decoder, Heads))
         self.traits = Traits(
             paged=True,
             chunked=True,
             original_context=rotary.original_context if rotary else None,
             keeps_old_keys=bool(rotary and rotary.follows_length),
+            verifies=True,
+            double_cost_depth=products / attention / backend.attention_cost,
+            head_cost=_size(decoder.head) / products,
         )
         self.backend: Backend[Hidden] = backend
 
@@ -57,5 +68,12 @@ class FusedRunner(Generic[Hidden]):
     def reusable(self, sequence: Sequence, limit: int) -> int:
         return 0
 
+    def copy_page(self, source: int, target: int) -> None:
+        self.backend.copy_page(source, target)
+
     def forget(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages, which the scheduler takes back."""
+
+
+def _size(p: Projection) -> int:
+    return p.inputs * p.outputs

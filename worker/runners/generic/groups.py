@@ -60,7 +60,9 @@ class Groups:
             sources.append(Source(Parts.of(group.cache), keep, len(group.rows)))
             group.rows = [None if row in wanted else row for row in group.rows]
             group.cache = group.cache if any(group.rows) else None
-        group = Group(rows, lengths, torch.stack(ids), None, module_state=old[0].module_state)
+        group = Group(rows, lengths, torch.stack(ids), None)
+        if whole:  # rows that part must not go on sharing it
+            group.module_state = old[0].module_state
         self.of.update(dict.fromkeys(sequences, group))
         self._fill(group, sources, reach)
         return group

@@ -51,7 +51,11 @@ class GenericRunner:
     def __init__(
         self, calls: ModelCalls, abilities: Abilities, capacity: Capacity, rows_of: RowsOf = on_host
     ) -> None:
-        self.traits = Traits(chunked=abilities.chunked, original_context=abilities.original_context)
+        self.traits = Traits(
+            chunked=abilities.chunked,
+            reuses=abilities.reuses,
+            original_context=abilities.original_context,
+        )
         self._calls = calls
         self._can = abilities
         self._rows_of = rows_of
@@ -87,6 +91,9 @@ class GenericRunner:
         length = len(sequence.tokens)
         found = 0 if self._is_long(length) else self._prefixes.find(sequence, limit)[1]
         return found if self._can.chunked or (length - found) * _DECODE_COST < length else 0
+
+    def copy_page(self, source: int, target: int) -> None:
+        raise NotImplementedError("its cache is not in pages")
 
     @torch.inference_mode()
     def forget(self, sequence: Sequence) -> None:
@@ -124,7 +131,7 @@ class GenericRunner:
             end = self._forward_end(chunk, start)
             end = snapshot if start < snapshot < end else end
             logits = self._forward(Chunk(sequence, start, end), scorer)
-            if end == snapshot:
+            if end == snapshot or (sequence.awaited and end == sequence.prompt_length):
                 self._keep(sequence)
             if (start := end) == chunk.end:
                 return logits

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from worker.engine.draws import Dials, Draw
+from worker.engine.pacing import most_rows
 from worker.engine.pages import pages_for
 from worker.engine.sequence import Sequence
 from worker.engine.step import SCORE_ROWS, Chunk
@@ -43,8 +44,13 @@ def assemble(
     backend = TorchBackend(d, max(capacity.pages, PROBE_PAGES), pieces, rows_of)
     if why := _no_graphs(d, pieces):
         return backend, capacity, [*checks, Check(graphs.CHECK, False, f"not tried: {why}")]
-    captured = backend.graphs.capture(capacity.rows, PROBE_PAGES + pages_for(capacity.context))
+    captured = backend.graphs.capture(_rows(budget), PROBE_PAGES + pages_for(capacity.context))
     return backend, capacity, [*checks, captured]
+
+
+def _rows(budget: Budget) -> int:
+    batch = budget.options.max_batch_size
+    return most_rows(batch) if budget.options.speculation else batch
 
 
 def _no_graphs(d: Decoder, pieces: Pieces) -> str | None:
@@ -58,7 +64,7 @@ def _no_graphs(d: Decoder, pieces: Pieces) -> str | None:
 
 def _peaks(backend: TorchBackend, budget: Budget, longest: int) -> tuple[int, ...]:
     """The memory of the dearest step on each GPU. All its pages are one, so it needs no cache."""
-    rows, new = budget.options.max_batch_size, min(budget.options.max_step_tokens, longest)
+    rows, new = _rows(budget), min(budget.options.max_step_tokens, longest)
     sequence = Sequence([0] * longest, pages=[0] * pages_for(longest))
     decodes = [Chunk(sequence, longest - 1, longest)] * rows
     one = np.zeros(1, np.intp)

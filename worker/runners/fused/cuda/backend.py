@@ -34,6 +34,8 @@ def with_slopes_in_place(decoder: Decoder) -> Decoder:
 
 
 class TorchBackend:
+    attention_cost = 1.0
+
     def __init__(self, decoder: Decoder, pages: int, pieces: Pieces, rows_of: RowsOf) -> None:
         self._decoder, self._rows_of = decoder, rows_of
         weight = decoder.embedding.weight
@@ -62,6 +64,12 @@ class TorchBackend:
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Rows:
         return self._rows_of(layers.logits(self._decoder, hidden), self._dials)
+
+    @torch.inference_mode()
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            pages = cache.view(2, cache.shape[1] // PAGE_TOKENS, -1)
+            pages[:, target].copy_(pages[:, source].clone())
 
 
 def _forward(d: Decoder, caches: list[Tensor], pieces: Pieces, inputs: StepInputs) -> Tensor:

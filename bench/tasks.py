@@ -1,0 +1,84 @@
+"""Requests as people make them, in SmolLM2's chat format. Random words would make a model loop,
+which flatters a drafter."""
+
+import json
+from typing import Any
+
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Explain how vaccines work.",
+    "Write a short story about a lighthouse keeper.",
+    "What caused the French Revolution?",
+    "How do I make a good cup of coffee?",
+    "Describe the life of a honey bee.",
+    "What is inflation, and why does it matter?",
+    "Write a letter to thank a neighbour for watering my plants.",
+    "How does a refrigerator stay cold?",
+    "Tell me about the moons of Jupiter.",
+    "What should I see on a first visit to Rome?",
+    "Why do we dream?",
+    "Explain the rules of chess to a child.",
+    "How are mountains formed?",
+    "What makes a good manager?",
+    "Describe autumn in a small fishing town.",
+]
+
+_FILE = '''import csv
+
+
+def read_orders(path):
+    """Return the rows of a file of orders."""
+    with open(path, newline="") as handle:
+        return list(csv.DictReader(handle))
+
+
+def revenue_by_country(orders):
+    totals = {}
+    for order in orders:
+        amount = float(order["price"]) * int(order["quantity"])
+        totals[order["country"]] = totals.get(order["country"], 0) + amount
+    return totals
+
+
+def main():
+    orders = read_orders("orders.csv")
+    for country, amount in sorted(revenue_by_country(orders).items()):
+        print(f"{country}: {amount:.2f}")
+'''
+EDITS = [
+    f"```python\n{_FILE}```\n\n{change} Give back the whole file, and nothing else."
+    for change in (
+        "Rename the function read_orders to load_orders.",
+        "Change the file name orders.csv to sales.csv.",
+        "Rename the variable totals to sums.",
+    )
+]
+
+_FIELDS = {
+    "product_name": "string",
+    "manufacturer": "string",
+    "year_of_release": "integer",
+    "price_in_dollars": "integer",
+    "weight_in_grams": "integer",
+    "main_colour": "string",
+    "is_waterproof": "boolean",
+}
+SCHEMA: dict[str, Any] = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
+    "required": list(_FIELDS),
+    "additionalProperties": False,
+}
+RECORDS = [
+    f"{text}\n\nFill in these fields as JSON: {json.dumps(list(_FIELDS))}"
+    for text in (
+        "The Trail Lamp 2 came out in 2021. Brightway sells it in red for $35. It weighs 90 grams "
+        "and survives rain.",
+        "Kettleworks' steel-grey Morning Kettle (2018, $60, 1100 g) must be kept out of water.",
+        "In 2023 Oakline launched the Harbour Watch, a blue diver's watch of 140 grams, at $240.",
+    )
+]
+
+
+def chat(message: str) -> str:
+    return f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"

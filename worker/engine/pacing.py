@@ -1,0 +1,45 @@
+"""What a step with live streams takes on besides their tokens: prompts, or else drafts."""
+
+from worker.engine.costs import Costs
+from worker.engine.drafts import LONGEST, Guess
+from worker.engine.step import Chunk, Traits
+
+_DECODE_STEPS = 2.5  # that a stream may wait, however long they take
+_LEAST_GAIN = 1.03  # the estimates are no better than this
+
+
+class Pacer:
+    def __init__(self, traits: Traits, max_pause: float, max_batch: int) -> None:
+        self.costs = Costs(traits)
+        self._traits, self._max_pause = traits, max_pause
+        self._most_rows = most_rows(max_batch)
+
+    def allowance(self, decodes: list[Chunk]) -> float:
+        """The work that may join these decodes."""
+        work = self.costs.work(decodes)
+        pause = max(self._max_pause, _DECODE_STEPS * self.costs.seconds(work))
+        return self.costs.work_within(pause) - work
+
+    def draft_lengths(self, decodes: list[Chunk], guesses: list[list[Guess]]) -> list[int]:
+        """Those that promise the most tokens a second, which may be none at all."""
+        likeliest = sorted(
+            ((guess.chance, index) for index, own in enumerate(guesses) for guess in own),
+            reverse=True,
+        )[: self._most_rows - len(decodes)]
+        tokens, work = float(len(decodes)), self.costs.work(decodes)
+        best, taken = _LEAST_GAIN * tokens / self.costs.seconds(work), 0
+        limit = work + self.allowance(decodes)
+        for count, (chance, index) in enumerate(likeliest, 1):
+            tokens += chance
+            work += self._traits.cost_at(decodes[index].start) + self._traits.head_cost
+            if work <= limit and (rate := tokens / self.costs.seconds(work)) > best:
+                best, taken = rate, count
+        lengths = [0] * len(decodes)
+        for _, index in likeliest[:taken]:
+            lengths[index] += 1
+        return lengths
+
+
+def most_rows(max_batch: int) -> int:
+    """Of a step of decodes and their drafts."""
+    return max(max_batch, LONGEST)
