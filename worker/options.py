@@ -104,6 +104,9 @@ class WorkerOptions(BaseModel):
         description="Seconds that a step with live streams aims at. More gets prompts in sooner.",
     )
     speculation: bool = Field(True, description="Check guessed tokens, several in one step.")
+    draft_model: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="A small model with the same tokenizer, that guesses tokens."
+    )
     max_queue: PositiveInt = Field(1024, description="Sequences that may wait for a place.")
     threads: PositiveInt | None = Field(
         None, description="Compute threads. Default: the physical cores, within any CPU quota."

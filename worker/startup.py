@@ -2,11 +2,9 @@
 
 import logging
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from worker.engine.loop import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
@@ -24,6 +22,7 @@ from worker.options import WorkerOptions, format_size
 from worker.runners.capacity import Budget
 from worker.runners.checks import Check, Probes
 from worker.runners.choice import choose_runner
+from worker.runners.drafting import Draft
 from worker.runners.generic.model_calls import ModelCalls
 
 log = logging.getLogger(__name__)
@@ -84,6 +83,10 @@ def _start(options: WorkerOptions) -> Ready:
     checkpoint = Checkpoint.find(options.model_path, options.revision)
     classes = Classes(checkpoint, options.trust_remote_code)
     tokenizer = load_tokenizer(classes)
+    draft = None
+    if options.draft_model:
+        draft = Draft(options.draft_model, tokenizer.get_vocab(), hardware, options)
+        hardware = draft.leaves(hardware)
     loaded = load_model(classes, hardware, options)
     model = loaded.model
 
@@ -99,11 +102,18 @@ def _start(options: WorkerOptions) -> Ready:
     context = options.max_model_len or declared or _UNDECLARED_CONTEXT
     if declared and context > declared:
         log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
-    budget = Budget(context, hardware.devices, hardware.budgets, loaded.plan, options)
-    code = classes.model_code
-    calls = ModelCalls(model, code.new_cache if code else partial(DynamicCache, config=config))
+    budget = Budget(
+        context,
+        hardware.devices,
+        hardware.budgets,
+        loaded.plan,
+        options,
+        draft_token_bytes=draft.token_bytes if draft else 0,
+    )
+    calls = ModelCalls(model, classes.cache_maker(model))
     with torch.inference_mode():
         choice = choose_runner(loaded, calls, probes, budget)
+        small = draft.beside(choice, budget, codec.vocabulary) if draft else None
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
     # As in transformers, config.json's generation settings count when there is no other file.
@@ -124,7 +134,7 @@ def _start(options: WorkerOptions) -> Ready:
         batching=choice.batches,
         max_batch_size=options.max_batch_size,
         chat_template=chat.source,
-        weight_bytes=loaded.plan.weight_bytes,
+        weight_bytes=loaded.plan.weight_bytes + (draft.weight_bytes if draft else 0),
         cache_bytes=choice.capacity.cache_bytes,
         shims=classes.shims.applied,
         checks=checks + choice.checks,
@@ -132,7 +142,7 @@ def _start(options: WorkerOptions) -> Ready:
         gpus=describe_gpus(hardware),
     )
     _log(info)
-    engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options)
+    engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options, small)
     return Ready(engine, Intake(codec, chat, settings, ends, info.context_length), info)
 
 

@@ -34,6 +34,10 @@ class Costs:
         self._works: list[float] = []
         self._times: list[float] = []
 
+    def knows(self, work: float) -> bool:
+        """Whether a step has been timed that was not much larger."""
+        return bool(self._works) and self._works[0] <= 4 * work
+
     def work(self, chunks: Iterable[Chunk]) -> float:
         """In first tokens of a prompt."""
         head = self._traits.head_cost

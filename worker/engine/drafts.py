@@ -10,11 +10,12 @@ from typing import NamedTuple
 from worker.engine.job import Constraint
 
 LONGEST = 16
-_FORCED = 0
-# For what a grammar forces, and then for each length of a match: the chance before any is known.
-_FIRST_CHANCE = {_FORCED: 0.8, 1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 20: 0.9}
-_MATCHES = [length for length in _FIRST_CHANCE if length]
+_FORCED, _MODEL = 0, -1
+# The chance of each kind of guess, before any is known. A match's kind is its length.
+_MATCHES = {1: 0.1, 2: 0.25, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.8, 20: 0.9}
+_FIRST_CHANCE = {_FORCED: 0.8, _MODEL: 0.6, **_MATCHES}
 _LEARNING_RATE = 0.1
+_DRIFT = 0.02
 _HOPELESS = 0.05
 
 
@@ -43,6 +44,19 @@ class Drafter:
         for ahead, letter in enumerate(source[: LONGEST - len(forced)]):
             kind = max(length for length in _MATCHES if length <= matched + ahead)
             self._open.append((ord(letter), kind))
+        return self._with_chances()
+
+    def model_chance(self) -> float:
+        """It drifts back to its start, since a model's guesses are scored only if they are made."""
+        self._chances[_MODEL] += _DRIFT * (_FIRST_CHANCE[_MODEL] - self._chances[_MODEL])
+        return self._chances[_MODEL]
+
+    def adopt(self, tokens: list[int]) -> list[Guess]:
+        """A draft model's guesses, in place of its own."""
+        self._open = deque((token, _MODEL) for token in tokens)
+        return self._with_chances()
+
+    def _with_chances(self) -> list[Guess]:
         guesses, chance = [], 1.0
         for token, kind in self._open:
             if (chance := chance * self._chances[kind]) < _HOPELESS:

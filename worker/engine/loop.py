@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from streaming import TokenEvent, TokenStreamer
+from worker.engine.draft_model import Small
 from worker.engine.draws import Draw, Drawn, Rows
 from worker.engine.job import Job, Logits
 from worker.engine.observer import Load, Observer, Outcome
@@ -17,6 +18,7 @@ from worker.engine.pacing import Pacer
 from worker.engine.pages import PagePool
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Sequence
+from worker.engine.speculation import Speculator
 from worker.engine.step import Chunk, Runner
 from worker.errors import (
     GenerationError,
@@ -39,7 +41,14 @@ _SMALLEST_STEP = 16
 class Engine:
     """`submit`, `load` and `stop` are for any thread. All else belongs to the one in `run`."""
 
-    def __init__(self, runner: Runner, pages: int, decode: Decode, options: WorkerOptions) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        pages: int,
+        decode: Decode,
+        options: WorkerOptions,
+        small: Small | None = None,
+    ) -> None:
         self.observer = Observer()
         self.failure: str | None = None
         self.died = False
@@ -55,6 +64,8 @@ class Engine:
             self._preempted,
         )
         self._pacer = Pacer(runner.traits, options.max_pause, options.max_batch_size)
+        self._speculates = options.speculation and runner.traits.verifies
+        self._speculator = Speculator(self._scheduler, self._pacer, small)
         self._live: dict[Sequence, Output] = {}
         self._ending: list[Output] = []  # out of the batch, but their readers do not know yet
         self._faults: dict[Sequence, Exception] = {}
@@ -108,7 +119,10 @@ class Engine:
             log.exception("The engine has died")
             self.died = True
             self.stop(f"The engine has died: {summary(error)}")
-        del self.runner  # streamers outlive the engine, and must not keep the weights
+        del (
+            self.runner,
+            self._speculator,
+        )  # streamers outlive the engine, and must not keep the weights
 
     def _require_room(self, count: int) -> None:
         if self.failure:
@@ -134,7 +148,10 @@ class Engine:
         return not self.failure
 
     def _step(self) -> None:
-        chunks = self._with_drafts(self._scheduler.schedule(self._pacer.allowance))
+        chunks = self._scheduler.schedule(self._pacer.allowance)
+        # Not beside a prompt, which has a better use for the step's time.
+        if self._speculates and chunks and all(chunk.decodes for chunk in chunks):
+            chunks = self._speculator.with_drafts(chunks, [self._live[c.sequence] for c in chunks])
         for chunk in chunks:
             self._note_start(self._live[chunk.sequence])
         work, started = self._pacer.costs.work(chunks), time.perf_counter()
@@ -149,21 +166,10 @@ class Engine:
                     self.observer.drafted(
                         len(chunk.draft), max(0, ends[chunk.sequence] - chunk.start - 1)
                     )
+        self._speculator.follow(chunks)
         if results and results[0][0] is chunks:  # so nothing was tried twice
             self._pacer.costs.note(work, time.perf_counter() - started)
         self._emit(events)
-
-    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Not beside a prompt, which has a better use for the step's time."""
-        wanted = self._options.speculation and self.runner.traits.verifies
-        if not (wanted and chunks and all(chunk.decodes for chunk in chunks)):
-            return chunks
-        guesses = [self._guarded(c.sequence, self._live[c.sequence].guesses) or [] for c in chunks]
-        lengths = self._pacer.draft_lengths(chunks, guesses)
-        return [
-            self._scheduler.with_draft(chunk, [guess.token for guess in own[:n]]) if n else chunk
-            for chunk, own, n in zip(chunks, guesses, lengths, strict=True)
-        ]
 
     def _compute(self, chunks: list[Chunk]) -> list[tuple[list[Chunk], Rows]]:
         """Run the chunks together; if that raises, find out whose fault it is."""
@@ -282,11 +288,13 @@ class Engine:
 
     def _preempted(self, sequence: Sequence) -> None:
         self.runner.forget(sequence)
+        self._speculator.forget(sequence)
         self.observer.preempted()
 
     def _end(self, sequence: Sequence, outcome: Outcome) -> None:
         self._scheduler.remove(sequence)
         self.runner.forget(sequence)
+        self._speculator.forget(sequence)
         self._ending.append(self._live[sequence])
         del self._live[sequence]
         self.observer.ended(outcome)

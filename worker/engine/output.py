@@ -45,14 +45,21 @@ class Output:
         """Made at the first token, so that a waiting sequence holds none of its state."""
         return Sampler(self._job)
 
-    def guesses(self) -> list[Guess]:
-        """Its last token needs no row, since nothing is drawn after it."""
-        job, tokens = self._job, self.sequence.tokens
-        made = len(tokens) - len(job.prompt)
-        if not made or not self.drafts:
+    @property
+    def room(self) -> int:
+        """For guesses. The last token needs none, since nothing is drawn after it."""
+        made = len(self.sequence.tokens) - len(self._job.prompt)
+        return self._job.max_tokens - made - 1 if made and self.drafts else 0
+
+    def guesses(self, of_model: list[int] | None = None) -> list[Guess]:
+        if not self.room:
             return []
-        self._drafter = self._drafter or Drafter(tokens)
-        return self._drafter.guess(self._sampler.constraint)[: job.max_tokens - made - 1]
+        drafter = self._drafter = self._drafter or Drafter(self.sequence.tokens)
+        guesses = drafter.adopt(of_model) if of_model else drafter.guess(self._sampler.constraint)
+        return guesses[: self.room]
+
+    def model_chance(self) -> float:
+        return self._drafter.model_chance() if self._drafter and self.room else 0.0
 
     def score_prompt(self, position: int, logits: Logits) -> None:
         """Take the logits of prompt positions from `position` on. Repeats are ignored."""

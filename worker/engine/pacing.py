@@ -5,6 +5,7 @@ from worker.engine.drafts import LONGEST, Guess
 from worker.engine.step import Chunk, Traits
 
 _DECODE_STEPS = 2.5  # that a stream may wait, however long they take
+_MOST_PASSES = 6
 _LEAST_GAIN = 1.03  # the estimates are no better than this
 
 
@@ -31,13 +32,29 @@ class Pacer:
         limit = work + self.allowance(decodes)
         for count, (chance, index) in enumerate(likeliest, 1):
             tokens += chance
-            work += self._traits.cost_at(decodes[index].start) + self._traits.head_cost
+            work += self._row(decodes[index])
             if work <= limit and (rate := tokens / self.costs.seconds(work)) > best:
                 best, taken = rate, count
         lengths = [0] * len(decodes)
         for _, index in likeliest[:taken]:
             lengths[index] += 1
         return lengths
+
+    def passes(self, decodes: list[Chunk], chances: dict[int, float], seconds: float) -> int:
+        """Of a draft model that takes this long, and whose guesses for some decodes are so good."""
+        tokens, work = float(len(decodes)), self.costs.work(decodes)
+        rows = sum(self._row(decodes[index]) for index in chances)
+        best, passes = _LEAST_GAIN * tokens / self.costs.seconds(work), 0
+        most = (self._most_rows - len(decodes)) // len(chances) if chances else 0
+        for count in range(1, min(most, _MOST_PASSES) + 1):
+            tokens += sum(chance**count for chance in chances.values())
+            rate = tokens / (self.costs.seconds(work + count * rows) + count * seconds)
+            if rate > best:
+                best, passes = rate, count
+        return passes
+
+    def _row(self, decode: Chunk) -> float:
+        return self._traits.cost_at(decode.start) + self._traits.head_cost
 
 
 def most_rows(max_batch: int) -> int:

@@ -1,6 +1,8 @@
 """Which config and model classes a checkpoint needs. All custom code is reached through here."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import transformers
@@ -13,6 +15,7 @@ from worker.compat.imports import CustomCode
 from worker.compat.models import adapt_model_class
 from worker.compat.shims import Shims
 from worker.errors import LoadError
+from worker.loading.anatomy import CausalModel
 from worker.loading.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -48,6 +51,11 @@ class Classes:
             log.warning("Running the checkpoint's own code (%s) from %s", name, where)
             self._code[repository] = CustomCode(home.folder, self.shims)
         return self._code[repository].find_class(name), self._code[repository]
+
+    def cache_maker(self, model: CausalModel) -> Callable[[], object]:
+        if self.model_code:
+            return self.model_code.new_cache
+        return partial(transformers.DynamicCache, config=model.config.get_text_config())
 
     def distrust(self) -> LoadError:
         return LoadError(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -60,6 +60,8 @@ class Budget:
     plan: Plan
     options: WorkerOptions
     activations: tuple[int, ...] | None = None  # bytes on each device, if they were measured
+    draft_token_bytes: int = 0  # of a draft model's cache
+    settled: Capacity | None = None  # for a draft model, whose pages are the served one's
 
     @property
     def room(self) -> int:
@@ -80,6 +82,9 @@ class Budget:
         return int(min((limit - held - kept) / share for limit, held, kept, share in each if share))
 
     def capacity(self, each: Footprint, chunked: bool = True) -> Capacity:
+        if self.settled:
+            return self.settled
+        each = replace(each, per_token=each.per_token + self.draft_token_bytes)
         asked = self.options.kv_cache_size
         if asked and asked > self.room:
             raise LoadError(

@@ -13,7 +13,8 @@ from worker.runners.checks import PROBE_PAGES, Check, Checker, Probes, compare
 from worker.runners.device_rows import DeviceRows, RowsOf, compare_with_host, on_host
 from worker.runners.fused.cpu import NativeBackend, native_token_bytes
 from worker.runners.fused.cuda.assembly import assemble
-from worker.runners.fused.decoder import UnsupportedError, describe
+from worker.runners.fused.cuda.backend import torch_token_bytes
+from worker.runners.fused.decoder import Decoder, UnsupportedError, describe
 from worker.runners.fused.runner import FusedRunner
 from worker.runners.fused.structure.finding import find_structure
 from worker.runners.generic.model_calls import ModelCalls
@@ -29,6 +30,7 @@ class Choice:
     reuses_prefixes: bool
     capacity: Capacity
     checks: list[Check]
+    rows_of: RowsOf = on_host
 
 
 def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Budget) -> Choice:
@@ -50,7 +52,7 @@ def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Bud
         capacity = budget.capacity(survey.footprint(), can.chunked)
         runner = GenericRunner(calls, can, capacity, rows_of)
         choice = Choice(runner, reason, bool(can.padding), can.reuses, capacity, [])
-    return replace(choice, checks=checker.results + choice.checks + sampling)
+    return replace(choice, checks=checker.results + choice.checks + sampling, rows_of=rows_of)
 
 
 def _choose_sampler(device: torch.device, vocabulary: int) -> tuple[RowsOf, list[Check]]:
@@ -70,18 +72,27 @@ def _fused(
 ) -> Choice:
     decoder, proof = find_structure(loaded, calls.new_cache, probes.text, budget.context)
     checker.note(Check("parts = own code", True, proof))
-    runner: Runner
-    pieces: list[Check] = []
-    if loaded.kernels:
-        capacity = budget.capacity(Footprint(native_token_bytes(decoder, loaded.plan.dtype)))
-        pages = max(capacity.pages, PROBE_PAGES)
-        runner = FusedRunner(
-            decoder, NativeBackend(decoder, loaded.kernels, pages, loaded.plan.dtype)
-        )
-    else:
-        backend, capacity, pieces = assemble(decoder, budget, rows_of)
-        runner = FusedRunner(decoder, backend)
+    runner, capacity, pieces = fused_runner(decoder, loaded, budget, rows_of)
     check = checker.verify("fused = own forward", lambda: probes.run_in_chunks(runner, True))
     if not check.passed:
         raise UnsupportedError(f"it does not match the model's own forward ({check.detail})")
     return Choice(runner, describe(decoder), True, True, capacity, pieces)
+
+
+def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:
+    if loaded.kernels:
+        return native_token_bytes(decoder, loaded.plan.dtype)
+    return torch_token_bytes(decoder)
+
+
+def fused_runner(
+    decoder: Decoder, loaded: Loaded, budget: Budget, rows_of: RowsOf
+) -> tuple[Runner, Capacity, list[Check]]:
+    if not loaded.kernels:
+        backend, capacity, pieces = assemble(decoder, budget, rows_of)
+        return FusedRunner(decoder, backend), capacity, pieces
+    capacity = budget.capacity(Footprint(fused_token_bytes(decoder, loaded)))
+    native = NativeBackend(
+        decoder, loaded.kernels, max(capacity.pages, PROBE_PAGES), loaded.plan.dtype
+    )
+    return FusedRunner(decoder, native), capacity, []

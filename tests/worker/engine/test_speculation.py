@@ -9,9 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from tests.support import Tap, engine_of, ids_of, intake_of, save_tiny, start
+from tests.support import Tap, engine_of, ids_of, intake_of, save_tiny, staggered, start
 from tests.worker.runners.test_runners import LONG_ROPE
-from worker import ModelWorker
+from worker import LoadError, ModelWorker
 from worker.engine.costs import Costs
 from worker.engine.drafts import LONGEST, Drafter, Guess
 from worker.engine.output import Output
@@ -222,3 +222,44 @@ def test_choices_of_one_prompt_compute_it_once(load, tmp_path, kind, runner):
         ids_of(start(worker, prompt, 5, temperature=1, seed=seed, cache_salt=f"apart {seed}"))
         for seed in range(4)
     ]
+
+
+@pytest.mark.parametrize("draft", ["itself", "smaller"])
+def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
+    """The smaller one has a shorter context and fewer tokens, and guesses badly."""
+    folder, _ = save_tiny(tmp_path / "itself", "llama")
+    save_tiny(
+        tmp_path / "smaller", "gpt2", vocab_size=300, n_positions=70, max_position_embeddings=70
+    )
+    prompts = [list(range(330, 380)), [5], [*range(330, 370), 9]]
+    plain = load(folder, speculation=False)
+    expected = [list(start(plain, prompt, 40, logprobs=1)) for prompt in prompts]
+    always_draft(monkeypatch, lambda _: [])
+    monkeypatch.setattr(Pacer, "passes", lambda *_: 3)
+    worker, drafted = load(folder, draft_model=tmp_path / draft, max_step_tokens=32), []
+    engine_of(worker).observer.drafted = lambda *counts: drafted.append(counts)
+    assert worker.info.weight_bytes > plain.info.weight_bytes
+    for _ in ("cold", "from the cache"):
+        actual = staggered(worker, prompts, [40] * 3, logprobs=1)
+        assert list(map(without_cache_counts, actual)) == list(map(without_cache_counts, expected))
+    tokens, accepted = map(sum, zip(*drafted, strict=True))
+    assert tokens > 150
+    assert accepted == tokens if draft == "itself" else accepted < tokens / 4
+
+
+def test_a_draft_model_that_cannot_help_is_refused(load, tmp_path, tiny_llama):
+    llama, mamba = (save_tiny(tmp_path / kind, kind)[0] for kind in ("llama", "mamba"))
+    for served, options, message in (
+        (tiny_llama, {"draft_model": llama}, "another tokenizer"),
+        (llama, {"draft_model": mamba}, "cannot be fused"),
+        (mamba, {"draft_model": llama}, "needs the fused runner"),
+        (llama, {"draft_model": llama, "speculation": False}, "of no use"),
+    ):
+        with pytest.raises(LoadError, match=message):
+            load(served, **options)
+
+
+@pytest.mark.parametrize(("seconds", "passes"), [(0.0005, 3), (0.003, 1), (0.01, 0)])
+def test_a_draft_model_runs_as_often_as_pays(seconds, passes):
+    pacer = paced(lambda work: 0.01 * (1 + 0.05 * (work - 1)))
+    assert pacer.passes([Chunk(Sequence([1]), 0, 1)], {0: 0.6}, seconds) == passes

@@ -22,6 +22,7 @@ from worker import LoadError
 from worker.engine.drafts import Drafter, Guess
 from worker.engine.pacing import Pacer
 from worker.runners.checks import mean_kl
+from worker.runners.fused.cuda import assembly
 
 PROMPTS, TEXT = [[5, 9, 200] * 5, [7], [30, 31, 32]], list(range(10, 50))
 PIECES = [f"Triton {name} = torch" for name in ("norms", "activation", "rotary", "attention")]
@@ -223,6 +224,17 @@ def test_drafts_run_in_the_graphs_and_parts_of_pages_are_reused(load, gpus, tmp_
         events = list(start(worker, prompt, 9))
         assert (ids_of(events), events[-1].usage.cached_tokens, tap.steps) == (expected, cached, 3)
     assert REAL or Counter(kind for kind, _ in gpus.events[seen:])["launch"] == 0
+
+
+def test_a_draft_model(load, tmp_path, monkeypatch):
+    folder, model = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
+    monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    monkeypatch.setattr(Pacer, "passes", lambda *_: 2)
+    monkeypatch.setattr(assembly, "most_rows", lambda _: 4)
+    options = SMALL | {"speculation": True, "startup_checks": False}
+    tap = Tap(worker := load(folder, device=GPU, draft_model=folder, **options))
+    assert ids_of(start(worker, TEXT[:14], 7)) == reference_ids(model, TEXT[:14], 7)
+    assert tap.steps == 3
 
 
 @pretend_only

@@ -9,7 +9,7 @@ from worker.engine.draws import Rows
 from worker.engine.host_rows import NO_ROWS
 from worker.engine.job import Logits
 from worker.engine.sequence import Sequence
-from worker.engine.step import SCORE_ROWS, Chunk, Scorer, Traits
+from worker.engine.step import SCORE_ROWS, Chunk, Runner, Scorer, Traits
 from worker.errors import GenerationError
 from worker.runners.fused.decoder import Decoder, Experts, Heads, Projection, each
 
@@ -47,6 +47,7 @@ class FusedRunner(Generic[Hidden]):
             head_cost=_size(decoder.head) / products,
         )
         self.backend: Backend[Hidden] = backend
+        self.follower: Runner | None = None  # a draft model, whose cache has the same pages
 
     def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
         hidden = self.backend.hidden_states(chunks)
@@ -70,6 +71,8 @@ class FusedRunner(Generic[Hidden]):
 
     def copy_page(self, source: int, target: int) -> None:
         self.backend.copy_page(source, target)
+        if self.follower:
+            self.follower.copy_page(source, target)
 
     def forget(self, sequence: Sequence) -> None:
         """All of a sequence's state is in its pages, which the scheduler takes back."""
