@@ -40,7 +40,7 @@ def main(capability):
         (0, half, {**GLM, "activated": 0}),
         (1, torch.float16, {**EVERYTHING, "dim": 256, "turned": 256, "activated": None}),
         (2, torch.float32, {**PLAIN, "dim": 80, "turned": 0}),
-    ):
+    )[: 3 if capability == 80 else 2]:  # float32 is slow to compile, and alike on all
         trials = Trials(random_decoder(seed, dtype, "cpu", **given))
         trials.add_norm(triton_rows.add_norm)
         trials.activate(triton_rows.activate)

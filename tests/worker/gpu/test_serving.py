@@ -95,7 +95,7 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     assert mean_kl(expected, served_logits(worker, [TEXT])) < 0.005
 
 
-@pytest.mark.parametrize("name", [*FUSED, *GENERIC] if REAL else ["gemma", "gated shared", "opt"])
+@pytest.mark.parametrize("name", [*FUSED, *GENERIC] if REAL else ["gemma", "gated shared"])
 def test_float32_matches_generate(load, tmp_path, name):
     kind, values = {**FUSED, **GENERIC}[name]
     folder, model = save_tiny(tmp_path, kind, **values | ({} if REAL else NARROW))

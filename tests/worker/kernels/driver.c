@@ -142,12 +142,12 @@ static float *step(const tw_context *c, int format, size_t *count) {
     return b.hidden;
 }
 
-int main(void) {
-    int sets = 0;
+int main(int argc, char **argv) {
+    int sets = 0, trials = argc > 1 ? atoi(argv[1]) : 60;
     while (tw_isa_at(sets)) sets++;
     for (int set = 0; set < sets; set++) {
         tw_context plain = {tw_isa_at(sets - 1), NULL, 1}, tested = {tw_isa_at(set), NULL, 3};
-        for (int trial = 0; trial < 60; trial++) {
+        for (int trial = 0; trial < trials; trial++) {
             float *(*run)(const tw_context *, int, size_t *) = trial % 2 ? step : linear;
             int format = trial % 5;
             size_t count;

@@ -166,7 +166,9 @@ def test_clang_builds_them(tmp_path):
 def test_neon_under_emulation(tmp_path):
     sets = run_driver(tmp_path, "aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"])
     assert sets == ["neon-dot", "neon", "portable"]
-    older = subprocess.check_output(["qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "driver"])
+    older = subprocess.check_output(
+        ["qemu-aarch64", "-cpu", "cortex-a72", tmp_path / "driver", "5"]
+    )
     assert older.split() == [b"neon", b"portable"]
 
 

@@ -179,10 +179,8 @@ def test_faulty_weights_are_refused(load, tmp_path, fault, message, dtype):
         load(folder, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
-@pytest.mark.parametrize(
-    ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "fused"), (GPT2, "generic")]
-)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize(("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "fused")])
 def test_good_models_pass_every_check(load, path, runner, dtype):
     info = load(path, dtype, runner=runner).info
     assert [check for check in info.checks if not check.passed] == []

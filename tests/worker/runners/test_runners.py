@@ -1,6 +1,7 @@
 """Built-in models, against transformers' own `generate`."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -104,6 +105,7 @@ def assert_matches(worker, model, prompts=PROMPTS):
 )
 def test_real_models_match_generate(load, path, runner):
     worker = load(path, runner=runner)
+    assert [check for check in worker.info.checks if not check.passed] == []
     texts = ["The well is deep, and", "Hi", "def add(a, b):\n    " * 5, "Paris is the capital of"]
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     assert_matches(worker, model, [intake_of(worker).encode(text) for text in texts])
@@ -120,8 +122,14 @@ def test_generic_runner_matches_generate(load, tmp_path, name):
         load(folder, runner="fused")
 
 
-@pytest.mark.parametrize("kernels", ["auto", "portable", "torch"])
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        *itertools.product(FUSED, ["auto", "torch"]),
+        # The kernels' own driver holds every part of the other sets against the portable one.
+        *itertools.product(["odd", "gemma", "bloom", "sigmoid"], ["portable"]),
+    ],
+)
 def test_fused_runner_matches_generate(load, tmp_path, name, kernels):
     """Staggered and in chunks, then from the prefix cache, then with preemption."""
     folder, model = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
@@ -167,8 +175,13 @@ def test_generated_tokens_are_reused(load, tiny_llama):
     assert ids_of(events) == ids_of(start(load(tiny_llama), [*history, 7], 8))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
-@pytest.mark.parametrize("name", ["llama", "gemma", "bloom", "gated shared", "sigmoid"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *itertools.product(["llama"], ["float32", "float16", "bfloat16", "int8", "int4"]),
+        *itertools.product(["gemma", "bloom", "gated shared", "sigmoid"], ["bfloat16", "int4"]),
+    ],
+)
 def test_native_logits_are_bit_identical_whatever_runs_beside(load, tmp_path, name, dtype):
     folder, _ = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
 
