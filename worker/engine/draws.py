@@ -1,6 +1,6 @@
 """What is asked of a row of logits, wherever that row lies, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +32,12 @@ class Draw:
     added: tuple[tuple[Ids, Logits], ...] = ()  # ids are distinct within each
     mask: Mask | None = None
     alternatives: int | None = None  # to report with the token's score, if that is wanted
+
+    def within(self, width: int) -> "Draw":
+        """A model may read more tokens than it has logits for."""
+        repeated = self.repeated and (self.repeated[0][self.repeated[0] < width], self.repeated[1])
+        added = tuple((ids[ids < width], values[ids < width]) for ids, values in self.added)
+        return replace(self, repeated=repeated, added=added) if repeated or added else self
 
 
 class Drawn(NamedTuple):

@@ -28,6 +28,7 @@ NO_ROWS = HostRows(np.empty((0, 0), np.float32))
 def _draw(logits: Logits, draw: Draw) -> Drawn | TokenwellError:
     if not is_sound(logits):
         return not_finite()
+    draw = draw.within(len(logits))
     logprobs = None if draw.alternatives is None else log_probabilities(logits)
     if draw.repeated:
         ids, penalty = draw.repeated

@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -119,10 +119,8 @@ class Engine:
             log.exception("The engine has died")
             self.died = True
             self.stop(f"The engine has died: {summary(error)}")
-        del (
-            self.runner,
-            self._speculator,
-        )  # streamers outlive the engine, and must not keep the weights
+        # Streamers outlive the engine, and must not keep the weights.
+        del self.runner, self._speculator
 
     def _require_room(self, count: int) -> None:
         if self.failure:
@@ -151,27 +149,28 @@ class Engine:
         chunks = self._scheduler.schedule(self._pacer.allowance)
         # Not beside a prompt, which has a better use for the step's time.
         if self._speculates and chunks and all(chunk.decodes for chunk in chunks):
-            chunks = self._speculator.with_drafts(chunks, [self._live[c.sequence] for c in chunks])
+            outputs = [self._live[chunk.sequence] for chunk in chunks]
+            guesses = [self._guarded(output.sequence, output.guesses) or [] for output in outputs]
+            chunks = self._speculator.with_drafts(chunks, outputs, guesses)
         for chunk in chunks:
             self._note_start(self._live[chunk.sequence])
         work, started = self._pacer.costs.work(chunks), time.perf_counter()
-        results = self._compute(chunks) if chunks else []
         events: list[tuple[Output, TokenEvent]] = []
-        for together, rows in results:
+        together: list[Chunk] = []
+        for together, rows in self._compute(chunks) if chunks else ():
             ends = self._draw(together, rows, events)
             for chunk in together:
                 if chunk.sequence not in self._faults:  # only sound pages may be found by others
                     self._scheduler.record(chunk.sequence, ends[chunk.sequence])
                 if chunk.draft:
-                    self.observer.drafted(
-                        len(chunk.draft), max(0, ends[chunk.sequence] - chunk.start - 1)
-                    )
+                    accepted = max(0, ends[chunk.sequence] - chunk.start - 1)
+                    self.observer.drafted(len(chunk.draft), accepted)
         self._speculator.follow(chunks)
-        if results and results[0][0] is chunks:  # so nothing was tried twice
+        if together is chunks:  # so nothing was tried twice
             self._pacer.costs.note(work, time.perf_counter() - started)
         self._emit(events)
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[list[Chunk], Rows]]:
+    def _compute(self, chunks: list[Chunk]) -> Iterator[tuple[list[Chunk], Rows]]:
         """Run the chunks together; if that raises, find out whose fault it is."""
         try:
             rows = self.runner.run(chunks, self._score)
@@ -181,18 +180,20 @@ class Engine:
             if drafted := [chunk for chunk in chunks if chunk.draft]:
                 for chunk in drafted:  # the fault may be a guess's, so the step runs again without
                     self._live[chunk.sequence].drafts = False
-                return []
+                return
             if is_out_of_memory(error) and self._shrink(chunks):
-                return []
+                return
             if len(chunks) == 1:
                 self._faults[chunks[0].sequence] = error
                 if is_out_of_memory(error):  # the fault was its own, not the batch's
                     self._scheduler.max_batch = self._options.max_batch_size
-                return []
+                return
         else:
             self._regrow()
-            return [(chunks, rows)]
-        return [result for chunk in chunks for result in self._compute([chunk])]
+            yield chunks, rows
+            return
+        for chunk in chunks:
+            yield from self._compute([chunk])
 
     def _draw(
         self, chunks: list[Chunk], rows: Rows, events: list[tuple[Output, TokenEvent]]

@@ -62,9 +62,8 @@ class Scheduler:
             Chunk(s, s.computed, len(s.tokens)) for s in ready if len(s.tokens) - s.computed == 1
         ]
         pending = [s for s in ready if len(s.tokens) - s.computed > 1]
-        chunks = decodes + self._prefills(
-            pending, allowance(decodes) if decodes and pending else inf
-        )
+        work = allowance(decodes) if decodes and pending else inf
+        chunks = decodes + self._prefills(pending, work)
         for sequence in self._unstarted.intersection(chunk.sequence for chunk in chunks):
             self._unstarted.remove(sequence)
             sequence.reused = sequence.computed if sequence.reused is None else sequence.reused

@@ -20,8 +20,9 @@ class Speculator:
         self._scheduler, self._pacer = scheduler, pacer
         self._model = DraftModel(small) if small else None
 
-    def with_drafts(self, decodes: list[Chunk], outputs: list[Output]) -> list[Chunk]:
-        guesses = [output.guesses() for output in outputs]
+    def with_drafts(
+        self, decodes: list[Chunk], outputs: list[Output], guesses: list[list[Guess]]
+    ) -> list[Chunk]:
         self._with_model(lambda model: self._improve(model, decodes, outputs, guesses))
         lengths = self._pacer.draft_lengths(decodes, guesses)
         return [

@@ -72,7 +72,7 @@ class Runner(Protocol):
     traits: Traits
 
     def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
-        """Compute the chunks; return the rows of each one in turn.
+        """Compute the chunks; return the rows of each one in turn, valid until the next run.
 
         After an exception, any of the same chunks may be run again.
         """

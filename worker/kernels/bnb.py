@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from worker.kernels.quantize import BLOCK, bitsandbytes_functions
 from worker.kernels.tensor import packed_tensors
 
+_HEADROOM = 64  # on CUDA an int8 product passes through float16, which ends at 65,504
+
 
 class Nf4Matrix:
     def __init__(self, codes: Tensor, state: Any, compute: torch.dtype) -> None:
@@ -51,9 +53,9 @@ class Int8Matrix:
 
     def __init__(self, codes: Tensor, ranges: Tensor) -> None:
         self._functional = bitsandbytes_functions()
-        self._codes, self._ranges = codes, ranges.float()
+        self._codes, self._ranges = codes, ranges.float() / _HEADROOM
         self.outliers = 32
-        self._steps = self._ranges[:, None] / 127
+        self._steps = ranges.float()[:, None] / 127
         self.shape = (codes.shape[0], codes.shape[1])
         self.nbytes: int = codes.nbytes
 
@@ -69,14 +71,22 @@ class Int8Matrix:
         flat = x.reshape(-1, self.shape[1])
         if not len(flat):
             return x.new_empty(*x.shape[:-1], self.shape[0])
-        largest = flat.abs().amax(0).topk(min(self.outliers, self.shape[1]), sorted=False).indices
+        largest = (
+            flat.abs()
+            .nan_to_num_(0, 0)
+            .amax(0)
+            .topk(min(self.outliers, self.shape[1]), sorted=False)
+            .indices
+        )
         rest = flat.index_fill(1, largest, 0).half().contiguous()
         codes, ranges, _ = self._functional.int8_vectorwise_quant(rest)
         y: Tensor = torch.ops.bitsandbytes.int8_scaled_mm.default(
             codes, self._codes, ranges, self._ranges, dtype=x.dtype
         )
         weights = (self._codes[:, largest] * self._steps).to(x.dtype)
-        return y.addmm_(flat[:, largest], weights.T).view(*x.shape[:-1], self.shape[0])
+        return y.addmm_(flat[:, largest], weights.T, beta=_HEADROOM).view(
+            *x.shape[:-1], self.shape[0]
+        )
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._codes[ids] * self._steps[ids]

@@ -64,10 +64,10 @@ class DeviceRows:
         raw, dials = self._logits, [draw.dials for draw in draws]
         if rows != list(range(len(raw))):
             raw = raw[upload_ints(rows, raw.device)]
-        logits = _changed(raw, draws)
+        logits = _changed(raw, [draw.within(raw.shape[1]) for draw in draws])
         top, tokens = logits.max(1)
         if any(d.temperature for d in dials):
-            if self._sent and self._sent.values == dials:
+            if self._sent and self._sent.values[: len(dials)] == dials:
                 there = self._sent.tensor[: len(dials)]
             else:
                 [there] = upload([dials_array(dials)], raw.device)

@@ -98,6 +98,13 @@ def test_a_row_without_a_token_harms_no_other(rows_of):
     assert sound.token == LOGITS.argmax()
 
 
+def test_tokens_that_have_no_logit_change_nothing(rows_of):
+    beyond = np.array([3000 + LOGITS.argmin()])
+    asked = [Draw(Dials(), (beyond, 2.0), ((beyond, np.float32([99])),))] * 2
+    drawn = rows_of(np.tile(LOGITS, (2, 1))).draw([0, 1], asked)
+    assert [each.token for each in drawn] == [LOGITS.argmax()] * 2
+
+
 @given(st.integers(1, 3000), st.integers(1, 120), st.floats(0, 1))
 def test_largest_equals_a_sort(size, count, masked):
     values = LOGITS[:size].copy()

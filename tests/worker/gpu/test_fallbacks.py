@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import engine_of, save_tiny
+from tests.support import Tap, engine_of, ids_of, save_tiny, start
 from tests.worker.gpu.conftest import GPU, pretend_only
 from tests.worker.gpu.test_serving import (
     GRAPHS,
@@ -98,7 +98,20 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
     worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
     assert failed(worker) == [GRAPHS]
     assert sorted(engine_of(worker).runner.backend.graphs.recorded) == [1, 4]
+    assert len(engine_of(worker).runner.backend.graphs._kept) == 3
     assert_exact(worker, tiny[1])
+
+
+def test_sequences_that_run_again_alone_keep_their_own_settings(load, tiny):
+    def replies(worker):
+        tap = Tap(worker)
+        tap.hold()
+        streams = [start(worker, [5 + n], 4, temperature=2, seed=n) for n in range(2)]
+        tap.before = lambda chunks: 1 / (len(chunks) == 1)
+        tap.release()
+        return list(map(ids_of, streams))
+
+    assert replies(load(tiny[0], device=GPU, **SMALL)) == replies(load(tiny[0]))
 
 
 @pretend_only

@@ -21,6 +21,7 @@ from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
 from worker.engine.drafts import Drafter, Guess
 from worker.engine.pacing import Pacer
+from worker.kernels.bnb import Int8Matrix
 from worker.runners.checks import mean_kl
 from worker.runners.fused.cuda import assembly
 
@@ -72,8 +73,8 @@ def decode_step(worker, gpus, prompts=PROMPTS[1:]):
     return events
 
 
-def assert_plain_step(worker, gpus):
-    events = decode_step(worker, gpus)
+def assert_plain_step(worker, gpus, *prompts):
+    events = decode_step(worker, gpus, *prompts)
     assert events["wait"] == 1
     if worker.info.runner == "fused" and not REAL:
         assert events == {"in": 1, "replay": 1, "out": 1, "wait": 1}
@@ -96,13 +97,17 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
 
 
 @pytest.mark.parametrize("name", [*FUSED, *GENERIC] if REAL else ["gemma", "gated shared"])
-def test_float32_matches_generate(load, tmp_path, name):
+def test_float32_matches_generate(load, gpus, tmp_path, name):
     kind, values = {**FUSED, **GENERIC}[name]
     folder, model = save_tiny(tmp_path, kind, **values | ({} if REAL else NARROW))
     worker = load(folder, device=GPU, **{**SMALL, "max_batch_size": 4})  # three rows are padded
     if name in FUSED:
-        assert_all_in_use(worker, "fused", but=[GRAPHS] * ("experts" in worker.info.runner_reason))
+        assert worker.info.runner == "fused", worker.info.runner_reason
+        routes = "experts" in worker.info.runner_reason
+        assert {*failed(worker)} - {"tokenizer round trip"} == ({GRAPHS} if routes else set())
     assert_exact(worker, model, 5)
+    if name in FUSED and not failed(worker):
+        assert_plain_step(worker, gpus, [[7], [8], [9]])
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
@@ -133,6 +138,18 @@ def test_a_checkpoint_that_was_saved_quantised(load, tmp_path, dtype):
         (saved / file.name).write_bytes(file.read_bytes())
     both = [load(path, dtype, GPU, runner="generic", **SMALL) for path in (folder, saved)]
     assert mean_kl(*(served_logits(worker, [TEXT]) for worker in both)) < 0.002
+
+
+def test_int8_keeps_large_values_and_a_bad_row_to_itself():
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 256), torch.randn(3, 256)
+    x[:, :8] *= 300
+    x[1] *= 4000  # beyond float16, as Gemma's values are
+    x[2] = torch.nan
+    matrix = Int8Matrix.of(weight.to(GPU))
+    actual = matrix.multiply(x.to(GPU))[:2].cpu()
+    exact = x[:2] @ matrix.rows(torch.arange(64)).cpu().T
+    assert ((actual - exact).norm(dim=1) < 0.003 * exact.norm(dim=1)).all()
 
 
 def test_code_that_slices_a_quantised_weight(load, old_checkpoint):

@@ -47,6 +47,8 @@ class TorchBackend:
             )
             for a in each(decoder, Attention)
         ]
+        for cache in self._caches if weight.is_cuda else ():
+            cache.zero_()  # a draft model may read what it has not written
         self._dials: SentDials | None = None
         self._forward = functools.partial(_forward, decoder, self._caches, pieces)
         self.graphs = Graphs(decoder, self._forward, spare_page=pages)
@@ -68,8 +70,8 @@ class TorchBackend:
     @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
         for cache in self._caches:
-            pages = cache.view(2, cache.shape[1] // PAGE_TOKENS, -1)
-            pages[:, target].copy_(pages[:, source].clone())
+            for pages in cache.view(2, cache.shape[1] // PAGE_TOKENS, -1):  # it allocates nothing
+                pages[target].copy_(pages[source])
 
 
 def _forward(d: Decoder, caches: list[Tensor], pieces: Pieces, inputs: StepInputs) -> Tensor:

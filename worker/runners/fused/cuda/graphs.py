@@ -33,6 +33,8 @@ class Graphs:
         self._d, self._forward, self._spare_page = d, forward, spare_page
         self._device = d.embedding.weight.device
         self.recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        # Failed ones too: freeing any graph frees cuBLAS's workspace, which the others use.
+        self._kept: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, rows: int, pages_per_row: int) -> Check:
         """A size that fails, or differs from an eager step, is left out."""
@@ -72,6 +74,7 @@ class Graphs:
 
     def _record(self, size: int) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         inputs, graph = self._send(self._probe(size, 0)), torch.cuda.CUDAGraph()
+        self._kept.append(graph)
         usual = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(usual)
         try:
