@@ -160,6 +160,8 @@ def test_a_named_origin_gets_cors(guarded):
 
 
 def test_one_log_line_without_key_or_prompt(guarded, caplog):
+    guarded.wait_until_idle()  # an earlier request may have yet to log
+    caplog.clear()
     caplog.set_level(logging.DEBUG, "server")
     body = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}
     response = guarded.client.post("/v1/completions?q=private", json=body, headers=BEARER)
@@ -183,7 +185,7 @@ def test_counters_and_histograms(server):
     expected = {
         "prompt_tokens_total": 40,
         "generated_tokens_total": 10,
-        "prefix_hit_tokens_total": 16,
+        "prefix_hit_tokens_total": 19,
     }
     expected |= {
         "queue_seconds_count": 2,

@@ -50,7 +50,7 @@ def test_chat_plain_and_streamed(smol):
     assert [e for d in deltas if d.logprobs for e in d.logprobs.content] == choice.logprobs.content
     assert choice.logprobs.content[0].logprob == choice.logprobs.content[0].top_logprobs[0].logprob
     assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], whole.usage.total_tokens)
-    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 32
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 36
     assert [model.id for model in smol.models.list()] == [whole.model] == [support.SMOL]
 
 

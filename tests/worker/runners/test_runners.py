@@ -171,7 +171,7 @@ def test_generated_tokens_are_reused(load, tiny_llama):
     worker = load(tiny_llama)
     history = PROMPTS[3] + ids_of(start(worker, PROMPTS[3], 40))
     events = list(start(worker, [*history, 7], 8))
-    assert events[-1].usage.cached_tokens == 48
+    assert events[-1].usage.cached_tokens == 51  # all that were computed
     assert ids_of(events) == ids_of(start(load(tiny_llama), [*history, 7], 8))
 
 

@@ -27,7 +27,8 @@ def test_experts_are_quantised(load, tmp_path, monkeypatch, kind, runner, dtype)
     monkeypatch.setattr(
         NativeMatrix, "_quantize", lambda m, *a: (formats.append(m.format), quantize(m, *a))
     )
-    worker = load(folder, dtype, runner=runner)
+    # Random routers have near ties, which the start-up check cannot tell from a fault.
+    worker = load(folder, dtype, runner=runner, startup_checks=False)
     assert formats.count(Format.NIBBLE if dtype == "int4" else Format.INT8) >= 2 * 8 * 2
     assert worker.info.weight_bytes < model.num_parameters() * (1.3 if dtype == "int8" else 0.9)
     for name, module in model.named_modules() if dtype == "int4" else ():
