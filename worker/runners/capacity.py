@@ -84,7 +84,8 @@ class Budget:
     def capacity(self, each: Footprint, chunked: bool = True) -> Capacity:
         if self.settled:
             return self.settled
-        each = replace(each, per_token=each.per_token + self.draft_token_bytes)
+        draft = self.draft_token_bytes / (self.plan.shares[0] or 1)  # all on the first device
+        each = replace(each, per_token=each.per_token + math.ceil(draft))
         asked = self.options.kv_cache_size
         if asked and asked > self.room:
             raise LoadError(

@@ -91,6 +91,7 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     assert_plain_step(worker, gpus)
     assert REAL or gpus.asked == {1}
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert REAL or not torch.backends.python_native.triton.enabled
     model = model.bfloat16().float()
     expected = own_logits(with_exact_nf4(model) if dtype == "int4" else model, [TEXT])
     assert mean_kl(expected, served_logits(worker, [TEXT])) < 0.005
