@@ -73,11 +73,8 @@ def replica_settings(settings: RaySettings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", include=set(Settings.model_fields))
     values["api_key"] = settings.api_key and settings.api_key.get_secret_value()
     values["threads"] = settings.threads or max(1, int(settings.cpus_per_replica))
-    for name in (
-        "model_path",
-        "draft_model",
-        "chat_template",
-    ):  # a replica has another working directory
+    # A replica has another working directory.
+    for name in ("model_path", "draft_model", "chat_template"):
         if values[name] and Path(values[name]).expanduser().exists():
             values[name] = str(Path(values[name]).expanduser().resolve())
     return values

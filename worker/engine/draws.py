@@ -3,9 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-import numpy as np
-import numpy.typing as npt
-
 from streaming import TokenScore
 from worker.engine.job import Ids, Logits, Mask
 from worker.errors import GenerationError, RequestError, TokenwellError
@@ -51,7 +48,7 @@ class Rows(Protocol):
     def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn | TokenwellError]:
         """A row can be drawn from once."""
 
-    def numpy(self) -> npt.NDArray[np.float32]: ...
+    def numpy(self) -> Logits: ...
 
 
 def not_finite() -> TokenwellError:

@@ -203,7 +203,6 @@ class Engine:
         Returns where the positions end whose tokens turned out real.
         """
         ends = {chunk.sequence: chunk.end - len(chunk.draft) for chunk in chunks}
-        starts = {chunk.sequence: chunk.start for chunk in chunks}
         firsts = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
         turn = {
             c.sequence: (row, c.draft) for c, row in zip(chunks, firsts, strict=False) if c.rows
@@ -216,7 +215,7 @@ class Engine:
                 output, (row, draft) = self._live[sequence], last[sequence]
                 if isinstance(drawn, Exception) and draft:
                     output.drafts = False  # a guess's NaN can reach the rows before it
-                    ends[sequence] = starts[sequence]
+                    ends[sequence] = sequence.computed
                 elif isinstance(drawn, Exception):
                     self._faults[sequence] = drawn
                 elif event := self._guarded(sequence, partial(output.advance, drawn)):

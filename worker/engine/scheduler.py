@@ -6,8 +6,8 @@ from math import inf
 
 from worker.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from worker.engine.sequence import Sequence
-from worker.engine.sharing import Holder, Sharing
-from worker.engine.step import Chunk, Traits
+from worker.engine.sharing import Sharing
+from worker.engine.step import Chunk, Runner, Traits
 
 _LEAST_CHUNK = 4  # tokens, however slow they are
 
@@ -25,7 +25,7 @@ class Scheduler:
         traits: Traits,
         max_batch: int,
         step_tokens: int,
-        holder: Callable[[], Holder],
+        runner: Callable[[], Runner],
         on_preempt: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
         self.pool = pool
@@ -35,7 +35,7 @@ class Scheduler:
         self.waiting_count = 0
         self._traits = traits
         self._on_preempt = on_preempt
-        self._sharing = Sharing(pool, traits, holder)
+        self._sharing = Sharing(pool, traits, runner)
         self._unstarted: set[Sequence] = set()  # running, but nothing of theirs has been scheduled
         self._waiting: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
 

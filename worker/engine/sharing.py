@@ -1,18 +1,10 @@
 """Finding a sequence's start in the cache, and offering it to others."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 from worker.engine.pages import PAGE_TOKENS, PagePool, page_key
 from worker.engine.sequence import Sequence
-from worker.engine.step import Traits
-
-
-class Holder(Protocol):
-    """The part of a runner that holds what was computed."""
-
-    def reusable(self, sequence: Sequence, limit: int) -> int: ...
-    def copy_page(self, source: int, target: int) -> None: ...
+from worker.engine.step import Runner, Traits
 
 
 class Sharing:
@@ -22,8 +14,8 @@ class Sharing:
     `cached_tokens` would let one client spell out another's prompt, a token at a time.
     """
 
-    def __init__(self, pool: PagePool, traits: Traits, holder: Callable[[], Holder]) -> None:
-        self._pool, self._traits, self._holder = pool, traits, holder
+    def __init__(self, pool: PagePool, traits: Traits, runner: Callable[[], Runner]) -> None:
+        self._pool, self._traits, self._runner = pool, traits, runner
 
     def full_pages(self, sequence: Sequence, first: int = 0) -> list[int]:
         pages: list[int] = []
@@ -36,7 +28,7 @@ class Sharing:
     def catch_up(self, sequence: Sequence) -> None:
         """Take whatever has been computed of a running sequence that has yet to start itself."""
         if not self._traits.paged:
-            sequence.computed = self._holder().reusable(sequence, _limit(sequence))
+            sequence.computed = self._runner().reusable(sequence, _limit(sequence))
             return
         index = sequence.published
         for page in self.full_pages(sequence, index):
@@ -48,7 +40,7 @@ class Sharing:
         for end in range(min(start + PAGE_TOKENS, len(sequence.tokens)), sequence.computed, -1):
             source, usable = self._pool.find(_key_up_to(sequence, end)), min(end, _limit(sequence))
             if source is not None and usable > sequence.computed:
-                self._holder().copy_page(source, sequence.pages[index])
+                self._runner().copy_page(source, sequence.pages[index])
                 sequence.computed = usable
                 return
 

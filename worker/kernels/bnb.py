@@ -71,22 +71,16 @@ class Int8Matrix:
         flat = x.reshape(-1, self.shape[1])
         if not len(flat):
             return x.new_empty(*x.shape[:-1], self.shape[0])
-        largest = (
-            flat.abs()
-            .nan_to_num_(0, 0)
-            .amax(0)
-            .topk(min(self.outliers, self.shape[1]), sorted=False)
-            .indices
-        )
+        sizes = flat.abs().nan_to_num_(0, 0).amax(0)
+        largest = sizes.topk(min(self.outliers, len(sizes)), sorted=False).indices
         rest = flat.index_fill(1, largest, 0).half().contiguous()
         codes, ranges, _ = self._functional.int8_vectorwise_quant(rest)
         y: Tensor = torch.ops.bitsandbytes.int8_scaled_mm.default(
             codes, self._codes, ranges, self._ranges, dtype=x.dtype
         )
         weights = (self._codes[:, largest] * self._steps).to(x.dtype)
-        return y.addmm_(flat[:, largest], weights.T, beta=_HEADROOM).view(
-            *x.shape[:-1], self.shape[0]
-        )
+        y.addmm_(flat[:, largest], weights.T, beta=_HEADROOM)
+        return y.view(*x.shape[:-1], self.shape[0])
 
     def rows(self, ids: Tensor) -> Tensor:
         return self._codes[ids] * self._steps[ids]

@@ -149,9 +149,8 @@ def _sample(shifted: Tensor, best: Tensor, dials: Tensor, sorts: bool) -> Tensor
     index = _reaching(weights, uniform, beyond=True)
     # A greedy row has divided by zero. For others, a weight of 0 would be a slip of rounding.
     drawn = (temperature > 0) & (weights.gather(1, index) > 0)
-    return torch.where(drawn, index if order is None else order.gather(1, index), best[:, None])[
-        :, 0
-    ]
+    tokens = index if order is None else order.gather(1, index)
+    return torch.where(drawn, tokens, best[:, None])[:, 0]
 
 
 def _reaching(weights: Tensor, share: Tensor, beyond: bool) -> Tensor:

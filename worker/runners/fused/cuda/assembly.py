@@ -32,13 +32,8 @@ def assemble(
         capacity = budget.capacity(footprint)
         return TorchBackend(d, max(capacity.pages, PROBE_PAGES), Pieces(), rows_of), capacity, []
     pieces, checks = choose_pieces(d)
-    longest = min(budget.context, max(2, budget.most_room // footprint.per_token))
-    try:
-        peaks = _peaks(TorchBackend(d, 0, pieces, rows_of), budget, longest)
-        budget = replace(budget, activations=peaks)
-    except Exception as error:  # the engine shrinks a step that does not fit
-        if not is_out_of_memory(error):
-            raise
+    if not budget.settled:
+        budget = _with_activations(TorchBackend(d, 0, pieces, rows_of), budget, footprint)
     torch.cuda.empty_cache()
     capacity = budget.capacity(footprint)
     backend = TorchBackend(d, max(capacity.pages, PROBE_PAGES), pieces, rows_of)
@@ -46,6 +41,16 @@ def assemble(
         return backend, capacity, [*checks, Check(graphs.CHECK, False, f"not tried: {why}")]
     captured = backend.graphs.capture(_rows(budget), PROBE_PAGES + pages_for(capacity.context))
     return backend, capacity, [*checks, captured]
+
+
+def _with_activations(backend: TorchBackend, budget: Budget, footprint: Footprint) -> Budget:
+    longest = min(budget.context, max(2, budget.most_room // footprint.per_token))
+    try:
+        return replace(budget, activations=_peaks(backend, budget, longest))
+    except Exception as error:  # the engine shrinks a step that does not fit
+        if not is_out_of_memory(error):
+            raise
+        return budget
 
 
 def _rows(budget: Budget) -> int:
