@@ -1,4 +1,4 @@
-"""The command: `serve` (the default), `check` and `ray`."""
+"""The command: `serve` (the default), `check`, `quantize` and `ray`."""
 
 import argparse
 import logging
@@ -9,7 +9,14 @@ from typing import NoReturn
 
 from server.environment import SettingsError, complaints
 from server.logs import configure_logs
-from server.settings import KNOWN, CheckSettings, RaySettings, Settings, parse_settings
+from server.settings import (
+    KNOWN,
+    CheckSettings,
+    QuantizeSettings,
+    RaySettings,
+    Settings,
+    parse_settings,
+)
 from worker.errors import TokenwellError
 
 log = logging.getLogger(__name__)
@@ -17,10 +24,11 @@ log = logging.getLogger(__name__)
 _COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "serve": (Settings, "Stream tokens from a Hugging Face causal language model."),
     "check": (CheckSettings, "Load a model, run the start-up checks, and report."),
+    "quantize": (QuantizeSettings, "Write an NF4 checkpoint that is rounded with care."),
     "ray": (RaySettings, "Serve several replicas on Ray Serve."),
 }
 _EPILOG = (
-    "Other commands: `check` and `ray`. Every flag is also a variable, such as "
+    "Other commands: `check`, `quantize` and `ray`. Every flag is also a variable, such as "
     "TOKENWELL_MODEL_PATH, and a line of a .env file."
 )
 
@@ -52,6 +60,10 @@ def _run(settings: Settings) -> int:
         from server.commands.ray import run_on_ray
 
         return run_on_ray(settings)
+    if isinstance(settings, QuantizeSettings):
+        from server.commands.quantize import quantize
+
+        return quantize(settings)
     # Until the server takes these over, there is nothing to finish.
     signal.signal(signal.SIGINT, lambda *_: _exit(130))
     signal.signal(signal.SIGTERM, lambda *_: _exit(0))

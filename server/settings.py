@@ -120,7 +120,15 @@ class RaySettings(Settings):
     ray_address: str | None = Field(None, description="Cluster to join. Default: start one here.")
 
 
-KNOWN = {*RaySettings.model_fields, "json"}
+class QuantizeSettings(Settings):
+    output: Path = Field(description="New folder for the NF4 checkpoint.")
+    calibration_file: Path | None = Field(
+        None, description="Text to calibrate on. Default: the model writes its own."
+    )
+    calibration_tokens: int = Field(8192, ge=1024, description="How much text to calibrate on.")
+
+
+KNOWN = {*RaySettings.model_fields, *QuantizeSettings.model_fields, "json"}
 S = TypeVar("S", bound=Settings)
 
 

@@ -1,11 +1,12 @@
 """All that a server may ask of a worker. It is not part of the library's interface."""
 
+import copy
 from typing import TYPE_CHECKING
 
 from streaming import TokenStreamer
 from worker.engine.loop import Engine
 from worker.engine.observer import Load, Observer, Outcome
-from worker.errors import UnavailableError
+from worker.errors import UnavailableError, UnknownModelError
 from worker.intake.prepared import Prepared, Terms
 from worker.intake.request import Order, Prompt
 
@@ -18,9 +19,20 @@ __all__ = ["Door", "Load", "Observer", "Outcome", "Prepared", "Terms"]
 class Door:
     """For any thread. What takes text or ids can be slow, and must stay off an event loop."""
 
-    def __init__(self, intake: "Intake", engine: Engine) -> None:
-        self._open: Intake | None = intake
-        self._engine = engine
+    def __init__(self, intakes: dict[str, "Intake"], engine: Engine) -> None:
+        self._intakes, self._engine = dict(intakes), engine
+        self._names = list(intakes)
+        self.adapter: str | None = None
+
+    def to(self, model: str | None) -> "Door":
+        """To an adapter. Where there are none, any name is the model's."""
+        if model in (None, self._names[0]) or len(self._names) == 1:
+            return self
+        if model not in self._names:
+            raise UnknownModelError(self._names)
+        door = copy.copy(self)
+        door.adapter = model
+        return door
 
     def prepare(self, order: Order, terms: Terms) -> Prepared:
         return self._intake.prepare(order, terms)
@@ -59,10 +71,10 @@ class Door:
 
     def close(self, reason: str) -> None:
         self.stop(reason)
-        self._open = None  # a chat format may hold the model
+        self._intakes.clear()  # a chat format may hold the model
 
     @property
     def _intake(self) -> "Intake":
-        if (intake := self._open) is None:
+        if (intake := self._intakes.get(self.adapter or self._names[0])) is None:
             raise UnavailableError(self.load().failure)
         return intake

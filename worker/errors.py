@@ -4,7 +4,8 @@ TokenwellError
 ├── LoadError              the model cannot be served
 │   └── MissingPackageError
 ├── RequestError           the request is at fault
-│   └── ContextError
+│   ├── ContextError
+│   └── UnknownModelError
 └── GenerationError        a sound request could not be finished
     ├── QueueFullError
     └── UnavailableError   the engine is stopping, or has died
@@ -45,6 +46,15 @@ class ContextError(RequestError):
 
     def __init__(self, tokens: str, context: int, field: str) -> None:
         super().__init__(f"it has {tokens} tokens, and the context holds {context}", field)
+
+
+class UnknownModelError(RequestError):
+    code = "model_not_found"
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"This server has only the model{'s' * (len(names) > 1)} {', '.join(names)}."
+        )
 
 
 class GenerationError(TokenwellError):

@@ -48,7 +48,7 @@ class ModelWorker:
         self._thread.start()
         ready = loading.result()
         self.info = ready.info
-        self.door = Door(ready.intake, ready.engine)
+        self.door = Door(ready.intakes, ready.engine)
         atexit.register(self.close)  # a thread inside torch at exit aborts the interpreter
         try:
             _warm_up(ready)
@@ -63,7 +63,8 @@ class ModelWorker:
                 f"generate takes a GenerateRequest, not a {type(request).__name__}: "
                 'as in generate(GenerateRequest(prompt="Hello")).'
             )
-        return self.door.submit(self.door.prepare(request.order(), Terms()))[0]
+        door = self.door.to(request.model)
+        return door.submit(door.prepare(request.order(), Terms()))[0]
 
     def generate_stream(self, params: dict[str, Any]) -> Iterator[bytes]:
         """The lines that /generate_stream sends for this body. An error is a line too."""
@@ -88,9 +89,17 @@ class ModelWorker:
 
 
 def _warm_up(ready: Ready) -> None:
-    ids = [i % ready.intake.codec.vocabulary for i in ready.intake.encode("Hi")]
+    intake = ready.intakes[ready.info.model]
+    ids = [i % intake.codec.vocabulary for i in intake.encode("Hi")]
     [events] = ready.engine.submit(
-        [Job(ids[: ready.info.context_length - 1], max_tokens=2, cache_salt=b"warm-up")]
+        [
+            Job(
+                ids[: ready.info.context_length - 1],
+                max_tokens=2,
+                cache_salt=b"warm-up",
+                adapter=intake.adapter,
+            )
+        ]
     )
     list(events)
 

@@ -38,6 +38,19 @@ def _device(value: object) -> str:
     return name
 
 
+def _adapters(value: object) -> list[str]:
+    """Also a dictionary, or one text with commas."""
+    if isinstance(value, dict):
+        value = [f"{name}={path}" for name, path in value.items()]
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    pairs = [[part.strip() for part in str(item).split("=", 1)] for item in items]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise ValueError("use NAME=PATH")
+    if len({name for name, _ in pairs}) < len(pairs):
+        raise ValueError("a name is given twice")
+    return ["=".join(pair) for pair in pairs]
+
+
 class _Bytes(ByteSize):
     # Also Kubernetes' 8Gi. Anchored, because pydantic would read 1,5GB as one byte.
     byte_sizes = ByteSize.byte_sizes | {f"{u}i": ByteSize.byte_sizes[f"{u}ib"] for u in "kmgt"}
@@ -73,9 +86,15 @@ class WorkerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     model_path: Annotated[str, BeforeValidator(str)] = Field(
-        DEFAULT_MODEL, description="Hub id or folder of the checkpoint."
+        DEFAULT_MODEL, description="Hub id or folder of the checkpoint, or of an adapter."
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub id.")
+    tokenizer: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="Hub id or folder of the tokenizer. Default: the checkpoint's."
+    )
+    lora: Annotated[list[str], BeforeValidator(_adapters)] = Field(
+        [], description="NAME=PATH of a LoRA adapter, which `model` chooses. Repeatable."
+    )
     dtype: Annotated[Dtype, BeforeValidator(_dtype)] = Field(
         "auto", description="Weight type. Also fp32, fp16, bf16 and nf4."
     )

@@ -1,24 +1,23 @@
 """Everything between the options and an engine that is ready to run."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from worker.engine.loop import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
-from worker.intake.chat import Chat, read_template
 from worker.intake.codec import Codec
 from worker.intake.jobs import Intake
-from worker.intake.legacy_chat import find_chat_format
+from worker.intakes import Intakes
 from worker.loading.anatomy import declared_context, find_embedding, original_context
-from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
 from worker.loading.hardware import default_threads, describe_gpus, find_hardware, release_memory
 from worker.loading.model import load_model
-from worker.loading.tokenizer import load_tokenizer, round_trips
+from worker.loading.sources import Sources
+from worker.loading.tokenizer import round_trips
 from worker.options import WorkerOptions, format_size
+from worker.runners.adapters import Adapters
 from worker.runners.capacity import Budget
 from worker.runners.checks import Check, Probes
 from worker.runners.choice import choose_runner
@@ -52,12 +51,14 @@ class Info:
     checks: list[Check]
     prefix_reuse: bool
     gpus: list[str]
+    adapters: list[str]
+    quantized_by: str | None
 
 
 @dataclass(frozen=True)
 class Ready:
     engine: Engine
-    intake: Intake
+    intakes: dict[str, Intake]  # by the model's or adapter's name, the default first
     info: Info
 
 
@@ -79,18 +80,24 @@ def _start(options: WorkerOptions) -> Ready:
     log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
-    override = read_template(options.chat_template) if options.chat_template else None
-    checkpoint = Checkpoint.find(options.model_path, options.revision)
-    classes = Classes(checkpoint, options.trust_remote_code)
-    tokenizer = load_tokenizer(classes)
-    draft = None
+    sources = Sources(options)
+    classes = Classes(sources.base, options.trust_remote_code)
+    intakes = Intakes(classes, sources, options)
+    tokenizer, draft = intakes.tokenizer, None
     if options.draft_model:
         draft = Draft(options.draft_model, tokenizer.get_vocab(), hardware, options)
-        hardware = draft.leaves(hardware)
+    # In float32 and in the kernels' own form, an adapter may take thrice the size of its file.
+    beside = (draft.weight_bytes if draft else 0) + 3 * sum(a.nbytes for a in sources.adapters)
+    hardware = replace(hardware, budgets=(hardware.budgets[0] - beside, *hardware.budgets[1:]))
     loaded = load_model(classes, hardware, options)
-    model = loaded.model
+    model, adapters = loaded.model, None
+    vocabularies = [find_embedding(model).weight.shape[0]]
+    if sources.adapters:
+        changes = {adapter.name: adapter.changes(model) for adapter in sources.adapters}
+        adapters = Adapters(loaded, changes, with_base=sources.default is None)
+        vocabularies = list(adapters.vocabularies.values())
 
-    codec = Codec(tokenizer, find_embedding(model).weight.shape[0])
+    codec = Codec(tokenizer, min(vocabularies))
     checks = [Check("all parameters loaded", True, "none missing or misshapen")]
     if options.startup_checks:
         checks.append(Check("tokenizer round trip", round_trips(tokenizer), "on plain text"))
@@ -110,20 +117,16 @@ def _start(options: WorkerOptions) -> Ready:
         options,
         draft_token_bytes=draft.token_bytes if draft else 0,
     )
-    calls = ModelCalls(model, classes.cache_maker(model))
+    calls = ModelCalls(model, classes.cache_maker(model), adapters)
     with torch.inference_mode():
         choice = choose_runner(loaded, calls, probes, budget)
         small = draft.beside(choice, budget, codec.vocabulary) if draft else None
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
-    # As in transformers, config.json's generation settings count when there is no other file.
-    settings = checkpoint.read_json("generation_config.json") or classes.values
-    native = find_chat_format(model, codec, settings) if classes.model_code else None
-    chat = Chat(codec, override, native, literal=not options.allow_control_tokens)
-    ends = _eos_ids(codec, settings, classes.values, vars(config))
+    served = intakes.build(model, vocabularies, choice.capacity.context)
     info = Info(
         model=options.model_path,
-        revision=checkpoint.commit,
+        revision=sources.given.commit,
         dtype=loaded.plan.dtype,
         device=hardware.name,
         runner=choice.runner.name,
@@ -133,28 +136,26 @@ def _start(options: WorkerOptions) -> Ready:
         context_length=choice.capacity.context,
         batching=choice.batches,
         max_batch_size=options.max_batch_size,
-        chat_template=chat.source,
-        weight_bytes=loaded.plan.weight_bytes + (draft.weight_bytes if draft else 0),
+        chat_template=served[options.model_path].chat.source,
+        weight_bytes=loaded.plan.weight_bytes + beside,
         cache_bytes=choice.capacity.cache_bytes,
         shims=classes.shims.applied,
         checks=checks + choice.checks,
         prefix_reuse=choice.reuses_prefixes,
         gpus=describe_gpus(hardware),
+        adapters=list(served)[1:],
+        quantized_by=classes.scheme.method if classes.scheme else None,
     )
     _log(info)
     engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options, small)
-    return Ready(engine, Intake(codec, chat, settings, ends, info.context_length), info)
-
-
-def _eos_ids(codec: Codec, *configs: dict[str, Any]) -> set[int]:
-    declared = [codec.tokenizer.eos_token_id, *(config.get("eos_token_id") for config in configs)]
-    ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
-    return {i for i in ids if isinstance(i, int) and 0 <= i < codec.vocabulary}
+    return Ready(engine, served, info)
 
 
 def _log(info: Info) -> None:
     if info.shims:
         log.info("Shims for old code: %s", ", ".join(info.shims))
+    if info.adapters:
+        log.info("Adapters: %s", ", ".join(info.adapters))
     log.info("Runner: %s (%s); kernels: %s", info.runner, info.runner_reason, info.kernels)
     log.info(
         "Loaded %s in %s on %s: weights %s, cache up to %s, context %d tokens",

@@ -58,9 +58,14 @@ def _versions() -> dict[str, str]:
 
 def _table(r: dict[str, Any]) -> str:
     sizes = [format_size(r[key]) for key in ("weight_bytes", "cache_bytes", "resident_bytes")]
+    saved = f" (saved by {r['quantized_by']})" if r["quantized_by"] else ""
     rows = [
         ("model", r["model"] + (f" at {r['revision']}" if r["revision"] else "")),
-        ("type", f"{r['dtype']} on {r['device']}, {r['kernels']} kernels"),
+        (
+            "type",
+            f"{r['dtype']}{saved} on {r['device']}, {r['kernels']} kernels",
+        ),
+        *(("adapter", name) for name in r["adapters"]),
         *(("gpu", gpu) for gpu in r["gpus"]),
         ("versions", ", ".join(f"{name} {value}" for name, value in r["versions"].items())),
         ("shims", ", ".join(r["shims"]) or "none"),

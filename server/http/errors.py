@@ -5,13 +5,24 @@ import logging
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from worker.errors import QueueFullError, RequestError, TokenwellError, UnavailableError
+from worker.errors import (
+    QueueFullError,
+    RequestError,
+    TokenwellError,
+    UnavailableError,
+    UnknownModelError,
+)
 from worker.intake.json_values import Json
 from worker.replies.ndjson import error_line
 
 log = logging.getLogger(__name__)
 
-_STATUS = ((RequestError, 400), (QueueFullError, 429), (UnavailableError, 503))
+_STATUS = (
+    (UnknownModelError, 404),
+    (RequestError, 400),
+    (QueueFullError, 429),
+    (UnavailableError, 503),
+)
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _OPENAI_CODES = {401: "invalid_api_key", 429: "queue_full"}
 

@@ -29,6 +29,7 @@ _EVENTS_PER_TURN = 16  # of the event loop, when a reader has fallen behind
 class Exchange:
     def __init__(self, state: State, receive: Receive) -> None:
         self.state = state
+        self.door = state.door
         self.id = uuid.uuid4().hex[:24]
         self.upload = Upload(state, receive)
         self.status = 499  # nginx's code for a client that left before any answer
@@ -39,17 +40,25 @@ class Exchange:
         self._first_token: float | None = None
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
 
+    @property
+    def model(self) -> str:
+        return self.door.adapter or self.state.settings.model_name
+
     async def prepare(self, cls: type[B], work: Callable[["Exchange", B], T]) -> T:
         """Parse the body and work on it in a thread. Meanwhile it counts as waiting."""
         state, settings = self.state, self.state.settings
         if state.preparing >= settings.max_queue + settings.max_batch_size:
             raise QueueFullError.at(settings.max_queue)
         lane = state.large_lane if self.upload.is_large else state.small_lane
+
+        def parse_and_work() -> T:
+            body = parse_body(settings, cls, self.upload.take())
+            self.door = state.door_to(body.model, body.checks_model)
+            return work(self, body)
+
         state.preparing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                lane, lambda: work(self, parse_body(settings, cls, self.upload.take()))
-            )
+            return await asyncio.get_running_loop().run_in_executor(lane, parse_and_work)
         finally:
             state.preparing -= 1
             self.upload.release()
@@ -59,12 +68,12 @@ class Exchange:
         state = self.state
         require_few_sequences(state.settings, order)
         terms = Terms(state.settings.max_reply_tokens, streamed, self.proceed)
-        prepared = state.door.prepare(order, terms)
+        prepared = self.door.prepare(order, terms)
         if ailment := state.ailment():
             raise UnavailableError(ailment)
         self.proceed()
         self._prompt_tokens = sum(map(len, prepared.prompts)) * order.copies
-        self._streamers = state.door.submit(prepared)
+        self._streamers = self.door.submit(prepared)
         if self._closed:  # since the line before, so `close` has not seen these
             self._cancel()
         return prepared
@@ -87,6 +96,8 @@ class Exchange:
             "path": ascii(path[:80])[1:-1],
         }
         fields.update(status=self.status, outcome=outcome, body_bytes=self.upload.size)
+        if self.door.adapter:
+            fields["adapter"] = self.door.adapter
         if self._streamers:
             fields.update(prompt_tokens=self._prompt_tokens, cached_tokens=self._cached_tokens)
             fields.update(completion_tokens=self._tokens)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from server.http.metrics import Metrics
 from server.settings import Settings
-from worker.door import Load
+from worker.door import Door, Load
+from worker.errors import UnknownModelError
 
 if TYPE_CHECKING:
     from worker import ModelWorker
@@ -28,6 +29,19 @@ class State:
         # Large bodies take turns: they then cost one peak of memory, and delay no small one.
         self.small_lane = ThreadPoolExecutor(4, "tokenwell-intake")
         self.large_lane = ThreadPoolExecutor(1, "tokenwell-intake")
+
+    @property
+    def models(self) -> list[str]:
+        return [self.settings.model_name, *self.info.adapters]
+
+    def door_to(self, model: str | None, strict: bool) -> Door:
+        """A wrong name matters if there are adapters or, if `strict`, a --served-model-name."""
+        if model in self.info.adapters:
+            return self.door.to(model)
+        matters = self.info.adapters or (strict and self.settings.served_model_name)
+        if matters and model not in (None, self.settings.model_name):
+            raise UnknownModelError(self.models)
+        return self.door
 
     def load(self) -> Load:
         load = self.door.load()

@@ -39,10 +39,10 @@ def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
     if (text is None) == (request.messages is None):
         raise RequestError("Give exactly one of prompt and messages.")
     require_little_text(state.settings, request, "messages" if text is None else "prompt")
-    ids = state.door.tokenize(request if text is None else text, request.add_special_tokens)
+    ids = exchange.door.tokenize(request if text is None else text, request.add_special_tokens)
     answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": state.info.context_length}
     if request.return_token_strs:
-        names = {token: token_name(state.door.token_bytes(token)) for token in set(ids)}
+        names = {token: token_name(exchange.door.token_bytes(token)) for token in set(ids)}
         answer["token_strs"] = lambda: [names[token] for token in ids]
     return answer
 
@@ -51,11 +51,11 @@ def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
 async def detokenize(exchange: CurrentExchange) -> Response:
     text = await exchange.prepare(
         DetokenizeRequest,
-        lambda _, request: exchange.state.door.detokenize(request.tokens, "tokens"),
+        lambda _, request: exchange.door.detokenize(request.tokens, "tokens"),
     )
     return await json_response({"prompt": text})
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(exchange: CurrentExchange) -> Response:
-    return JSONResponse(exchange.state.door.tokenizer_info())
+    return JSONResponse(exchange.door.tokenizer_info())

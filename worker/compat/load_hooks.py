@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import load_state_dict
 
 from worker.compat.imports import CustomCode
 
@@ -15,10 +14,10 @@ def has_load_hooks(model: nn.Module, code: CustomCode) -> bool:
 
 
 def read_through_hooks(
-    model: Any, weights: dict[str, Tensor] | None, files: list[str], code: CustomCode
+    model: Any, weights: dict[str, Tensor], code: CustomCode
 ) -> dict[str, Tensor]:
     """The weights as the hooks leave them. They are mapped from disk, so few are read."""
-    weights = dict(weights or (item for file in files for item in load_state_dict(file).items()))
+    weights = dict(weights)
     headless = not any(name.startswith(f"{model.base_model_prefix}.") for name in weights)
     for prefix, module in _hooked(model.base_model if headless else model, code):
         loaded = _load(module, weights, prefix)

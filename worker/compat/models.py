@@ -42,10 +42,10 @@ def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
             return contexts
 
         @staticmethod
-        def _load_pretrained_model(model: Any, weights: Any, files: Any, *args: Any) -> Any:
+        def _load_pretrained_model(model: Any, weights: Any, *args: Any) -> Any:
             if has_load_hooks(model, code) and shims.apply("load hooks"):
-                weights = read_through_hooks(model, weights, files, code)
-            return cls._load_pretrained_model(model, weights, files, *args)
+                weights = read_through_hooks(model, weights, code)
+            return cls._load_pretrained_model(model, weights, *args)
 
         def _move_missing_keys_from_meta_to_device(self, *args: Any, **kwargs: Any) -> None:
             computed = {name: b for name, b in self.named_buffers() if not b.is_meta}

@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 Logits = npt.NDArray[np.float32]
 Ids = npt.NDArray[np.intp]
+Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
 Mask = npt.NDArray[np.int32]  # bit i % 32 of word i // 32 is set if token i may come next
 
 
@@ -74,3 +75,5 @@ class Job:
     continues_prompt: bool = True  # a chat reply is a text of its own, with no leading space
     keep_special_tokens: bool = False
     cache_salt: bytes = b""  # only jobs with the same one share cached prefixes
+    adapter: int = 0
+    decode: Decode | None = None  # an adapter may bring its own tokenizer

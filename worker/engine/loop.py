@@ -11,9 +11,9 @@ from typing import TypeVar
 from streaming import TokenEvent, TokenStreamer
 from worker.engine.draft_model import Small
 from worker.engine.draws import Draw, Drawn, Rows
-from worker.engine.job import Job, Logits
+from worker.engine.job import Decode, Job, Logits
 from worker.engine.observer import Load, Observer, Outcome
-from worker.engine.output import Decode, Output
+from worker.engine.output import Output
 from worker.engine.pacing import Pacer
 from worker.engine.pages import PagePool
 from worker.engine.scheduler import Scheduler

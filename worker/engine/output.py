@@ -11,11 +11,9 @@ from streaming.stops import StopMatcher
 from worker.engine.drafts import Drafter, Guess
 from worker.engine.draws import Draw, Drawn, not_finite
 from worker.engine.host_rows import is_sound, log_probabilities, score
-from worker.engine.job import Job, Logits
+from worker.engine.job import Decode, Job, Logits
 from worker.engine.sampler import Sampler
 from worker.engine.sequence import Sequence
-
-Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
 
 
 class Output:
@@ -23,7 +21,8 @@ class Output:
         self, job: Job, request: int, decode: Decode, cancel: Callable[[Sequence], None]
     ) -> None:
         scored = 0 if job.score_prompt else None
-        sequence = Sequence(list(job.prompt), request, len(job.prompt), scored, job.cache_salt)
+        salt, decode = job.cache_salt + job.adapter.to_bytes(4), job.decode or decode
+        sequence = Sequence(list(job.prompt), request, len(job.prompt), scored, salt, job.adapter)
         self.sequence = sequence
         self.streamer = TokenStreamer(lambda: cancel(sequence))
         self.submitted_at = time.monotonic()

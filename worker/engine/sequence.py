@@ -12,6 +12,7 @@ class Sequence:
     prompt_length: int | None = None  # None if no token was generated
     scored: int | None = None  # leading positions whose logits were seen, while all are wanted
     salt: bytes = b""
+    adapter: int = 0
     computed: int = 0
     reused: int | None = None  # tokens found in the cache when first admitted
     pages: list[int] = field(default_factory=list)

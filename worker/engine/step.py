@@ -44,6 +44,11 @@ class Chunk:
         return self.sequence.scored is not None
 
 
+def adapters_of(chunks: list[Chunk]) -> list[int]:
+    """For each token."""
+    return [chunk.sequence.adapter for chunk in chunks for _ in range(chunk.size)]
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a runner can do, as far as scheduling depends on it."""

@@ -6,7 +6,7 @@ clients of OpenAI, vLLM, llama.cpp and transformers send.
 
 import difflib
 import logging
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, ClassVar, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -51,7 +51,7 @@ _SYNONYMS = (
 )
 # They change nothing in an answer.
 _HINTS = frozenset(
-    {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "priority", "request_id"}
     | {"stream", "stream_options", "guided_decoding_backend", "parallel_tool_calls", "best_of"}
 )
@@ -90,6 +90,9 @@ class Part(BaseModel):
 
 class Body(Part):
     """A whole request."""
+
+    checks_model: ClassVar[bool] = False  # a name other than --served-model-name is refused
+    model: str | None = Field(None, description="An adapter's name chooses it.")
 
     @classmethod
     def parse(cls, data: object, depth: int = DEEPEST) -> Self:

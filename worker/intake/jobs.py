@@ -1,5 +1,6 @@
 """Turning an order into jobs, with the checkpoint's defaults and limits."""
 
+import copy
 import hashlib
 import logging
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class Intake:
         self.codec = codec
         self.chat = chat
         self.context = context
+        self.adapter = 0
         self._settings = settings
         self._eos_ids = frozenset(eos_ids)
         self._grammars: Grammars | None = None
@@ -40,6 +42,11 @@ class Intake:
             self._grammars = Grammars(codec, eos_ids | chat.stop_ids)
         except Exception as error:
             log.warning("This tokenizer allows no structured output: %s", summary(error))
+
+    def for_adapter(self, index: int) -> "Intake":
+        other = copy.copy(self)
+        other.adapter = index
+        return other
 
     def encode(
         self, prompt: Prompt, add_special_tokens: bool = True, context: int | None = None
@@ -81,7 +88,7 @@ class Intake:
                 max(1, min(most, self.context - len(ids))),
                 sampling,
                 stopping,
-                seed=None if fields.seed is None else fields.seed + copy,
+                seed=None if fields.seed is None else fields.seed + number,
                 new_constraint=constraints,
                 logprobs=order.logprobs,
                 score_prompt=order.echo and order.logprobs is not None,
@@ -89,9 +96,11 @@ class Intake:
                 continues_prompt=not chat or chat.continue_final_message or bool(constraints),
                 keep_special_tokens=special,
                 cache_salt=salt,
+                adapter=self.adapter,
+                decode=self.codec.decode,
             )
             for ids in prompts
-            for copy in range(order.copies)
+            for number in range(order.copies)
         ]
         return Prepared(prompts, jobs, reads.parsers(prompts[0]) if reads else PlainText)
 

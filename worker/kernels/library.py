@@ -14,7 +14,7 @@ import numpy.typing as npt
 import torch
 
 from worker.errors import LoadError
-from worker.kernels.structures import Batch, Context, Matrix, Model
+from worker.kernels.structures import Batch, Codes, Context, Matrix, Model
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
@@ -38,6 +38,7 @@ class Kernels:
         model, batch = POINTER(Model), POINTER(Batch)
         self.matrix_bytes = self._bind("matrix_bytes", c_size_t, matrix)
         self.quantize = self._bind("quantize", None, context, matrix, c_int, c_int, *[c_void_p] * 4)
+        self.fill = self._bind("fill", None, context, matrix, POINTER(Codes))
         self.unpack = self._bind("unpack", None, matrix, c_void_p, c_int, c_void_p)
         self.linear_bytes = self._bind("linear_bytes", c_size_t, matrix, c_int)
         self.linear = self._bind("linear", None, context, matrix, c_void_p, c_int, *[c_void_p] * 2)

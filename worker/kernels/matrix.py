@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from worker.kernels import structures
+from worker.kernels.codes import FIXED, Codes
 from worker.kernels.library import Floats, Kernels
 from worker.kernels.quantize import BLOCK, Quantization, block_ranges, slabs
 
@@ -22,6 +23,7 @@ class Format(IntEnum):
     BF16 = 2
     INT8 = 3
     NIBBLE = 4
+    AFFINE = 5
 
 
 _FLOAT_FORMATS = {torch.float32: Format.F32, torch.float16: Format.F16, torch.bfloat16: Format.BF16}
@@ -45,28 +47,35 @@ class Matrix(Protocol):
 
 
 class NativeMatrix:
-    """A matrix packed for the C kernels: exactly, or rounded as `quantization` says."""
+    """A matrix packed for the C kernels: exactly, or rounded as `quantization` says.
+
+    Saved codes stay as they are, if `native_format` has a format for them.
+    """
 
     device = torch.device("cpu")
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor, quantization: Quantization | None = None
+        self, kernels: Kernels, weight: Tensor | Codes, quantization: Quantization | None = None
     ) -> None:
         self.kernels = kernels
         self.shape = (weight.shape[0], weight.shape[1])
-        if quantization is None:
-            self.format = _FLOAT_FORMATS[weight.dtype]
-        else:
-            self.format = Format.INT8 if quantization.levels is None else Format.NIBBLE
-        self.struct = structures.Matrix(format=self.format, rows=self.shape[0], cols=self.shape[1])
-        self.nbytes: int = kernels.matrix_bytes(self.struct)
-        self._data = torch.from_numpy(kernels.allocate(self.nbytes))
-        self.struct.data = self._data.data_ptr()
-        self._dtype, self._levels = weight.dtype, quantization.levels if quantization else None
-        if quantization is None:
+        self.order: Tensor | None = None
+        if isinstance(weight, Codes):
+            self._fill(weight)
+        elif quantization is None:
+            self._dtype = weight.dtype
+            self._allocate(_FLOAT_FORMATS[weight.dtype])
             self._copy(weight)
         else:
+            self._levels = quantization.levels
+            self._allocate(Format.INT8 if quantization.levels is None else Format.NIBBLE)
             self._quantize(weight, quantization)
+
+    @property
+    def inputs_key(self) -> object:
+        """Equal for matrices that take their inputs in the same form."""
+        form = Format.INT8 if self.format == Format.NIBBLE else self.format
+        return form, None if self.order is None else self.order.numpy().tobytes()
 
     def multiply(self, x: Tensor) -> Tensor:
         # Hundreds of these make a step of the generic runner, so it takes no detour through numpy.
@@ -84,6 +93,8 @@ class NativeMatrix:
     def assign(self, weight: Tensor) -> None:
         if self.format < Format.INT8:
             self._copy(weight)
+        elif self.format == Format.AFFINE:
+            raise NotImplementedError(FIXED)
         else:
             ranges = block_ranges(weight)
             self._quantize(weight, Quantization(ranges, ranges, self._levels))
@@ -112,6 +123,13 @@ class NativeMatrix:
                 k.context, self.struct, x, count, y, k.workspace(k.linear_bytes(self.struct, count))
             )
 
+    def _allocate(self, form: Format, span: int = BLOCK) -> None:
+        self.format, (rows, cols) = form, self.shape
+        self.struct = structures.Matrix(format=form, rows=rows, cols=cols, span=span)
+        self.nbytes: int = self.kernels.matrix_bytes(self.struct)
+        self._data = torch.from_numpy(self.kernels.allocate(self.nbytes))
+        self.struct.data = self._data.data_ptr()
+
     def _copy(self, weight: Tensor) -> None:
         together = 2 if self.format == Format.BF16 else 1
         runs = -(-self.shape[1] // BLOCK) * BLOCK // together
@@ -122,22 +140,68 @@ class NativeMatrix:
             tiles[first // _TILE : first // _TILE + len(slab)] = slab
 
     def _quantize(self, weight: Tensor, how: Quantization) -> None:
-        # Scales are float16 multiples of one number per matrix, so none underflows.
-        unit = max(float(how.scales.abs().max()), 1e-30) / 32768
-        scales, ranges = (how.scales / unit).half().contiguous(), how.ranges.float().contiguous()
-        bounds, one = torch.empty(0), 127.0
-        if how.levels is not None:
-            bounds = (how.levels[:-1] + how.levels[1:]).float() / 2
-            # The codebook is held in int8: let 1.0 be whatever rounds its levels best.
-            ones = torch.linspace(96, 127, 3101)[:, None]
-            errors = ((how.levels * ones).round() / ones - how.levels).square().sum(1)
-            one = float(ones[errors.argmin()])
-            self.struct.codebook[:] = (how.levels * one).round().int().tolist()
-        self.struct.scale = unit / one
+        scales, ranges = self._scaled(how.scales, how.levels), how.ranges.float().contiguous()
+        levels = torch.empty(1) if how.levels is None else how.levels.float()
+        bounds = (levels[:-1] + levels[1:]) / 2
         for first, slab in slabs(weight):
             buffers = (slab, ranges[first], scales[first], bounds)
             addresses = (buffer.data_ptr() for buffer in buffers)
             self.kernels.quantize(self.kernels.context, self.struct, first, len(slab), *addresses)
+
+    def _fill(self, codes: Codes) -> None:
+        form, padded = native_format(codes), -(-self.shape[1] // BLOCK) * BLOCK
+        assert form is not None
+        group = padded if codes.group >= self.shape[1] else codes.group
+        span = BLOCK if form != Format.AFFINE else BLOCK // 2 if group % BLOCK else group
+        self._allocate(form, span)
+        levels = codes.levels if form == Format.NIBBLE else None
+        self._levels = None if levels is None else levels.sort().values
+        groups = (torch.arange(0, padded, span) // group).clamp(max=codes.scales.shape[1] - 1)
+        each = slice(None) if len(groups) == codes.scales.shape[1] else groups
+        scales = self._scaled(codes.scales[:, each].float(), levels)
+        zeros = scales if codes.zeros is None else codes.zeros[:, each].half().contiguous()
+        if codes.order is not None:
+            self.order = codes.order.int()
+            self.struct.order = self.order.data_ptr()
+        given = structures.Codes(
+            data=codes.data.data_ptr(),
+            row_at=codes.row_at.data_ptr(),
+            col_at=codes.col_at.data_ptr(),
+            scales=scales.data_ptr(),
+            zeros=zeros.data_ptr(),
+            bits=codes.bits,
+            flip=codes.flip,
+        )
+        self.kernels.fill(self.kernels.context, self.struct, given)
+
+    def _scaled(self, scales: Tensor, levels: Tensor | None) -> Tensor:
+        """Scales as float16 multiples of one number for the matrix, so that none underflows."""
+        unit = max(float(scales.abs().max()), 1e-30) / 32768
+        one = 1.0 if self.format == Format.AFFINE else 127.0
+        if levels is not None:
+            # The codebook is held in int8: let 1.0 be whatever rounds its levels best.
+            ones = torch.linspace(96, 127, 3101)[:, None]
+            errors = ((levels * ones).round() / ones - levels).square().sum(1)
+            one = float(ones[errors.argmin()])
+            self.struct.codebook[:] = (levels * one).round().int().tolist()
+        self.struct.scale = unit / one
+        return (scales / unit).half().contiguous()
+
+
+def native_format(codes: Codes) -> Format | None:
+    whole_rows = codes.group >= codes.shape[1]
+    if codes.levels is None:
+        fits = codes.bits <= 4 and (whole_rows or codes.group % (BLOCK // 2) == 0)
+        return Format.AFFINE if fits else None
+    if whole_rows or codes.group % BLOCK == 0:
+        return Format.INT8 if codes.bits == 8 else Format.NIBBLE  # those of 8 bits are int8's
+    return None
+
+
+def thin_tiles(weight: Tensor) -> Tensor:
+    """One of a delta's matrices."""
+    padded = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2, 0, -len(weight) % _TILE))
+    return padded.reshape(-1, _TILE, padded.shape[1]).mT.contiguous()
 
 
 class TorchMatrix:

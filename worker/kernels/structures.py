@@ -4,6 +4,7 @@ from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_void_p
 from typing import Any
 
 MAX_HEAD_DIM = 256
+MAX_RANK = 1024
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -18,12 +19,25 @@ class _Strict(Structure):
         super().__init__(**values)
 
 
+class Delta(_Strict):
+    _fields_ = (*_fields(c_void_p, "a b"), *_fields(c_int32, "format rank"))
+
+
 class Matrix(_Strict):
     _fields_ = (
         *_fields(c_void_p, "data bias"),
         *_fields(c_int32, "format rows cols"),
         ("scale", c_float),
         ("codebook", c_int8 * 16),
+        *_fields(c_void_p, "order deltas"),
+        ("span", c_int32),
+    )
+
+
+class Codes(_Strict):
+    _fields_ = (
+        *_fields(c_void_p, "data row_at col_at scales zeros"),
+        *_fields(c_int32, "bits flip"),
     )
 
 

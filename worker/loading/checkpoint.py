@@ -3,7 +3,12 @@
 import contextlib
 import json
 import logging
-from dataclasses import dataclass
+import re
+import shutil
+import tempfile
+import weakref
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +20,15 @@ from huggingface_hub.errors import (
 )
 
 from worker.errors import LoadError, summary
-from worker.loading.hub import Repository, download
+from worker.loading.hub import Repository, download, main_snapshot
+from worker.loading.leftovers import GGUF, what_is_there
 
 log = logging.getLogger(__name__)
 
 _PATIENCE, _PATIENCE_IF_CACHED = 30, 5  # seconds for the hub's first answer
+_SMALL = 100_000_000  # bytes; no tokenizer has a larger file
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,15 @@ class Checkpoint:
     name: str
     folder: Path
     commit: str | None = None  # for a hub id
+    for_adapter: bool = False  # its adapter's weights are wanted, whatever else it holds
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+    def find(cls, name: str, revision: str | None = None, weights: bool = True) -> "Checkpoint":
         path = Path(name).expanduser()
         if path.is_dir():
-            return cls(name, path.resolve())
+            return cls(name, (main_snapshot(path) or path).resolve())
+        if path.suffix.lower() == ".gguf":
+            raise LoadError(f"{name} is in {GGUF}")
         if path.exists():
             raise LoadError(f"{name} is a file: give the folder that holds config.json.")
         try:
@@ -45,7 +56,7 @@ class Checkpoint:
         try:
             folder = repository.fetch_small_files(_PATIENCE_IF_CACHED if cached else _PATIENCE)
             newest = cls(name, folder, folder.name)
-            if whole:  # an update counts only once all of it is here
+            if whole and weights:  # an update counts only once all of it is here
                 newest.fetch_weights()
         except Exception as error:
             if not cached or isinstance(error, RevisionNotFoundError):
@@ -62,12 +73,40 @@ class Checkpoint:
         if not path.is_file():
             return {}
         try:
-            values = json.loads(path.read_bytes())
+            values = json.loads(require_content(path).read_bytes())
         except ValueError as error:
             raise LoadError(f"{file} of {self.name} is not valid JSON: {error}.") from None
         if not isinstance(values, dict):
             raise LoadError(f"{file} of {self.name} is not a JSON object.")
         return values
+
+    @cached_property
+    def small_files(self) -> Path:
+        """The folder for transformers to read: a copy, if it would not take some file as saved."""
+        files = [f for f in self.folder.iterdir() if f.is_file() and f.stat().st_size < _SMALL]
+        texts = {f: f.read_bytes() for f in files if f.suffix in (".json", ".jinja")}
+        marked = {f: data for f, data in texts.items() if json.detect_encoding(data) != "utf-8"}
+        if not marked:
+            return self.folder
+        copy = Path(tempfile.mkdtemp(prefix="tokenwell-"))
+        weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
+        for file in files:
+            shutil.copyfile(file, copy / file.name)
+        for file, data in marked.items():
+            (copy / file.name).write_bytes(data.decode(json.detect_encoding(data)).encode())
+        return copy
+
+    @property
+    def is_adapter(self) -> bool:
+        """Beside a whole model's weights, an adapter's files are taken for leftovers."""
+        whole = [name for one in _WEIGHTS for name in (one, f"{one}.index.json")]
+        return not self._absent(["adapter_config.json"]) and self._absent(whole) == whole
+
+    def as_adapter(self) -> "Checkpoint":
+        return replace(self, for_adapter=True)
+
+    def lacking(self, problem: str) -> LoadError:
+        return LoadError(f"{self.name} {problem}.{what_is_there(self.name, self.folder)}")
 
     def fetch_weights(self) -> list[Path]:
         """Download the weights if need be, in one format only."""
@@ -84,29 +123,46 @@ class Checkpoint:
                 ) from error
             files = self._weight_files()
         if absent := self._absent(files):
-            wanted = " or ".join(_WEIGHTS) if absent[0] in _WEIGHTS else absent[0]
-            raise LoadError(f"{self.name} lacks its weights: there is no {wanted}.")
-        return [_require_content(self.folder / file) for file in files]
+            wanted = " or ".join(self._names[:2]) if absent[0] in self._names else absent[0]
+            raise self.lacking(f"lacks its weights: there is no {wanted}")
+        return [require_content(self.folder / file) for file in files]
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        if self.for_adapter or self.is_adapter:
+            return _ADAPTER_WEIGHTS
+        if not (gptq := self.read_json("quantize_config.json")):
+            return _WEIGHTS
+        usual = f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
+        return (*_WEIGHTS, f"{gptq.get('model_file_base_name') or usual}.safetensors")
 
     def _weight_sets(self) -> list[list[str]]:
         """The files of each format, the preferred one first."""
-        maps = [self.read_json(f"{one}.index.json").get("weight_map", {}) for one in _WEIGHTS]
-        return [sorted(set(m.values())) or [one] for m, one in zip(maps, _WEIGHTS, strict=True)]
+        return [self._shards(name) or [name] for name in self._names]
+
+    def _shards(self, name: str) -> list[str]:
+        """By the index or, where that was left behind, by their numbers."""
+        if listed := self.read_json(f"{name}.index.json").get("weight_map"):
+            return sorted(set(listed.values()))
+        stem, _, suffix = name.rpartition(".")
+        found = (re.search(r"-of-(\d+)", f.name) for f in self.folder.glob(f"{stem}-*.{suffix}"))
+        total = next((match[1] for match in found if match and self._absent([name])), "0")
+        return [f"{stem}-{n + 1:05}-of-{total}.{suffix}" for n in range(int(total))]
 
     def _weight_files(self) -> list[str]:
-        """A format that is all here, or else one that has an index."""
+        """A format that is all here, or else one that has shards."""
         sets = self._weight_sets()
         here = [files for files in sets if not self._absent(files)]
-        return (here or [files for files in sets if files[0] not in _WEIGHTS] or sets)[0]
+        return (here or [files for files in sets if files[0] not in self._names] or sets)[0]
 
     def _absent(self, files: list[str]) -> list[str]:
         return [file for file in files if not (self.folder / file).is_file()]
 
     def _is_whole(self) -> bool:
-        return not self._absent(["config.json", *self._weight_files()])
+        return not self._absent([*["config.json"] * (not self.is_adapter), *self._weight_files()])
 
 
-def _require_content(path: Path) -> Path:
+def require_content(path: Path) -> Path:
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":
             raise LoadError(f"{path.name} is only a Git LFS pointer: run `git lfs pull` there.")

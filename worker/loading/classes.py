@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -17,6 +18,7 @@ from worker.compat.shims import Shims
 from worker.errors import LoadError
 from worker.loading.anatomy import CausalModel
 from worker.loading.checkpoint import Checkpoint
+from worker.loading.layouts import find_scheme
 
 log = logging.getLogger(__name__)
 
@@ -30,27 +32,36 @@ class Classes:
         self.shims = Shims()
         self.values = checkpoint.read_json("config.json")
         if not self.values:
-            raise LoadError(f"{checkpoint.name} has no config.json, so it is not a checkpoint.")
-        self._code: dict[str, CustomCode] = {}
+            raise checkpoint.lacking("has no config.json, so it is not a checkpoint")
+        self.scheme = find_scheme(checkpoint)
+        if self.values.get("quantization_bit"):  # or its code would build layers that need CUDA
+            self.values["quantization_bit"] = 0
+        self._code: dict[Path, CustomCode] = {}
+        self._find = cache(Checkpoint.find)
         self.model_code: CustomCode | None = None
         auto_map = self.values.get("auto_map") or {}
         self.config = self._config(auto_map.get("AutoConfig"))
+        for config in (self.config, self.config.get_text_config()):
+            vars(config).pop("quantization_config", None)  # the codes are read in layouts.py
         self.model = self._model_class(auto_map)
 
-    def custom(self, reference: str) -> tuple[Any, CustomCode]:
-        """Import a class named in an `auto_map`, which may point into another repository."""
+    def custom(self, reference: str, source: Checkpoint | None = None) -> tuple[Any, CustomCode]:
+        """Import a class named in an `auto_map`, which may point into another repository.
+
+        `source` is where the map was found, if not in the model's own folder.
+        """
         if not self.trusted:
             raise self.distrust()
         repository, _, name = reference.rpartition("--")
-        file = self.checkpoint.folder / f"{name.rpartition('.')[0]}.py"
-        if file.is_file():  # save_pretrained copies the code but keeps the prefix
-            repository = ""
-        if repository not in self._code:
-            home = Checkpoint.find(repository) if repository else self.checkpoint
+        file = f"{name.rpartition('.')[0]}.py"
+        # save_pretrained copies the code but keeps the prefix.
+        near = (c for c in (source, self.checkpoint) if c and (c.folder / file).is_file())
+        home = next(near, None) or (self._find(repository) if repository else self.checkpoint)
+        if home.folder not in self._code:
             where = f"{home.name} at revision {home.commit}" if home.commit else str(home.folder)
             log.warning("Running the checkpoint's own code (%s) from %s", name, where)
-            self._code[repository] = CustomCode(home.folder, self.shims)
-        return self._code[repository].find_class(name), self._code[repository]
+            self._code[home.folder] = CustomCode(home.folder, self.shims)
+        return self._code[home.folder].find_class(name), self._code[home.folder]
 
     def cache_maker(self, model: CausalModel) -> Callable[[], object]:
         if self.model_code:
@@ -74,7 +85,7 @@ class Classes:
                 f"and {self.checkpoint.name} brings no code for it."
             )
         return transformers.AutoConfig.from_pretrained(
-            self.checkpoint.folder, trust_remote_code=False
+            self.checkpoint.small_files, trust_remote_code=False
         )
 
     def _model_class(self, auto_map: dict[str, str]) -> Any:

@@ -70,6 +70,14 @@ class Repository:
         return any(name in listed and not (snapshot / name).is_file() for name in _VITAL)
 
 
+def main_snapshot(folder: Path) -> Path | None:
+    """Of one of the cache's `models--...` folders."""
+    ref, all_of_them = folder / "refs" / "main", list(folder.glob("snapshots/*"))
+    named = [s for s in all_of_them if ref.is_file() and s.name == ref.read_text().strip()]
+    found = named or all_of_them
+    return found[0] if len(found) == 1 and not (folder / "config.json").exists() else None
+
+
 def download(name: str, commit: str, files: Iterable[str]) -> None:
     """By commit, which asks the hub nothing about files that are there, and moves no ref."""
     with ThreadPoolExecutor(8) as pool:

@@ -2,14 +2,11 @@
 
 import contextlib
 import copy
-import json
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +15,6 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
-from worker.kernels.quantize import bitsandbytes_functions
 from worker.loading.anatomy import CausalModel, declared_context
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
@@ -26,12 +22,12 @@ from worker.loading.packing import pack_experts_on_arrival, pack_model
 from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
 from worker.loading.plan import QUANTIZED, Plan, make_plan
 from worker.loading.watch import watched
+from worker.loading.weights import FLOATS, Weights, for_model, read_weights, stored_type
 from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
 _PLAN_SLACK = 1.1
-_SAFETENSORS_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Loaded:
 
 def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> Loaded:
     kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
-    config, skeleton = copy.deepcopy(classes.config), _skeleton(classes)
+    config, skeleton = copy.deepcopy(classes.config), skeleton_of(classes)
     if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
         log.warning(
             "Found no context length in the config, so a default is assumed. If the model was "
@@ -53,27 +49,30 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
         )
     # Once with what the config says, to refuse a model that cannot fit before downloading it.
     stored = _declared_type(classes.values)
-    plan = make_plan(skeleton, options.dtype, stored, hardware) if stored else None
-    files = classes.checkpoint.fetch_weights()
-    actual = _stored_type(files)
-    if plan is None or actual not in (None, stored):
-        plan = make_plan(skeleton, options.dtype, actual or stored or "float32", hardware)
+    saved_as = classes.scheme.dtype if classes.scheme else None
+    plan_for = partial(make_plan, skeleton, options.dtype, hardware=hardware, saved_as=saved_as)
+    plan = plan_for(stored) if stored else None
+    weights = weights_of(classes, skeleton)
+    if plan is None or stored_type(weights) not in (None, stored):
+        plan = plan_for(stored_type(weights) or stored or "float32")
 
-    if plan.prequantized:
-        bitsandbytes_functions()  # before transformers imports it in the usual way
     if hardware.kind == "cpu" and options.kernels != "bitsandbytes":
         packs = bool(kernels or plan.dtype in QUANTIZED)
         prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
-        model = _from_pretrained(classes, plan, files, prepare if packs else lambda _: None)
-        if packs:
-            pack_model(model, plan.dtype, kernels)
+        model = fill(classes, plan.floats, weights, prepare if packs else lambda _: None)
+        if packs:  # what a quantiser has spared is not for us to round to 4 bits
+            pack_model(model, "int8" if saved_as else plan.dtype, kernels)
         return Loaded(model, config, plan, kernels, kernels.name if kernels else "torch")
     # Otherwise transformers' threads read ahead without limit, and may convert all they read.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
-    model = _from_pretrained(classes, plan, files, partial(place_on_arrival, plan=plan))
+    model = fill(classes, plan.floats, weights, partial(place_on_arrival, plan=plan))
     place_the_rest(model, plan)
     name = "bitsandbytes" if plan.dtype in QUANTIZED else "torch"
     return Loaded(model, config, _as_loaded(plan, model, hardware), None, name)
+
+
+def weights_of(classes: Classes, skeleton: nn.Module) -> Weights:
+    return for_model(read_weights(classes.checkpoint.fetch_weights()), skeleton, classes.scheme)
 
 
 def _as_loaded(plan: Plan, model: nn.Module, hardware: Hardware) -> Plan:
@@ -99,7 +98,7 @@ def _kernels(name: str) -> Kernels | None:
     return None
 
 
-def _skeleton(classes: Classes) -> Any:
+def skeleton_of(classes: Classes) -> Any:
     config = copy.deepcopy(classes.config)
     with contextlib.ExitStack() as stack:
         for context in classes.model.get_init_context(torch.float32, False, False, False, config):
@@ -109,47 +108,31 @@ def _skeleton(classes: Classes) -> Any:
 
 def _declared_type(values: dict[str, Any]) -> str | None:
     name = values.get("dtype") or values.get("torch_dtype")
-    return name if name in _SAFETENSORS_FLOATS.values() else None
+    return name if name in FLOATS.values() else None
 
 
-def _stored_type(files: list[Path]) -> str | None:
-    """The float type of most of the first file's bytes."""
-    sizes: Counter[str] = Counter()
-    if files[0].suffix == ".safetensors":
-        with files[0].open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > files[0].stat().st_size:
-                raise LoadError(f"{files[0].name} is damaged or incomplete.")
-            for entry in json.loads(file.read(length)).values():
-                if name := _SAFETENSORS_FLOATS.get(entry.get("dtype")):
-                    sizes[name] += entry["data_offsets"][1] - entry["data_offsets"][0]
-    else:
-        for tensor in torch.load(files[0], "meta", weights_only=True).values():
-            name = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
-            if name in _SAFETENSORS_FLOATS.values():
-                sizes[name] += tensor.nbytes
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _from_pretrained(
-    classes: Classes, plan: Plan, files: list[Path], prepare: Callable[[nn.Module], None]
+def fill(
+    classes: Classes, floats: torch.dtype, weights: Weights, prepare: Callable[[nn.Module], None]
 ) -> Any:
+    """The model with these weights, which are taken out of the dictionary."""
     unfilled: set[str] = set()
     # The base method, because old overrides of it predate its arguments.
     model, report = PreTrainedModel.from_pretrained.__func__(
-        watched(classes.model, unfilled, prepare),
-        classes.checkpoint.folder,
+        watched(classes.model, str(classes.checkpoint.folder), unfilled, prepare),
+        None,
+        state_dict=weights,
         config=classes.config,
-        dtype=plan.floats,
+        dtype=floats,
         generation_config=GenerationConfig(),  # we read the file; this skips custom_generate/
-        weights_only=True,
         use_kernels=False,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # to name them below
-        use_safetensors=files[0].suffix == ".safetensors",  # the other may have only its index
-        device_map={"": "cpu"} if plan.prequantized else None,
     )
-    misshapen = sorted(name for name, *_ in report["mismatched_keys"])
+    weights.clear()
+    misshapen = sorted(
+        f"{name} ({list(found)}, where config.json implies {list(wanted)})"
+        for name, found, wanted in report["mismatched_keys"]
+    )
     for names, problem in (
         (misshapen, "has the wrong shape for"),
         (sorted(unfilled), "lacks"),

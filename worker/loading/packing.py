@@ -1,7 +1,6 @@
 """Moving a model's weights into the CPU kernels' formats, one layer at a time."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,12 @@ from transformers.utils.logging import tqdm
 from worker.errors import LoadError
 from worker.kernels import quantize
 from worker.kernels.library import Kernels
-from worker.kernels.matrix import Matrix, NativeMatrix, TorchMatrix
-from worker.kernels.quantize import BLOCK, Quantization
+from worker.kernels.matrix import Matrix, NativeMatrix, TorchMatrix, native_format
+from worker.kernels.quantize import BLOCK
 from worker.kernels.tensor import PackedStack, PackedTensor
 from worker.loading.anatomy import CausalModel, expert_stacks, find_embedding, find_head, is_linear
 from worker.loading.plan import QUANTIZED
+from worker.loading.saved import saved_matrix
 from worker.loading.watch import on_arrival
 
 
@@ -27,20 +27,16 @@ def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:
     table, tied = embedding.weight, None
     for name, module in tqdm(linears, desc="Packing weights"):
         transposed = isinstance(module, Conv1D)
-        weight = module.weight.detach().T if transposed else module.weight.detach()
-        if is_bitsandbytes(module):
-            matrix = _from_bitsandbytes(module, kernels)
-            module.__class__ = nn.Linear
-        else:
-            matrix = _pack(
-                name, weight, "int8" if module is head and dtype == "int4" else dtype, kernels
-            )
+        own = "int8" if module is head and dtype == "int4" else dtype
+        matrix = pack_matrix(name, module.weight, transposed, own, kernels)
         tied = matrix if module.weight is table else tied
         _install(module, PackedTensor(matrix, floats, transposed))
     if kernels:
-        _install(embedding, PackedTensor(tied or NativeMatrix(kernels, table), floats, False))
+        own = dtype if saved_matrix(table) else "float"
+        matrix = tied or pack_matrix("embedding", table, False, own, kernels)
+        _install(embedding, PackedTensor(matrix, floats, False))
     use_packed_experts(model)
-    _detach_the_rest(model, floats if dtype in QUANTIZED else None)
+    detach_the_rest(model, floats if dtype in QUANTIZED else None)
 
 
 def pack_experts_on_arrival(model: nn.Module, dtype: str, kernels: Kernels | None) -> None:
@@ -48,10 +44,9 @@ def pack_experts_on_arrival(model: nn.Module, dtype: str, kernels: Kernels | Non
 
     def stack(own: dict[str, bool], name: str, weight: Tensor) -> Tensor:
         floats = torch.float32 if dtype in QUANTIZED else weight.dtype
-        each = [w.T if own[name] else w for w in weight.detach()]
-        return PackedStack(
-            [PackedTensor(_pack(name, w, dtype, kernels), floats, own[name]) for w in each]
-        )
+        each = (weight.detach()[index] for index in range(len(weight)))
+        matrices = (pack_matrix(name, w, own[name], dtype, kernels) for w in each)
+        return PackedStack([PackedTensor(matrix, floats, own[name]) for matrix in matrices])
 
     for module in model.modules():
         if own := expert_stacks(module):
@@ -63,7 +58,15 @@ def use_packed_experts(model: CausalModel) -> None:
         model.set_experts_implementation("eager")  # the others take the whole stack at once
 
 
-def _pack(name: str, weight: Tensor, dtype: str, kernels: Kernels | None) -> Matrix:
+def pack_matrix(
+    name: str, weight: Tensor, transposed: bool, dtype: str, kernels: Kernels | None
+) -> Matrix:
+    if saved := saved_matrix(weight):
+        codes = saved.codes()
+        if kernels and native_format(codes) is not None:
+            return NativeMatrix(kernels, codes)
+        return _quantized(name, codes.all_values(), "int8", kernels)
+    weight = weight.detach().T if transposed else weight.detach()
     if dtype in QUANTIZED:
         return _quantized(name, weight, dtype, kernels)
     assert kernels is not None
@@ -74,7 +77,7 @@ def _install(module: nn.Module, weight: PackedTensor) -> None:
     module._parameters["weight"] = weight  # type: ignore[assignment]
 
 
-def _detach_the_rest(model: nn.Module, floats: torch.dtype | None) -> None:
+def detach_the_rest(model: nn.Module, floats: torch.dtype | None) -> None:
     """Copy small tensors out of the checkpoint's mapping, so that the mapping can go."""
     for tensor in [*model.parameters(), *model.buffers()]:
         if not isinstance(tensor, PackedTensor | PackedStack):
@@ -92,34 +95,3 @@ def _quantized(name: str, weight: Tensor, dtype: str, kernels: Kernels | None) -
     if not how.ranges.isfinite().all():
         raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
     return NativeMatrix(kernels, weight, how)
-
-
-def is_bitsandbytes(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("bitsandbytes")
-
-
-def _from_bitsandbytes(module: Any, kernels: Kernels | None) -> Matrix:
-    """Keep the codes and scales of a layer that was saved quantised."""
-    functional = quantize.bitsandbytes_functions()
-    shape = (module.out_features, module.in_features)
-    blocks = -(-shape[1] // BLOCK)
-    state = getattr(module.weight, "quant_state", None)
-    how: Quantization | None = None
-    if state is None:
-        scales = module.weight.SCB if module.weight.SCB is not None else module.state.SCB
-        values = module.weight.data.float() * (scales[:, None] / 127)
-        scales = scales[:, None].expand(-1, blocks)
-        how = Quantization(scales, scales)
-    else:
-        state.dtype = torch.float32
-        values = functional.dequantize_4bit(module.weight.data, state).reshape(shape)
-        if shape[1] % BLOCK == 0 and state.blocksize >= BLOCK:
-            scales = state.absmax
-            if state.nested:
-                scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
-            scales = scales.repeat_interleave(state.blocksize // BLOCK)[: shape[0] * blocks]
-            scales = scales.view(-1, blocks)
-            how = Quantization(scales, scales, state.code.float().sort().values)
-    if kernels is None:
-        return TorchMatrix(values)
-    return NativeMatrix(kernels, values, how or quantize.int8(values))

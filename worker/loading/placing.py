@@ -15,11 +15,13 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from worker.kernels.bnb import Int8Matrix, Nf4Matrix
+from worker.kernels.codes import CodedMatrix, Codes
 from worker.kernels.matrix import Matrix
 from worker.kernels.tensor import PackedStack, PackedTensor, packed_tensors
 from worker.loading.anatomy import CausalModel, expert_stacks, is_linear
-from worker.loading.packing import is_bitsandbytes, use_packed_experts
+from worker.loading.packing import use_packed_experts
 from worker.loading.plan import QUANTIZED, Plan
+from worker.loading.saved import saved_matrix
 from worker.loading.watch import on_arrival
 
 
@@ -27,21 +29,16 @@ def place_on_arrival(model: nn.Module, plan: Plan) -> None:
     ties = getattr(model, "all_tied_weights_keys", {})
     for path, module in model.named_modules():
         keys = {key for key in module._parameters if f"{path}.{key}" not in (*ties, *ties.values())}
-        if not is_bitsandbytes(module):
-            on_arrival(module, keys, partial(_placed, plan, path, module))
+        on_arrival(module, keys, partial(_placed, plan, path, module))
 
 
 def place_the_rest(model: CausalModel, plan: Plan) -> None:
-    """Buffers, tied weights, and what was saved quantised."""
+    """Buffers and tied weights."""
     done: dict[tuple[Tensor, torch.device], Tensor] = {}
     for path, module in model.named_modules():
-        if is_bitsandbytes(module):
-            matrix = _saved_matrix(module, plan, plan.device_of(path))
-            module.__class__ = nn.Linear
-            module._parameters["weight"] = PackedTensor(matrix, plan.floats, False)
         for table in (module._parameters, module._buffers):
             for key, tensor in table.items():
-                if tensor is not None and not isinstance(tensor, PackedTensor | PackedStack):
+                if tensor is not None and type(tensor) not in (PackedTensor, PackedStack):
                     if (place := (tensor, plan.device_of(f"{path}.{key}"))) not in done:
                         done[place] = _placed(plan, path, module, key, tensor)
                     table[key] = done[place]
@@ -64,13 +61,16 @@ def _placed(plan: Plan, path: str, module: nn.Module, key: str, tensor: Tensor) 
     device, stacks = plan.device_of(f"{path}.{key}"), expert_stacks(module)
 
     def packed(weight: Tensor, transposed: bool) -> PackedTensor:
+        if saved := saved_matrix(weight):
+            return PackedTensor(_coded(saved.codes(), plan, device), weight.dtype, transposed)
         there = weight.to(device).T if transposed else weight.to(device)
         matrix = Nf4Matrix.of(there, plan.compute) if plan.dtype == "int4" else Int8Matrix.of(there)
         return PackedTensor(matrix, weight.dtype, transposed)
 
     if plan.dtype in QUANTIZED and key in stacks:
-        return PackedStack([packed(weight, stacks[key]) for weight in tensor.detach()])
-    if plan.dtype in QUANTIZED and key == "weight" and is_linear(module) and path != plan.head:
+        return PackedStack([packed(tensor.detach()[i], stacks[key]) for i in range(len(tensor))])
+    rounds = plan.dtype in QUANTIZED and not plan.prequantized and path != plan.head
+    if saved_matrix(tensor) or (rounds and key == "weight" and is_linear(module)):
         return packed(tensor.detach(), isinstance(module, Conv1D))
     if tensor.device == device:
         return tensor
@@ -78,13 +78,14 @@ def _placed(plan: Plan, path: str, module: nn.Module, key: str, tensor: Tensor) 
     return nn.Parameter(there, requires_grad=False) if isinstance(tensor, nn.Parameter) else there
 
 
-def _saved_matrix(module: Any, plan: Plan, device: torch.device) -> Matrix:
-    codes, state = module.weight.data.to(device), getattr(module.weight, "quant_state", None)
-    if state is None:
-        ranges = module.weight.SCB if module.weight.SCB is not None else module.state.SCB
-        return Int8Matrix(codes, ranges.to(device))
+def _coded(codes: Codes, plan: Plan, device: torch.device) -> Matrix:
+    if (state := codes.bitsandbytes) is None:
+        return CodedMatrix(codes, device, plan.floats)
+    data = codes.data.to(device, copy=True)
+    if isinstance(state, Tensor):
+        return Int8Matrix(data.view(torch.int8).view(codes.shape), state.to(device))
     state.to(device)
-    return Nf4Matrix(codes, state, plan.compute)
+    return Nf4Matrix(data[:, None], state, plan.compute)
 
 
 def _have_inputs_follow(model: nn.Module, plan: Plan) -> None:

@@ -49,10 +49,11 @@ class Plan:
         return torch.device(self.device_map[name])
 
 
-def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Plan:
-    """`stored` is the checkpoint's float type."""
+def make_plan(
+    skeleton: Any, asked: str, stored: str, hardware: Hardware, saved_as: str | None = None
+) -> Plan:
+    """`stored` is the checkpoint's float type, and `saved_as` that of its quantised matrices."""
     half = "bfloat16" if hardware.has_bfloat16 else "float16"
-    saved_as = _saved_quantization(skeleton.config)
     if saved_as and asked not in ("auto", saved_as):
         log.warning("The checkpoint is already %s, so --dtype %s does not apply", saved_as, asked)
     if saved_as or asked != "auto":
@@ -91,12 +92,6 @@ def make_plan(skeleton: Any, asked: str, stored: str, hardware: Hardware) -> Pla
             )
     types = getattr(torch, floats), getattr(torch, half)
     return Plan(dtype, *types, on_each, shares, device_map, head_name, bool(saved_as))
-
-
-def _saved_quantization(config: Any) -> str | None:
-    saved = getattr(config, "quantization_config", None) or {}
-    saved = saved if isinstance(saved, dict) else saved.to_dict()
-    return "int4" if saved.get("load_in_4bit") else "int8" if saved.get("load_in_8bit") else None
 
 
 def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -> dict[str, int]:

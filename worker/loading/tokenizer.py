@@ -6,11 +6,13 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizer
 
 from worker.compat.tokenizers import adapt_tokenizer_class
-from worker.errors import LoadError, MissingPackageError, summary
+from worker.errors import LoadError, TokenwellError, summary
+from worker.loading.checkpoint import Checkpoint, require_content
 from worker.loading.classes import Classes
 
 log = logging.getLogger(__name__)
 
+_VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "*vocab*", "*.spm", "tekken.json")
 _PLAIN_TEXT = "The well is 42 metres deep, and it never runs dry."
 
 
@@ -20,47 +22,65 @@ def round_trips(tokenizer: Any) -> bool:
     return bool(text.strip() == _PLAIN_TEXT)
 
 
-def load_tokenizer(classes: Classes) -> Any:
-    saved = classes.checkpoint.read_json("tokenizer_config.json")
+def has_tokenizer(source: Checkpoint) -> bool:
+    return any(file for pattern in _VOCABULARIES for file in source.folder.glob(pattern))
+
+
+def load_tokenizer(classes: Classes, source: Checkpoint | None = None) -> Any:
+    """From the model's own folder, unless another is given."""
+    source = source or classes.checkpoint
+    try:
+        tokenizer = _load(classes, source)
+        if not tokenizer.encode(_PLAIN_TEXT, add_special_tokens=False):
+            raise ValueError("it gives no tokens for plain text")
+    except TokenwellError:
+        raise
+    except Exception as error:
+        for file in (file for pattern in _VOCABULARIES for file in source.folder.glob(pattern)):
+            require_content(file)
+        source.read_json("tokenizer.json")
+        problem = f"The tokenizer cannot be built: {summary(error).rstrip('.')}"
+        raise LoadError(
+            f"{problem if has_tokenizer(source) else f'{source.name} has no tokenizer files'}. "
+            "--tokenizer takes them from a hub id or folder, such as the base model's."
+        ) from error
+    return tokenizer
+
+
+def _load(classes: Classes, source: Checkpoint) -> Any:
+    saved = source.read_json("tokenizer_config.json")
     auto_map = saved.get("auto_map") or classes.values.get("auto_map") or {}
     references = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map
     references = [references] if isinstance(references, str) else [r for r in references if r]
     if references and classes.trusted:
-        tokenizer = _custom(classes, references)
-    else:
-        tokenizer = _built_in(classes, bool(references))
+        tokenizer = _custom(classes, source, references)
+    elif references and not (source.folder / "tokenizer.json").is_file():
+        raise classes.distrust()
+    elif not has_tokenizer(source) and not saved:  # some classes would make up a vocabulary
+        raise FileNotFoundError
+    else:  # given the config, AutoTokenizer has no reason to look at the checkpoint's code
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.small_files, config=classes.config, trust_remote_code=False
+        )
     if classes.model_code is not None and getattr(tokenizer, "is_fast", False):
         _honour_saved_flags(tokenizer, saved, classes)
-    if not tokenizer.encode(_PLAIN_TEXT, add_special_tokens=False):
-        raise LoadError(f"{classes.checkpoint.name} has no usable tokenizer files.")
     return tokenizer
 
 
-def _built_in(classes: Classes, has_own_class: bool) -> Any:
-    if has_own_class and not (classes.checkpoint.folder / "tokenizer.json").is_file():
-        raise classes.distrust()
-    # Given the config, AutoTokenizer has no reason to look at the checkpoint's code.
-    return AutoTokenizer.from_pretrained(
-        classes.checkpoint.folder, config=classes.config, trust_remote_code=False
-    )
-
-
-def _custom(classes: Classes, references: list[str]) -> Any:
+def _custom(classes: Classes, source: Checkpoint, references: list[str]) -> Any:
     """`references` has the slow class first. The fast one is taken only if it agrees with it."""
     built, errors = [], []
     for reference in references:
         try:
-            cls, code = classes.custom(reference)
+            cls, code = classes.custom(reference, source)
             if issubclass(cls, PreTrainedTokenizer):
                 cls = adapt_tokenizer_class(cls, code.source, classes.shims)
-            tokenizer = cls.from_pretrained(classes.checkpoint.folder)
+            tokenizer = cls.from_pretrained(source.small_files)
             built.append((tokenizer, tokenizer.encode(_PLAIN_TEXT), round_trips(tokenizer)))
         except Exception as error:
             errors.append(error)
     if not built:
-        if isinstance(errors[0], MissingPackageError):
-            raise errors[0]
-        raise LoadError(f"The tokenizer cannot be built: {summary(errors[0])}") from errors[0]
+        raise errors[0]
     slow, fast = built[0], built[-1]
     if slow[2] and slow[1:] != fast[1:] and classes.shims.apply("slow tokenizer"):
         log.info("Using the slow tokenizer, because the fast one disagrees with it")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from worker.kernels.tensor import PackedStack, PackedTensor
 
 
-def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:
+def watched(cls: Any, folder: str, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:
     """A class to give `from_pretrained` in place of `cls`. It adds names to `unfilled`.
 
     `prepare` gets the model just before its weights arrive.
@@ -21,8 +21,9 @@ def watched(cls: Any, unfilled: set[str], prepare: Callable[[nn.Module], None]) 
     filled: list[Tensor] = []
 
     class Watched(cls):  # type: ignore[misc]
-        def __new__(_, *args: Any, **kwargs: Any) -> Any:
-            return cls(*args, **kwargs)
+        def __new__(_, config: Any, *args: Any, **kwargs: Any) -> Any:
+            config.name_or_path = folder  # some code looks for its files there
+            return cls(config, *args, **kwargs)
 
         @staticmethod
         def _load_pretrained_model(model: Any, *args: Any, **kwargs: Any) -> Any:

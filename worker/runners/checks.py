@@ -45,6 +45,7 @@ class Probes:
         at = next((i for i in range(len(framed)) if framed[i : i + len(text)] == text), 0)
         self._before, self._after = framed[:at], framed[at + len(text) :]
         self.vocabulary = vocabulary
+        self.adapter = 0
         # A tokenizer may know more tokens than the model does.
         self.text = [token % vocabulary for token in text] * 40
         self.frame = len(self._before) + len(self._after)
@@ -77,7 +78,10 @@ class Probes:
         return self._finish(runner, sequences)
 
     def _sequences(self, count: int) -> list[Sequence]:
-        sequences, first_page = [Sequence(list(p)) for p in self.prompts[:count]], 0
+        sequences, first_page = (
+            [Sequence(list(p), adapter=self.adapter) for p in self.prompts[:count]],
+            0,
+        )
         for sequence, tokens in zip(sequences, self.full, strict=False):
             sequence.pages = list(range(first_page, first_page + pages_for(len(tokens))))
             first_page += len(sequence.pages)

@@ -1,5 +1,6 @@
 """Choosing the fastest runner that is right for a model."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,9 +9,11 @@ import torch
 from worker.engine.step import Runner
 from worker.errors import LoadError
 from worker.loading.model import Loaded
+from worker.runners.adapters import BASE
 from worker.runners.capacity import Budget, Capacity, Footprint
 from worker.runners.checks import PROBE_PAGES, Check, Checker, Probes, compare
 from worker.runners.device_rows import DeviceRows, RowsOf, compare_with_host, on_host
+from worker.runners.fused.adapting import with_adapters
 from worker.runners.fused.cpu import NativeBackend, native_token_bytes
 from worker.runners.fused.cuda.assembly import assemble
 from worker.runners.fused.cuda.backend import torch_token_bytes
@@ -72,11 +75,25 @@ def _fused(
 ) -> Choice:
     decoder, proof = find_structure(loaded, calls.new_cache, probes.text, budget.context)
     checker.note(Check("parts = own code", True, proof))
+    decoder = with_adapters(decoder, calls.adapters) if calls.adapters else decoder
     runner, capacity, pieces = fused_runner(decoder, loaded, budget, rows_of)
-    check = checker.verify("fused = own forward", lambda: probes.run_in_chunks(runner, True))
+    if not calls.adapters or BASE in calls.adapters.served:
+        _require_match(checker, "fused = own forward", probes, runner)
+    if calls.adapters and budget.options.startup_checks:
+        for index in calls.adapters.one_of_each_kind():
+            adapted, name = copy.copy(probes), calls.adapters.names[index]
+            adapted.adapter = index
+            with calls.adapted([index]):
+                own = Checker(calls.reference, adapted, loaded.plan.dtype, loaded.kernel_name)
+            _require_match(own, f"fused = own forward, with {name}", adapted, runner)
+            checker.note(own.results[-1])
+    return Choice(runner, describe(decoder), True, True, capacity, pieces)
+
+
+def _require_match(checker: Checker, name: str, probes: Probes, runner: Runner) -> None:
+    check = checker.verify(name, lambda: probes.run_in_chunks(runner, True))
     if not check.passed:
         raise UnsupportedError(f"it does not match the model's own forward ({check.detail})")
-    return Choice(runner, describe(decoder), True, True, capacity, pieces)
 
 
 def fused_token_bytes(decoder: Decoder, loaded: Loaded) -> int:

@@ -48,10 +48,6 @@ class Draft:
         self.weight_bytes = loaded.plan.weight_bytes
         self.token_bytes = fused_token_bytes(self._decoder, loaded)
 
-    def leaves(self, hardware: Hardware) -> Hardware:
-        first, *others = hardware.budgets
-        return replace(hardware, budgets=(first - self.weight_bytes, *others))
-
     def beside(self, choice: Choice, budget: Budget, vocabulary: int) -> Small:
         if not isinstance(choice.runner, FusedRunner):
             raise LoadError(f"--draft-model needs the fused runner, and this is {choice.reason}.")

@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
-from server.protocols.openai.replies import Reply, start
+from server.protocols.openai.replies import Reply
 from server.protocols.openai.requests import ChatRequest
 from streaming import TokenEvent, TokenScore
 from worker.intake.json_values import Json
@@ -26,7 +26,7 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
 
 
 def _prepare(exchange: Exchange, request: ChatRequest) -> Reply:
-    prepared, spell = start(exchange, request), exchange.state.door.token_bytes
+    prepared, spell = exchange.start(request.order(), request.stream), exchange.door.token_bytes
     most_calls = 1 if request.parallel_tool_calls is False else None
     choices = [_Choice(prepared.new_parser(), most_calls, spell) for _ in range(request.n)]
     return Reply(request, prepared, choices, "chat.completion")

@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
-from server.protocols.openai.replies import Reply, start
+from server.protocols.openai.replies import Reply
 from server.protocols.openai.requests import CompletionRequest
 from streaming import TokenEvent, TokenScore
 from worker.intake.json_values import Json
@@ -33,7 +33,7 @@ class _Echo:
 
 
 def _prepare(exchange: Exchange, request: CompletionRequest) -> Reply:
-    door, prepared = exchange.state.door, start(exchange, request)
+    door, prepared = exchange.door, exchange.start(request.order(), request.stream)
     choices = []
     for prompt, ids in zip(request.prompts, prepared.prompts, strict=True):
         echo = _Echo("", [], [])

@@ -12,7 +12,6 @@ from sse_starlette import EventSourceResponse
 from server.http.errors import openai_error
 from server.http.exchange import Exchange
 from server.http.responses import encode, json_response
-from server.protocols.openai.models import require_model
 from server.protocols.openai.requests import OpenAIRequest
 from streaming import TokenEvent
 from worker.door import Prepared
@@ -33,11 +32,6 @@ class Choice(Protocol):
         """The choice of an unstreamed reply, once all events are in."""
 
 
-def start(exchange: Exchange, request: OpenAIRequest) -> Prepared:
-    require_model(exchange.state.settings, request.model)
-    return exchange.start(request.order(), request.stream)
-
-
 class Reply:
     def __init__(
         self, request: OpenAIRequest, prepared: Prepared, choices: Sequence[Choice], kind: str
@@ -56,7 +50,7 @@ class Reply:
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{exchange.id}",
             "object": self._kind + ".chunk" * (is_chat and self._request.stream),
             "created": int(time.time()),
-            "model": exchange.state.settings.model_name,
+            "model": exchange.model,
         }
         if self._request.stream:
             stream = self._stream(events, envelope)

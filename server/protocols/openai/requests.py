@@ -18,7 +18,7 @@ class StreamOptions(Part):
 
 
 class OpenAIRequest(SamplingFields):
-    model: str | None = None
+    checks_model = True
     n: Integer = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)

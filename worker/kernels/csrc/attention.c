@@ -118,9 +118,11 @@ void tw_attention_part(tw_worker *w, const tw_step_state *s, int layer, float *o
     const tw_layer_plan *plan = s->plans + layer;
     int rows = s->batch->rows;
     tw_multiply(w, s->context, a->qkv, 3, s->inputs, rows, s->projected, s->projected_stride, 0);
+    tw_adapt(w, s, a->qkv, 3, s->mixed, s->mixed_stride, s->projected, s->projected_stride);
     EACH_ROW(w, s, row) place_row(s, a, row);
     for (int task; (task = tw_next(w, a->kv_count * plan->run_count)) >= 0;)
         attend_run(s, a, task / plan->run_count, plan->runs + task % plan->run_count);
     EACH_ROW(w, s, row) s->context->isa->prepare(&a->out, MIXED(s, row), row, s->inputs);
     tw_multiply(w, s->context, &a->out, 1, s->inputs, rows, out, (size_t)s->model->width, accumulate);
+    tw_adapt(w, s, &a->out, 1, s->mixed, s->mixed_stride, out, (size_t)s->model->width);
 }

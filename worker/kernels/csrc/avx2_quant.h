@@ -154,3 +154,27 @@ TW_INLINE void quant_product(const tw_product *p, const int format) {
         write_outputs(p, p->row, rows, tile, 1, (const float *)total);
     }
 }
+
+/* Plain nibbles are so small that a whole block's products fit 16 bits. */
+TW_INLINE void nibble_sums(const int rows, const int size, const uint8_t *codes,
+                           const tw_input_block *x, int first, vf *out) {
+    __m256i lanes[QUANT_ROWS][2], w[2];
+    TW_UNROLL for (int r = 0; r < rows; r++) lanes[r][0] = lanes[r][1] = _mm256_setzero_si256();
+    TW_UNROLL for (int k = 0; k < size; k += 4) {
+        const uint8_t *line = codes + k / 8 * 64;
+        if (k % 8 == 0) prefetch_ahead(line, PREFETCH_BYTES);
+        TW_UNROLL for (int h = 0; h < 2; h++) {
+            w[h] = _mm256_loadu_si256((const __m256i *)line + h);
+            w[h] = _mm256_and_si256(k % 8 ? _mm256_srli_epi16(w[h], 4) : w[h], _mm256_set1_epi8(15));
+        }
+        TW_UNROLL for (int r = 0; r < rows; r++) {
+            __m256i inputs = broadcast_word(x[r].values + first + k);
+            TW_UNROLL for (int h = 0; h < 2; h++) {
+                lanes[r][h] = _mm256_add_epi16(lanes[r][h], _mm256_maddubs_epi16(w[h], inputs));
+                IN_ORDER(lanes[r][h]);
+            }
+        }
+    }
+    TW_UNROLL for (int r = 0; r < rows; r++)
+        TW_UNROLL for (int h = 0; h < 2; h++) out[r].v[h] = _mm256_cvtepi32_ps(widen(lanes[r][h]));
+}

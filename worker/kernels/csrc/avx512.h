@@ -1,6 +1,7 @@
 /* isa_portable.c's operations in AVX-512 with VNNI. A vector is one register. */
 
 #define QUANT_ROWS 8
+#define NIBBLE_BIAS 128 /* see to_unsigned */
 #define DENSE_VECTORS(r) 4
 
 typedef __m512 vf;

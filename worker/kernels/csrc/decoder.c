@@ -8,6 +8,28 @@ void tw_apply_norm(const tw_isa *isa, const tw_norm *n, const float *x, int firs
         isa->norm(n, (first + at) % n->size, x + at, out + at);
 }
 
+void tw_adapt(tw_worker *w, const tw_step_state *s, const tw_matrix *matrices, int count,
+              const float *x, size_t x_stride, float *out, size_t stride) {
+    int runs = s->adapted_count;
+    for (int task; runs && (task = tw_next(w, runs * count)) >= 0;) {
+        const tw_adapted_run *run = s->adapted + task % runs;
+        const tw_matrix *m = matrices + task / runs;
+        float *y = out + run->row * stride;
+        for (const tw_matrix *before = matrices; before < m; before++) y += before->rows;
+        if (m->deltas && m->deltas[run->adapter].rank)
+            s->context->isa->adapt(m, m->deltas + run->adapter, x + run->row * x_stride, x_stride,
+                                   run->count, y, stride);
+    }
+}
+
+static void note_adapter(tw_step_state *s, int row, int adapter) {
+    tw_adapted_run fresh = {row, 1, adapter}, *last = s->adapted + TW_MAX(s->adapted_count - 1, 0);
+    if (s->adapted_count && last->adapter == adapter && last->row + last->count == row &&
+        last->count < TW_THIN_ROWS)
+        last->count++;
+    else s->adapted[s->adapted_count++] = fresh;
+}
+
 static void norm_stream(tw_worker *w, const tw_step_state *s, const tw_norm *n) {
     if (n->span) EACH_ROW(w, s, row) {
         float *x = s->batch->hidden + (size_t)row * s->model->width;
@@ -93,6 +115,7 @@ static uintptr_t lay_out(tw_step_state *s, size_t rows, uintptr_t cursor) {
     s->inputs = take(&cursor, tw_input_bytes(TW_MAX(mixed, projected), (int)rows));
     for (int i = 0; i < 2; i++) s->results[i] = take(&cursor, rows * m->width * sizeof(float));
     s->chunk_of_row = take(&cursor, rows * sizeof(int32_t));
+    s->adapted = take(&cursor, rows * sizeof(tw_adapted_run));
     s->picks = take(&cursor, rows * chosen * sizeof(tw_route));
     s->routes = take(&cursor, rows * chosen * sizeof(tw_route));
     return cursor;
@@ -106,7 +129,11 @@ size_t tw_step_bytes(const tw_model *m, int rows) {
 void tw_step(const tw_context *c, const tw_model *m, const tw_batch *b, void *workspace) {
     tw_step_state s = {.context = c, .model = m, .batch = b};
     lay_out(&s, (size_t)b->rows, (uintptr_t)workspace);
-    for (int chunk = 0; chunk < b->chunk_count; chunk++)
-        for (int i = 0; i < b->chunks[chunk].count; i++) s.chunk_of_row[b->chunks[chunk].row + i] = chunk;
+    for (const tw_chunk *chunk = b->chunks; chunk < b->chunks + b->chunk_count; chunk++) {
+        for (int row = chunk->row; row < chunk->row + chunk->count; row++) {
+            s.chunk_of_row[row] = (int32_t)(chunk - b->chunks);
+            if (chunk->adapter) note_adapter(&s, row, chunk->adapter);
+        }
+    }
     tw_parallel(c, run_step, &s);
 }

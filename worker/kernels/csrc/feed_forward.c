@@ -1,18 +1,21 @@
 /* A layer's feed-forward part: dense, or routed experts and perhaps a shared one. */
 #include "step.h"
 
-/* `down` may write over `projected`: its inputs have been prepared by then. */
+/* `down` may write over `projected`: its inputs have been prepared by then. Only an expert's does,
+ * and those have no deltas. */
 static void dense(tw_worker *w, const tw_step_state *s, const tw_dense *d, int rows, float *out,
                   size_t stride, int accumulate) {
     const tw_isa *isa = s->context->isa;
-    int n = d->down.cols;
+    int n = d->down.cols, first = d->activated == 1 ? n : 0;
     tw_multiply(w, s->context, d->up, 2, s->inputs, rows, s->projected, s->projected_stride, 0);
+    tw_adapt(w, s, d->up, 2, s->mixed, s->mixed_stride, s->projected, s->projected_stride);
     EACH_OF(w, rows, row) {
-        float *x = PROJECTED(s, row) + (d->activated == 1 ? n : 0);
+        float *x = PROJECTED(s, row) + first;
         isa->activate(d->activation, x, d->activated < 0 ? NULL : d->activated ? x - n : x + n, n);
         isa->prepare(&d->down, x, row, s->inputs);
     }
     tw_multiply(w, s->context, &d->down, 1, s->inputs, rows, out, stride, accumulate);
+    tw_adapt(w, s, &d->down, 1, s->projected + first, s->projected_stride, out, stride);
 }
 
 static float sigmoid(float x) { return 1 / (1 + expf(-x)); }

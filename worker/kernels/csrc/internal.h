@@ -36,6 +36,7 @@ enum {
     TW_SCALE_BYTES = 2 * TW_TILE,
     TW_GROUP = 8,   /* input rows whose quantised blocks are interleaved */
     TW_ROW_BLOCK = 96, /* input rows of one task: they stay in L2 while weights stream past */
+    TW_THIN_ROWS = 4, /* input rows that share one pass over an adapter's matrices */
     TW_QUERIES = 48 /* most query vectors in one attention task */
 };
 
@@ -45,16 +46,32 @@ enum {
      : (format) == TW_F32  ? 4 * TW_TILE * TW_BLOCK                  \
                            : 2 * TW_TILE * TW_BLOCK)
 
+/* A span is the inputs that share a scale: a block, in all formats but one. */
+static inline int tw_span(const tw_matrix *m) { return m->format == TW_AFFINE ? m->span : TW_BLOCK; }
+static inline int tw_spans(const tw_matrix *m) { return TW_CEIL(TW_PAD(m->cols, TW_BLOCK), tw_span(m)); }
+static inline int tw_head_bytes(const tw_matrix *m) { return TW_SCALE_BYTES << (m->format == TW_AFFINE); }
+
+static inline size_t tw_span_bytes(const tw_matrix *m) {
+    return m->format == TW_AFFINE ? tw_head_bytes(m) + TW_TILE * m->span / 2 : TW_BLOCK_BYTES(m->format);
+}
+
+static inline uint8_t *tw_tile(const tw_matrix *m, size_t tile) {
+    return m->data + tile * tw_spans(m) * tw_span_bytes(m);
+}
+
 /* Inputs to a quantised matrix, laid out [row / 8][block][row % 8]. */
 typedef struct {
     int8_t values[TW_BLOCK];
     float scale;
-    /* -128 times sums of the values, for dot products that take unsigned weights. */
+    union {
+        /* -128 times sums of the values, for dot products that take unsigned weights. */
 #if defined(OWN_QUANT)
-    int16_t starts[4][2];
+        int16_t starts[4][2];
 #else
-    int32_t offset;
+        int32_t offset;
 #endif
+        float sums[3]; /* for zero points: of each half of the values, and of all */
+    };
 } tw_input_block;
 
 /* Part of a product: input rows [row, row_end) by panels [panel, panel_end). */
@@ -84,6 +101,9 @@ typedef struct tw_isa {
     /* Converts one input row to the form that `multiply` reads for `m`. */
     void (*prepare)(const tw_matrix *m, const float *x, int row, void *inputs);
     void (*multiply)(const tw_product *p);
+    /* Adds an adapter's part of a product to at most TW_THIN_ROWS rows. */
+    void (*adapt)(const tw_matrix *m, const tw_delta *d, const float *x, size_t x_stride, int rows,
+                  float *out, size_t stride);
     void (*attend)(const tw_queries *a);
     void (*norm)(const tw_norm *n, int first_weight, const float *x, float *out); /* one span */
     void (*activate)(int kind, float *x, const float *times, int n);             /* or NULL */

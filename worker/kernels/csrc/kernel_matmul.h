@@ -27,6 +27,7 @@ TW_OUTLINE void write_outputs(const tw_product *p, int row, int rows, int tile, 
 #else
 #include "kernel_quant.h"
 #endif
+#include "kernel_affine.h"
 
 /* The weights of input k + half, where `pair` holds those of inputs k and k + 1. */
 TW_INLINE vf dense_weights(const uint8_t *pair, const int format, int half) {
@@ -89,11 +90,12 @@ TW_INLINE void dense_product(const tw_product *p, const int format) {
 
 static void prepare(const tw_matrix *m, const float *x, int row, void *inputs) {
     int cols = m->cols, blocks = TW_CEIL(cols, TW_BLOCK), padded = blocks * TW_BLOCK;
-    if (m->format == TW_INT8 || m->format == TW_NIBBLE) {
+    if (m->format >= TW_INT8) {
         tw_input_block *out = inputs;
         out += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
         for (int k = 0; k < cols; k += TW_BLOCK, out += TW_GROUP) {
-            if (cols - k >= TW_BLOCK) quantize_inputs(x + k, TW_BLOCK, out);
+            if (m->format == TW_AFFINE) affine_inputs(m, x, k, out);
+            else if (cols - k >= TW_BLOCK) quantize_inputs(x + k, TW_BLOCK, out);
             else quantize_inputs(x + k, cols - k, out);
         }
         return;
@@ -113,6 +115,7 @@ static void prepare(const tw_matrix *m, const float *x, int row, void *inputs) {
 
 static void multiply(const tw_product *p) {
     switch (p->matrix->format) {
+    case TW_AFFINE: affine_product(p); break;
     case TW_NIBBLE: quant_product(p, TW_NIBBLE); break;
     case TW_INT8: quant_product(p, TW_INT8); break;
     case TW_BF16: dense_product(p, TW_BF16); break;

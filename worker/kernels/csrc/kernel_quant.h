@@ -64,3 +64,22 @@ TW_INLINE void quant_product(const tw_product *p, const int format) {
         }
     }
 }
+
+/* The dot products of `size` plain nibbles, each plus NIBBLE_BIAS, with inputs from `first` on. */
+TW_INLINE void nibble_sums(const int rows, const int size, const uint8_t *codes,
+                           const tw_input_block *x, int first, vf *out) {
+    static const int8_t plain[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    static const tw_input_block none;
+    vtable table = vb_table(plain);
+    vi sum[TW_GROUP];
+    TW_UNROLL for (int r = 0; r < rows; r++) sum[r] = vi_start(&none);
+    for (int k = 0; k < size; k += 8) {
+        prefetch_ahead(codes + 8 * k, PREFETCH_BYTES);
+        TW_UNROLL for (int half = 0; half < 2; half++) {
+            vb four = vb_load_nibbles(codes + 8 * k, table, half);
+            TW_UNROLL for (int r = 0; r < rows; r++)
+                sum[r] = vi_dot(sum[r], four, x[r].values + first + k + 4 * half);
+        }
+    }
+    TW_UNROLL for (int r = 0; r < rows; r++) out[r] = vi_to_float(sum[r]);
+}

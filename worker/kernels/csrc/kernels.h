@@ -18,6 +18,7 @@ enum { DENSE_ROWS = 6 }; /* input rows that share one pass over float weights */
 
 #include "kernel_rows.h"
 #include "kernel_matmul.h"
+#include "kernel_adapter.h"
 #include "kernel_attention.h"
 
-const tw_isa ISA = {ISA_NAME, prepare, multiply, attend, norm, activate, to_half};
+const tw_isa ISA = {ISA_NAME, prepare, multiply, adapt, attend, norm, activate, to_half};

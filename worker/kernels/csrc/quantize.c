@@ -1,4 +1,4 @@
-/* Turning float weights into the INT8 and NIBBLE formats of tokenwell.h. */
+/* Turning float weights, or saved codes, into the quantised formats of tokenwell.h. */
 #include "internal.h"
 
 typedef struct {
@@ -54,4 +54,50 @@ void tw_quantize(const tw_context *c, const tw_matrix *m, int first, int count, 
                  const float *ranges, const uint16_t *scales, const float *bounds) {
     quantize_job job = {m, values, ranges, bounds, scales, first, count};
     tw_parallel(c, run_quantize, &job);
+}
+
+typedef struct {
+    const tw_matrix *matrix;
+    const tw_codes *codes;
+} fill_job;
+
+/* Up to 32 codes of one row, from column `first`, to their lane of the lines that hold them. */
+static void fill_run(const tw_matrix *m, const tw_codes *c, int row, int first, uint8_t *lane) {
+    const int64_t *col_at = c->col_at + first, row_at = c->row_at[row], flip = c->flip;
+    const uint8_t *data = c->data;
+    uint8_t run[32] = {0}, mask = (uint8_t)((1 << c->bits) - 1);
+    for (int k = 0, n = TW_MIN(32, m->cols - first); k < n; k++) {
+        int64_t at = (row_at + col_at[k]) ^ flip;
+        run[k] = data[at >> 3] >> (at & 7) & mask;
+    }
+    if (m->format == TW_INT8) {
+        for (int k = 0; k < 32; k++) run[k] += run[k] == 128; /* the kernels' range ends at -127 */
+        for (int k = 0; k < 32; k += 4) memcpy(lane + 16 * k, run + k, 4);
+    } else {
+        for (int k = 0; k < 32; k += 8)
+            for (int j = 0; j < 4; j++) lane[8 * k + j] = (uint8_t)(run[k + j] | run[k + 4 + j] << 4);
+    }
+}
+
+static void run_fill(tw_worker *w, const void *arg) {
+    const tw_matrix *m = ((const fill_job *)arg)->matrix;
+    const tw_codes *c = ((const fill_job *)arg)->codes;
+    int span = tw_span(m), spans = tw_spans(m), column_bytes = m->format == TW_INT8 ? 16 : 8;
+    for (int tile; (tile = tw_next(w, TW_CEIL(m->rows, TW_TILE))) >= 0;) {
+        for (int k = 0; k < m->cols; k += 32) {
+            uint8_t *head = tw_tile(m, tile) + k / span * tw_span_bytes(m);
+            uint8_t *lines = head + tw_head_bytes(m) + k % span * column_bytes;
+            for (int lane = 0, row = tile * TW_TILE; lane < TW_TILE && row < m->rows; lane++, row++) {
+                size_t at = (size_t)row * spans + k / span;
+                memcpy(head + 2 * lane, c->scales + at, 2);
+                if (m->format == TW_AFFINE) memcpy(head + TW_SCALE_BYTES + 2 * lane, c->zeros + at, 2);
+                fill_run(m, c, row, k, lines + 4 * lane);
+            }
+        }
+    }
+}
+
+void tw_fill(const tw_context *c, const tw_matrix *m, const tw_codes *codes) {
+    fill_job job = {m, codes};
+    tw_parallel(c, run_fill, &job);
 }

@@ -25,6 +25,11 @@ typedef struct {
     float weight;
 } tw_route;
 
+/* Consecutive rows with one adapter: at most TW_THIN_ROWS. */
+typedef struct {
+    int32_t row, count, adapter;
+} tw_adapted_run;
+
 typedef struct {
     const tw_context *context;
     const tw_model *model;
@@ -36,6 +41,8 @@ typedef struct {
     int32_t *chunk_of_row;
     tw_layer_plan *plans;
     tw_route *picks, *routes; /* [rows][chosen], and the same by expert */
+    tw_adapted_run *adapted;
+    int adapted_count;
     size_t projected_stride, mixed_stride;
 } tw_step_state;
 
@@ -52,6 +59,10 @@ typedef struct {
  * or adds its result to `out`, which has rows of the model's width. */
 void tw_attention_part(tw_worker *w, const tw_step_state *s, int layer, float *out, int accumulate);
 void tw_feed_forward_part(tw_worker *w, const tw_step_state *s, int layer, float *out, int accumulate);
+
+/* One phase, after tw_multiply: adds what each row's adapter makes of its inputs, `x`. */
+void tw_adapt(tw_worker *w, const tw_step_state *s, const tw_matrix *matrices, int count,
+              const float *x, size_t x_stride, float *out, size_t stride);
 
 /* Fills a plan whose `runs` has room for a run for each query of a KV head. */
 void tw_plan_attention(const tw_step_state *s, const tw_attention *a, tw_layer_plan *plan);

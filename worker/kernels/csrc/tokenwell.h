@@ -21,7 +21,8 @@ enum {
     TW_PANEL = 64, /* output rows are padded to a multiple of this */
     TW_BLOCK = 64, /* inputs that share a scale; inputs are padded to a multiple */
     TW_PAGE = 16,  /* tokens in a cache page */
-    TW_MAX_HEAD_DIM = 256
+    TW_MAX_HEAD_DIM = 256,
+    TW_MAX_RANK = 1024
 };
 
 /* A matrix is a run of tiles; a tile is a run of blocks. With w(r, k) the weight
@@ -40,8 +41,21 @@ enum {
  *                byte j of 4:  high nibble w(r,k+4+j), low nibble w(r,k+j)
  *
  * A quantised weight is its int8 value * its block's scale * the matrix's scale.
+ *
+ * An AFFINE tile is a run of spans instead, each of 32 inputs or a multiple of 64:
+ *
+ *   AFFINE    16 float16 scales, 16 float16 zero points, then nibbles as above
+ *
+ * Its weight is (nibble - zero point) * its span's scale * the matrix's scale.
  */
-enum { TW_F32, TW_F16, TW_BF16, TW_INT8, TW_NIBBLE };
+enum { TW_F32, TW_F16, TW_BF16, TW_INT8, TW_NIBBLE, TW_AFFINE };
+
+/* What an adapter adds to a product: x times `a` transposed, times `b` transposed. Both are tiles
+ * of F32 or F16, with no padding but that of their rows to 16 and of their inputs to 2. */
+typedef struct {
+    const uint8_t *a, *b;
+    int32_t format, rank; /* rank 0 adds nothing */
+} tw_delta;
 
 typedef struct {
     uint8_t *data;
@@ -49,7 +63,19 @@ typedef struct {
     int32_t format, rows, cols;
     float scale;
     int8_t codebook[16];
+    const int32_t *order;   /* AFFINE: the input that each stored column takes, or NULL */
+    const tw_delta *deltas; /* one for each adapter, or NULL; only tw_step reads them */
+    int32_t span;           /* AFFINE */
 } tw_matrix;
+
+/* Codes as a checkpoint holds them: that of row r and column k is at bit
+ * (row_at[r] + col_at[k]) ^ flip of `data`, and lies within one byte. */
+typedef struct {
+    const uint8_t *data;
+    const int64_t *row_at, *col_at;
+    const uint16_t *scales, *zeros; /* float16 [rows][blocks or spans]; zeros only for AFFINE */
+    int32_t bits, flip;
+} tw_codes;
 
 /* GOMP_parallel's signature: runs `body` on a team of threads and waits for it. */
 typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
@@ -121,7 +147,7 @@ typedef struct {
 
 /* Consecutive tokens of one sequence. `table` indexes tw_batch.page_tables. */
 typedef struct {
-    int32_t row, count, position, table;
+    int32_t row, count, position, table, adapter;
 } tw_chunk;
 
 typedef struct {
@@ -144,6 +170,9 @@ TW_API size_t tw_matrix_bytes(const tw_matrix *m);
 TW_API void tw_quantize(const tw_context *c, const tw_matrix *m, int first, int count,
                         const float *values, const float *ranges, const uint16_t *scales,
                         const float *bounds);
+
+/* Copies saved codes into a zeroed INT8, NIBBLE or AFFINE matrix. */
+TW_API void tw_fill(const tw_context *c, const tw_matrix *m, const tw_codes *codes);
 
 /* out[count][m->cols] = the given rows of m, which must exist. */
 TW_API void tw_unpack(const tw_matrix *m, const int64_t *ids, int count, float *out);

@@ -12,12 +12,14 @@ from torch import Tensor
 from worker.engine.draws import Rows
 from worker.engine.host_rows import HostRows
 from worker.engine.pages import PAGE_TOKENS, pages_for
-from worker.engine.step import Chunk
+from worker.engine.step import Chunk, adapters_of
 from worker.kernels import structures as c
 from worker.kernels.library import Bytes, Floats, Kernels, anonymous_memory
-from worker.kernels.matrix import Format, NativeMatrix
+from worker.kernels.matrix import Format, NativeMatrix, thin_tiles
 from worker.kernels.tensor import PackedTensor
+from worker.loading.adapters import Change
 from worker.loading.plan import QUANTIZED
+from worker.runners.adapters import Changed
 from worker.runners.fused import layers
 from worker.runners.fused.decoder import (
     Activation,
@@ -71,10 +73,11 @@ class NativeBackend:
         tokens: list[int] = []
         spans, tables = array("i"), array("i")
         for chunk in chunks:
-            spans.extend((len(tokens), chunk.size, chunk.start, len(tables)))
+            adapter = chunk.sequence.adapter
+            spans.extend((len(tokens), chunk.size, chunk.start, len(tables), adapter))
             tokens += chunk.tokens
             tables.extend(chunk.sequence.pages[: pages_for(chunk.end)])
-        hidden, angles = self._embedding.rows_array(tokens), d.angles(chunks)
+        hidden, angles = self._embedded(chunks, tokens), d.angles(chunks)
         hidden *= d.embedding_scale
         if self._positions:
             rows = [d.first_position + p for chunk in chunks for p in range(chunk.start, chunk.end)]
@@ -99,6 +102,12 @@ class NativeBackend:
     def copy_page(self, source: int, target: int) -> None:
         for cache in self._caches:
             cache[:, target] = cache[:, source]
+
+    def _embedded(self, chunks: list[Chunk], tokens: list[int]) -> Floats:
+        if (own := self._decoder.embedding.own) is None:
+            return self._embedding.rows_array(tokens)
+        with torch.inference_mode(), self._decoder.adapted(adapters_of(chunks)):
+            return own(torch.tensor(tokens)).float().numpy()
 
     def _logits(self, hidden: Floats) -> Floats:
         d = self._decoder
@@ -185,14 +194,33 @@ class NativeBackend:
 
     def _side_by_side(self, projections: tuple[Projection, ...]) -> tuple[c.Matrix, ...]:
         matrices = tuple(map(self._matrix, projections))
-        if len({min(m.format, Format.INT8) for m in matrices}) > 1:  # they share prepared inputs
+        if len({self._packed(p).inputs_key for p in projections}) > 1:  # they share prepared inputs
             raise UnsupportedError(f"{projections[0].name} and its neighbours differ in type")
         return matrices
 
     def _matrix(self, p: Projection) -> c.Matrix:
         struct = c.Matrix.from_buffer_copy(self._packed(p).struct)
         struct.bias = self._floats(p.bias)
+        if isinstance(p.own, Changed) and (adapters := self._decoder.adapters):
+            deltas = (c.Delta * (len(adapters.names) + 1))()
+            for index, change in p.own.changes.items():
+                deltas[index] = self._delta(change, f"the adapter {adapters.names[index]}", p.name)
+            self._kept.append(deltas)
+            struct.deltas = ctypes.addressof(deltas)
         return struct
+
+    def _delta(self, change: Change, who: str, name: str) -> c.Delta:
+        a, b, more = change.a, change.b, (change.gain, change.offset, *change.saved.values())
+        if a is None or b is None or len(a) > c.MAX_RANK or any(x is not None for x in more):
+            raise UnsupportedError(f"{who} does more to {name} than add a thin product")
+        # Equal in size, so that neither comes near float16's limits.
+        balance = float((b.abs().max() / a.abs().max()).sqrt().nan_to_num(1, 1)) or 1
+        form = Format.F32 if self._dtype == "float32" else Format.F16
+        tiles = [
+            thin_tiles(m if form == Format.F32 else m.half()) for m in (a * balance, b / balance)
+        ]
+        self._kept.append(tiles)
+        return c.Delta(a=tiles[0].data_ptr(), b=tiles[1].data_ptr(), format=form, rank=len(a))
 
     def _packed(self, p: Projection) -> NativeMatrix:
         """Routers and tables of positions are small, and were left as they came."""

@@ -1,6 +1,7 @@
 """The parts that a decoder is made of. layers.py says what each one computes."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from worker.engine.step import Chunk
 from worker.kernels.library import Floats
+from worker.runners.adapters import Adapters
 from worker.runners.fused.positions import Rotary
 
 T = TypeVar("T")
@@ -135,6 +137,7 @@ class Decoder:
     final_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    adapters: Adapters | None = None
 
     @property
     def width(self) -> int:
@@ -145,6 +148,9 @@ class Decoder:
         """Where each one's cosines, and then its sines, start in a row of `angles`."""
         used = [r for r in dict.fromkeys(layer.attention.rotary for layer in self.layers) if r]
         return dict(zip(used, accumulate((r.dim for r in used), initial=0), strict=False))
+
+    def adapted(self, ids: list[int]) -> AbstractContextManager[None]:
+        return self.adapters.applied(ids) if self.adapters else nullcontext()
 
     def angles(self, chunks: list[Chunk]) -> Floats:
         none = np.empty((sum(chunk.size for chunk in chunks), 0), np.float32)

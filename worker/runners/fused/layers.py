@@ -76,7 +76,9 @@ PLAIN = Operations()
 def hidden_states(
     d: Decoder, tokens: Tensor, positions: Tensor, attend: Attend, ops: Operations = PLAIN
 ) -> Tensor:
-    x = _scaled(functional.embedding(tokens, d.embedding.weight), d.embedding_scale)
+    table = d.embedding
+    x = table.own(tokens) if table.own else functional.embedding(tokens, table.weight)
+    x = _scaled(x, d.embedding_scale)
     if d.positions:
         x = x + functional.embedding(positions + d.first_position, d.positions.weight)
     x, scale = ops.norm(d.first_norm, x), 1.0

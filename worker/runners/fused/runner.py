@@ -46,6 +46,7 @@ class FusedRunner(Generic[Hidden]):
             double_cost_depth=products / attention / backend.attention_cost,
             head_cost=_size(decoder.head) / products,
         )
+        self._adapted = decoder.adapted
         self.backend: Backend[Hidden] = backend
         self.follower: Runner | None = None  # a draft model, whose cache has the same pages
 
@@ -56,7 +57,8 @@ class FusedRunner(Generic[Hidden]):
         for chunk in chunks:
             for at in range(0, chunk.size if chunk.scores else 0, SCORE_ROWS):
                 part = hidden[row + at : row + min(chunk.size, at + SCORE_ROWS)]
-                scorer(chunk.sequence, chunk.start + at, self.backend.logits(part).numpy())
+                with self._adapted([chunk.sequence.adapter]):
+                    scorer(chunk.sequence, chunk.start + at, self.backend.logits(part).numpy())
             row += chunk.size
             wanted += range(row - chunk.rows, row)
             if not chunk.rows and not math.isfinite(hidden[row - 1].max()):
@@ -64,7 +66,8 @@ class FusedRunner(Generic[Hidden]):
                 raise GenerationError("The model produced NaN or infinite values for this prompt.")
         if not wanted:
             return NO_ROWS
-        return self.backend.logits(hidden if len(wanted) == row else hidden[wanted])
+        with self._adapted([chunk.sequence.adapter for chunk in chunks for _ in range(chunk.rows)]):
+            return self.backend.logits(hidden if len(wanted) == row else hidden[wanted])
 
     def reusable(self, sequence: Sequence, limit: int) -> int:
         return 0

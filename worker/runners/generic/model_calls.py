@@ -10,6 +10,7 @@ from torch import Tensor
 
 from worker.engine.step import SCORE_ROWS
 from worker.loading.anatomy import CausalModel, find_embedding, find_head
+from worker.runners.adapters import Adapters
 from worker.runners.transfer import upload_ints
 
 # How padded rows are described to a model. Most take a 2-D mask and one position per token.
@@ -21,8 +22,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 class ModelCalls:
-    def __init__(self, model: CausalModel, new_cache: Callable[[], object]) -> None:
+    def __init__(
+        self, model: CausalModel, new_cache: Callable[[], object], adapters: Adapters | None = None
+    ) -> None:
         self.model = model
+        self.adapters = adapters
         self.new_cache = new_cache
         self.always_gives_positions = False  # some models do not count them from their cache
         self.device: torch.device = find_embedding(model).weight.device
@@ -35,6 +39,9 @@ class ModelCalls:
         )
         names = [name for name in _CACHE_NAMES if name in self._forward_takes]
         self._cache_name = names[0] if names else "cache"
+
+    def adapted(self, ids: list[int]) -> contextlib.AbstractContextManager[None]:
+        return self.adapters.applied(ids) if self.adapters else contextlib.nullcontext()
 
     def reference(self, tokens: list[int], positions: Tensor | None = None) -> Tensor:
         """The logits of every position from a plain forward: what all else is checked against."""

@@ -108,6 +108,8 @@ class GenericRunner:
         decodes = chunk.size == 1 and 0 < chunk.start == self._groups.length(chunk.sequence)
         # A prefill of one token may sit out the next step, and the batch would then be copied.
         alone = not chunk.rows or chunk.scores or self._is_long(chunk.end)
+        if self._calls.adapters and chunk.sequence.adapter in self._calls.adapters.alone:
+            return False
         return decodes and bool(self._can.padding) and not alone
 
     def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
@@ -116,9 +118,10 @@ class GenericRunner:
         newest = [[row.tokens[length]] for row, length in zip(rows, group.lengths, strict=True)]
         group.ids = torch.cat([group.ids, upload_ints(newest, self._calls.device)], 1)
         group.lengths = [length + 1 for length in group.lengths]
-        logits, group.cache = self._calls.step(
-            group.ids, 1, group.cache, group.lengths, self._can.padding
-        )
+        with self._calls.adapted([row.adapter for row in rows]):
+            logits, group.cache = self._calls.step(
+                group.ids, 1, group.cache, group.lengths, self._can.padding
+            )
         return dict(zip(rows, logits, strict=True))
 
     def _run_alone(self, chunk: Chunk, scorer: Scorer) -> Tensor:
@@ -130,7 +133,8 @@ class GenericRunner:
         while True:
             end = self._forward_end(chunk, start)
             end = snapshot if start < snapshot < end else end
-            logits = self._forward(Chunk(sequence, start, end), scorer)
+            with self._calls.adapted([sequence.adapter]):
+                logits = self._forward(Chunk(sequence, start, end), scorer)
             if end == snapshot or (sequence.awaited and end == sequence.prompt_length):
                 self._keep(sequence)
             if (start := end) == chunk.end:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -87,4 +88,5 @@ def _forward(d: Decoder, caches: list[Tensor], pieces: Pieces, inputs: StepInput
         q = ops.place(a, *layers.split_heads(a, projected, ops), angles, cache, here.slots)
         return attention(a, q, cache)
 
-    return layers.hidden_states(d, inputs.tokens, inputs.positions, attend, pieces.operations)
+    with d.adapters.applied_on_device(inputs.adapters) if d.adapters else nullcontext():
+        return layers.hidden_states(d, inputs.tokens, inputs.positions, attend, pieces.operations)

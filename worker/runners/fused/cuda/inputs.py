@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worker.engine.draws import Dials
 from worker.engine.pages import PAGE_TOKENS, pages_for
-from worker.engine.step import Chunk
+from worker.engine.step import Chunk, adapters_of
 from worker.runners.device_rows import SentDials, dials_array
 from worker.runners.fused.decoder import Decoder
 from worker.runners.transfer import Array, upload
@@ -25,6 +25,7 @@ class StepInputs:
     tokens: Tensor
     positions: Tensor
     slots: Tensor  # of the cache, that the keys and values go to
+    adapters: Tensor
     angles: Tensor
     decodes: Tensor  # runs; each token of a draft has its own
     prefills: Tensor
@@ -57,6 +58,7 @@ class Layout:
             np.array(tokens, np.int64),
             np.fromiter(chain.from_iterable(range(c.start, c.end) for c in chunks), np.int64),
             np.array(slots, np.int64),
+            np.array(adapters_of(chunks), np.int64),
             d.angles(chunks),
             np.array(runs[True], np.int32).reshape(-1, 4),
             np.array(runs[False], np.int32).reshape(-1, 4),
@@ -66,8 +68,8 @@ class Layout:
 
     def send(self, device: torch.device, into: Tensor | None = None) -> StepInputs:
         *first, dials, tables = upload(self.arrays, device, into)
-        tokens, positions, slots, angles, decodes, prefills = first
+        tokens, positions, slots, adapters, angles, *runs = first
         sent = SentDials(self._dials, dials)
         return StepInputs(
-            self._chunks, tokens, positions, slots, angles, decodes, prefills, sent, tables
+            self._chunks, tokens, positions, slots, adapters, angles, runs[0], runs[1], sent, tables
         )

@@ -1,0 +1,68 @@
+"""An intake for the model, and one for each adapter."""
+
+from typing import Any
+
+from worker.intake.chat import Chat, read_template
+from worker.intake.codec import Codec
+from worker.intake.jobs import Intake
+from worker.intake.legacy_chat import find_chat_format
+from worker.loading.adapters import Adapter
+from worker.loading.anatomy import CausalModel
+from worker.loading.classes import Classes
+from worker.loading.sources import Sources
+from worker.loading.tokenizer import load_tokenizer
+from worker.options import WorkerOptions
+
+
+class Intakes:
+    """Whatever can fail without the weights fails when this is made."""
+
+    def __init__(self, classes: Classes, sources: Sources, options: WorkerOptions) -> None:
+        self._classes, self._sources, self._options = classes, sources, options
+        self._template = read_template(options.chat_template) if options.chat_template else None
+        self._served = [*[None] * (sources.default is None), *sources.adapters]
+        homes = [sources.tokenizer_of(adapter) for adapter in self._served]
+        loaded = {home: load_tokenizer(classes, home) for home in dict.fromkeys(homes)}
+        self.tokenizer = loaded[homes[0]]
+        self._tokenizers = [
+            self.tokenizer if _alike(loaded[home], self.tokenizer) else loaded[home]
+            for home in homes
+        ]
+
+    def build(self, model: CausalModel, vocabularies: list[int], context: int) -> dict[str, Intake]:
+        """By name, the default first. `vocabularies` has the base's, then each adapter's."""
+        built: dict[object, Intake] = {}  # each takes seconds at a large vocabulary
+        intakes = {}
+        for adapter, tokenizer in zip(self._served, self._tokenizers, strict=True):
+            index = self._sources.adapters.index(adapter) + 1 if adapter else 0
+            settings = self._settings(adapter)
+            if (key := (id(tokenizer), vocabularies[index], str(settings))) not in built:
+                codec = Codec(tokenizer, vocabularies[index])
+                built[key] = self._intake(model, codec, settings, context)
+            name = adapter.name if adapter else self._options.model_path
+            intakes[name] = built[key].for_adapter(index)
+        return intakes
+
+    def _settings(self, adapter: Adapter | None) -> dict[str, Any]:
+        """As in transformers, config.json's generation settings count if there is no other file."""
+        homes = [*([adapter.checkpoint] if adapter else []), self._sources.base]
+        files = (home.read_json("generation_config.json") for home in homes)
+        return next(filter(None, files), self._classes.values)
+
+    def _intake(
+        self, model: CausalModel, codec: Codec, settings: dict[str, Any], context: int
+    ) -> Intake:
+        native = find_chat_format(model, codec, settings) if self._classes.model_code else None
+        chat = Chat(codec, self._template, native, literal=not self._options.allow_control_tokens)
+        configs = (settings, self._classes.values, vars(model.config.get_text_config()))
+        declared = [codec.tokenizer.eos_token_id, *(c.get("eos_token_id") for c in configs)]
+        ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
+        ends = {i for i in ids if isinstance(i, int) and 0 <= i < codec.vocabulary}
+        return Intake(codec, chat, settings, ends, context)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    def traits(t: Any) -> object:
+        return t.get_vocab(), t.chat_template, t.special_tokens_map, t.encode("A well.")
+
+    return a is b or traits(a) == traits(b)

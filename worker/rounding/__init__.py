@@ -1,0 +1,1 @@
+"""`tokenwell quantize`: an ordinary NF4 checkpoint, rounded with care."""

@@ -1,0 +1,65 @@
+"""Text to calibrate on, and other text to measure on."""
+
+import json
+import logging
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.logging import tqdm
+
+from worker.door import Door, Prepared
+from worker.engine.job import Job, Sampling
+from worker.errors import LoadError, TokenwellError
+from worker.intake.messages import Conversation
+from worker.replies.pieces import PlainText
+
+log = logging.getLogger(__name__)
+
+# Half of the passages start from these; where there is a chat format, the rest answer a request.
+_STARTS = (
+    *("The", "In 19", "def ", "Chapter 1\n", "Abstract\n", "Yesterday", "# ", "Q:", "She"),
+    *("According to", "import ", "How to", "1.", "La", "今天", "We", "Theorem", "A", "{", "Die"),
+)
+_REQUESTS = (
+    "Tell me a story.",
+    "Explain something surprising from physics or biology.",
+    "Write a useful function, and say how it works.",
+    "Pose a problem in arithmetic, and solve it step by step.",
+    "请介绍一座城市的历史。",
+    "Write an encyclopedia article about a person or an event.",
+    "Draft an email about a change of plan.",
+)
+
+
+def written_by_model(door: Door, chats: bool, count: int, length: int) -> list[list[int]]:
+    """Sampled from the model's own distribution, so that its inputs are those of real use."""
+    prompts = []
+    for number in range(count):
+        turn = {"role": "user", "content": _REQUESTS[number // 2 % len(_REQUESTS)]}
+        start, chat = _STARTS[number // 2 % len(_STARTS)], Conversation.parse({"messages": [turn]})
+        prompts.append(door.tokenize(chat if number % 2 and chats else start)[: length // 2])
+    log.info("The model writes %d tokens to calibrate and measure on", count * length)
+    jobs = [Job([*ids], length - len(ids), Sampling(1.0), seed=n) for n, ids in enumerate(prompts)]
+    streams = door.submit(Prepared(prompts, jobs, PlainText))
+    for events in tqdm(zip_longest(*streams), total=length - 1, desc="Writing"):
+        for ids, event in zip(prompts, events, strict=True):
+            ids += [event.token_id] if event else []
+    return prompts
+
+
+def from_file(path: Path, tokenizer: Any, count: int, length: int) -> list[list[int]]:
+    """Passages from all over the file: fewer than `count`, if it is short."""
+    try:
+        saved = path.expanduser().read_bytes()
+        text = saved.decode(json.detect_encoding(saved)).replace("\r\n", "\n")
+    except OSError as error:
+        raise TokenwellError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LoadError(f"{path} is not UTF-8 text.") from None
+    size = max(8 * length, len(text) // count)
+    pieces = (text[at : at + 12 * length] for at in range(0, len(text), size))
+    passages = [ids[:length] for ids in map(tokenizer.encode, pieces) if len(ids) >= length]
+    if len(passages) < 4:
+        raise LoadError(f"{path} is too short to calibrate on: give {32 * length:,} characters.")
+    return passages[:count]
