@@ -75,8 +75,10 @@ def serve(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_folder_flag(parser)
-    with temporary_checkpoint(parser.parse_args().folder) as folder:
-        serve(folder)
+    for nf4 in (False, True):
+        print("Saved in NF4:" if nf4 else "Quantised at load:")
+        with temporary_checkpoint(parser.parse_args().folder, nf4) as folder:
+            serve(folder)
     compare_quantisers()
 
 

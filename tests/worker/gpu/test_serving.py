@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -9,12 +10,14 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from bench import gpu as benchmark
 from bench import plain
 from bench.glm_shape import write_checkpoint
 from bench.quality import own_logits, served_logits, with_exact_nf4
 from tests.old_code import recipes
+from tests.quantisers import gptq, quantise
 from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny, staggered, start
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
@@ -299,3 +302,28 @@ def test_the_benchmark_runs(tmp_path):
         ("tokenwell", 2, 6),
         ("generate", 2, 6),
     ]
+
+
+@pytest.mark.parametrize("runner", ["fused", "generic"])
+def test_adapters_over_gptq(load, gpus, tmp_path, runner):
+    folder, _ = save_tiny(tmp_path / "gptq", "llama", **NARROW)
+    twin = shutil.copytree(folder, tmp_path / "floats")
+    quantise(folder, gptq, twin, desc_act=True, group_size=32)
+    base, merged, saved = plain.load(twin, "float32", "cpu"), plain.load(twin, "float32", "cpu"), {}
+    for name in ("model.layers.1.mlp.down_proj", "model.layers.0.self_attn.v_proj", "lm_head"):
+        weight = merged.get_submodule(name).weight
+        a, b = torch.randn(8, weight.shape[1]) * 0.2, torch.randn(len(weight), 8) * 0.2
+        saved |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+        weight.data += b @ a
+    save_file(saved, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 8}')
+    worker = load(folder, "auto", GPU, runner=runner, lora={"tuned": tmp_path}, **SMALL)
+    assert_all_in_use(worker, runner)
+    tap = Tap(worker)
+    tap.hold()
+    streams = [start(worker, [7], 3, model=name, logprobs=0) for name in ("tuned", None)]
+    tap.reset()
+    for model, events in zip((merged, base), map(list, streams), strict=True):
+        expected = own_logits(model, [[7, *ids_of(events)]]).log_softmax(-1)
+        for row, event in zip(expected, events, strict=False):
+            assert event.score.logprob == pytest.approx(float(row[event.token_id]), abs=0.15)

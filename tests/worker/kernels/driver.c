@@ -26,7 +26,8 @@ static float *noise(size_t n, float centre, float size) {
 }
 
 static tw_matrix matrix(const tw_context *c, int format, int rows, int cols) {
-    tw_matrix m = {NULL, below(2) ? noise(rows, 0, 0.1f) : NULL, format, rows, cols, 0.1f / 127, {0}};
+    tw_matrix m = {NULL, below(2) ? noise(rows, 0, 0.1f) : NULL, format, rows, cols, 0.1f / 127, {0}, NULL, NULL, 0};
+    m.span = below(2) ? 32 : 64 * (1 + below(3));
     size_t bytes = tw_matrix_bytes(&m), blocks = (size_t)rows * ((cols + 63) / 64);
     m.data = get(bytes);
     if (format == TW_F32) {
@@ -35,6 +36,19 @@ static tw_matrix matrix(const tw_context *c, int format, int rows, int cols) {
         int small = format == TW_F16 ? 0x2800 : 0x3d00;
         for (size_t i = 0; i < bytes / 2; i++)
             ((uint16_t *)m.data)[i] = (uint16_t)(small + below(256) + 0x8000 * below(2));
+    } else if (format == TW_AFFINE) {
+        size_t spans = (size_t)rows * (((cols + 63) / 64 * 64 + m.span - 1) / m.span);
+        uint16_t *scales = get(spans * 2), *zeros = get(spans * 2);
+        int64_t *row_at = get(rows * 8), *col_at = get(cols * 8);
+        int32_t *order = get(cols * 4);
+        uint8_t *data = get((size_t)rows * cols);
+        for (size_t i = 0; i < spans; i++) scales[i] = (uint16_t)(0x4800 + below(1024)), zeros[i] = 0x4700;
+        for (int i = 0; i < rows; i++) row_at[i] = 8 * i * cols;
+        for (int i = 0; i < cols; i++) col_at[i] = 8 * i, order[i] = cols - 1 - i;
+        for (int i = 0; i < rows * cols; i++) data[i] = (uint8_t)below(256);
+        tw_codes codes = {data, row_at, col_at, scales, zeros, 4, 4};
+        tw_fill(c, &m, &codes);
+        m.order = cols % 2 ? order : NULL;
     } else {
         float bounds[15];
         uint16_t *scales = get(blocks * 2);
@@ -54,6 +68,14 @@ static float *linear(const tw_context *c, int format, size_t *count) {
     tw_unpack(&m, &last, 1, x);
     tw_linear(c, &m, x, rows, y, get(tw_linear_bytes(&m, rows)));
     return y;
+}
+
+static void give_delta(tw_matrix *m) {
+    tw_delta *deltas = get(2 * sizeof *deltas), d = {.format = TW_F32, .rank = 1 + below(20)};
+    d.a = (uint8_t *)noise((size_t)(d.rank + 15) / 16 * 16 * (m->cols + m->cols % 2), 0, 0.1f);
+    d.b = (uint8_t *)noise((size_t)(m->rows + 15) / 16 * 16 * (d.rank + d.rank % 2), 0, 0.1f);
+    deltas[1] = d;
+    m->deltas = deltas;
 }
 
 static tw_norm norm(int size, int span) {
@@ -125,7 +147,8 @@ static float *step(const tw_context *c, int format, size_t *count) {
     for (tw_layer *l = layers; l < layers + m.depth; l++) {
         int kind = below(3);
         l->attention = attention(c, format, width, m.pages);
-        if (kind != 0) l->dense = dense(c, format, width);
+        give_delta(l->attention.qkv + 1), give_delta(&l->attention.out);
+        if (kind != 0) l->dense = dense(c, format, width), give_delta(l->dense.up), give_delta(&l->dense.down);
         if (kind != 1) l->experts = experts(c, format, width);
         l->around_attention = branch(width);
         l->around_feed_forward = branch(width);
@@ -134,7 +157,7 @@ static float *step(const tw_context *c, int format, size_t *count) {
     m.first_norm = norm(width, width);
     m.final_norm = norm(width, width);
     int32_t tables[] = {7, 2, 5, 0, 4, 6, 1, 3};
-    tw_chunk chunks[] = {{0, first, 0, 0}, {first, second, 0, 6}};
+    tw_chunk chunks[] = {{0, first, 0, 0, below(2)}, {first, second, 0, 6, 1}};
     tw_batch b = {.chunks = chunks, .page_tables = tables, .rows = rows, .chunk_count = 2};
     b.hidden = noise(*count = (size_t)rows * width, 0, 1);
     b.angles = noise((size_t)rows * m.angles, 0, 1);
@@ -148,8 +171,8 @@ int main(int argc, char **argv) {
     for (int set = 0; set < sets; set++) {
         tw_context plain = {tw_isa_at(sets - 1), NULL, 1}, tested = {tw_isa_at(set), NULL, 3};
         for (int trial = 0; trial < trials; trial++) {
-            float *(*run)(const tw_context *, int, size_t *) = trial % 2 ? step : linear;
-            int format = trial % 5;
+            float *(*run)(const tw_context *, int, size_t *) = (trial + trial / 6) % 2 ? step : linear;
+            int format = trial % 6;
             size_t count;
             state = (uint32_t)trial;
             float *expected = run(&plain, format, &count);
