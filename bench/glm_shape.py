@@ -33,7 +33,7 @@ def write_checkpoint(folder: Path, nf4: bool = False, **sizes: int) -> None:
         shapes = {name: p.shape for name, p in GlmForCausalLM(config).named_parameters()}
     largest = max(shape.numel() for shape in shapes.values())
     noise = (torch.randn(largest + len(shapes) * 64) * 0.01).bfloat16()
-    places, rounded = {}, dict[torch.Size, Rounded]()
+    places, rounded = dict[str, str](), dict[torch.Size, Rounded]()
     for index, (name, shape) in enumerate(shapes.items()):
         weight = noise[index * 64 :][: shape.numel()].view(shape)
         tensors = {name: weight + 1 if "norm" in name else weight}

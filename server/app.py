@@ -13,7 +13,9 @@ from server.http.openapi import describe_bodies
 from server.http.state import State
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
+from server.protocols.anthropic import route as anthropic
 from server.protocols.openai import chat, completions, models
+from server.protocols.openai.responses import route as responses
 
 
 def create_app(state: State) -> FastAPI:
@@ -23,7 +25,8 @@ def create_app(state: State) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    for module in (generate, chat, completions, models, tokenize, status, playground):
+    protocols = (generate, chat, completions, responses, models, anthropic, tokenize, status)
+    for module in (*protocols, playground):
         app.include_router(module.router)
     describe_bodies(app)
     app.add_exception_handler(HTTPException, _no_such_route)

@@ -41,3 +41,4 @@ class TokenEvent:
     score: TokenScore | None = None
     prompt_scores: tuple[TokenScore, ...] | None = None
     offset: int = field(default=0, compare=False)
+    stop: str | None = field(default=None, compare=False)  # the string that ended it

@@ -12,6 +12,7 @@ class StopMatcher:
         self._kept = kept
         self._held = ""
         self.stopped = False
+        self.matched: str | None = None
 
     def feed(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now certain to come before any stop string.
@@ -29,7 +30,8 @@ class StopMatcher:
         ]
         if matches:
             self.stopped, self._held, (end, start) = True, "", min(matches)
-            return text[: end if text[start:end] in self._kept else start]
+            self.matched = text[start:end]
+            return text[: end if self.matched in self._kept else start]
         cut = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

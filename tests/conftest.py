@@ -28,7 +28,7 @@ with contextlib.suppress(ImportError):  # the GPU's tests do without it
 
 # What `make test-quick` leaves out: real weights, compilers, processes and wide tables.
 _SLOW = re.compile(
-    r"commands/|gpu/|playground/|test_(docs|memory|architectures|structure|hub)\.py|real_|good_models"
+    r"commands/|gpu/|playground/|test_(agents|docs|memory|architectures|structure|hub)\.py|real_|good_models"
     r"|quantised_logits|sanitizers|clang|emulation|schemathesis|every_dtype|each_shim|open_files"
     r"|end_the_process|bit_identical|-(portable|torch)\]|\[torch-|ci_lets|the_commands"
 )

@@ -7,6 +7,7 @@ from streaming import TokenStreamer
 from worker.engine.loop import Engine
 from worker.engine.observer import Load, Observer, Outcome
 from worker.errors import UnavailableError, UnknownModelError
+from worker.intake.formats import Format
 from worker.intake.prepared import Prepared, Terms
 from worker.intake.request import Order, Prompt
 
@@ -40,9 +41,11 @@ class Door:
     def submit(self, prepared: Prepared) -> list[TokenStreamer]:
         return self._engine.submit(prepared.jobs)
 
-    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, add_special_tokens: bool = True, answer: Format | None = None
+    ) -> list[int]:
         """The ids that generation would use, whether or not they fit the context."""
-        return self._intake.encode(prompt, add_special_tokens)
+        return self._intake.encode(prompt, add_special_tokens, None, answer)
 
     def detokenize(self, ids: list[int], field: str) -> str:
         self._intake.codec.require_known(ids, field)

@@ -53,11 +53,11 @@ class Intakes:
         self, model: CausalModel, codec: Codec, settings: dict[str, Any], context: int
     ) -> Intake:
         native = find_chat_format(model, codec, settings) if self._classes.model_code else None
-        chat = Chat(codec, self._template, native, literal=not self._options.allow_control_tokens)
         configs = (settings, self._classes.values, vars(model.config.get_text_config()))
         declared = [codec.tokenizer.eos_token_id, *(c.get("eos_token_id") for c in configs)]
         ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
         ends = {i for i in ids if isinstance(i, int) and 0 <= i < codec.vocabulary}
+        chat = Chat(codec, self._template, native, ends, not self._options.allow_control_tokens)
         return Intake(codec, chat, settings, ends, context)
 
 

@@ -53,6 +53,8 @@ class Info:
     gpus: list[str]
     adapters: list[str]
     quantized_by: str | None
+    tool_calls: str
+    reasoning: str
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,10 @@ def _start(options: WorkerOptions) -> Ready:
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
     served = intakes.build(model, vocabularies, choice.capacity.context)
+    chat = served[options.model_path].chat
+    tool_calls, reasoning = chat.style(tools=True).describe()
+    if getattr(tokenizer, "response_template", None):
+        tool_calls = reasoning = "read by the tokenizer's response template"
     info = Info(
         model=options.model_path,
         revision=sources.given.commit,
@@ -136,13 +142,15 @@ def _start(options: WorkerOptions) -> Ready:
         context_length=choice.capacity.context,
         batching=choice.batches,
         max_batch_size=options.max_batch_size,
-        chat_template=served[options.model_path].chat.source,
+        chat_template=chat.source,
         weight_bytes=loaded.plan.weight_bytes + beside,
         cache_bytes=choice.capacity.cache_bytes,
         shims=classes.shims.applied,
         checks=checks + choice.checks,
         prefix_reuse=choice.reuses_prefixes,
         gpus=describe_gpus(hardware),
+        tool_calls=tool_calls,
+        reasoning=reasoning,
         adapters=list(served)[1:],
         quantized_by=classes.scheme.method if classes.scheme else None,
     )

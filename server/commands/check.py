@@ -73,6 +73,8 @@ def _table(r: dict[str, Any]) -> str:
         ("batching", f"up to {r['max_batch_size']}" if r["batching"] else "one per forward"),
         ("prefix reuse", "yes" if r["prefix_reuse"] else "no"),
         ("chat template", r["chat_template"]),
+        ("tool calls", r["tool_calls"]),
+        ("reasoning", r["reasoning"]),
         ("context", f"{r['context_length']} tokens"),
         ("memory", "weights {}, cache up to {}, resident {}".format(*sizes)),
         *((c["name"], f"{'yes' if c['passed'] else 'NO'} ({c['detail']})") for c in r["checks"]),

@@ -24,10 +24,9 @@ def require_access(settings: Settings, path: str, headers: Headers) -> None:
         raise Refusal(403, "Requests from this web origin are refused (see --cors-origins).")
     if settings.api_key is not None and path not in _PUBLIC_PATHS:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(
-            _digest(key.strip()), _digest(settings.api_key.get_secret_value())
-        )
-        if scheme.lower() != "bearer" or not right:
+        given = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
+        right = _digest(settings.api_key.get_secret_value())
+        if not any(hmac.compare_digest(_digest(key.strip()), right) for key in given):
             raise Refusal(
                 401, "The API key is missing or wrong: send `Authorization: Bearer <key>`."
             )

@@ -24,6 +24,12 @@ _STATUS = (
     (UnavailableError, 503),
 )
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    **_OPENAI_TYPES,
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
 _OPENAI_CODES = {401: "invalid_api_key", 429: "queue_full"}
 
 
@@ -51,6 +57,10 @@ def openai_error(error: Exception) -> Json:
     return _openai_body(error, *status_and_message(error))
 
 
+def anthropic_error(error: Exception) -> Json:
+    return _anthropic_body(*status_and_message(error))
+
+
 def error_response(path: str, error: Exception) -> Response:
     status, message = status_and_message(error)
     headers = dict(getattr(error, "headers", None) or {})
@@ -62,7 +72,15 @@ def error_response(path: str, error: Exception) -> Response:
         headers["Connection"] = "close"
     if path.startswith("/generate"):
         return Response(error_line(message), status, headers, "application/json")
+    if path.startswith("/v1/messages"):
+        return JSONResponse(_anthropic_body(status, message), status, headers)
     return JSONResponse(_openai_body(error, status, message), status, headers)
+
+
+def _anthropic_body(status: int, message: str) -> Json:
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    message = message.encode(errors="backslashreplace").decode()
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def _openai_body(error: Exception, status: int, message: str) -> Json:

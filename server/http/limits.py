@@ -8,7 +8,6 @@ from server.settings import Settings
 from worker.errors import RequestError
 from worker.intake.body import Body, too_deep
 from worker.intake.json_values import parts
-from worker.intake.messages import Conversation
 from worker.intake.request import Order, SamplingFields
 
 B = TypeVar("B", bound=Body)
@@ -30,11 +29,10 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
         raise RequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
-    messages = data.get("messages") if isinstance(data, dict) else None
-    if isinstance(messages, list) and len(messages) > (limit := settings.max_messages):
-        raise RequestError(f"there are more than {limit} (--max-messages)", "messages")
+    for field in {"messages", "input"} & cls.model_fields.keys() if isinstance(data, dict) else ():
+        _require_few_messages(settings, data.get(field), field)
     request = cls.parse(data, settings.max_json_depth)
-    if isinstance(request, Conversation):
+    if "tools" in cls.model_fields:
         _require_small_schema(settings, data.get("tools"), "tools")
     if isinstance(request, SamplingFields):
         if len(request.stop) > (limit := settings.max_stop_strings):
@@ -48,6 +46,8 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
 
 def require_few_sequences(settings: Settings, order: Order) -> None:
     count, field = len(order.prompts) * order.copies, "prompt" if len(order.prompts) > 1 else "n"
+    for prompt in order.prompts[:1]:  # one of a protocol's messages may have become several
+        _require_few_messages(settings, getattr(prompt, "messages", None), order.field)
     if count > settings.max_sequences:
         raise RequestError(
             f"it asks for {count} sequences, and --max-sequences is {settings.max_sequences}", field
@@ -61,6 +61,11 @@ def require_little_text(settings: Settings, request: Body, field: str) -> None:
     texts = parts(list(request.model_dump(exclude_defaults=True).values()), str)
     if sum(len(text.encode()) for text in texts) > (limit := settings.max_tokenize_size):
         raise RequestError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
+
+
+def _require_few_messages(settings: Settings, messages: object, field: str) -> None:
+    if isinstance(messages, list) and len(messages) > (limit := settings.max_messages):
+        raise RequestError(f"there are more than {limit} (--max-messages)", field)
 
 
 def _require_small_schema(settings: Settings, value: object, field: str) -> None:

@@ -4,9 +4,11 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 
+from sse_starlette import EventSourceResponse
 from starlette.responses import Response, StreamingResponse
 
 _PIECE = 1 << 20
+_KEEP_ALIVE_SECONDS = 15
 
 
 def encode(value: object) -> bytes:
@@ -17,6 +19,10 @@ def encode(value: object) -> bytes:
     # ASCII only: clients that split text into lines also split at U+2028.
     text = json.dumps(value, allow_nan=False, separators=(",", ":"), default=lambda later: later())
     return text.encode()
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    return EventSourceResponse(events, ping=_KEEP_ALIVE_SECONDS, sep="\n")
 
 
 async def json_response(value: object) -> Response:

@@ -20,8 +20,8 @@ Mask = npt.NDArray[np.int32]  # bit i % 32 of word i // 32 is set if token i may
 class Constraint(Protocol):
     """Restricts a sequence's tokens, as a grammar does."""
 
-    def allowed(self) -> Mask:
-        """Valid until the next call."""
+    def allowed(self) -> Mask | None:
+        """Valid until the next call. None allows all."""
 
     def forced(self) -> list[int]:
         """The text that must come next, in the tokens that are likely to spell it."""

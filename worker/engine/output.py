@@ -93,6 +93,7 @@ class Output:
             drawn.score,
             prompt_scores,
             offset,
+            self._stops.matched,
         )
 
     def _text_of(self, token: int, count: int) -> tuple[str, FinishReason | None]:

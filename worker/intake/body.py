@@ -92,6 +92,8 @@ class Body(Part):
     """A whole request."""
 
     checks_model: ClassVar[bool] = False  # a name other than --served-model-name is refused
+    hints: ClassVar[frozenset[str]] = frozenset()  # beyond those of every route
+    refused: ClassVar[dict[str, str]] = {}  # fields, each with the reason
     model: str | None = Field(None, description="An adapter's name chooses it.")
 
     @classmethod
@@ -120,7 +122,11 @@ class Body(Part):
                 own.update(map(str, field.validation_alias.choices))
         if data.get("best_of") not in (None, 1, data.get("n")):
             raise RequestError("it is not supported by this server", "best_of")
-        for name in [name for name in data if name not in own and name not in _HINTS]:
+        for name in [name for name in data if name not in own and name not in _HINTS | cls.hints]:
+            if name in cls.refused:
+                if data[name]:
+                    raise RequestError(cls.refused[name], name)
+                continue
             if data[name] in _ASKING.get(name, ()):
                 continue
             if same := [s for group in _SYNONYMS if name in group for s in group if s in own]:
@@ -132,6 +138,20 @@ class Body(Part):
             else:
                 _report(name, own)
         return data
+
+
+def one_of(what: str, *types: str) -> BeforeValidator:
+    """For an object whose `type` must be one of these, if it has one."""
+
+    def check(value: object) -> object:
+        if isinstance(value, dict) and (kind := value.get("type") or types[0]) not in types:
+            shown = ascii(kind)[:60]
+            raise ValueError(
+                f"{what} of the type {shown} is not supported, only {', '.join(types)}"
+            )
+        return value
+
+    return BeforeValidator(check)
 
 
 def too_deep(depth: int) -> RequestError:

@@ -3,23 +3,32 @@
 import json
 import re
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
 from worker.errors import LoadError, RequestError, summary
 from worker.intake.codec import Codec
+from worker.intake.formats import Format
 from worker.intake.json_values import Json, parts, walk
-from worker.intake.legacy_chat import ChatFormat, Turns
+from worker.intake.legacy_chat import ChatFormat
 from worker.intake.messages import Conversation, Message
-from worker.intake.tool_prompts import describe_tools, spell_out_calls
+from worker.intake.template import Template
+from worker.intake.turns import (
+    Turns,
+    calls_as_text,
+    describe_tools,
+    result_as_text,
+    with_instruction,
+)
+from worker.replies.shapes import HERMES, Style, dumps
 
 # A noncharacter, put inside each control token that a message spells. The prompt is tokenised
 # in pieces cut at these marks, so no tokenizer of any kind can see such a token whole.
 _CUT = "\ufdd0"
 _RESERVED = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
+_ONLY_CALLS = "Reply only with a tool call. Never repeat a call that has a result."
+_FINAL_ANSWER = "Once you need no more tool calls, answer with only JSON that fits this schema:"
 T = TypeVar("T")
 
 
@@ -28,9 +37,8 @@ def read_template(path: Path) -> str:
         saved = path.expanduser().read_bytes()
         template = saved.decode(json.detect_encoding(saved))
         turns = [{"role": "user", "content": "Is the well dry?"}]
-        [text], _ = render_jinja_template(
-            [turns], chat_template=template, bos_token="", eos_token=""
-        )
+        own = Template(template, {"bos_token": "", "eos_token": ""}, ())
+        text = own.render(turns, [], {})
     except UnicodeDecodeError:
         raise LoadError(f"The chat template {path} is not UTF-8 text.") from None
     except Exception as error:
@@ -42,7 +50,12 @@ def read_template(path: Path) -> str:
 
 class Chat:
     def __init__(
-        self, codec: Codec, override: str | None, native: ChatFormat | None, literal: bool
+        self,
+        codec: Codec,
+        override: str | None,
+        native: ChatFormat | None,
+        ends: set[int],
+        literal: bool,
     ) -> None:
         """With `literal`, control tokens typed in a message stay text."""
         self._codec = codec
@@ -54,6 +67,15 @@ class Chat:
         self.stop_ids = native.stop_ids if native else frozenset()
         self.stop = self._native.stop if self._native else ()
 
+        names = {
+            codec.token_bytes(token).decode(errors="replace") for token in ends | self.stop_ids
+        }
+        learn = cache(
+            lambda source: Template(source, codec.tokenizer.special_tokens_map, names - {""})
+        )
+        sources = {tools: self.template(tools) for tools in (False, True) if self._templates}
+        self._for = {tools: learn(source or "") for tools, source in sources.items()}
+
         special = set(codec.special_tokens.values()) | set(native.markers if native else ())
         written = str(self._templates)
         structural = {t for t in codec.added_tokens.values() if t.strip() and t in written}
@@ -63,10 +85,16 @@ class Chat:
 
     def template(self, tools: bool = False) -> str | None:
         if isinstance(self._templates, dict):
-            return (tools and self._templates.get("tool_use")) or self._templates.get("default")
+            names = ("tool_use", "default")
+            return next(filter(None, map(self._templates.get, names[:: 1 if tools else -1])), None)
         return self._templates or None
 
-    def encode(self, conversation: Conversation, context: int | None) -> list[int]:
+    def style(self, tools: bool) -> Style:
+        return self._for[tools].style if self._for else Style()
+
+    def encode(
+        self, conversation: Conversation, context: int | None, answer: Format | None = None
+    ) -> list[int]:
         if self.source == "none":
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or start the server with "
@@ -77,6 +105,12 @@ class Chat:
         if clash := _RESERVED & set(variables):
             raise RequestError(f"{min(clash)} cannot be set", "chat_template_kwargs")
         turns = [self._turn(message) for message in conversation.messages or ()]
+        # Untold, a model starts on prose after a result, and the mask may turn that into the same
+        # call again, for ever.
+        if len(tools) > 1 and conversation.tool_choice == "required":
+            turns = with_instruction(turns, _ONLY_CALLS)
+        elif tools and answer and isinstance(answer.value, dict):
+            turns = with_instruction(turns, f"{_FINAL_ANSWER}\n{dumps(answer.value)}")
         texts = parts([turns, tools, variables], str)
         self._codec.require_plausible_length(texts, context, "messages")
         turns = [
@@ -135,31 +169,11 @@ class Chat:
         return opened + self._codec.encode_continuation(last["content"].replace(_CUT, ""))
 
     def _render(self, turns: Turns, tools: list[Json], variables: Json) -> str | list[int | str]:
-        template = self.template(bool(tools)) or ""
-        if "tool_calls" not in template:
-            turns = spell_out_calls(turns, template)
-        if self._native:
-            turns = describe_tools(turns, tools) if tools else turns
-            return self._native.render(_uncut(turns) if self._native.tokenises else turns)
-
-        def render(turns: Turns, tools: list[Json] | None = None) -> str:
-            options = {**self._codec.tokenizer.special_tokens_map, **variables}
-            texts, _ = render_jinja_template(
-                [turns], tools=tools, chat_template=template, **options
-            )
-            return str(texts[0])
-
-        plain = render(turns)
-        if not tools:
-            return plain
-        # Templates take tools as a variable, or on a system turn, or not at all.
-        with_tools = render(turns, tools)
-        if with_tools == plain and re.search(r"""\w(\.tools\b|\[['"]tools['"]\])""", template):
-            with_tools = render([{"role": "system", "content": "", "tools": tools}, *turns])
-        shown = with_tools != plain and all(
-            tool["function"]["name"] in with_tools for tool in tools
-        )
-        return with_tools if shown else render(describe_tools(turns, tools))
+        if not self._native:
+            return self._for[bool(tools)].render(turns, tools, variables)
+        turns = [result_as_text(new) for turn in turns for new in calls_as_text(turn, HERMES)]
+        turns = describe_tools(turns, tools, HERMES) if tools else turns
+        return self._native.render(_uncut(turns) if self._native.tokenises else turns)
 
     def _encode_text(self, text: str, framed: bool) -> list[int]:
         codec = self._codec

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -82,11 +82,11 @@ class Codec:
                     f"token id {token} is outside the vocabulary of {self.vocabulary}", field
                 )
 
-    def decode(self, ids: list[int], keep_special: bool = False) -> str:
-        """Ids that the tokenizer does not know add nothing."""
+    def decode(self, ids: list[int], keep_special: bool = False, shown: Container[int] = ()) -> str:
+        """Ids that the tokenizer does not know add nothing. The `shown` ones are always kept."""
         special = self.special_tokens
         if not keep_special:
-            return self._decode([token for token in ids if token not in special])
+            ids = [token for token in ids if token not in special or token in shown]
         if self._decoder is not None:
             return self._decode(ids)
         # Python classes disagree on control tokens, so those are spelt here.

@@ -45,6 +45,7 @@ class Grammars:
 
         vocabulary = Vocabulary(tokens=tokens, eos_token_id=ends[0], bos_token_id=None)
         self.size = len(tokens)
+        self._special = {name.encode(): token for token, name in codec.special_tokens.items()}
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
@@ -62,6 +63,9 @@ class Grammars:
             reason = _first_line(matcher.get_error())
             raise RequestError(f"it cannot be enforced: {reason}", grammar.field)
         return GrammarConstraint(matcher, self, grammar.field)
+
+    def as_written(self, text: bytes) -> list[int]:
+        return [self._special[text]] if text in self._special else self.spell(text)
 
     def spell(self, text: bytes) -> list[int]:
         """By the longest token each time. A guess need not wait for the real tokenizer."""
@@ -118,6 +122,17 @@ class GrammarConstraint:
     def advance(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
         self._require_sound()
+
+    def follows(self, text: bytes) -> bool:
+        """Take text that was written before this was in force. It may run past the end."""
+        for token in self._vocabulary.as_written(text):
+            if not self.satisfied and not self._matcher.try_consume_tokens([token]):
+                return False
+        return True
+
+    @property
+    def satisfied(self) -> bool:
+        return self._matcher.is_accepting()
 
     @property
     def complete(self) -> bool:

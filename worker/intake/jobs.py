@@ -4,20 +4,22 @@ import copy
 import hashlib
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from worker.engine.job import Constraint, Job, Sampling, Stopping
 from worker.errors import ContextError, RequestError, summary
 from worker.intake.chat import Chat
 from worker.intake.codec import Codec
-from worker.intake.grammar import Grammars
+from worker.intake.formats import Format
+from worker.intake.grammar import GrammarConstraint, Grammars
 from worker.intake.json_values import Json
 from worker.intake.messages import Conversation
 from worker.intake.prepared import Prepared, Terms
+from worker.intake.reply_plan import ReplyPlan
 from worker.intake.request import Order, Prompt
 from worker.intake.rules import Grammar, grammar_of
-from worker.intake.tool_plan import ToolPlan
-from worker.replies.pieces import PlainText
+from worker.replies.pieces import Parser, PlainText
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +51,15 @@ class Intake:
         return other
 
     def encode(
-        self, prompt: Prompt, add_special_tokens: bool = True, context: int | None = None
+        self,
+        prompt: Prompt,
+        add_special_tokens: bool = True,
+        context: int | None = None,
+        answer: Format | None = None,
     ) -> list[int]:
         """Text that is far longer than `context`, if one is given, is refused unread."""
         if isinstance(prompt, Conversation):
-            return self.chat.encode(prompt, context)
+            return self.chat.encode(prompt, context, answer)
         if not isinstance(prompt, str):
             return prompt
         self.codec.require_plausible_length([prompt], context, "prompt")
@@ -70,17 +76,23 @@ class Intake:
             )
         if not order.prompts:
             raise RequestError("it is empty", order.field)
-        grammar = grammar_of(wanted) if (wanted := fields.format()) else None
         chat = order.prompts[0] if isinstance(order.prompts[0], Conversation) else None
-        plan = ToolPlan(chat, grammar, self.codec, self.chat) if chat else None
+        wanted = fields.format()
         prompts = [self._fitting(prompt, order, terms) for prompt in order.prompts]
         most = self._most_tokens(order, prompts, terms)
-        terms.proceed()
-        constraints = self._compile(plan.grammar if plan else grammar)
+        constraints: Callable[[], Constraint] | None
+        parsers: Callable[[], Parser] = PlainText
+        shown: frozenset[int] = frozenset()
+        if chat:
+            style = self.chat.style(bool(chat.offered_tools))
+            plan = ReplyPlan(chat, wanted, self.codec, style, prompts[0], order.parsed)
+            constraints = plan.constraints(partial(self._compile, terms), order.thinking_tokens)
+            if order.parsed:
+                parsers, shown = plan.parsers(fields.skip_special_tokens), plan.shown
+        else:
+            constraints = self._compile(terms, grammar_of(wanted)).copy if wanted else None
 
         sampling, stopping = self._sampling(order), self._stopping(order, chat is not None)
-        reads = plan if order.parsed else None
-        special = not fields.skip_special_tokens or bool(reads and reads.needs_special_tokens)
         salt = hashlib.blake2b(fields.cache_salt.encode(), digest_size=16).digest()
         jobs = [
             Job(
@@ -93,20 +105,21 @@ class Intake:
                 logprobs=order.logprobs,
                 score_prompt=order.echo and order.logprobs is not None,
                 # A grammar counts a first space, so the text must show it.
-                continues_prompt=not chat or chat.continue_final_message or bool(constraints),
-                keep_special_tokens=special,
+                continues_prompt=not chat or chat.continue_final_message or bool(wanted),
+                keep_special_tokens=not fields.skip_special_tokens,
                 cache_salt=salt,
                 adapter=self.adapter,
-                decode=self.codec.decode,
+                decode=partial(self.codec.decode, shown=shown),
             )
             for ids in prompts
             for number in range(order.copies)
         ]
-        return Prepared(prompts, jobs, reads.parsers(prompts[0]) if reads else PlainText)
+        return Prepared(prompts, jobs, parsers)
 
     def _fitting(self, prompt: Prompt, order: Order, terms: Terms) -> list[int]:
         terms.proceed()
-        ids = self.encode(prompt, order.add_special_tokens, self.context) if prompt else []
+        wanted = order.settings.format()
+        ids = self.encode(prompt, order.add_special_tokens, self.context, wanted) if prompt else []
         if not ids:
             raise RequestError("it is empty", order.field)
         if len(ids) > self.context:
@@ -133,12 +146,11 @@ class Intake:
             + ("." if terms.streamed else ", or for a stream.")
         )
 
-    def _compile(self, grammar: Grammar | None) -> Callable[[], Constraint] | None:
-        if grammar is None:
-            return None
+    def _compile(self, terms: Terms, grammar: Grammar) -> GrammarConstraint:
+        terms.proceed()
         if self._grammars is None:
             raise RequestError("it cannot be enforced with this model's tokenizer", grammar.field)
-        return self._grammars.compile(grammar).copy
+        return self._grammars.compile(grammar)
 
     def _stopping(self, order: Order, is_chat: bool) -> Stopping:
         fields = order.settings

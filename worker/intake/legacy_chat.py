@@ -14,10 +14,9 @@ from typing import Any
 from worker.compat.chats import CONVENTIONS, Convention, OwnChat, Rounds
 from worker.errors import RequestError, summary
 from worker.intake.codec import Codec
+from worker.intake.turns import Turns
 
 log = logging.getLogger(__name__)
-
-Turns = list[dict[str, Any]]
 
 # A question with a line break, which shows if a list of turns has merely been printed.
 _QUESTION, _HISTORY = "How deep?\nTell me.", [("Is it dry?", "Never"), ("Is it old?", "Very")]

@@ -75,12 +75,22 @@ class Tool(Part):
     function: Function
 
 
+class Allowed(Part):
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[Tool]
+
+
+class AllowedTools(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
 class Conversation(Body):
     """The fields that shape a chat prompt, on every route that takes one."""
 
     messages: List[Message] | None = Field(None, min_length=1)
     tools: List[Tool] = Field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
     continue_final_message: bool = Field(False, description="The last turn goes on.")
@@ -98,6 +108,26 @@ class Conversation(Body):
         return self
 
     @property
+    def names_a_function(self) -> bool:
+        return isinstance(self.tool_choice, Tool)
+
+    def callable_functions(self) -> tuple[list[Function], bool]:
+        """And whether one must be called. The prompt shows all tools whatever may be called."""
+        choice, functions = self.tool_choice, {t.function.name: t.function for t in self.tools}
+        if isinstance(choice, str):
+            names, forced = list(functions) * (choice != "none"), choice == "required"
+        else:
+            some = (
+                Allowed(mode="required", tools=[choice])
+                if isinstance(choice, Tool)
+                else choice.allowed_tools
+            )
+            names, forced = [tool.function.name for tool in some.tools], some.mode == "required"
+        if (forced and not names) or not functions.keys() >= {*names}:
+            raise RequestError("it needs a function that is among the tools", "tool_choice")
+        return [functions[name] for name in dict.fromkeys(names)], forced
+
+    @property
     def offered_tools(self) -> list[Json]:
         offered = [] if self.tool_choice == "none" else self.tools
         return [tool.model_dump(exclude_none=True) for tool in offered]
@@ -109,5 +139,6 @@ class Conversation(Body):
             "add_generation_prompt": opens,
             "continue_final_message": self.continue_final_message,
             **self.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True),
+            **({"enable_thinking": False} if self.reasoning_effort == "none" else {}),
             **self.chat_template_kwargs,
         }

@@ -55,6 +55,7 @@ class Order:
     logprobs: int | None = None
     echo: bool = False  # the reply has the prompts too, scored if there are `logprobs`
     parsed: bool = False  # the reply is split into content, reasoning and tool calls
+    thinking_tokens: int | None = None  # after which a thought is closed
     like_generate: bool = False  # what is left out is as on GLM-4-Voice's server
 
 

@@ -33,14 +33,23 @@ def grammar_of(wanted: Format) -> Grammar:
         return Grammar(field, "CHOICE", f"CHOICE: {choices}\n")
     _require_few_operators(value, field)
     if wanted.kind == "regex":
-        return Grammar(field, f"/{_escape(value) or '()'}/")
+        return Grammar(field, regex_rule(value))
     try:
         return Grammar(field, f"%lark {{\n{any_to_lark(value)}\n}}")
     except Exception as error:  # the converter raises plain Exception
         raise RequestError(f"it is not a GBNF or Lark grammar ({summary(error)})", field) from None
 
 
+def regex_rule(pattern: str) -> str:
+    return f"/{_escape(pattern) or '()'}/"
+
+
 def json_rule(schema: Json, strict: bool, field: str) -> str:
+    require_few_branches(schema, field)
+    return f"%json {json.dumps({**schema, 'x-guidance': {**_SPACING, 'lenient': not strict}})}"
+
+
+def require_few_branches(schema: Json, field: str) -> None:
     nodes = parts(schema, dict)
     if (count := max(map(_branches, nodes))) > MOST_BRANCHES:
         raise RequestError(
@@ -52,7 +61,6 @@ def json_rule(schema: Json, strict: bool, field: str) -> str:
     _require_few_operators(
         "".join(p for some in patterns for p in some if isinstance(p, str)), field
     )
-    return f"%json {json.dumps({**schema, 'x-guidance': {**_SPACING, 'lenient': not strict}})}"
 
 
 def _member(node: Json, key: str, kind: type) -> list[object]:

@@ -1,138 +1,211 @@
 """Tool calls in a reply, as it streams.
 
-A call is given out when it is whole. What only looked like one is given out as content.
+A call begins once its function is known and its first value has begun. Until then, what only
+looked like one can still be given out as content.
 """
 
 import json
+from collections.abc import Callable, Container, Mapping
+from functools import cache
 
-from streaming.stops import partial_match
-from worker.replies.pieces import Call, Parser, Piece
+import regex
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+from worker.replies.pieces import Arguments, CallEnd, CallStart, Piece
+from worker.replies.schemas import Schema, types_of
+from worker.replies.shapes import (
+    HERMES,
+    KEY,
+    Calls,
+    Pairs,
+    atoms,
+    dumps,
+    expression,
+    is_marked,
+    json_type,
+    pattern,
+    spellings,
+)
+from worker.replies.text import MalformedError, Pattern, Step, Text, all_but
+from worker.replies.values import Literal, escaped, read_literal
 
-
-class TaggedCalls:
-    """Hermes and Qwen: <tool_call>{"name": ..., "arguments": ...}</tool_call>, anywhere."""
-
-    def __init__(self, names: set[str]) -> None:
-        self._names = names
-        self._held = ""
-        self._called = False
-
-    def feed(self, text: str) -> list[Piece]:
-        self._held += text
-        pieces: list[Piece] = []
-        while True:
-            start = self._held.find(CALL_OPEN)
-            # Whitespace waits too: before a call, it is not content.
-            before = self._held[: start if start >= 0 else partial_match(self._held, CALL_OPEN)]
-            if content := before.rstrip():
-                pieces.append(content)
-                self._held, self._called = self._held[len(content) :], False
-            if start < 0 or not (call := self._take_call(closed=True)):
-                return pieces
-            pieces.append(call)
-
-    def finish(self) -> list[Piece]:
-        call = self._take_call(closed=False) if CALL_OPEN in self._held else None
-        rest = self._held if self._held.strip() or not self._called else ""
-        return [piece for piece in (call, rest) if piece]
-
-    def _take_call(self, closed: bool) -> Call | None:
-        if closed and CALL_CLOSE not in self._held:
-            return None
-        calls, rest = _leading_calls(self._held.partition(CALL_OPEN)[2], self._names, most=1)
-        rest = rest.lstrip()
-        if not calls or not (rest.startswith(CALL_CLOSE) or (not closed and not rest)):
-            return None
-        self._held, self._called = rest.removeprefix(CALL_CLOSE), True
-        return calls[0]
+# Calls as JSON objects, read when they are whole. Models write these whatever their template has.
+_USUAL = [("<tool_call>", "</tool_call>"), ("<|python_tag|>", ""), ("", "")]
+_NO_MORE = regex.compile(r"[\s;,]*\Z")
+_SEPARATOR = regex.compile(r"[\s;,]*(?=\{)")
+_OBJECT = regex.compile(r"\s*(?=[\[{])")
 
 
-class _WholeReplyCalls:
-    """Formats in which the reply is nothing but calls, and its start tells."""
+class CallReader:
+    def __init__(
+        self,
+        text: Text,
+        calls: Calls,
+        functions: Mapping[str, Schema],
+        strict: Container[str],
+        emit: Callable[[Piece], None],
+    ) -> None:
+        """A strict function counts only in the forms that were held to its schema."""
+        self._text, self._calls, self._functions, self._emit = text, calls, functions, emit
+        self._loose = {name for name in functions if name not in strict}
+        self._forms = list(dict.fromkeys([calls, HERMES]))
+        self._markers = list(dict.fromkeys(filter(None, [calls.around_object, *_USUAL])))
+        self._held: list[Piece] | None = None  # of a call that has not begun
+        heads = [*calls.heads, *(start for start, _ in self._markers)]
+        self.first_characters = "".join(head.lstrip()[0] for head in heads if is_marked(head))
 
-    def __init__(self, names: set[str], otherwise: Parser) -> None:
-        self._names = names
-        self._otherwise = otherwise
-        self._held: str | None = ""  # None once the reply is known to be something else
+    def read(self, at_start: bool) -> Step[bool]:
+        """Calls that start here. If there are none, the text stays unread."""
+        text = self._text
+        for form in self._forms:
+            for head in form.heads:
+                if (at_start or is_marked(head)) and (yield from self._call(form, head)):
+                    yield from self._more(form)
+                    return True
+        for start, end in self._markers:
+            if at_start or is_marked(start):
+                text.mark = back = text.at
+                calls = yield from self._objects(start, end)
+                text.mark, text.at = None, text.at if calls else back
+                for piece in calls:
+                    self._emit(piece)
+                if calls:
+                    return True
+        return False
 
-    def feed(self, text: str) -> list[Piece]:
-        if self._held is None:
-            return self._otherwise.feed(text)
-        self._held += text
-        if self._could_be_calls(self._held):
-            return []
-        text, self._held = self._held, None
-        return self._otherwise.feed(text)
+    def _more(self, form: Calls) -> Step[None]:
+        following = spellings(form.next) if form.next else []
+        untried = list(following)
+        while untried:
+            if (yield from self._call(form, untried.pop(0))):
+                untried = list(following)
+        for last in spellings(form.last):
+            if (yield from self._text.take(pattern(last), or_its_start=True)):
+                break
 
-    def finish(self) -> list[Piece]:
-        calls: list[Piece] = [*self._calls(self._held or "")]
-        return calls or self._otherwise.feed(self._held or "") + self._otherwise.finish()
-
-    def _could_be_calls(self, text: str) -> bool:
-        raise NotImplementedError
-
-    def _calls(self, text: str) -> list[Call]:
-        raise NotImplementedError
-
-
-class BareCalls(_WholeReplyCalls):
-    """Llama 3: {"name": ..., "parameters": ...}, perhaps after <|python_tag|>."""
-
-    _TAG = "<|python_tag|>"
-
-    def _could_be_calls(self, text: str) -> bool:
-        text = text.lstrip()
-        return self._TAG.startswith(text) or text.removeprefix(self._TAG).lstrip()[:1] in ("", "{")
-
-    def _calls(self, text: str) -> list[Call]:
-        calls, rest = _leading_calls(text.lstrip().removeprefix(self._TAG), self._names)
-        return [] if rest.strip() else calls
-
-
-class NamedCalls(_WholeReplyCalls):
-    """GLM-4: the function's name, a line break, and its arguments. Plain replies have no name."""
-
-    def feed(self, text: str) -> list[Piece]:
-        return super().feed(text.lstrip("\n") if self._held == "" else text)
-
-    def _could_be_calls(self, text: str) -> bool:
-        return any(f"{name}\n".startswith(text[: len(name) + 1]) for name in self._names)
-
-    def _calls(self, text: str) -> list[Call]:
-        name, _, arguments = text.partition("\n")
+    def _call(self, form: Calls, head: str) -> Step[bool]:
+        text, whole = self._text, True
+        text.mark = back = text.at
         try:
-            call = as_call({"name": name, "arguments": json.loads(arguments)}, self._names)
-        except ValueError:
-            return []
-        return [call] if call else []
+            name = (yield from text.require(pattern(head)))["name"]
+            self._held = [CallStart(name)]
+            if name not in self._functions:
+                raise MalformedError
+            if form.pairs and not form.pairs.brackets:
+                yield from self._tagged(form, form.pairs, self._functions[name])
+            else:
+                own = form.pairs or Pairs("", "", {}, brackets="{}")
+                literal = Literal(text, self._write, self._begin, own.quote)
+                yield from literal.arguments(own.brackets[0])
+            self._begin()
+        except MalformedError:
+            if text.mark is not None:
+                text.mark, text.at, self._held = None, back, None
+                return False
+            whole = False
+        self._emit(CallEnd(whole))
+        return True
 
+    def _write(self, json_text: str) -> None:
+        if json_text:
+            (self._emit if self._held is None else self._held.append)(Arguments(json_text))
 
-def _leading_calls(text: str, names: set[str], most: int | None = None) -> tuple[list[Call], str]:
-    """The calls that `text` starts with, and what follows them."""
-    calls: list[Call] = []
-    while len(calls) != most:
-        start = text.lstrip(" \t\r\n;,")
+    def _begin(self) -> None:
+        for piece in self._held or ():
+            self._emit(piece)
+        self._held = self._text.mark = None
+
+    def _tagged(self, form: Calls, pairs: Pairs, parameters: Schema) -> Step[None]:
+        text, separator = self._text, ""
+        self._write("{")
+        while found := (yield from self._key(pairs, pairs.later if separator else pairs.first)):
+            key, types = found[0], types_of(parameters, found[0]) or found[1]
+            self._begin()
+            self._write(f"{separator}{dumps(key)}: ")
+            guard, close = pairs.guard, pairs.close
+            if guard and (yield from text.take(regex.compile(regex.escape(guard[0])))):
+                close = guard[1] + close
+            if types == {"string"}:
+                self._write('"')
+                yield from self._until(close, lambda some: self._write(escaped(some)))
+                self._write('"')
+            else:
+                parts: list[str] = []
+                yield from self._until(close, parts.append)
+                self._write(dumps(_typed("".join(parts), types)))
+            separator = ", "
+        # Only its own end shows that the arguments are all there.
+        if not (yield from text.peek(pattern(atoms((form.tail or form.last).lstrip() or " ")[0]))):
+            raise MalformedError
+        self._write("}")
+
+    def _key(self, pairs: Pairs, before: str) -> Step[tuple[str, set[str]] | None]:
+        """The key, and whether the tags say that its value is a string."""
+        for to_value in dict.fromkeys(pairs.to_value.values()):
+            if match := (yield from self._text.take(_with_own_space(before + KEY + to_value))):
+                says_so = to_value == pairs.before("string") != pairs.before("number")
+                return match["key"].strip(), {"string"} if says_so else set()
+        return None
+
+    def _until(self, close: str, emit: Callable[[str], None]) -> Step[None]:
+        text, (plain, end) = self._text, _closing(close)
+        while not (yield from text.take(end)):
+            if not (some := (yield from text.run(plain)) or (yield from text.run())):
+                raise MalformedError
+            emit(some)
+
+    def _objects(self, start: str, end: str) -> Step[list[Piece]]:
+        text, pieces = self._text, list[Piece]()
         try:
-            value, end = json.JSONDecoder().raw_decode(start)
-        except (ValueError, RecursionError):
-            break
-        if not (call := as_call(value, names)):
-            break
-        calls.append(call)
-        text = start[end:]
-    return calls, text
+            yield from text.require(pattern(start))
+            yield from text.require(_OBJECT)
+            while not pieces or (yield from text.take(_SEPARATOR)):
+                parts: list[str] = []
+                yield from Literal(text, parts.append).value()
+                value = json.loads("".join(parts))
+                for one in value if isinstance(value, list) and value else [value]:
+                    pieces += as_call(one, self._loose, marked=bool(start))
+        except MalformedError:
+            return []
+        closed = yield from text.take(pattern(end) if end.strip() else _NO_MORE, bool(end.strip()))
+        return pieces if closed or (start and not end.strip()) else []
 
 
-def as_call(value: object, names: set[str] | None) -> Call | None:
+def as_call(value: object, names: Container[str], marked: bool = True) -> list[Piece]:
+    """Raises MalformedError. Without a marker, an object needs arguments to be a call."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
-        return None
-    if names is not None and name not in names:
-        return None
-    arguments = value.get("arguments", value.get("parameters", {}))
-    if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
-    return Call(name, arguments.encode(errors="backslashreplace").decode())
+    if not isinstance(value, dict):
+        raise MalformedError
+    name = value.get("name", value.get("tool_name"))
+    given = [value[key] for key in ("arguments", "parameters", "args") if key in value]
+    arguments = given[0] if given else {} if marked and len(value) == 1 else None
+    arguments = read_literal(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(name, str) or name not in names or not isinstance(arguments, dict):
+        raise MalformedError
+    text = dumps(arguments).encode(errors="backslashreplace").decode()
+    return [CallStart(name), Arguments(text), CallEnd()]
+
+
+def _typed(text: str, types: set[str]) -> object:
+    try:
+        value = read_literal(text)
+    except MalformedError:
+        return text
+    is_other = not isinstance(value, str) and (json_type(value) in types or "string" not in types)
+    return value if is_other else text
+
+
+def _optional(space: str) -> str:
+    return "".join(f"{regex.escape(character)}?" for character in space)
+
+
+@cache
+def _with_own_space(piece: str) -> Pattern:
+    """Any further space belongs to the value."""
+    return regex.compile(rf"\s*{expression(piece)}{_optional(piece[len(piece.rstrip()) :])}")
+
+
+@cache
+def _closing(close: str) -> tuple[Pattern, Pattern]:
+    space = close[: len(close) - len(close.lstrip())]
+    return all_but(space + close.lstrip()[0]), regex.compile(_optional(space) + expression(close))

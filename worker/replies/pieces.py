@@ -9,12 +9,22 @@ class Reasoning(str):
 
 
 @dataclass(frozen=True)
-class Call:
+class CallStart:
     name: str
-    arguments: str  # JSON text
 
 
-Piece = str | Reasoning | Call
+class Arguments(str):
+    """More of the open call's JSON."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class CallEnd:
+    whole: bool = True  # else it was cut off or went wrong, and its arguments are not JSON
+
+
+Piece = str | Reasoning | CallStart | Arguments | CallEnd
 
 
 class Parser(Protocol):

@@ -1,47 +1,56 @@
 """Replies of a tokenizer that ships a response template."""
 
-import json
+from collections.abc import Collection
 from typing import Any
 
 from worker.replies.calls import as_call
 from worker.replies.pieces import Piece, Reasoning
+from worker.replies.text import MalformedError
 
 
 class TemplateParser:
-    """Over transformers' ResponseParser."""
+    """Over transformers' ResponseParser, which gives a call only when it is whole."""
 
     _THOUGHTS = ("thinking", "reasoning", "reasoning_content")
 
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
+    def __init__(self, inner: Any, names: Collection[str], hidden: Collection[str]) -> None:
+        """It needs to see control tokens, and those that it passes on are `hidden`."""
+        self._inner, self._names, self._hidden = inner, names, hidden
         self._call_text = ""  # of the call being written
         self._broken = False
 
     def feed(self, text: str) -> list[Piece]:
-        if self._broken:
-            return [text] if text else []
-        try:
-            return self._pieces(self._inner.feed(text))
-        except ValueError:  # a call that is not well formed
-            self._broken = True
-            return [self._call_text + text]
+        if not self._broken:
+            try:
+                return self._pieces(self._inner.feed(text))
+            except ValueError:  # a call that is not well formed
+                self._broken, text = True, self._call_text + text
+        return self._shown(text, str)
 
     def finish(self) -> list[Piece]:
         try:
             return [] if self._broken else self._pieces(self._inner.finalize()[1])
         except ValueError:  # cut off in the middle of a call
-            return [self._call_text] if self._call_text else []
+            return self._shown(self._call_text, str)
+
+    def _shown(self, text: str, kind: type[str]) -> list[Piece]:
+        for token in self._hidden:
+            text = text.replace(token, "")
+        return [kind(text)] if text else []
 
     def _pieces(self, events: list[dict[str, Any]]) -> list[Piece]:
         pieces: list[Piece] = []
         for event in events:
             field = event.get("field")
             if event["type"] == "region_chunk" and field in ("content", *self._THOUGHTS):
-                pieces.append(event["text"] if field == "content" else Reasoning(event["text"]))
+                pieces += self._shown(event["text"], str if field == "content" else Reasoning)
             elif event["type"] == "region_chunk" and field == "tool_calls":
                 self._call_text += event["text"]
             elif event["type"] == "region_close" and field == "tool_calls":
-                self._call_text = ""
                 values = event["value"] if isinstance(event["value"], list) else [event["value"]]
-                pieces += [as_call(value, None) or json.dumps(value) for value in values]
+                try:
+                    pieces += [piece for value in values for piece in as_call(value, self._names)]
+                except MalformedError:
+                    pieces += self._shown(self._call_text, str)
+                self._call_text = ""
         return pieces

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import uuid
 from collections.abc import Callable
 from functools import partial
 
@@ -11,12 +10,14 @@ from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
 from server.protocols.openai.replies import Reply
 from server.protocols.openai.requests import ChatRequest
+from server.protocols.turn import Block, Turn
 from streaming import TokenEvent, TokenScore
 from worker.intake.json_values import Json
-from worker.replies.pieces import Call, Parser, Reasoning, token_name
+from worker.replies.pieces import token_name
 
 router = APIRouter(tags=["openai"])
 
+_FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 _EXAMPLE = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 32}
 
 
@@ -27,42 +28,30 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
 
 def _prepare(exchange: Exchange, request: ChatRequest) -> Reply:
     prepared, spell = exchange.start(request.order(), request.stream), exchange.door.token_bytes
-    most_calls = 1 if request.parallel_tool_calls is False else None
-    choices = [_Choice(prepared.new_parser(), most_calls, spell) for _ in range(request.n)]
-    return Reply(request, prepared, choices, "chat.completion")
+    turns = (
+        Turn(prepared.new_parser(), request.parallel_tool_calls is False) for _ in prepared.jobs
+    )
+    return Reply(request, prepared, [_Choice(turn, spell) for turn in turns], "chat.completion")
 
 
 class _Choice:
-    def __init__(
-        self, parser: Parser, most_calls: int | None, spell: Callable[[int], bytes]
-    ) -> None:
+    def __init__(self, turn: Turn, spell: Callable[[int], bytes]) -> None:
         self.tokens = 0
-        self._parser = parser
-        self._most_calls = most_calls
+        self._turn = turn
         self._spell = spell
-        self._texts: dict[str, list[str]] = {"content": [], "reasoning_content": []}
-        self._calls: list[Json] = []
         self._scores: list[TokenScore] = []
-        self._finish: str | None = None
 
     def feed(self, event: TokenEvent) -> list[Json]:
         deltas: list[Json] = [] if self.tokens else [{"role": "assistant", "content": ""}]
         self.tokens += 1
-        pieces = self._parser.feed(event.text)
-        for piece in pieces + self._parser.finish() if event.finish_reason else pieces:
-            if not isinstance(piece, Call):
-                key = "reasoning_content" if isinstance(piece, Reasoning) else "content"
-                self._texts[key].append(piece)
-                deltas.append({key: piece})
-            elif len(self._calls) != self._most_calls:
-                function = {"name": piece.name, "arguments": piece.arguments}
-                call = {
-                    "id": f"call_{uuid.uuid4().hex[:24]}",
-                    "type": "function",
-                    "function": function,
-                }
-                deltas.append({"tool_calls": [{"index": len(self._calls), **call}]})
-                self._calls.append(call)
+        for change in self._turn.feed(event):
+            block = change.block
+            if change.what == "more" and block.kind != "call":
+                deltas.append({_FIELDS[block.kind]: change.text})
+            elif change.what != "close" and block.kind == "call":
+                more = {"function": {"arguments": change.text}}
+                call = _call(block, "") if change.what == "open" else more
+                deltas.append({"tool_calls": [{"index": self._turn.calls.index(block), **call}]})
         chunks: list[Json] = [
             {"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
         ]
@@ -72,19 +61,22 @@ class _Choice:
                 chunks.append({"delta": {}, "finish_reason": None})
             chunks[-1]["logprobs"] = self._logprobs([event.score])
         if event.finish_reason:
-            called = self._calls and event.finish_reason == "stop"
-            self._finish = "tool_calls" if called else event.finish_reason
             chunks.append({"delta": {}, "logprobs": None, "finish_reason": self._finish})
         return chunks
 
     def whole(self) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(self._texts["content"])}
-        if self._texts["reasoning_content"]:
-            message["reasoning_content"] = "".join(self._texts["reasoning_content"])
-        if self._calls:
-            message.update(content=message["content"] or None, tool_calls=self._calls)
+        message: Json = {"role": "assistant", "content": ""}
+        for block in self._turn.blocks:
+            if key := _FIELDS.get(block.kind):
+                message[key] = message.get(key, "") + block.text
+        if calls := [_call(block, block.text) for block in self._turn.calls]:
+            message.update(content=message["content"] or None, tool_calls=calls)
         logprobs = self._logprobs(self._scores) if self._scores else None
         return {"message": message, "logprobs": logprobs, "finish_reason": self._finish}
+
+    @property
+    def _finish(self) -> str | None:
+        return "tool_calls" if self._turn.ending == "calls" else self._turn.ending
 
     def _logprobs(self, scores: list[TokenScore]) -> Json:
         return {"content": [partial(self._score, score) for score in scores]}
@@ -96,3 +88,8 @@ class _Choice:
 
         top = [entry(*pair) for pair in score.top]
         return {**entry(score.token_id, score.logprob), "top_logprobs": top}
+
+
+def _call(block: Block, arguments: str) -> Json:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}

@@ -7,17 +7,14 @@ from functools import partial
 from typing import Protocol
 
 from fastapi.responses import Response
-from sse_starlette import EventSourceResponse
 
 from server.http.errors import openai_error
 from server.http.exchange import Exchange
-from server.http.responses import encode, json_response
+from server.http.responses import encode, event_stream, json_response
 from server.protocols.openai.requests import OpenAIRequest
 from streaming import TokenEvent
 from worker.door import Prepared
 from worker.intake.json_values import Json
-
-_KEEP_ALIVE_SECONDS = 15
 
 
 class Choice(Protocol):
@@ -53,8 +50,7 @@ class Reply:
             "model": exchange.model,
         }
         if self._request.stream:
-            stream = self._stream(events, envelope)
-            return EventSourceResponse(stream, ping=_KEEP_ALIVE_SECONDS, sep="\n")
+            return event_stream(self._stream(events, envelope))
         async for index, event in events:
             self._feed(index, event)
         choices = [partial(self._whole, index) for index in range(len(self._choices))]

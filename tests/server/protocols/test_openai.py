@@ -122,6 +122,7 @@ def test_a_shipped_response_template(server, monkeypatch):
     monkeypatch.setattr(intake_of(server.worker).codec.tokenizer, "response_template", template)
     assert_read_as(server, f"[T]Hm.[/T]Wait.[CALL]{CALL}[/CALL]", "Wait.", [PARIS], "Hm.")
     assert_read_as(server, '[CALL]{"na', '{"na', [])
+    assert_read_as(server, f"A<repo_name>[CALL]{CALL}[/CALL]", f"A{CALL}", [], tool_choice="none")
 
 
 HISTORY = [

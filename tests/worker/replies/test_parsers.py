@@ -1,23 +1,28 @@
-"""A reply reads the same however its text is split."""
+"""A reply reads the same however its text is split, and nothing of it is lost."""
 
+import functools
 import itertools
+import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from worker.replies.calls import BareCalls, NamedCalls, TaggedCalls
-from worker.replies.pieces import Call, Reasoning
-from worker.replies.reasoning import Thinking
+from tests.templates import SHAPES
+from worker.intake.template import Template
+from worker.replies.pieces import Arguments, CallEnd, CallStart, Reasoning
+from worker.replies.reply import Reading, ReplyParser
+from worker.replies.shapes import NAME, Calls, Style
 
-NAMES = {"weather", "time"}
+TYPES = {"zip": "string", "days": "integer", "rain": "boolean", "spots": "array", "more": "object"}
+PROPERTIES = {key: {"type": kind} for key, kind in TYPES.items()}
+PROPERTIES["note"] = {"anyOf": [{"$ref": "#/properties/zip"}, {"type": "null"}]}
+FUNCTIONS = {"weather": {"properties": PROPERTIES}, "weather.now": {}, "time": {}}
 CALL = '{"name": "weather", "arguments": {"city": "Paris"}}'
 PARIS = ("weather", '{"city": "Paris"}')
+TAGGED = f"<tool_call>{CALL}</tool_call>"
 REPLIES = [
-    (
-        f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>\n",
-        "Wait.",
-        [PARIS] * 2,
-        None,
-    ),
+    (f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n{TAGGED}\n", "Wait.", [PARIS] * 2, None),
     (f"<tool_call>{CALL}", None, [PARIS], None),
     (
         '<tool_call>{"name": "time", "arguments": {"a": "</tool_call>"}}</tool_call>',
@@ -27,11 +32,25 @@ REPLIES = [
     ),
     ('<|python_tag|>{"name": "weather", "parameters": {"city": "Paris"}}', None, [PARIS], None),
     (f"{CALL}; {CALL}", None, [PARIS] * 2, None),
-    (f"<think>Hm, <b>.</think>\n\n<tool_call>{CALL}</tool_call>", None, [PARIS], "Hm, <b>."),
+    (f"<think>Hm, <b>.</think>\n\n{TAGGED}", None, [PARIS], "Hm, <b>."),
     ("<think>Hm.</think>\n\nParis. ", "Paris. ", [], "Hm."),
-    ('{"name": "Bob"}', '{"name": "Bob"}', [], None),
-    ("a <tool_call>{oops</tool_call> b", "a <tool_call>{oops</tool_call> b", [], None),
-    ("<thin", "<thin", [], None),
+    (f"<think>Or {TAGGED}?</think>No.", "No.", [], f"Or {TAGGED}?"),
+    (f"<think>So. {TAGGED}", None, [PARIS], "So."),
+    (f'<tool_call>{{"arguments": {PARIS[1]}, "name": "weather"}}</tool_call>', None, [PARIS], None),
+    ('<tool_call>{"name": "time"}</tool_call>', None, [("time", "{}")], None),
+    (f"<tool_call>{{oops</tool_call>\n{TAGGED}", "<tool_call>{oops</tool_call>", [PARIS], None),
+    *(
+        (text, text, [], None)
+        for text in (
+            '{"name": "Bob"}',
+            '{"name": "weather", "age": 3}',
+            '<tool_call>{"name": "weather", "arguments": "not json"}</tool_call>',
+            '<tool_call>{"name": "weather", "arguments": {"city": Paris}}</tool_call>',
+            '<tool_call>{"name": "snow", "arguments": {}}</tool_call> b',
+            f"{CALL} is how a call looks.",
+            "<thin",
+        )
+    ),
 ]
 NAMED = [
     (f"weather\n{PARIS[1]}", None, [PARIS], None),
@@ -40,21 +59,98 @@ NAMED = [
 ]
 
 
-def splits(text):
-    """In two and in three at every place, and character by character."""
-    yield list(text)
-    for i, j in itertools.combinations_with_replacement(range(len(text) + 1), 2):
-        yield [text[:i], text[i:j], text[j:]]
+def read(style, texts, **reading):
+    """Content, calls and reasoning. A call that is not whole has no name."""
+    parser, calls = ReplyParser(style, Reading(FUNCTIONS, **reading)), []
+    pieces = [piece for text in texts for piece in parser.feed(text)] + parser.finish()
+    for piece in pieces:
+        if isinstance(piece, CallStart):
+            calls.append((piece.name, ""))
+        elif isinstance(piece, Arguments):
+            calls[-1] = (calls[-1][0], calls[-1][1] + piece)
+        elif piece == CallEnd(whole=False):
+            calls[-1] = (None, calls[-1][1])
+    texts = ["".join(p for p in pieces if type(p) is kind) or None for kind in (str, Reasoning)]
+    return texts[0], calls, texts[1]
 
 
 @pytest.mark.parametrize(
-    ("kind", "reply", "content", "calls", "reasoning"),
-    [(BareCalls, *row) for row in REPLIES] + [(NamedCalls, *row) for row in NAMED],
+    ("style", "row"),
+    [(Style(), row) for row in REPLIES]
+    + [(Style(Calls(f"{NAME}\n", None, ""), answer_open="\n"), row) for row in NAMED],
 )
-def test_every_split(kind, reply, content, calls, reasoning):
-    for texts in splits(reply):
-        parser = Thinking(kind(NAMES, TaggedCalls(NAMES)), opened=False)
-        pieces = [piece for text in texts for piece in parser.feed(text)] + parser.finish()
-        assert [(p.name, p.arguments) for p in pieces if isinstance(p, Call)] == calls, texts
-        assert "".join(p for p in pieces if type(p) is str) == (content or ""), texts
-        assert "".join(p for p in pieces if type(p) is Reasoning) == (reasoning or ""), texts
+def test_every_split(style, row):
+    reply, *expected = row
+    for texts in [list(reply), *([reply[:i], reply[i:]] for i in range(len(reply) + 1))]:
+        assert list(read(style, texts)) == expected, texts
+
+
+@functools.cache
+def template_of(shape):
+    return Template(SHAPES[shape], {}, ["<|im_end|>"])
+
+
+def as_written(shape, calls, content="", thought=None):
+    """What the template makes of a reply."""
+    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    turn = {"role": "assistant", "content": content, "reasoning_content": thought}
+    turn |= {"tool_calls": [{"id": "1", "function": f} for f in functions]} if calls else {}
+    text = template_of(shape).render([{"role": "user", "content": "?"}, turn], [], {})
+    return text.partition("assistant\n")[2].removesuffix("<|im_end|>")
+
+
+def split(text, data):
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=30)))
+    return [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
+
+
+STRINGS = st.sampled_from(["0042", "true", " a\n"]) | st.text("ab \"'\\\n<{}),é🙂", max_size=8)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "zip": STRINGS,
+        "days": st.integers(-9, 99),
+        "rain": st.booleans(),
+        "spots": st.lists(STRINGS | st.floats(-9, 9, width=16), max_size=2),
+        "more": st.dictionaries(st.sampled_from(["a", "b c"]), st.none() | STRINGS),
+        "note": st.none() | st.just("7"),
+    },
+)
+CALLS = st.lists(
+    st.tuples(st.just("weather"), ARGUMENTS) | st.just(("weather.now", {})), max_size=3
+)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=40)
+@given(CALLS, st.sampled_from(["", "So, <b> {1}."]), st.sampled_from([None, "Hm <."]), st.data())
+def test_what_a_template_writes_is_read_back(shape, calls, content, thought, data):
+    style = template_of(shape).style
+    calls = calls[:1] if shape == "bare" else calls
+    content = "" if calls and shape in ("bare", "channels") else content
+    found = read(style, split(as_written(shape, calls, content, thought), data))
+    assert [(name, json.loads(arguments)) for name, arguments in found[1]] == calls
+    assert (found[0] or "", found[2]) == (content, thought)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@settings(max_examples=40)
+@given(CALLS, st.data())
+def test_a_damaged_reply_reads_the_same_in_any_split_and_loses_no_text(shape, calls, data):
+    style, text = template_of(shape).style, as_written(shape, calls[: 1 + (shape != "bare")])
+    at, gone = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 5, 999]))
+    text = text[:at] + "Ж" + text[at + gone :]
+    whole = read(style, [text])
+    assert read(style, list(text)) == whole
+    assert read(style, split(text, data)) == whole
+    if not whole[1]:
+        assert whole[0] == text
+    for name, arguments in whole[1]:
+        assert name is None or isinstance(json.loads(arguments), dict)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_arguments_come_as_they_are_written(shape):
+    parser = ReplyParser(template_of(shape).style, Reading(FUNCTIONS))
+    text = as_written(shape, [("weather", {"zip": "one two"})]).partition("two")[0]
+    assert parser.feed(text) == [CallStart("weather"), '{"zip": "one ']

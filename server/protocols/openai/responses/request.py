@@ -1,0 +1,166 @@
+"""The body of /v1/responses, as a conversation."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from worker.errors import RequestError
+from worker.intake.body import Integer, List, Part, one_of
+from worker.intake.json_values import Json
+from worker.intake.messages import Conversation, Function
+from worker.intake.request import Order, SamplingFields
+
+_STATELESS = "this server stores nothing: send the whole conversation as input"
+_TEXTS = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
+
+
+class TextPart(Part):
+    text: str = ""
+    refusal: str = ""
+
+
+def _as_parts(value: object) -> object:
+    return [{"text": value}] if isinstance(value, str) else value
+
+
+Content = Annotated[
+    List[Annotated[TextPart, one_of("a part", *_TEXTS)]],
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
+]
+
+
+class Item(Part):
+    type: str = "message"
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: Content = Field(default_factory=list)
+    summary: Content = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    arguments: str = "{}"
+    output: Content = Field(default_factory=list)
+
+
+def _as_items(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+_ITEMS = one_of("an item", "message", "function_call", "function_call_output", "reasoning")
+FunctionTool = Annotated[Function, one_of("a tool", "function")]
+
+
+class ToolChoice(Part):
+    type: str
+    name: str = ""
+    mode: Literal["auto", "required"] = "auto"
+    tools: List[FunctionTool] = Field(default_factory=list)
+
+
+class Reasoning(Part):
+    effort: str | None = None
+
+
+class TextOptions(Part):
+    format: Json = Field(default_factory=lambda: {"type": "text"})
+    verbosity: str | None = None
+
+
+class ResponsesRequest(SamplingFields):
+    checks_model = True
+    hints = frozenset({"truncation", "max_tool_calls", "prompt_cache_options", "client_metadata"})
+    refused: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(
+            ["previous_response_id", "conversation", "prompt", "background"], _STATELESS
+        ),
+        **dict.fromkeys(["context_management", "moderation"], "it is not supported here"),
+    }
+
+    input: Annotated[
+        List[Annotated[Item, _ITEMS]],
+        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+    ] = Field(min_length=1)
+    instructions: str | None = None
+    max_output_tokens: Integer | None = Field(None, ge=1)
+    tools: List[FunctionTool] = Field(default_factory=list)
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[ToolChoice, one_of("a choice", "function", "allowed_tools")]
+    ) = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    text: TextOptions = Field(default_factory=TextOptions)
+    include: List[str] = Field(default_factory=list)
+    metadata: Json = Field(default_factory=dict)
+    stream: bool = False
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @classmethod
+    def _settle(cls, data: Json) -> Json:
+        text = data.get("text")
+        if isinstance(text, dict) and text.get("format"):
+            data.setdefault("response_format", text["format"])
+        return super()._settle(data)
+
+    def order(self) -> Order:
+        if "message.output_text.logprobs" in self.include:
+            raise RequestError("log-probabilities are on /v1/chat/completions", "include")
+        chat = {
+            "messages": self._turns(),
+            "tools": [_tool(function) for function in self.tools],
+            "tool_choice": self._choice(),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
+        return Order([Conversation.parse(chat)], "input", self, self.max_output_tokens, parsed=True)
+
+    def _choice(self) -> object:
+        if isinstance(choice := self.tool_choice, str):
+            return choice
+        if choice.type == "function":
+            return {"type": "function", "function": {"name": choice.name}}
+        allowed = {"mode": choice.mode, "tools": list(map(_tool, choice.tools))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+
+    def _turns(self) -> list[Json]:
+        """A reply's reasoning, text and calls are items of their own, and one turn again here."""
+        turns: list[Json] = [{"role": "system", "content": self.instructions}] * bool(
+            self.instructions
+        )
+
+        def reply(*absent: str) -> Json:
+            last = turns[-1] if turns else {}
+            if last.get("role") != "assistant" or any(key in last for key in absent):
+                turns.append({"role": "assistant"})
+            return turns[-1]
+
+        for number, item in enumerate(self.input):
+            if item.type == "function_call":
+                function = {"name": item.name, "arguments": item.arguments}
+                reply().setdefault("tool_calls", []).append(
+                    {"id": item.call_id, "function": function}
+                )
+            elif item.type == "function_call_output":
+                turns.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+                )
+            elif item.type == "reasoning":
+                if thought := _text(item.content or item.summary):
+                    reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
+                        thought
+                    )
+            elif item.role == "assistant":
+                reply("content")["content"] = _text(item.content)
+            elif item.role:
+                turns.append({"role": item.role, "content": _text(item.content)})
+            else:
+                raise RequestError("a message needs a role", f"input.{number}")
+        return turns
+
+
+def _text(parts: list[TextPart]) -> str:
+    return "\n".join(part.text or part.refusal for part in parts)
+
+
+def _tool(function: Function) -> Json:
+    return {"type": "function", "function": {**function.model_dump(), "strict": function.strict}}

@@ -1,0 +1,138 @@
+"""A turn as a response, and as its events."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from fastapi import APIRouter
+from fastapi.responses import Response
+
+from server.http.errors import status_and_message
+from server.http.exchange import CurrentExchange, Exchange
+from server.http.openapi import json_body
+from server.protocols.openai.responses.request import ResponsesRequest
+from server.protocols.turn import Block, Change, Turn, send_turn
+from worker.intake.json_values import Json
+
+router = APIRouter(tags=["openai"])
+
+_EXAMPLE = {"input": "Name a river.", "max_output_tokens": 32}
+_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
+_STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+
+
+@router.post("/v1/responses", openapi_extra=json_body(ResponsesRequest, _EXAMPLE))
+async def responses(exchange: CurrentExchange) -> Response:
+    """Stateless: each request brings the whole conversation."""
+    encoder = await exchange.prepare(ResponsesRequest, _Encoder)
+    return await send_turn(exchange, encoder.turn, encoder, encoder.stream)
+
+
+class _Encoder:
+    def __init__(self, exchange: Exchange, request: ResponsesRequest) -> None:
+        prepared = exchange.start(request.order(), request.stream)
+        self.turn = Turn(prepared.new_parser(), request.parallel_tool_calls is False)
+        self.stream, self._numbers = request.stream, itertools.count()
+        echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "metadata"}
+        choice = request.tool_choice
+        self._fixed = {
+            "id": f"resp_{exchange.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": exchange.model,
+            **request.model_dump(include={*echoed, "reasoning", "text"}),
+            "tools": [
+                {"type": "function", "strict": f.strict, **f.model_dump()} for f in request.tools
+            ],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_unset=True),
+            "parallel_tool_calls": request.parallel_tool_calls is not False,
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+        }
+
+    def whole(self) -> Json:
+        turn, usage = self.turn, self.turn.usage
+        cut = turn.ending == "length"
+        return self._fixed | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": list(map(_item, turn.blocks)),
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": turn.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+
+    def opening(self) -> Iterator[Json]:
+        response: Json = self._fixed | {"status": "in_progress", "output": [], "usage": None}
+        yield self._event("created", response=response)
+        yield self._event("in_progress", response=response)
+
+    def events(self, change: Change) -> Iterator[Json]:
+        block, is_call = change.block, change.block.kind == "call"
+        place: Json = {"output_index": block.index, "item_id": _id(block)}
+        place |= {} if is_call else {"content_index": 0}
+        stream, scores = (
+            _STREAMS[block.kind],
+            {"logprobs": list[Json]()} if block.kind == "text" else {},
+        )
+        if change.what == "open":
+            empty: Json = {"arguments": ""} if is_call else {"content": []}
+            item = _item(block) | empty | {"status": "in_progress"}
+            yield self._event("output_item.added", output_index=block.index, item=item)
+            if not is_call:
+                yield self._event("content_part.added", **place, part=_part(block, ""))
+        elif change.what == "more":
+            yield self._event(f"{stream}.delta", **place, **scores, delta=change.text)
+        else:
+            if is_call:
+                yield self._event(f"{stream}.done", **place, arguments=block.text)
+            else:
+                yield self._event(f"{stream}.done", **place, **scores, text=block.text)
+                yield self._event("content_part.done", **place, part=_part(block, block.text))
+            yield self._event("output_item.done", output_index=block.index, item=_item(block))
+
+    def closing(self) -> Iterator[Json]:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: Exception) -> Iterator[Json]:
+        status, message = status_and_message(error)
+        problem = {
+            "code": "invalid_prompt" if status == 400 else "server_error",
+            "message": message,
+        }
+        response = self.whole() | {"status": "failed", "error": problem, "usage": None}
+        yield self._event("failed", response=response)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _id(block: Block) -> str:
+    return f"{_PREFIXES[block.kind]}_{block.id}"
+
+
+def _part(block: Block, text: str) -> Json:
+    more: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
+    return {"type": _STREAMS[block.kind], "text": text, **more}
+
+
+def _item(block: Block) -> Json:
+    item = {"id": _id(block), "status": "completed" if block.whole else "incomplete"}
+    if block.kind == "call":
+        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+        return {"type": "function_call", **item, **call}
+    content = [_part(block, block.text)]
+    if block.kind == "reasoning":
+        return {"type": "reasoning", **item, "summary": [], "content": content}
+    return {"type": "message", **item, "role": "assistant", "content": content}

@@ -1,0 +1,122 @@
+"""One assistant's turn, as every chat protocol sees it: blocks that open, grow and close."""
+
+import uuid
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from fastapi.responses import Response
+
+from server.http.exchange import Exchange
+from server.http.responses import encode, event_stream, json_response
+from streaming import TokenEvent, Usage
+from worker.intake.json_values import Json
+from worker.replies.pieces import Arguments, CallEnd, CallStart, Parser, Piece, Reasoning
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+@dataclass(eq=False)
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # of the function
+    parts: list[str] = field(default_factory=list)
+    whole: bool = True
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+@dataclass(frozen=True)
+class Change:
+    what: Literal["open", "more", "close"]
+    block: Block
+    text: str = ""
+
+
+class Turn:
+    def __init__(self, parser: Parser, one_call: bool) -> None:
+        self.blocks: list[Block] = []
+        self.calls: list[Block] = []
+        self.tokens = self.reasoning_tokens = 0
+        self.usage = Usage(0, 0)
+        self.ending: Literal["stop", "length", "calls"] | None = None
+        self.stop: str | None = None
+        self._parser, self._one_call = parser, one_call
+        self._open: Block | None = None
+
+    def feed(self, event: TokenEvent) -> list[Change]:
+        pieces = self._parser.feed(event.text)
+        pieces += self._parser.finish() if event.finish_reason else []
+        changes = [change for piece in pieces for change in self._take(piece)]
+        self.tokens += 1
+        self.reasoning_tokens += self._open is not None and self._open.kind == "reasoning"
+        if event.finish_reason and event.usage:
+            changes += self._close(whole=event.finish_reason != "length")
+            called = event.finish_reason == "stop" and any(call.whole for call in self.calls)
+            self.ending = "calls" if called else event.finish_reason
+            self.usage, self.stop = event.usage, event.stop
+        return changes
+
+    def _take(self, piece: Piece) -> Iterator[Change]:
+        if isinstance(piece, CallEnd):
+            yield from self._close(piece.whole)
+        elif isinstance(piece, CallStart):
+            yield from self._close()
+            if not (self._one_call and any(call.whole for call in self.calls)):
+                yield self._start("call", piece.name)
+                self.calls.append(self.blocks[-1])
+        else:
+            kind: Kind = "reasoning" if isinstance(piece, Reasoning) else "text"
+            if not isinstance(piece, Arguments) and not (self._open and self._open.kind == kind):
+                yield from self._close()
+                yield self._start(kind)
+            if self._open:  # else they are the arguments of a call too many
+                self._open.parts.append(piece)
+                yield Change("more", self._open, piece)
+
+    def _start(self, kind: Kind, name: str = "") -> Change:
+        self._open = Block(kind, len(self.blocks), name)
+        self.blocks.append(self._open)
+        return Change("open", self._open)
+
+    def _close(self, whole: bool = True) -> Iterator[Change]:
+        if block := self._open:
+            block.whole, self._open = whole, None
+            yield Change("close", block)
+
+
+class Encoder(Protocol):
+    """A protocol whose reply is one turn, and whose events are named by their `type`."""
+
+    def opening(self) -> Iterable[Json]: ...
+    def events(self, change: Change) -> Iterable[Json]: ...
+    def closing(self) -> Iterable[Json]: ...
+    def failure(self, error: Exception) -> Iterable[Json]: ...
+    def whole(self) -> Json: ...
+
+
+async def send_turn(exchange: Exchange, turn: Turn, encoder: Encoder, stream: bool) -> Response:
+    if not stream:
+        async for _, event in exchange.events():
+            turn.feed(event)
+        return await json_response(encoder.whole)
+
+    async def events() -> AsyncIterator[bytes]:
+        yield _named(encoder.opening())
+        try:
+            async for _, event in exchange.events():
+                if changes := turn.feed(event):
+                    yield _named(one for change in changes for one in encoder.events(change))
+            yield _named(encoder.closing())
+        except Exception as error:
+            yield _named(encoder.failure(error))
+
+    return event_stream(events())
+
+
+def _named(events: Iterable[Json]) -> bytes:
+    return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), encode(e)) for e in events)

@@ -1,0 +1,106 @@
+"""Calls and thoughts in each model's own style, from weights that obey nothing but the mask."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.server.protocols.test_openai import ASK, assert_read_as
+from tests.support import intake_of
+from tests.templates import SHAPES
+from tests.worker.replies.test_parsers import as_written
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "days": {"type": "integer", "minimum": 1, "maximum": 5},
+        "zip": {"type": "string", "pattern": "^0[0-9]{3}$"},
+        "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
+        "unit": {"$ref": "#/$defs/unit"},
+        "hours": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+    },
+    "required": ["days", "zip"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"enum": ["c", "f"]}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PARAMETERS, "strict": True}},
+    {"type": "function", "function": {"name": "weather_now"}},
+]
+NAMED = {"type": "function", "function": {"name": "weather"}}
+SOUND = {"days": 2, "zip": "0042", "note": "ab"}
+
+
+@pytest.fixture(params=SHAPES)
+def shape(request, server, use_template):
+    use_template(SHAPES[request.param])
+    return request.param
+
+
+def ask(server, **fields):
+    response = server.post("/v1/chat/completions", messages=ASK, **{"max_tokens": 200, **fields})
+    assert response.status_code == 200, response.text
+    return [choice["message"] for choice in response.json()["choices"]]
+
+
+def written(shape, calls, content="", thought="Hm."):
+    """From where the model starts."""
+    return as_written(shape, calls, content, thought).removeprefix("<think>" * (shape == "tags"))
+
+
+def test_a_forced_call_fits_its_schema(server, shape):
+    reply = written(shape, [("weather", {})], thought="Hm.")
+    opening = intake_of(server.worker).codec.encode(reply.partition("weather")[0], False)
+
+    def start_the_call(chunk, logits):
+        if (at := chunk.end - chunk.sequence.prompt_length) < len(opening):
+            logits[opening[at]] = 1000
+
+    server.tap.after = start_the_call
+    for message in ask(server, tools=TOOLS, tool_choice=NAMED, n=4, seed=1):
+        [call] = message["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), PARAMETERS)
+        assert message["content"] is None
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_model_thinks_and_then_calls_in_its_own_words(server, shape, choice):
+    calls = [("weather", SOUND), ("weather_now", {})][: 1 + (shape != "bare")]
+    reply = written(shape, calls).replace("'", '"')
+    expected = [(name, json.dumps(arguments)) for name, arguments in calls]
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": True}
+    assert_read_as(server, reply, None, expected, "Hm.", max_tokens=200, **options)
+
+
+def test_a_strict_tool_is_enforced_once_its_call_begins(server, shape):
+    server.tap.say(written(shape, [("weather", {**SOUND, "days": 9})]).replace("'", '"'))
+    for message in ask(server, tools=TOOLS, temperature=0):
+        jsonschema.validate(
+            json.loads(message["tool_calls"][0]["function"]["arguments"]), PARAMETERS
+        )
+
+
+def test_a_model_thinks_and_then_the_schema_binds(server, shape):
+    wanted = {"type": "json_schema", "json_schema": {"schema": PARAMETERS}}
+    server.tap.say(written(shape, [], json.dumps({**SOUND, "days": 9})))
+    [message] = ask(server, response_format=wanted, temperature=0)
+    assert message["reasoning_content"] == "Hm."
+    jsonschema.validate(json.loads(message["content"]), PARAMETERS)
+
+
+def test_other_control_tokens_stay_hidden(server, use_template):
+    use_template(SHAPES["name, then JSON"])
+    assert_read_as(server, "<repo_name>Hm.<file_sep>A<issue_start>B", "AB", [], "Hm.")
+
+
+def test_allowed_tools(server):
+    some = {
+        "mode": "required",
+        "tools": [{"type": "function", "function": {"name": "weather_now"}}],
+    }
+    choice = {"type": "allowed_tools", "allowed_tools": some}
+    messages = ask(server, tools=TOOLS, tool_choice=choice, n=4)
+    assert {m["tool_calls"][0]["function"]["name"] for m in messages} == {"weather_now"}
+    server.tap.say('<tool_call>{"name": "weather", "arguments": {}}</tool_call>')
+    some["mode"] = "auto"
+    assert "tool_calls" not in ask(server, tools=TOOLS, tool_choice=choice)[0]

@@ -1,0 +1,54 @@
+"""Whatever a template insists on, it gets all of a conversation."""
+
+import pytest
+
+from tests.templates import SHAPES
+from worker.intake.template import Template
+
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "clock")]
+CALLS = [
+    {"id": f"call_{n}_of_some_client", "type": "function", "function": {"name": n, "arguments": a}}
+    for n, a in (("weather", {"city": "Paris"}), ("clock", {"zone": "Oslo"}))
+]
+TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "content": "Wait.", "tool_calls": CALLS},
+    {"role": "tool", "tool_call_id": CALLS[0]["id"], "content": "Sunny"},
+    {"role": "tool", "tool_call_id": CALLS[1]["id"], "content": "Noon"},
+    {"role": "system", "content": "Be kind."},
+]
+PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+REFUSE = "{{ raise_exception('No') }}{% endif %}{% endfor %}"
+FUSSY = {
+    "needs tools": "{% for t in tools %}{{ t.function.description + '.' }}{% endfor %}"
+    + SHAPES["markers"],
+    "alternates": "{% for m in messages %}{% if (m.role == 'user') != (loop.index % 2 == 1) %}"
+    + REFUSE
+    + PLAIN,
+    "drops system turns": PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+    "one system turn": "{% for m in messages[1:] %}{% if m.role == 'system' %}"
+    + REFUSE
+    + SHAPES["tags"],
+    "first call only": SHAPES["markers"].replace("in m.tool_calls", "in m.tool_calls[:1]"),
+    "text or calls": SHAPES["markers"].replace("if m.tool_calls", "if m.content is none"),
+    "prints arguments": SHAPES["markers"].replace("f.arguments | tojson", "f.arguments"),
+    "keeps a list": "{% set seen = [] %}{% set _ = seen.append(1) %}" + SHAPES["markers"],
+}
+
+
+@pytest.mark.parametrize("name", [*SHAPES, *FUSSY])
+def test_nothing_is_refused_or_dropped(name):
+    template = Template({**SHAPES, **FUSSY}[name], {}, ["<|im_end|>"])
+    text = template.render(TURNS, TOOLS, {"add_generation_prompt": True})
+    for part in ('"name": "clock"', "Be brief.", "Rain?", "Wait.", "Paris", "Oslo", "Be kind."):
+        assert part in text
+    assert text.index("Paris") < text.index("Sunny") < text.index("Noon")
+    assert "{'city'" not in text
+    assert template.style.learnt == ("tool_calls" in template.source)
+    assert ("These functions" in text) != template.style.learnt
+
+
+def test_a_template_stays_in_its_sandbox():
+    with pytest.raises(Exception, match="unsafe"):
+        Template("{{ messages.__class__.__mro__ }}", {}, []).render(TURNS[1:2], [], {})

@@ -1,0 +1,128 @@
+"""Reshaping a conversation for a template that would refuse or drop some of it."""
+
+import hashlib
+from typing import Literal
+
+from worker.intake.json_values import Json
+from worker.replies.shapes import Calls, dumps
+
+Turns = list[Json]
+Ids = Literal["given", "short", "named"]
+
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def with_instruction(turns: Turns, text: str) -> Turns:
+    """In the first turn, which any template writes, and which later requests repeat."""
+    return [{**turns[0], "content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
+
+
+def describe_tools(turns: Turns, tools: list[Json], calls: Calls) -> Turns:
+    listing = "\n".join(dumps(tool["function"]) for tool in tools)
+    example = calls.write([("<its name>", {"<a parameter>": "<its value>"})]).strip()
+    return with_instruction(
+        turns, f"These functions are available:\n{listing}\n\nTo call one, reply with\n{example}"
+    )
+
+
+def with_thoughts(turn: Json, always: bool) -> Json:
+    """Each template has its own name for the field."""
+    given = (turn[name] for name in THOUGHT_FIELDS if isinstance(turn.get(name), str))
+    thought = next(given, "" if always and turn["role"] == "assistant" else None)
+    return turn if thought is None else dict.fromkeys(THOUGHT_FIELDS, thought) | turn
+
+
+def with_ids(turns: Turns, style: Ids) -> Turns:
+    """Each result also gets the name of its function. One with no id answers the next call."""
+    shaped: Turns = []
+    waiting: list[tuple[str, Json]] = []
+    count = 0
+    for turn in turns:
+        if calls := turn.get("tool_calls"):
+            waiting = [
+                (c["id"], {**c, "id": _id(c, count + n, style)}) for n, c in enumerate(calls)
+            ]
+            turn, count = {**turn, "tool_calls": [call for _, call in waiting]}, count + len(calls)
+        elif turn["role"] == "tool" and waiting:
+            given = turn.get("tool_call_id")
+            at = next((i for i, (own, _) in enumerate(waiting[:256]) if own == given), 0)
+            call = waiting.pop(at)[1]
+            turn = {"name": call["function"]["name"], **turn, "tool_call_id": call["id"]}
+        shaped.append(turn)
+    return shaped
+
+
+def _id(call: Json, number: int, style: Ids) -> str:
+    if style == "named":
+        return f"functions.{call['function']['name']}:{number}"
+    short = hashlib.blake2b(f"{number} {call['id']}".encode()).hexdigest()[:9]
+    return str(call["id"]) if style == "given" and call["id"] else short
+
+
+def one_call_at_a_time(turns: Turns) -> Turns:
+    shaped: Turns = []
+    later: dict[str, Json] = {}
+    for turn in turns:
+        if turn["role"] != "tool":
+            shaped, later = [*shaped, *later.values()] if later else shaped, {}
+        elif call := later.pop(str(turn.get("tool_call_id")), None):
+            shaped.append(call)
+        if calls := turn.get("tool_calls"):
+            later = {
+                c["id"]: {"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]
+            }
+            turn = {**turn, "tool_calls": calls[:1]}
+        shaped.append(turn)
+    return [*shaped, *later.values()]
+
+
+def text_before_calls(turn: Json) -> Turns:
+    if not (turn.get("tool_calls") and turn["content"]):
+        return [turn]
+    return [{"role": "assistant", "content": turn["content"]}, {**turn, "content": ""}]
+
+
+def with_text_arguments(turn: Json) -> Json:
+    def spelt(function: Json) -> Json:
+        given = function["arguments"]
+        return {**function, "arguments": given if isinstance(given, str) else dumps(given)}
+
+    calls = [{**call, "function": spelt(call["function"])} for call in turn.get("tool_calls", ())]
+    return {**turn, "tool_calls": calls} if calls else turn
+
+
+def calls_as_text(turn: Json, calls: Calls) -> Turns:
+    if not (own := [call["function"] for call in turn.get("tool_calls", ())]):
+        return [turn]
+    texts = [turn["content"], calls.write([(c["name"], c["arguments"]) for c in own])]
+    return [{"role": "assistant", "content": "\n".join(filter(None, texts))}]
+
+
+def calls_as_metadata(turn: Json) -> Turns:
+    """GLM-4's way: the function's name, a line break, its arguments; then an observation."""
+    if not (own := [call["function"] for call in turn.get("tool_calls", ())]):
+        return [{**turn, "role": "observation"} if turn["role"] == "tool" else turn]
+    said = [{"role": "assistant", "content": turn["content"]}] * bool(turn["content"])
+    return said + [
+        {"role": "assistant", "metadata": c["name"], "content": dumps(c["arguments"])} for c in own
+    ]
+
+
+def result_as_text(turn: Json) -> Json:
+    result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+    return {"role": "user", "content": result} if turn["role"] == "tool" else turn
+
+
+def tidied(turns: Turns, with_system: bool) -> Turns:
+    """At most one system turn, at the start, and no two plain turns of a role in a row."""
+    runs: list[Turns] = []
+    for turn in turns:
+        leads = with_system and all(run[0]["role"] == "system" for run in runs[:2])
+        if turn["role"] in ("system", "developer"):
+            turn = {**turn, "role": "system" if leads else "user"}
+        last = runs[-1][-1] if runs else {}
+        if last.get("role") == turn["role"] != "tool" and not last.get("tool_calls"):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [{**run[-1], "content": "\n\n".join(t["content"] for t in run)} for run in runs]

@@ -1,0 +1,118 @@
+"""A value as a model writes it, in JSON or in Python, turned into JSON as it arrives."""
+
+import json
+from collections.abc import Callable
+from functools import cache
+
+import regex
+
+from worker.replies.shapes import dumps
+from worker.replies.text import MalformedError, Pattern, Step, Text, all_but, finished
+
+_DEEPEST = 64
+_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+_WORD = regex.compile(r"\s*([\w.+-]+)")
+_NUMBER = regex.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
+_BARE_KEY = regex.compile(r"\s*([\w.$-]+)")
+_OPENS = regex.compile(r"\s*([\[{(])")
+_ASSIGNS = regex.compile(r"\s*[:=]")
+_COMMA = regex.compile(r"\s*,")
+_CLOSES = {a: regex.compile(rf"\s*\{b}") for a, b in ("[]", "{}", "()")}
+_ESCAPE = regex.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[^ux])")
+
+
+def escaped(text: str) -> str:
+    return dumps(text)[1:-1]
+
+
+class Literal:
+    """`begun` is called at each plain value, and `emit` gets the JSON."""
+
+    def __init__(
+        self,
+        text: Text,
+        emit: Callable[[str], None],
+        begun: Callable[[], None] = lambda: None,
+        quote: str = "",
+    ) -> None:
+        """`quote` is a further one, within which nothing is escaped."""
+        self._text, self._emit, self._begun = text, emit, begun
+        self._quotes = _quotes(quote)
+
+    def arguments(self, bracket: str) -> Step[None]:
+        if (yield from self._text.require(_OPENS))[1] != bracket:
+            raise MalformedError
+        yield from self._items(bracket, True, 1)
+
+    def value(self, depth: int = 0) -> Step[None]:
+        text = self._text
+        if quote := (yield from text.take(self._quotes)):
+            self._begun()
+            yield from self._string(quote[1])
+        elif bracket := (yield from text.take(_OPENS)):
+            yield from self._items(bracket[1], bracket[1] == "{", depth + 1)
+        else:
+            word = (yield from text.require(_WORD))[1]
+            if word.lower() not in _WORDS and not _NUMBER.fullmatch(word):
+                raise MalformedError
+            self._begun()
+            self._emit(_WORDS.get(word.lower(), word))
+
+    def _items(self, bracket: str, keyed: bool, depth: int) -> Step[None]:
+        if depth > _DEEPEST:
+            raise MalformedError
+        text, separator = self._text, ""
+        self._emit("{" if keyed else "[")
+        while not (yield from text.take(_CLOSES[bracket])):
+            self._emit(separator)
+            if keyed:
+                if quote := (yield from text.take(self._quotes)):
+                    yield from self._string(quote[1])
+                else:
+                    self._emit(dumps((yield from text.require(_BARE_KEY))[1]))
+                yield from text.require(_ASSIGNS)
+                self._emit(": ")
+            yield from self.value(depth)
+            separator = ", "
+            if not (yield from text.take(_COMMA)):
+                yield from text.require(_CLOSES[bracket])
+                break
+        self._emit("}" if keyed else "]")
+
+    def _string(self, quote: str) -> Step[None]:
+        text, (plain, end) = self._text, _within(quote)
+        self._emit('"')
+        while not (yield from text.take(end)):
+            if len(quote) == 1 and (escape := (yield from text.take(_ESCAPE))):
+                self._emit(_as_json(escape[0]))
+            elif some := (yield from text.run(plain)) or (yield from text.run()):
+                self._emit(escaped(some))
+            else:
+                raise MalformedError
+        self._emit('"')
+
+
+def read_literal(whole: str, quote: str = "") -> object:
+    """Raises MalformedError unless that is all that the text holds."""
+    text, parts = Text(whole.strip()), list[str]()
+    finished(Literal(text, parts.append, quote=quote).value())
+    if finished(text.run()):
+        raise MalformedError
+    return json.loads("".join(parts))
+
+
+def _as_json(escape: str) -> str:
+    if escape[1] in 'u"\\/bfnrt':
+        return escape
+    return f"\\u00{escape[2:]}" if escape[1] == "x" else escaped(escape.replace("\\'", "'"))
+
+
+@cache
+def _quotes(own: str) -> Pattern:
+    each = (regex.escape(quote) for quote in (own, '"', "'") if quote)
+    return regex.compile(rf"\s*({'|'.join(each)})")
+
+
+@cache
+def _within(quote: str) -> tuple[Pattern, Pattern]:
+    return all_but(quote[0] + "\\"), regex.compile(regex.escape(quote))
