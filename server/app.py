@@ -7,9 +7,10 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
-from server.http.errors import Refusal, error_response
+from server import VERSION
+from server.http.errors import Refusal, error_response, reason_for
 from server.http.gate import Gate
-from server.http.openapi import describe_bodies
+from server.http.openapi import describe_bodies, describe_key
 from server.http.state import State
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
@@ -22,6 +23,8 @@ def create_app(state: State) -> FastAPI:
     app = FastAPI(
         title="Tokenwell",
         summary="Streams tokens from a Hugging Face causal language model.",
+        version=VERSION,
+        docs_url=None,  # FastAPI's own page loads its scripts from the network
         redoc_url=None,
         redirect_slashes=False,
     )
@@ -29,6 +32,8 @@ def create_app(state: State) -> FastAPI:
     for module in (*protocols, playground):
         app.include_router(module.router)
     describe_bodies(app)
+    if state.settings.api_key:
+        describe_key(app)
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(Gate, state=state)
     if origins := state.settings.origins:
@@ -48,4 +53,5 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
         nearest = difflib.get_close_matches(path[:100], request.app.openapi()["paths"], 1, 0.75)
         hint = f"Did you mean {nearest[0]}?" if nearest else "/docs lists them."
         error = Refusal(404, f"There is no such route. {hint}")
+    request.scope["tokenwell.exchange"].reason = reason_for(error)
     return error_response(path, error)

@@ -7,7 +7,9 @@ import signal
 import sys
 from typing import NoReturn
 
+from server import VERSION
 from server.environment import SettingsError, complaints
+from server.flags import parse_settings, suggestion
 from server.logs import configure_logs
 from server.settings import (
     KNOWN,
@@ -15,7 +17,6 @@ from server.settings import (
     QuantizeSettings,
     RaySettings,
     Settings,
-    parse_settings,
 )
 from worker.errors import TokenwellError
 
@@ -28,20 +29,22 @@ _COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "ray": (RaySettings, "Serve several replicas on Ray Serve."),
 }
 _EPILOG = (
-    "Other commands: `check`, `quantize` and `ray`. Every flag is also a variable, such as "
+    f"Commands: {', '.join(_COMMANDS)}. Every flag is also a variable, such as "
     "TOKENWELL_MODEL_PATH, and a line of a .env file."
 )
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "serve"
-    cls, description = _COMMANDS[command]
-    name = "tokenwell" if command == "serve" else f"tokenwell {command}"
-    parser = argparse.ArgumentParser(
-        name, f"{name} [flags], which --help lists", description, _EPILOG
-    )
+    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "serve"
     try:
+        if command not in _COMMANDS:
+            model = f" To serve a model, use `tokenwell serve {command}`."
+            advice = model if {*"/\\."} & {*command} else suggestion(command, _COMMANDS)
+            raise SettingsError(f"There is no command {command}.{advice}")
+        cls, description = _COMMANDS[command]
+        usage = f"tokenwell {command} [MODEL] [flags]"
+        parser = argparse.ArgumentParser("tokenwell", usage, description, _EPILOG)
         status = _run(parse_settings(cls, arguments, parser))
     except TokenwellError as error:
         print(f"tokenwell: {error}", file=sys.stderr)
@@ -51,13 +54,12 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _run(settings: Settings) -> int:
     configure_logs(settings.log_format, settings.log_level)
+    log.info("Tokenwell %s is starting", VERSION)
     for complaint in complaints(os.environ, KNOWN):
         log.warning(complaint)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if settings.log_format == "json":
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(settings, RaySettings):
-        from server.commands.ray import run_on_ray
+        from server.commands.ray.command import run_on_ray
 
         return run_on_ray(settings)
     if isinstance(settings, QuantizeSettings):

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import re
 import sys
 
 
@@ -25,7 +27,12 @@ class TextFormatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {}).items()
-        return super().formatMessage(record) + "".join(f" {key}={value}" for key, value in fields)
+        return super().formatMessage(record) + "".join(f" {k}={_word(v)}" for k, v in fields)
+
+
+def _word(value: object) -> str:
+    """Quoted, if it could pass for further fields or lines."""
+    return str(value) if re.fullmatch(r"[!#-<>-~]+", str(value)) else json.dumps(value)
 
 
 def configure_logs(form: str, level: str) -> None:
@@ -33,6 +40,9 @@ def configure_logs(form: str, level: str) -> None:
     handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
+    if form == "json" or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers' too
+    os.environ.setdefault("TQDM_DELAY", "1")  # no bar for what takes no time
     for package in ("server", "worker"):
         logging.getLogger(package).setLevel(level.upper())
 

@@ -1,9 +1,8 @@
 """Every setting: a flag, else a TOKENWELL_* variable, else a line of `.env`."""
 
-import argparse
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -11,31 +10,23 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
-    ValidationError,
     field_validator,
 )
 from pydantic_settings import (
     BaseSettings,
-    CliSettingsSource,
     InitSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
 )
 
-from server.environment import PREFIX, SettingsError, read_dotenv, read_variables
-from worker.errors import first_problem
-from worker.options import WorkerOptions, size
+from server.environment import read_dotenv, read_variables
+from worker.options import Tokens, WorkerOptions, size
 
 Size = Annotated[PositiveInt, size(16)]
 
 
 class Settings(BaseSettings, WorkerOptions):
-    model_config = SettingsConfigDict(
-        str_strip_whitespace=True,
-        cli_kebab_case=True,
-        cli_implicit_flags=True,
-        cli_hide_none_type=True,
-    )
+    model_config = SettingsConfigDict(str_strip_whitespace=True)
 
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: int = Field(10000, ge=0, le=65535, description="Port to listen on; 0 for any free one.")
@@ -51,8 +42,8 @@ class Settings(BaseSettings, WorkerOptions):
     )
     max_messages: PositiveInt = Field(10_000, description="Most messages in a conversation.")
     max_tokenize_size: Size = Field(1_000_000, description="Most text for /tokenize.")
-    max_reply_tokens: PositiveInt = Field(
-        1_000_000, description="Most tokens in an unstreamed reply, with their alternatives."
+    max_reply_tokens: Tokens = Field(
+        1_000_000, ge=1, description="Most tokens in an unstreamed reply, with their alternatives."
     )
     max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
     max_stop_strings: PositiveInt = Field(64, description="Most stop strings in a request.")
@@ -61,6 +52,7 @@ class Settings(BaseSettings, WorkerOptions):
     client_timeout: PositiveFloat = Field(
         60, description="Seconds allowed for an upload, and for a reader to take what is sent."
     )
+    keep_alive: PositiveInt = Field(75, description="Seconds that an idle connection stays open.")
     step_timeout: PositiveFloat = Field(300, description="Seconds of one step that fail /health.")
     shutdown_grace: float = Field(25, ge=0, description="Seconds that streams get after SIGTERM.")
     log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(
@@ -68,7 +60,7 @@ class Settings(BaseSettings, WorkerOptions):
     )
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)
-    ] = Field("info", description="debug adds tracebacks of loading errors.")
+    ] = Field("info", description="debug, info, warning or error.")
 
     @field_validator("api_key")
     @classmethod
@@ -113,11 +105,17 @@ class RaySettings(Settings):
     target_requests: PositiveFloat | None = Field(
         None, description="Requests per replica that autoscaling aims at. Default: a full batch."
     )
+    scale_down_delay: PositiveFloat = Field(
+        600, description="Seconds of low load after which autoscaling takes a replica away."
+    )
     gpus_per_replica: float | None = Field(
         None, ge=0, description="GPUs that each replica reserves. Default: its share, up to one."
     )
     cpus_per_replica: float = Field(1, ge=0, description="CPUs that each replica reserves.")
     ray_address: str | None = Field(None, description="Cluster to join. Default: start one here.")
+    metrics_port: int | None = Field(
+        None, ge=1, le=65535, description="Where Ray gives all replicas' metrics. Default: any."
+    )
 
 
 class QuantizeSettings(Settings):
@@ -125,18 +123,7 @@ class QuantizeSettings(Settings):
     calibration_file: Path | None = Field(
         None, description="Text to calibrate on. Default: the model writes its own."
     )
-    calibration_tokens: int = Field(8192, ge=1024, description="How much text to calibrate on.")
+    calibration_tokens: Tokens = Field(8192, ge=1024, description="How much text to calibrate on.")
 
 
 KNOWN = {*RaySettings.model_fields, *QuantizeSettings.model_fields, "json"}
-S = TypeVar("S", bound=Settings)
-
-
-def parse_settings(cls: type[S], arguments: list[str], parser: argparse.ArgumentParser) -> S:
-    source: CliSettingsSource[Any] = CliSettingsSource(cls, root_parser=parser)
-    try:
-        return cls(_cli_settings_source=source(args=arguments))
-    except ValidationError as error:
-        field, message = first_problem(error)
-        flag = field.replace("_", "-")
-        raise SettingsError(f"--{flag} ({PREFIX}{field.upper()}): {message}.") from None

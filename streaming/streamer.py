@@ -18,6 +18,7 @@ class TokenStreamer:
     """
 
     def __init__(self, on_cancel: Callable[[], None] | None = None) -> None:
+        self.queued_seconds: float | None = None  # once the sequence has a place in the batch
         self._on_cancel = on_cancel
         self._events: deque[TokenEvent] = deque()
         self._changed = threading.Condition(threading.Lock())

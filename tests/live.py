@@ -69,9 +69,11 @@ def command(*arguments):
 
 
 @contextlib.contextmanager
-def process(arguments):
+def process(arguments, **options):
     """A server in a process of its own, and the URL that it prints."""
-    with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(
+        arguments, cwd=ROOT, stdout=subprocess.PIPE, text=True, **options
+    ) as child:
         try:
             ready = next(
                 filter(None, (re.search(r"ready at (\S+)", line) for line in child.stdout))

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from server.settings import RaySettings
+from server.settings import QuantizeSettings, RaySettings
 from tests.support import ROOT
 
 API, LIBRARY = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "library.md"))
@@ -39,8 +39,11 @@ def test_the_openapi_examples(smol_server):
 
 def test_every_flag_is_documented():
     text = "".join(
-        (ROOT / "docs" / name).read_text("utf-8") for name in ("configuration.md", "deployment.md")
+        (ROOT / "docs" / name).read_text("utf-8")
+        for name in ("configuration.md", "deployment.md", "checkpoints.md")
     )
     assert [
-        name for name in RaySettings.model_fields if f"`--{name.replace('_', '-')}`" not in text
+        name
+        for name in RaySettings.model_fields | QuantizeSettings.model_fields
+        if f"`--{name.replace('_', '-')}`" not in text
     ] == []

@@ -14,7 +14,8 @@ import pytest
 import streaming
 import worker
 from server.cli import main
-from server.settings import CheckSettings, RaySettings, Settings, parse_settings
+from server.flags import parse_settings
+from server.settings import CheckSettings, RaySettings, Settings
 from tests.support import ROOT
 
 MODEL_FLAGS = (

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from streaming import TokenStreamer
 from worker.engine.loop import Engine
-from worker.engine.observer import Load, Observer, Outcome
+from worker.engine.observer import Life, Load, Observer, Outcome
 from worker.errors import UnavailableError, UnknownModelError
 from worker.intake.formats import Format
 from worker.intake.prepared import Prepared, Terms
@@ -14,7 +14,7 @@ from worker.intake.request import Order, Prompt
 if TYPE_CHECKING:  # it imports transformers, which takes seconds
     from worker.intake.jobs import Intake
 
-__all__ = ["Door", "Load", "Observer", "Outcome", "Prepared", "Terms"]
+__all__ = ["Door", "Life", "Load", "Observer", "Outcome", "Prepared", "Terms"]
 
 
 class Door:

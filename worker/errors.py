@@ -36,9 +36,10 @@ class MissingPackageError(LoadError):
 
 
 class RequestError(TokenwellError):
-    def __init__(self, message: str, field: str | None = None) -> None:
-        super().__init__(f"{field}: {message}" if field else message)
-        self.field = field
+    def __init__(self, message: str, field: str | None = None, quoting: str = "") -> None:
+        """`quoting` is another library's complaint. It may repeat a prompt, so is never logged."""
+        self.field, self.reason = field, f"{field}: {message}" if field else message
+        super().__init__(f"{self.reason} ({quoting})" if quoting else self.reason)
 
 
 class ContextError(RequestError):

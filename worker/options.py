@@ -17,7 +17,12 @@ from pydantic import (
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "nf4": "int4"}
+_DTYPE_ALIASES = {
+    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "bf16": "bfloat16",
+    "nf4": "int4",
+}
 
 
 def _lower(value: object) -> object:
@@ -27,6 +32,11 @@ def _lower(value: object) -> object:
 def _dtype(value: object) -> object:
     name = str(value).strip().lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
+
+
+def _tokens(value: object) -> object:
+    thousands = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?[kK]\s*", str(value))
+    return int(float(thousands[1]) * 1024) if thousands else value
 
 
 def _device(value: object) -> str:
@@ -79,6 +89,7 @@ def format_size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+Tokens = Annotated[int, BeforeValidator(_tokens)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 
 
@@ -96,7 +107,7 @@ class WorkerOptions(BaseModel):
         [], description="NAME=PATH of a LoRA adapter, which `model` chooses. Repeatable."
     )
     dtype: Annotated[Dtype, BeforeValidator(_dtype)] = Field(
-        "auto", description="Weight type. Also fp32, fp16, bf16 and nf4."
+        "auto", description="auto, float32, float16 (or half), bfloat16, int8 or int4."
     )
     device: Annotated[str, BeforeValidator(_device)] = Field(
         "auto", description="auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps."
@@ -111,11 +122,11 @@ class WorkerOptions(BaseModel):
     kv_cache_size: Annotated[PositiveInt, size(1024)] | None = Field(
         None, description="Memory for cached keys and values. Default: four full contexts."
     )
-    max_model_len: int | None = Field(
-        None, ge=2, description="Context length in tokens. Default: the checkpoint's."
+    max_model_len: Tokens | None = Field(
+        None, ge=2, description="Context length in tokens, such as 8k. Default: the checkpoint's."
     )
     max_batch_size: PositiveInt = Field(32, description="Sequences that run at once.")
-    max_step_tokens: PositiveInt = Field(512, description="Prompt tokens in one step, at most.")
+    max_step_tokens: Tokens = Field(512, ge=1, description="Prompt tokens in one step, at most.")
     max_pause: float = Field(
         0.15,
         gt=0,
@@ -131,7 +142,7 @@ class WorkerOptions(BaseModel):
         None, description="Compute threads. Default: the physical cores, within any CPU quota."
     )
     runner: Annotated[Literal["auto", "fused", "generic"], BeforeValidator(_lower)] = Field(
-        "auto", description="auto takes the fused runner where it matches the model."
+        "auto", description="fused, generic, or auto: fused where it matches the model."
     )
     kernels: Annotated[str, BeforeValidator(_lower)] = Field(
         "auto", description="CPU kernels: auto, an instruction set, torch or bitsandbytes."

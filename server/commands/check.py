@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from server import VERSION
 from server.commands.process import load_worker
 from server.settings import CheckSettings
 from worker import GenerateRequest, TokenwellError
@@ -49,8 +50,12 @@ def _measure(settings: CheckSettings) -> dict[str, Any]:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "platform": platform.platform()}
-    for package in ("tokenwell", "torch", "transformers", "bitsandbytes", "triton"):
+    versions = {
+        "tokenwell": VERSION,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+    for package in ("torch", "transformers", "bitsandbytes", "triton"):
         with contextlib.suppress(PackageNotFoundError):
             versions[package] = version(package)
     return versions

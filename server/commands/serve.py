@@ -28,6 +28,7 @@ def serve(settings: Settings) -> int:
     log_access(settings)
     server = Server(State(load_worker(settings), settings))
     server.run([listener])
+    log.info("Stopped after %d requests", server.state.ended_requests)
     return int(server.state.load().died)
 
 
@@ -75,11 +76,15 @@ class Server(uvicorn.Server):
     """Drains by itself: uvicorn and sse-starlette would wait for ever, or cut streams at once."""
 
     def __init__(self, state: State) -> None:
-        self.state = state
+        self.state, settings = state, state.settings
         self._stop_at: float | None = None
+        self._said_so = False
         config = uvicorn.Config(
             create_app(state),
-            http=guarded_protocol(state.settings.client_timeout, room_for_connections()),
+            http=guarded_protocol(
+                settings.client_timeout, settings.keep_alive, room_for_connections()
+            ),
+            timeout_keep_alive=settings.keep_alive,
             backlog=ACCEPT_BATCH,
             ws="none",
             loop="asyncio",
@@ -108,6 +113,9 @@ class Server(uvicorn.Server):
         if died and self._stop_at is None:
             self._stop_at = now
         if self._stop_at is not None:
+            if not self._said_so:  # not in the signal's handler, which may interrupt another line
+                log.info("Shutting down, with %d requests open", state.open_requests)
+            self._said_so = True
             if now >= self._stop_at:
                 state.door.stop("The server is shutting down.")
             idle = state.open_requests == 0 and not died

@@ -9,12 +9,8 @@ from starlette.datastructures import Headers
 from server.http.errors import Refusal
 from server.settings import Settings
 
-PLAYGROUND_FILES = {
-    "/": "index.html",
-    "/playground.js": "playground.js",
-    "/playground.css": "playground.css",
-}
-_PUBLIC_PATHS = {"/health", "/metrics", *PLAYGROUND_FILES}
+ASSETS = "/assets/"
+_PUBLIC_PATHS = {"/", "/docs", "/openapi.json", "/health", "/metrics"}
 
 
 def require_access(settings: Settings, path: str, headers: Headers) -> None:
@@ -22,7 +18,7 @@ def require_access(settings: Settings, path: str, headers: Headers) -> None:
     origin = headers.get("origin")
     if origin is not None and not _is_welcome(settings, origin.lower(), headers.get("host", "")):
         raise Refusal(403, "Requests from this web origin are refused (see --cors-origins).")
-    if settings.api_key is not None and path not in _PUBLIC_PATHS:
+    if settings.api_key is not None and path not in _PUBLIC_PATHS and not path.startswith(ASSETS):
         scheme, _, key = headers.get("authorization", "").partition(" ")
         given = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
         right = _digest(settings.api_key.get_secret_value())

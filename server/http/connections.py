@@ -29,7 +29,7 @@ def room_for_connections() -> int:
     return max(1, max(soft, wanted) - psutil.Process().num_fds() - _SPARE_FILES)
 
 
-def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
+def guarded_protocol(seconds: float, keep_alive: float, most: int) -> type[H11Protocol]:
     """uvicorn waits without limit for a request's headers, and for a client to read."""
     warned = False
 
@@ -39,7 +39,7 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             nonlocal warned
             super().connection_made(transport)
-            self._await_request()
+            self._await_request(seconds)
             if len(self.connections) > most:
                 if not warned:
                     log.warning(
@@ -56,7 +56,7 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
                 self._stop_waiting()
 
         def on_response_complete(self) -> None:
-            self._await_request()
+            self._await_request(keep_alive + seconds)  # uvicorn closes one that stays silent
             super().on_response_complete()
 
         def pause_writing(self) -> None:
@@ -74,9 +74,9 @@ def guarded_protocol(seconds: float, most: int) -> type[H11Protocol]:
                 self._unread.cancel()
             super().connection_lost(exc)
 
-        def _await_request(self) -> None:
+        def _await_request(self, patience: float) -> None:
             self._stop_waiting()
-            idle[self] = self.loop.call_later(seconds, self.drop)
+            idle[self] = self.loop.call_later(patience, self.drop)
 
         def _stop_waiting(self) -> None:
             if timer := idle.pop(self, None):

@@ -53,6 +53,13 @@ def status_and_message(error: Exception) -> tuple[int, str]:
     return 500, f"Internal error ({type(error).__name__}); the server's log has the details."
 
 
+def reason_for(error: Exception) -> str:
+    """For the log, so with nothing of the request's text."""
+    if isinstance(error, RequestError):
+        return error.reason
+    return str(error) if isinstance(error, TokenwellError | HTTPException) else type(error).__name__
+
+
 def openai_error(error: Exception) -> Json:
     return _openai_body(error, *status_and_message(error))
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, TypeVar
 
@@ -12,6 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from server.http.body import Upload
+from server.http.errors import reason_for
 from server.http.limits import B, parse_body, require_few_sequences
 from server.http.state import State
 from streaming import TokenEvent, TokenStreamer
@@ -22,15 +25,18 @@ from worker.intake.request import Order
 log = logging.getLogger("server.requests")
 
 T = TypeVar("T")
-_QUIET_PATHS = ("/health", "/metrics")
+_SOUND_ID = re.compile(r"[ -~]{1,128}")
+_QUIET_PATHS = ("/health", "/metrics", "/markdown")
 _EVENTS_PER_TURN = 16  # of the event loop, when a reader has fallen behind
 
 
 class Exchange:
-    def __init__(self, state: State, receive: Receive) -> None:
+    def __init__(self, state: State, receive: Receive, given_id: str) -> None:
         self.state = state
         self.door = state.door
         self.id = uuid.uuid4().hex[:24]
+        self.request_id = given_id if _SOUND_ID.fullmatch(given_id) else self.id
+        self.reason: str | None = None  # for a refusal or an error
         self.upload = Upload(state, receive)
         self.status = 499  # nginx's code for a client that left before any answer
         self.outcome: str | None = None
@@ -39,6 +45,7 @@ class Exchange:
         self._started = time.monotonic()
         self._first_token: float | None = None
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
+        self._lengths: Counter[int] = Counter()
 
     @property
     def model(self) -> str:
@@ -89,9 +96,12 @@ class Exchange:
         self._cancel()
         self.upload.release()
         outcome = self.outcome or {4: "refused", 5: "error"}.get(self.status // 100, "ok")
-        self.state.metrics.requests.labels(str(self.status), outcome).inc()
+        self.state.ended_requests += 1
+        self.state.metrics.requests(1, str(self.status), outcome)
+        if outcome in ("stop", "length"):
+            self.state.metrics.longest(max(self._lengths.values()))
         fields: dict[str, object] = {
-            "id": self.id,
+            "id": self.request_id,
             "method": method,
             "path": ascii(path[:80])[1:-1],
         }
@@ -101,10 +111,15 @@ class Exchange:
         if self._streamers:
             fields.update(prompt_tokens=self._prompt_tokens, cached_tokens=self._cached_tokens)
             fields.update(completion_tokens=self._tokens)
+        waits = [s.queued_seconds for s in self._streamers if s.queued_seconds is not None]
+        if waits:
+            fields["queue_ms"] = round(1000 * min(waits), 1)
         if self._first_token is not None:
             fields["first_token_ms"] = round(1000 * (self._first_token - self._started), 1)
         fields["total_ms"] = round(1000 * (time.monotonic() - self._started), 1)
-        level = logging.DEBUG if path in _QUIET_PATHS else logging.INFO
+        if self.reason:
+            fields["reason"] = self.reason[:300]
+        level = logging.DEBUG if path in _QUIET_PATHS and not self.reason else logging.INFO
         log.log(level, "request", extra={"fields": fields})
 
     async def events(self) -> AsyncIterator[tuple[int, TokenEvent]]:
@@ -112,6 +127,7 @@ class Exchange:
         try:
             async for index, event in _interleave(self._streamers):
                 self._tokens += 1
+                self._lengths[index] += 1
                 self._first_token = self._first_token or time.monotonic()
                 if event.usage:
                     self._cached_tokens += event.usage.cached_tokens
@@ -119,8 +135,8 @@ class Exchange:
                 yield index, event
                 if self._tokens % _EVENTS_PER_TURN == 0:
                     await asyncio.sleep(0)
-        except Exception:
-            self.outcome = "error"
+        except Exception as error:
+            self.outcome, self.reason = "error", reason_for(error)
             raise
 
     def _cancel(self) -> None:

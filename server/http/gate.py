@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server.http.access import require_access
-from server.http.errors import error_response
+from server.http.errors import error_response, reason_for
 from server.http.exchange import Exchange
 from server.http.state import State
 
@@ -28,7 +28,9 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        exchange = scope["tokenwell.exchange"] = Exchange(self._state, receive)
+        headers = Headers(scope=scope)
+        exchange = Exchange(self._state, receive, headers.get("x-request-id", ""))
+        scope["tokenwell.exchange"] = exchange
         path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
         started = finished = False
 
@@ -36,14 +38,14 @@ class Gate:
             nonlocal started, finished
             if message["type"] == "http.response.start":
                 started, exchange.status = True, message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", exchange.id.encode())]
+                own = (b"x-request-id", exchange.request_id.encode())
+                message["headers"] = [*message["headers"], own]
             else:
                 finished = not message.get("more_body")
             await send(message)
 
         self._state.open_requests += 1
         try:
-            headers = Headers(scope=scope)
             require_access(self._state.settings, path, headers)
             await exchange.upload.read(headers)
             await self._run_while_connected(scope, receive, send_marked, lambda: finished)
@@ -52,7 +54,7 @@ class Gate:
         except Exception as error:
             if started:
                 raise
-            response = error_response(path, error)
+            response, exchange.reason = error_response(path, error), reason_for(error)
             head = {"status": response.status_code, "headers": response.raw_headers}
             await send_marked({"type": "http.response.start", **head})
             await send({"type": "http.response.body", "body": response.body, "more_body": True})

@@ -21,3 +21,9 @@ def describe_bodies(app: FastAPI) -> None:
     for path in document["paths"].values():
         for media in path.get("post", {}).get("requestBody", {}).get("content", {}).values():
             shared.update(media["schema"].pop("$defs", {}))
+
+
+def describe_key(app: FastAPI) -> None:
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}]

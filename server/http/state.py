@@ -1,11 +1,12 @@
 """What all requests share."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from server.http.metrics import Metrics
+from server.http.metrics import Metrics, Record, Series
 from server.settings import Settings
 from worker.door import Door, Load
 from worker.errors import UnknownModelError
@@ -15,15 +16,24 @@ if TYPE_CHECKING:
 
 
 class State:
-    def __init__(self, worker: "ModelWorker", settings: Settings) -> None:
+    def __init__(
+        self,
+        worker: "ModelWorker",
+        settings: Settings,
+        replica: str | None = None,
+        mirror: Callable[[Series], Record] | None = None,
+    ) -> None:
+        """The last two are for one of several replicas."""
         self.door = worker.door
         self.info = worker.info
         self.settings = settings
-        self.metrics = Metrics(self.load, settings.model_name)
+        self.replica = replica
+        build = {key: getattr(self.info, key) for key in ("dtype", "device", "runner", "kernels")}
+        self.metrics = Metrics(self.load, settings.model_name, build, mirror)
         self.door.observe(self.metrics)
         self.started_at = int(time.time())
         self.draining = False
-        self.open_requests = 0
+        self.open_requests = self.ended_requests = 0
         self.preparing = 0
         self.large_body_bytes = 0  # uploading, or waiting to be read
         # Large bodies take turns: they then cost one peak of memory, and delay no small one.

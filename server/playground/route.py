@@ -1,26 +1,65 @@
-"""The playground's three files."""
+"""The playground and /docs. All that they load is served from here."""
 
 from importlib.resources import files
 
-from fastapi import APIRouter, Request
-from fastapi.responses import Response
+import nh3
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import JSONResponse, Response
+from markdown_it import MarkdownIt
+from pydantic import Field
 
-from server.http.access import PLAYGROUND_FILES
+from server.http.access import ASSETS
+from server.http.exchange import CurrentExchange, Exchange
+from worker.intake.body import Body
 
 router = APIRouter(include_in_schema=False)
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_FILES = {
+    file.name: file
+    for folder in (files("server.playground"), files("fastapi_offline") / "static")
+    for file in folder.iterdir()
+    if file.name.rpartition(".")[2] in _TYPES
+}
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
+# HTML in a reply is shown as text, and an image as a link: to load one would tell its host.
+_MARKDOWN = MarkdownIt("js-default", {"breaks": True}).disable("image")
+_CLEANER = nh3.Cleaner(
+    url_schemes={"http", "https", "mailto"},
+    url_relative="deny",
+    set_tag_attribute_values={"a": {"target": "_blank"}},
+)
 
 
-async def playground_file(request: Request) -> Response:
-    name = PLAYGROUND_FILES["/" + request.scope["path"].rpartition("/")[2]]
+class MarkdownRequest(Body):
+    text: str = Field(max_length=50_000)
+
+
+@router.post("/markdown")
+async def markdown(exchange: CurrentExchange) -> Response:
+    return JSONResponse({"html": await exchange.prepare(MarkdownRequest, _render)})
+
+
+def _render(_: Exchange, request: MarkdownRequest) -> str:
+    return _CLEANER.clean(_MARKDOWN.render(request.text))
+
+
+@router.get(ASSETS + "{name}")
+def asset(name: str) -> Response:
+    if name not in _FILES:
+        raise HTTPException(404)
     return Response(
-        files("server").joinpath("playground", name).read_bytes(),
+        _FILES[name].read_bytes(),
         media_type=_TYPES[name.rpartition(".")[2]],
         headers={"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"},
     )
 
 
-for path in PLAYGROUND_FILES:
-    router.add_api_route(path, playground_file)
+@router.get("/")
+def playground() -> Response:
+    return asset("index.html")
+
+
+@router.get("/docs")
+def docs() -> Response:
+    return asset("docs.html")

@@ -1,12 +1,16 @@
 import argparse
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from server import VERSION
+from server.cli import main
 from server.environment import SettingsError
-from server.settings import CheckSettings, Settings, parse_settings
+from server.flags import parse_settings
+from server.settings import CheckSettings, RaySettings, Settings
 from tests.support import ROOT, intake_of
 from worker import LoadError
 from worker.intake.chat import read_template
@@ -137,3 +141,46 @@ def test_sizes(parse, text, size):
 def test_a_number_that_cannot_be_meant(parse, flag, message):
     with pytest.raises(SettingsError, match=message):
         parse(flag)
+
+
+def test_flags_as_people_type_them(parse):
+    flags = "m --max_model_len=8k --dtype half --lora a=x_y --lora b=z --no_speculation"
+    settings = parse(*flags.split())
+    assert (settings.model_path, settings.max_model_len) == ("m", 8192)
+    assert (settings.dtype, settings.lora) == ("float16", ["a=x_y", "b=z"])
+    assert not settings.speculation
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--prot 80", "no flag --prot. Did you mean --port?"),
+        ("--api-kye=secret", "Did you mean --api-key?"),
+        ("--max-num-seqs 4", "Did you mean --max-batch-size?"),
+        ("chekc", "no command chekc. Did you mean check?"),
+        ("some/model", "tokenwell serve some/model"),
+        ("serve a --model-path b", "Give one model"),
+        ("--lora path", "--lora (TOKENWELL_LORA): use NAME=PATH"),
+        ("quantize", "--output"),
+    ],
+)
+def test_a_slip_gets_a_suggestion(parse, monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    said = capsys.readouterr().err
+    assert message in said
+    assert "secret" not in said
+
+
+@pytest.mark.parametrize(("command", "cls"), [("serve", Settings), ("ray", RaySettings)])
+def test_help_has_every_flag_in_a_group_with_its_default(capsys, command, cls):
+    for flag in ("--version", "--help"):
+        with pytest.raises(SystemExit, match="0"):
+            main([command, flag])
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.startswith(f"tokenwell {VERSION} ")
+    assert [name for name in cls.model_fields if f"--{name.replace('_', '-')}" not in text] == []
+    assert "Limits: --max-queue N" in text
+    assert "Default: 8MB." in text
+    assert not re.search(r"\b(int|str|bool|float|None|null|Path|SecretStr)\b", text)

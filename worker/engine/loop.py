@@ -265,7 +265,9 @@ class Engine:
         for output, event in events:
             previous, output.last_token_at = output.last_token_at, now
             self.observer.token(now - (previous or output.submitted_at), previous is None)
+            output.first_token_at = output.first_token_at or now
             if event.finish_reason:
+                self.observer.finished(event.finish_reason, output.life(now))
                 self._end(output.sequence, event.finish_reason)
         # Readers wake last, so that they do not compete with this thread for the GIL.
         for output, event in events:
@@ -281,9 +283,9 @@ class Engine:
         self._ending = []
 
     def _note_start(self, output: Output) -> None:
-        if not output.started:
-            output.started, sequence = True, output.sequence
-            queued = time.monotonic() - output.submitted_at
+        if output.streamer.queued_seconds is None:
+            sequence, queued = output.sequence, time.monotonic() - output.submitted_at
+            output.streamer.queued_seconds = queued
             self.observer.started(queued, len(sequence.tokens), sequence.reused or 0)
 
     def _preempted(self, sequence: Sequence) -> None:

@@ -16,6 +16,17 @@ class Load:
     died: bool
 
 
+@dataclass(frozen=True)
+class Life:
+    """Of a sequence that ran to its end."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    queued_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
 class Observer:
     """Hears nothing by default. Its methods run on the engine thread, so they must be quick."""
 
@@ -30,6 +41,9 @@ class Observer:
 
     def preempted(self) -> None:
         """A running sequence went back to the queue."""
+
+    def finished(self, outcome: Outcome, life: Life) -> None:
+        """A sequence made its last token."""
 
     def ended(self, outcome: Outcome) -> None:
         """A sequence left the engine."""

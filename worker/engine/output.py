@@ -12,6 +12,7 @@ from worker.engine.drafts import Drafter, Guess
 from worker.engine.draws import Draw, Drawn, not_finite
 from worker.engine.host_rows import is_sound, log_probabilities, score
 from worker.engine.job import Decode, Job, Logits
+from worker.engine.observer import Life
 from worker.engine.sampler import Sampler
 from worker.engine.sequence import Sequence
 
@@ -26,8 +27,8 @@ class Output:
         self.sequence = sequence
         self.streamer = TokenStreamer(lambda: cancel(sequence))
         self.submitted_at = time.monotonic()
+        self.first_token_at: float | None = None
         self.last_token_at: float | None = None
-        self.started = False
         self.drafts = True
         self._drafter: Drafter | None = None
         self._job = job
@@ -49,6 +50,12 @@ class Output:
         """For guesses. The last token needs none, since nothing is drawn after it."""
         made = len(self.sequence.tokens) - len(self._job.prompt)
         return self._job.max_tokens - made - 1 if made and self.drafts else 0
+
+    def life(self, now: float) -> Life:
+        prompt, queued = len(self._job.prompt), self.streamer.queued_seconds or 0.0
+        first = self.first_token_at or now
+        prefill = first - self.submitted_at - queued
+        return Life(prompt, len(self.sequence.tokens) - prompt, queued, prefill, now - first)
 
     def guesses(self, of_model: list[int] | None = None) -> list[Guess]:
         if not self.room:

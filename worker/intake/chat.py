@@ -27,7 +27,7 @@ from worker.replies.shapes import HERMES, Style, dumps
 # in pieces cut at these marks, so no tokenizer of any kind can see such a token whole.
 _CUT = "\ufdd0"
 _RESERVED = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
-_ONLY_CALLS = "Reply only with a tool call. Never repeat a call that has a result."
+_ONLY_CALLS = "You cannot reply in text. Give even your final response as a tool call."
 _FINAL_ANSWER = "Once you need no more tool calls, answer with only JSON that fits this schema:"
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class Chat:
             raise
         except Exception as error:
             raise RequestError(
-                f"the chat template refuses them ({summary(error)})", "messages"
+                "the chat template refuses them", "messages", summary(error)
             ) from error
         if isinstance(pieces, str):
             return self._encode_text(pieces, framed=self._native is not None)

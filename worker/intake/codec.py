@@ -63,7 +63,7 @@ class Codec:
         try:
             return self.encode(text, add_special_tokens)
         except Exception as error:
-            raise RequestError(f"the tokenizer cannot read it ({summary(error)})", field) from error
+            raise RequestError("the tokenizer cannot read it", field, summary(error)) from error
 
     def require_plausible_length(self, texts: list[str], context: int | None, field: str) -> None:
         """Refuses megabytes of text early, as tokenising it whole would stall other requests."""

@@ -61,7 +61,7 @@ class Grammars:
         matcher = _on_deep_stack(build, megabytes=16 + len(text) // 2000)
         if matcher.is_error():
             reason = _first_line(matcher.get_error())
-            raise RequestError(f"it cannot be enforced: {reason}", grammar.field)
+            raise RequestError("it cannot be enforced", grammar.field, reason)
         return GrammarConstraint(matcher, self, grammar.field)
 
     def as_written(self, text: bytes) -> list[int]:
@@ -141,7 +141,7 @@ class GrammarConstraint:
     def _require_sound(self) -> None:
         if self._matcher.is_error():
             reason = _first_line(self._matcher.get_error())
-            raise RequestError(f"it cannot be enforced: {reason}", self._field)
+            raise RequestError("it cannot be enforced", self._field, reason)
 
 
 def _first_line(message: str) -> str:

@@ -37,7 +37,7 @@ def grammar_of(wanted: Format) -> Grammar:
     try:
         return Grammar(field, f"%lark {{\n{any_to_lark(value)}\n}}")
     except Exception as error:  # the converter raises plain Exception
-        raise RequestError(f"it is not a GBNF or Lark grammar ({summary(error)})", field) from None
+        raise RequestError("it is not a GBNF or Lark grammar", field, summary(error)) from None
 
 
 def regex_rule(pattern: str) -> str:

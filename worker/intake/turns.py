@@ -13,16 +13,18 @@ THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def with_instruction(turns: Turns, text: str) -> Turns:
-    """In the first turn, which any template writes, and which later requests repeat."""
-    return [{**turns[0], "content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
+    """At the start, which later requests repeat."""
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *turns]
+    return [{**turns[0], "content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
 
 
 def describe_tools(turns: Turns, tools: list[Json], calls: Calls) -> Turns:
+    """In the first turn, which any template writes."""
     listing = "\n".join(dumps(tool["function"]) for tool in tools)
     example = calls.write([("<its name>", {"<a parameter>": "<its value>"})]).strip()
-    return with_instruction(
-        turns, f"These functions are available:\n{listing}\n\nTo call one, reply with\n{example}"
-    )
+    text = f"These functions are available:\n{listing}\n\nTo call one, reply with\n{example}"
+    return [{**turns[0], "content": f"{text}\n\n{turns[0]['content']}"}, *turns[1:]]
 
 
 def with_thoughts(turn: Json, always: bool) -> Json:

@@ -84,7 +84,7 @@ class _Choice:
     def _score(self, score: TokenScore) -> Json:
         def entry(token: int, logprob: float) -> Json:
             raw = self._spell(token)
-            return {"token": token_name(raw), "logprob": logprob, "bytes": list(raw)}
+            return {"id": token, "token": token_name(raw), "logprob": logprob, "bytes": list(raw)}
 
         top = [entry(*pair) for pair in score.top]
         return {**entry(score.token_id, score.logprob), "top_logprobs": top}

@@ -1,21 +1,27 @@
-"""Two replicas on a local Ray cluster.
+"""Replicas on a local Ray cluster.
 
 Ray listens on every interface and probes outside addresses, so the cluster runs in a network
 namespace that has only loopback: the test starts itself again inside one.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
-from server.commands.ray import deployment_options, replica_settings, with_gpu_share
+from server.commands.ray.affinity import Affinity
+from server.commands.ray.command import deployment_options, replica_settings, with_gpu_share
+from server.commands.ray.sessions import prefix_names
 from server.settings import RaySettings, Settings
 from tests.live import command, process
 from tests.old_code import recipes
@@ -66,23 +72,140 @@ def test_a_replica_keeps_to_its_share_of_a_gpu(flags, gpus, reserved, memory):
     )
 
 
-def test_two_replicas(old_checkpoint):
+def test_a_conversation_stays_unless_its_replica_is_much_busier():
+    def turns(*texts):
+        return {"messages": [{"content": text} for text in ("Be brief.", *texts)]}
+
+    affinity, idle = Affinity(), {"a": 0, "b": 0}
+
+    def choose(body, loads=idle):
+        return affinity.choose(prefix_names(body), loads)
+
+    assert [choose(turns(text)) for text in "wxyz"] == ["a", "b", "a", "b"]
+    assert (
+        choose(turns([{"text": "x", "cache_control": {}}], "So.", "Go on."), {"a": 0, "b": 4})
+        == "b"
+    )
+    assert choose(turns("z", "So.", "Go on."), {"a": 1, "b": 7}) == "a"
+    assert choose(turns("z", "So.", "Go on.", "So.", "And?"), {"a": 1, "b": 0}) == "a"
+    assert choose(turns("w", "So.", "Go on."), {"b": 9, "c": 0}) == "c"
+    home = choose({"prompt": "well " * 30})
+    assert {choose({"prompt": "well " * 30 + more * 99}) for more in "abc"} == {home}
+
+
+@pytest.mark.parametrize("scenario", ["two_replicas", "autoscaling"])
+def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs the ray extra")
     if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a network namespace")
-    scenario = [sys.executable, "-m", "tests.server.commands.test_ray", old_checkpoint("glm4")]
-    subprocess.run([*ISOLATED, *scenario], cwd=ROOT, check=True, timeout=300)
+    run = [sys.executable, "-m", __name__, scenario, old_checkpoint("glm4"), tmp_path / "log"]
+    try:
+        subprocess.run([*ISOLATED, *run], cwd=ROOT, check=True, timeout=400)
+    finally:
+        print((tmp_path / "log").read_text()[-3000:])
 
 
-def run_scenario(folder):
+@contextlib.contextmanager
+def cluster(folder, log, *more):
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=str(ROOT))
-    flags = ["--model-path", folder, "--dtype", "float32", "--port", 0, "--max-model-len", 60000]
-    with process(command("ray", *flags, "--replicas", 2, "--cpus-per-replica", 0.5)) as (
-        child,
-        url,
-    ):
-        client = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+    os.environ["RAY_metrics_report_interval_ms"] = "1000"  # noqa: SIM112
+    flags = [folder, "--dtype", "float32", "--port", 0, "--max-model-len", 60000]
+    arguments = command("ray", *flags, "--cpus-per-replica", 0.5, "--metrics-port", 9464, *more)
+    with log.open("w") as errors, process(arguments, stderr=errors) as (child, url):
+        threading.Thread(target=child.stdout.read, daemon=True).start()
+        yield child, httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+
+
+def replicas_of(child):
+    def is_replica(process):
+        with contextlib.suppress(psutil.Error):
+            return "ServeReplica" in " ".join(process.cmdline())
+
+    return list(filter(is_replica, psutil.Process(child.pid).children(recursive=True)))
+
+
+def samples(client, url, name):
+    families = text_string_to_metric_families(client.get(url).text)
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def converse(client, log):
+    """Eight conversations of four turns, whose requests are the cluster's first."""
+
+    def conversation(number):
+        turns, usages = [{"role": "system", "content": "Be brief."}], []
+        for turn in range(4):
+            turns.append({"role": "user", "content": f"{number} Is the old well dry? " * 3})
+            body = {"messages": turns, "max_tokens": 5, "ignore_eos": True}
+            named = {"x-request-id": f"turn-{number}-{turn}"}
+            reply = client.post("/v1/chat/completions", json=body, headers=named).json()
+            turns.append(reply["choices"][0]["message"])
+            usages.append(reply["usage"])
+        cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages[1:]]
+        return [
+            count >= before["prompt_tokens"] for count, before in zip(cached, usages, strict=False)
+        ]
+
+    with ThreadPoolExecutor(8) as pool:
+        hits = [hit for some in pool.map(conversation, range(8)) for hit in some]
+    print(f"{sum(hits)} of {len(hits)} later turns found their prefix")
+    assert sum(hits) >= 0.9 * len(hits)
+
+    def generated():
+        found = samples(
+            client, "http://127.0.0.1:9464/metrics", "ray_tokenwell_generated_tokens_total"
+        )
+        return {sample.labels["replica"]: sample.value for sample in found}
+
+    wait_for(lambda: sum(generated().values()) == 32 * 5)
+    each = generated()
+    assert len(each) == 2 and min(each.values()) >= 20, each
+    for _ in range(6):
+        [own] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
+        assert own.value == each[own.labels["replica"]]
+    wait_for(lambda: log.read_text().count("id=turn-") == 32)
+
+
+def autoscaling(folder, log):
+    flags = ("--max-replicas", 2, "--target-requests", 2, "--scale-down-delay", 3)
+    with cluster(folder, log, *flags) as (child, client), ThreadPoolExecutor(6) as pool:
+        body = {
+            "prompt": recipes.PROMPTS[0],
+            "max_new_tokens": 200,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        expected, clients = client.post("/generate", json=body).json()["token_ids"], [6]
+
+        def ask(number):
+            count = 0
+            while number < clients[0] and count < 5000:
+                assert client.post("/generate", json=body).json()["token_ids"] == expected
+                count += 1
+            return count
+
+        def answering():
+            found = (
+                samples(client, "/metrics", "tokenwell_generated_tokens_total") for _ in range(4)
+            )
+            return {sample.labels["replica"] for [sample] in found if sample.value}
+
+        assert len(replicas_of(child)) == 1
+        asked, seen = [pool.submit(ask, number) for number in range(6)], set()
+        try:
+            wait_for(lambda: len(replicas_of(child)) == 2)
+            wait_for(lambda: seen.update(answering()) or len(seen) == 2)
+            clients[0] = 1
+            wait_for(lambda: len(replicas_of(child)) == 1)
+        finally:
+            clients[0] = 0
+        print(f"{sum(one.result() for one in asked)} requests, none lost")
+
+
+def two_replicas(folder, log):
+    with cluster(folder, log, "--replicas", 2) as (child, client):
+        converse(client, log)
         greedy = {"temperature": 0, "ignore_eos": True}
 
         def ids(prompt):
@@ -113,7 +236,7 @@ def run_scenario(folder):
         request = client.build_request("POST", "/generate_stream", json=body)
         streams = [client.send(request, stream=True) for _ in range(8)]
         family = psutil.Process(child.pid).children(recursive=True)
-        replicas = [p for p in family if "ServeReplica" in " ".join(p.cmdline())]
+        replicas = replicas_of(child)
         assert len(replicas) == 2
         replicas[0].kill()
         with ThreadPoolExecutor(8) as pool:
@@ -131,4 +254,4 @@ def finishes(response):
 
 
 if __name__ == "__main__":
-    run_scenario(sys.argv[1])
+    globals()[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))

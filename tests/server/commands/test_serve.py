@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,6 +14,7 @@ import httpx
 import pytest
 
 from bench.soak import soak
+from server import VERSION
 from tests.live import command, process
 from tests.support import PATIENCE, ROOT, wait_for
 
@@ -193,3 +195,20 @@ def test_the_tokenwell_command_is_safe_from_files_in_the_working_folder(tmp_path
     script = shutil.which("tokenwell", path=sysconfig.get_path("scripts"))
     assert b"--model-path" in subprocess.check_output([script, "--help"], cwd=tmp_path)
     assert "`worker.py`" in (ROOT / "docs/configuration.md").read_text("utf-8")
+
+
+@posix
+def test_the_log_of_a_whole_run(tiny_llama):
+    environment = {k: v for k, v in os.environ.items() if "PROGRESS_BARS" not in k}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    arguments = command("serve", tiny_llama, "--port", 0)
+    with subprocess.Popen(
+        arguments, cwd=ROOT, env=environment | {"TQDM_DELAY": "0"}, **options
+    ) as child:
+        next(line for line in child.stdout if "ready at" in line)
+        child.terminate()
+        lines = child.stderr.read().splitlines()
+    assert all(re.match(r"\S+ \S+ INFO ", line) for line in lines), lines  # so no progress bar
+    said = [line.partition("INFO")[2].strip() for line in lines]
+    assert said[:2] == [f"Tokenwell {VERSION} is starting", "No API key is required"]
+    assert said[-2:] == ["Shutting down, with 0 requests open", "Stopped after 0 requests"]

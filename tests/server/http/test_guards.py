@@ -109,7 +109,9 @@ def test_the_key_guards_all_but_the_public_paths(guarded):
     client = guarded.client
     paths = [*client.get("/openapi.json", headers=BEARER).json()["paths"], "/docs", "/", "/health/"]
     public = {path for path in paths if client.get(path).status_code != 401}
-    assert public == {"/", "/health", "/metrics"}
+    assert public == {"/", "/docs", "/health", "/metrics"}
+    assert client.get("/assets/%2e%2e/info").status_code == 404
+    assert client.post("/markdown", json={"text": "a"}).status_code == 401
     for value in (KEY, f"Bearer {KEY}x", "Bearer ", f"Basic {KEY}", "Bearer é".encode()):
         assert client.get("/info", headers={"Authorization": value.strip()}).status_code == 401
     assert client.get("/info", headers={"Host": "x/health?"}).status_code == 401

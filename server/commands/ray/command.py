@@ -4,6 +4,7 @@ Only plain settings travel. Each replica builds its own worker and app, so nothi
 checkpoint's code defines is ever pickled.
 """
 
+import logging
 import math
 import os
 import signal
@@ -11,30 +12,17 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from server.logs import configure_logs
 from server.settings import RaySettings, Settings
 from worker.errors import TokenwellError, summary
 
+log = logging.getLogger(__name__)
+
 _HEALTH_SECONDS = 2
-
-
-class Replica:
-    def __init__(self, values: dict[str, Any]) -> None:
-        from server.commands.process import load_worker
-        from server.http.state import State
-
-        settings = Settings(**values)
-        configure_logs(settings.log_format, settings.log_level)
-        self._state = State(load_worker(settings), settings)
-
-    def __serve_build_asgi_app__(self) -> Any:
-        from server.app import create_app
-
-        return create_app(self._state)
-
-    def check_health(self) -> None:
-        if ailment := self._state.ailment():
-            raise RuntimeError(ailment)
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",  # it would fold the lines of all requests into one
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "server.commands.ray.sessions.middlewares",
+}
 
 
 def with_gpu_share(settings: RaySettings, gpus: float) -> RaySettings:
@@ -54,6 +42,10 @@ def deployment_options(settings: RaySettings) -> dict[str, Any]:
         "max_ongoing_requests": 2 * (settings.max_batch_size + settings.max_queue),
         "graceful_shutdown_timeout_s": settings.shutdown_grace,
         "health_check_period_s": _HEALTH_SECONDS,
+        "request_router_config": {
+            "request_router_class": "server.commands.ray.router.ConversationRouter"
+        },
+        "logging_config": {"enable_access_log": False},  # each request has a line of ours
         "ray_actor_options": {
             "num_cpus": settings.cpus_per_replica,
             "num_gpus": settings.gpus_per_replica,
@@ -61,10 +53,15 @@ def deployment_options(settings: RaySettings) -> dict[str, Any]:
     }
     if settings.max_replicas is None:
         return {**options, "num_replicas": settings.replicas}
+    brief = min(30, settings.scale_down_delay)
     scaling = {
         "min_replicas": settings.replicas,
         "max_replicas": settings.max_replicas,
         "target_ongoing_requests": settings.target_requests or settings.max_batch_size,
+        "downscale_delay_s": settings.scale_down_delay,
+        # Ray's own 30 s, unless replicas are to go more quickly than that.
+        **dict.fromkeys(["upscale_delay_s", "look_back_period_s"], brief),
+        "metrics_interval_s": brief / 3,
     }
     return {**options, "autoscaling_config": scaling}
 
@@ -73,20 +70,27 @@ def replica_settings(settings: RaySettings) -> dict[str, Any]:
     values = settings.model_dump(mode="json", include=set(Settings.model_fields))
     values["api_key"] = settings.api_key and settings.api_key.get_secret_value()
     values["threads"] = settings.threads or max(1, int(settings.cpus_per_replica))
-    # A replica has another working directory.
-    for name in ("model_path", "draft_model", "chat_template"):
-        if values[name] and Path(values[name]).expanduser().exists():
-            values[name] = str(Path(values[name]).expanduser().resolve())
-    return values
+    for name in ("model_path", "tokenizer", "draft_model", "chat_template"):
+        values[name] = values[name] and _anywhere(values[name])
+    pairs = (item.partition("=") for item in settings.lora)
+    return values | {"lora": [f"{name}={_anywhere(path)}" for name, _, path in pairs]}
+
+
+def _anywhere(name: str) -> str:
+    """A replica has another working directory."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
 
 
 def run_on_ray(settings: RaySettings) -> int:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
     try:
         import ray
         from ray import serve
     except ImportError:
         raise TokenwellError('Ray is not installed: run `pip install ".[ray]"`.') from None
+    from server.commands.ray.replica import Replica
     from server.commands.serve import announce, bind, log_access
 
     if (settings.max_replicas or settings.replicas) < settings.replicas:
@@ -98,19 +102,30 @@ def run_on_ray(settings: RaySettings) -> int:
     else:
         with bind(settings) as probe:
             port = probe.getsockname()[1]
-        ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1")
+        options = {"_node_ip_address": "127.0.0.1", "_metrics_export_port": settings.metrics_port}
+        ray.init("local", include_dashboard=False, **options)
     try:
         settings = with_gpu_share(settings, ray.cluster_resources().get("GPU", 0))
         if not settings.ray_address:
             _require_resources(ray.cluster_resources(), settings)
-        serve.start(http_options={"host": settings.host, "port": port})
+        serve.start(
+            http_options={
+                "host": settings.host,
+                "port": port,
+                "keep_alive_timeout_s": settings.keep_alive,
+            }
+        )
         deployment = serve.deployment(serve.ingress()(Replica), **deployment_options(settings))
         try:
             serve.run(deployment.bind(replica_settings(settings)), name="tokenwell")
         except RuntimeError as error:
             raise TokenwellError(f"The replicas did not start: {summary(error)}") from error
+        for node in ray.nodes():
+            where = node["NodeManagerAddress"], node["MetricsExportPort"]
+            log.info("Ray gives a node's metrics at http://%s:%s/metrics", *where)
         announce(settings, port)
         _wait_for_signal()
+        log.info("Shutting down")
         serve.delete("tokenwell")
     except KeyboardInterrupt:
         return 130

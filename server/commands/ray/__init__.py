@@ -1,0 +1,1 @@
+"""`tokenwell ray`."""
