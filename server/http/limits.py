@@ -30,7 +30,7 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     for field in {"messages", "input"} & cls.model_fields.keys() if isinstance(data, dict) else ():
-        _require_few_messages(settings, data.get(field), field)
+        require_few_messages(settings, data.get(field), field)
     request = cls.parse(data, settings.max_json_depth)
     if "tools" in cls.model_fields:
         _require_small_schema(settings, data.get("tools"), "tools")
@@ -47,7 +47,7 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
 def require_few_sequences(settings: Settings, order: Order) -> None:
     count, field = len(order.prompts) * order.copies, "prompt" if len(order.prompts) > 1 else "n"
     for prompt in order.prompts[:1]:  # one of a protocol's messages may have become several
-        _require_few_messages(settings, getattr(prompt, "messages", None), order.field)
+        require_few_messages(settings, getattr(prompt, "messages", None), order.field)
     if count > settings.max_sequences:
         raise RequestError(
             f"it asks for {count} sequences, and --max-sequences is {settings.max_sequences}", field
@@ -63,7 +63,7 @@ def require_little_text(settings: Settings, request: Body, field: str) -> None:
         raise RequestError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
 
 
-def _require_few_messages(settings: Settings, messages: object, field: str) -> None:
+def require_few_messages(settings: Settings, messages: object, field: str) -> None:
     if isinstance(messages, list) and len(messages) > (limit := settings.max_messages):
         raise RequestError(f"there are more than {limit} (--max-messages)", field)
 

@@ -4,12 +4,13 @@ from importlib.resources import files
 
 import nh3
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from markdown_it import MarkdownIt
 from pydantic import Field
 
 from server.http.access import ASSETS
 from server.http.exchange import CurrentExchange, Exchange
+from server.http.responses import json_response
 from worker.intake.body import Body
 
 router = APIRouter(include_in_schema=False)
@@ -23,7 +24,8 @@ _FILES = {
 }
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'"
 # HTML in a reply is shown as text, and an image as a link: to load one would tell its host.
-_MARKDOWN = MarkdownIt("js-default", {"breaks": True}).disable("image")
+# References to links would let a short text grow with the square of its length.
+_MARKDOWN = MarkdownIt("js-default", {"breaks": True}).disable(["image", "reference"])
 _CLEANER = nh3.Cleaner(
     url_schemes={"http", "https", "mailto"},
     url_relative="deny",
@@ -37,7 +39,7 @@ class MarkdownRequest(Body):
 
 @router.post("/markdown")
 async def markdown(exchange: CurrentExchange) -> Response:
-    return JSONResponse({"html": await exchange.prepare(MarkdownRequest, _render)})
+    return await json_response({"html": await exchange.prepare(MarkdownRequest, _render)})
 
 
 def _render(_: Exchange, request: MarkdownRequest) -> str:

@@ -50,7 +50,9 @@ class Turn:
 
     def feed(self, event: TokenEvent) -> list[Change]:
         pieces = self._parser.feed(event.text)
-        pieces += self._parser.finish() if event.finish_reason else []
+        pieces += (
+            self._parser.finish(event.finish_reason == "length") if event.finish_reason else []
+        )
         changes = [change for piece in pieces for change in self._take(piece)]
         self.tokens += 1
         self.reasoning_tokens += self._open is not None and self._open.kind == "reasoning"

@@ -44,7 +44,7 @@ _ASKING: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (0, -1),
 }
 _SYNONYMS = (
-    ("max_new_tokens", "max_tokens", "max_completion_tokens", "n_predict"),
+    ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
     ("min_tokens", "min_new_tokens"),
     ("stop", "stop_sequences", "stop_strings"),
     ("repetition_penalty", "repeat_penalty"),

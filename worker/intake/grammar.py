@@ -1,5 +1,6 @@
 """Structured output: llguidance says which tokens may come next, and the rest are masked."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -65,7 +66,12 @@ class Grammars:
         return GrammarConstraint(matcher, self, grammar.field)
 
     def as_written(self, text: bytes) -> list[int]:
-        return [self._special[text]] if text in self._special else self.spell(text)
+        """Byte by byte, but for control tokens."""
+        tokens = []
+        for part in re.split(rb"(<[^<>]+>|\[[^\[\]]+\])", text):
+            each = [self._by_bytes.get(bytes([byte]), 0) for byte in part]
+            tokens += [self._special[part]] if part in self._special else each
+        return tokens
 
     def spell(self, text: bytes) -> list[int]:
         """By the longest token each time. A guess need not wait for the real tokenizer."""

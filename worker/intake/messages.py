@@ -21,7 +21,7 @@ class FunctionCall(Part):
         """Chat templates expect the object. Text that is no sound JSON stays text."""
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
-                value = json.loads(arguments)
+                value = json.loads(arguments.strip() or "{}")
                 require_sound(value, 32)
                 return value
         return arguments

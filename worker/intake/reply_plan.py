@@ -13,7 +13,8 @@ from worker.intake.rules import Grammar, grammar_of
 from worker.intake.watchers import StrictCalls, ThoughtBudget, call_heads
 from worker.replies.pieces import Parser
 from worker.replies.reply import Reading, ReplyParser
-from worker.replies.shapes import HERMES, Style
+from worker.replies.schemas import Schema, properties
+from worker.replies.shapes import HERMES, ID, Style, dumps
 from worker.replies.template import TemplateParser
 
 Compile = Callable[[Grammar], GrammarConstraint]
@@ -37,6 +38,7 @@ class ReplyPlan:
         self._chat, self._answer, self._codec, self._style = chat, answer, codec, style
         self._prompt, self._parsed = prompt, parsed
         self._functions, self._forced = chat.callable_functions()
+        self._grammars: dict[str, GrammarConstraint] = {}  # of strict functions, if not bound
         self._bound = self._forced or answer is not None
         thoughts = style.thoughts
         end = codec.decode(prompt[-_PROMPT_END:], keep_special=True).rstrip()
@@ -67,10 +69,11 @@ class ReplyPlan:
         new: Callable[[], Constraint] | None = None
         if self._bound:
             new = compile_(self._grammar()).copy
-        elif any(function.strict for function in self._functions):
-            grammars = {
-                f.name: compile_(self._rest_of(f)) if f.strict else None for f in self._functions
+        elif strict := [function for function in self._functions if function.strict]:
+            self._grammars = {
+                function.name: compile_(self._rest_of(function)) for function in strict
             }
+            grammars = {f.name: self._grammars.get(f.name) for f in self._functions}
             new = partial(StrictCalls, self._codec, call_heads(self._style), grammars)
         if budget is not None and self._style.thoughts.known:
             return partial(
@@ -80,14 +83,15 @@ class ReplyPlan:
 
     def parsers(self, hides_special: bool) -> Callable[[], Parser]:
         codec, functions = self._codec, {f.name: f.parameters or {} for f in self._functions}
+        checks = {name: partial(self._fits, name, functions[name]) for name in self._grammars}
         if self._by_template:
             prefix, tools = codec.decode(self._prompt, keep_special=True), self._chat.offered_tools
             inner = partial(codec.tokenizer.get_response_parser, prefix=prefix, tools=tools)
             hidden = set(codec.special_tokens.values() if hides_special else ())
-            return lambda: TemplateParser(inner(), functions, hidden)
+            return lambda: TemplateParser(inner(), functions, checks, hidden)
         reading = Reading(
             functions,
-            {function.name for function in self._functions if function.strict or self._bound},
+            checks,
             self._thinking,
             self._may_think,
             self._chat.continue_final_message,
@@ -95,6 +99,13 @@ class ReplyPlan:
             self._verbatim,
         )
         return partial(ReplyParser, self._style, reading)
+
+    def _fits(self, name: str, parameters: Schema, arguments: Schema) -> bool:
+        """For a call that came in another form than the one that is watched for."""
+        calls, grammar = self._style.calls, self._grammars[name].copy()
+        ordered = {key: arguments[key] for key in properties(parameters) if key in arguments}
+        text = (calls.pairs.write if calls.pairs else dumps)(ordered | arguments) + calls.last
+        return grammar.follows(text.replace(ID, "0").encode(errors="replace")) and grammar.satisfied
 
     @property
     def _verbatim(self) -> bool:

@@ -13,8 +13,22 @@ from worker.replies.shapes import HERMES, ID, KEY, NAME, Calls, Pairs, Thoughts
 
 GAP = r"/\s{1,4}/?"
 _COMPOUND = {"allOf", "anyOf", "oneOf"}
-_OF_A_BARE_STRING = {"type", "enum", "pattern", "minLength", "maxLength"}
-_NOTES = {"description", "title", "default", "examples", "$comment", "deprecated", "nullable"}
+_LONGEST = 2_000_000  # characters of rules: a shared definition is repeated wherever it is used
+_UNENFORCED = {*_COMPOUND, "not", "if", "contentEncoding", "contentMediaType"}
+_DATE, _TIME = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])", r"([01]\d|2[0-3])(:[0-5]\d){2}"
+_ZONED = rf"{_TIME}(\.\d{{1,9}})?(Z|[+-]\d\d:\d\d)"
+_HOST, _BYTE = r"[A-Za-z0-9-]{1,63}(\.[A-Za-z0-9-]{1,63})*", r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_FORMATS = {
+    "date": _DATE,
+    "time": _ZONED,
+    "date-time": f"{_DATE}T{_ZONED}",
+    "duration": r"P(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(\d+H)?(\d+M)?(\d+S)?)?)",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "hostname": _HOST,
+    "email": rf"[A-Za-z0-9._+-]{{1,64}}@{_HOST}",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-~]+",
+}
 
 
 class ReplyRules:
@@ -23,6 +37,7 @@ class ReplyRules:
     def __init__(self, special: dict[str, int]) -> None:
         """`special` has the control tokens that the style's texts hold."""
         self._special, self._rules = special, list[str]()
+        self._size = 0
         tokens = map(re.escape, sorted(special, key=len, reverse=True))
         self._cuts = re.compile(f"({'|'.join([ID, *tokens])})")
 
@@ -95,17 +110,25 @@ class ReplyRules:
             kind = str(one.get("type", "string")).replace("integer", "number")
             before = pairs.before(kind)
             if kind != "string" or pairs.escapes:
-                value = self._rule(json_rule({**one, **shared}, strict, "tools"))
+                value = self._rule(
+                    json_rule(
+                        {**one, **(shared if "$ref" in json.dumps(one) else {})}, strict, "tools"
+                    )
+                )
                 yield f"{self.text(before)} {value} {self.text(close)}"
                 continue
-            if strict and (unknown := one.keys() - _OF_A_BARE_STRING - _NOTES):
+            unknown = one.keys() & _UNENFORCED
+            unknown |= {"format"} if str(one.get("format", "uri")) not in _FORMATS else set()
+            if strict and unknown:
                 raise RequestError(
                     f"{min(unknown)} cannot be enforced in this model's format", "tools"
                 )
             before, end = self.text(before + pairs.quote), pairs.quote + close
             if "enum" in one:
                 each = (
-                    f"{json.dumps(v, ensure_ascii=False)} {self.text(end)}" for v in one["enum"]
+                    f"{json.dumps(v, ensure_ascii=False)} {self.text(end)}"
+                    for v in one["enum"]
+                    if isinstance(v, str)
                 )
                 yield f"{before} ({' | '.join(each)})"
             else:
@@ -124,6 +147,9 @@ class ReplyRules:
 
     def _rule(self, body: str, options: str = "", terminal: bool = False) -> str:
         name = f"{'PART' if terminal else 'part'}_{len(self._rules)}"
+        self._size += len(body)
+        if self._size > _LONGEST:
+            raise RequestError("they are too large to enforce in this model's format", "tools")
         self._rules.append(f"{name}{options}: {body}\n")
         return name
 
@@ -144,4 +170,6 @@ def _bare_string(schema: Json) -> str:
     if isinstance(given := schema.get("pattern"), str):
         start, end = "(?s:.*)" * (given[:1] != "^"), "(?s:.*)" * (given[-1:] != "$")
         parts.append(regex_rule(f"{start}(?:{given.removeprefix('^').removesuffix('$')}){end}"))
+    if known := _FORMATS.get(str(schema.get("format"))):
+        parts.append(regex_rule(known))
     return " & ".join(parts) or "/(?s:.*)/"

@@ -89,6 +89,7 @@ class Template:
         yield tidy, turns, _filled(tools)
         plain = [{k: v for k, v in t.items() if k not in shaping.THOUGHT_FIELDS} for t in turns]
         yield tidy, plain, _filled(tools)
+        yield replace(tidy, calls=False, results=False), plain, _filled(tools)  # a call was cut off
         if tools:  # a schema may be more than its macros can write
             yield replace(tidy, tools=None), plain, tools
 
@@ -109,7 +110,7 @@ class Template:
         def each(change: Callable[[Json], Turns]) -> Turns:
             return [new for turn in turns for new in change(turn)]
 
-        systems = [i for i, turn in enumerate(turns) if turn["role"] == "system"]
+        systems = [i for i, turn in enumerate(turns) if turn["role"] in shaping.SYSTEM_ROLES]
         shows = habits.system and (habits.system_before_results or turns[-1]["role"] != "tool")
         if (systems and not shows) or (any(systems) and not habits.late_system):
             turns = shaping.tidied(turns, shows)

@@ -9,12 +9,13 @@ from worker.replies.shapes import Calls, dumps
 Turns = list[Json]
 Ids = Literal["given", "short", "named"]
 
+SYSTEM_ROLES = ("system", "developer")
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def with_instruction(turns: Turns, text: str) -> Turns:
     """At the start, which later requests repeat."""
-    if turns[0]["role"] != "system":
+    if turns[0]["role"] not in SYSTEM_ROLES:
         return [{"role": "system", "content": text}, *turns]
     return [{**turns[0], "content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
 
@@ -120,7 +121,7 @@ def tidied(turns: Turns, with_system: bool) -> Turns:
     runs: list[Turns] = []
     for turn in turns:
         leads = with_system and all(run[0]["role"] == "system" for run in runs[:2])
-        if turn["role"] in ("system", "developer"):
+        if turn["role"] in SYSTEM_ROLES:
             turn = {**turn, "role": "system" if leads else "user"}
         last = runs[-1][-1] if runs else {}
         if last.get("role") == turn["role"] != "tool" and not last.get("tool_calls"):

@@ -9,21 +9,19 @@ from worker.engine.job import Constraint, Mask
 from worker.errors import GenerationError
 from worker.intake.codec import Codec
 from worker.intake.grammar import GrammarConstraint
-from worker.replies.shapes import NAME, Style, Thoughts, expression, is_marked, spellings
+from worker.replies.shapes import Style, Thoughts, expression, is_marked, spellings
 from worker.replies.text import Pattern
 
 _RECENT = 600  # bytes that a marker is looked for in
 
 
 def call_heads(style: Style) -> Pattern:
-    """Whatever the parser takes for the start of a call's arguments."""
-    calls, each = style.calls, []
-    for head in [*calls.heads, *(spellings(calls.next) if calls.next else ())]:
-        if is_marked(head):
-            each.append(expression(head))
-        else:
-            start = rf"(?:\A|{expression(style.thoughts.close)})\s*"
-            each.append(start + expression(head) + r"\s" * head.rstrip().endswith(NAME))
+    """Whatever the parser takes for the start of a call's arguments. `later` is only after one."""
+    calls, start = style.calls, rf"(?:\A|{expression(style.thoughts.close)})\s*"
+    each = [start * (not is_marked(head)) + expression(head) for head in calls.heads]
+    closed = regex.escape(calls.pairs.brackets[1:] if calls.pairs else "")
+    following = spellings(calls.next) if calls.next else []
+    each += [rf"(?P<later>{closed})\s*{expression(head)}" for head in following]
     return regex.compile("|".join(each))
 
 
@@ -38,6 +36,7 @@ class StrictCalls:
         """`grammars` has every function's name."""
         self._codec, self._heads, self._grammars = codec, heads, grammars
         self._bound: GrammarConstraint | None = None
+        self._called = False
         self._recent, self._seen = b"", 0  # bytes of it that have been dealt with
 
     def allowed(self) -> Mask | None:
@@ -62,14 +61,19 @@ class StrictCalls:
         text = self._recent.decode(errors="surrogateescape")  # a token may end within a character
         for match in self._heads.finditer(text, overlapped=True):
             rest, name = text[match.end() :].encode(errors="surrogateescape"), match["name"]
+            if match.groupdict().get("later") is not None and not self._called:
+                continue
+            self._called = self._called or name in self._grammars
             is_new = len(self._recent) - len(rest) > self._seen
             at_end = not rest and match.end("name") == match.end()
             may_grow = at_end and any(n != name and n.startswith(name) for n in self._grammars)
             if is_new and not may_grow and (grammar := self._grammars.get(name)):
                 self._bound, self._seen = grammar.copy(), len(self._recent)
-                if not self._bound.follows(rest):
+                if self._bound.follows(rest):
+                    return
+                if not rest.lstrip()[:1].isalnum():  # else it is prose, and no call
                     raise GenerationError(f"The model began a call that {name}'s schema forbids.")
-                return
+                self._bound = None
 
 
 class ThoughtBudget:

@@ -56,6 +56,7 @@ class Adapter:
                 raise self._unimplemented(f"sets {key}")
         if (start := str(config.get("init_lora_weights", True)).lower()) not in _PLAIN_STARTS:
             raise self._unimplemented(f"sets init_lora_weights to {start}")
+        self._trained_as: dict[str, str] = {}
         self._files = self.checkpoint.fetch_weights()
         self.nbytes = sum(file.stat().st_size for file in self._files)
 
@@ -90,6 +91,7 @@ class Adapter:
                 raise self._refusal(f"has {key}, and the model has no such module")
             if not tensor.isfinite().all():
                 raise self._refusal(f"has NaN or infinite values in {key}")
+            self._trained_as[path] = match["path"]
             found[path][match["lora"] or match["own"]] = tensor.float().clone()
         if not found:
             raise self._refusal("has no weights, as happens when it is saved under ZeRO-3 or FSDP")
@@ -99,18 +101,18 @@ class Adapter:
     def _follow_ties(
         self, model: CausalModel, modules: dict[str, nn.Module], found: dict[str, dict[str, Tensor]]
     ) -> None:
-        """A table is loaded into the base's own, and so into a tied head, unless it is a copy."""
+        """A table or head is loaded into the base's own, and so into both, unless it is a copy."""
         paths = {module: path for path, module in modules.items()}
         head, embedding = find_head(model), find_embedding(model)
         ties = getattr(model, "all_tied_weights_keys", {})
         given, rows = found.get(paths[embedding], {}), "trainable_tokens_delta"
         if head is not None and f"{paths[head]}.weight" in ties:
             copies = tuple(self._config.get("modules_to_save") or ())
-            shared = not paths[embedding].endswith(copies) or self._config.get(
-                "ensure_weight_tying"
-            )
-            if "weight" in given and shared:
-                found[paths[head]].setdefault("weight", given["weight"])
+            ends = [paths[embedding], paths[head]]
+            for source, target in (ends, ends[::-1]):
+                shared = not source.endswith(copies) or self._config.get("ensure_weight_tying")
+                if shared and "weight" in found.get(source, {}):
+                    found[target].setdefault("weight", found[source]["weight"])
             if rows in given:
                 found[paths[head]].setdefault(rows, given[rows])
         for path, parts in found.items():
@@ -154,7 +156,7 @@ class Adapter:
         return change
 
     def _alpha(self, path: str) -> float:
-        patterns = self._config.get("alpha_pattern") or {}
+        patterns, path = self._config.get("alpha_pattern") or {}, self._trained_as[path]
         own = (alpha for key, alpha in patterns.items() if re.match(rf"(.*\.)?({key})$", path))
         return float(next(own, self._config.get("lora_alpha", 8)))
 

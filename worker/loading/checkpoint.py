@@ -83,7 +83,7 @@ class Checkpoint:
     @cached_property
     def small_files(self) -> Path:
         """The folder for transformers to read: a copy, if it would not take some file as saved."""
-        files = [f for f in self.folder.iterdir() if f.is_file() and f.stat().st_size < _SMALL]
+        files = [f for f in self.folder.glob("[!.]*") if f.is_file() and f.stat().st_size < _SMALL]
         texts = {f: f.read_bytes() for f in files if f.suffix in (".json", ".jinja")}
         marked = {f: data for f, data in texts.items() if json.detect_encoding(data) != "utf-8"}
         if not marked:
@@ -92,15 +92,19 @@ class Checkpoint:
         weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
         for file in files:
             shutil.copyfile(file, copy / file.name)
+        if (more := self.folder / "additional_chat_templates").is_dir():
+            shutil.copytree(more, copy / more.name)
         for file, data in marked.items():
-            (copy / file.name).write_bytes(data.decode(json.detect_encoding(data)).encode())
+            (copy / file.name).write_bytes(
+                data.decode(json.detect_encoding(data), "replace").encode()
+            )
         return copy
 
     @property
     def is_adapter(self) -> bool:
         """Beside a whole model's weights, an adapter's files are taken for leftovers."""
-        whole = [name for one in _WEIGHTS for name in (one, f"{one}.index.json")]
-        return not self._absent(["adapter_config.json"]) and self._absent(whole) == whole
+        is_whole = any(self._shards(name) or not self._absent([name]) for name in _WEIGHTS)
+        return not is_whole and not self._absent(["adapter_config.json"])
 
     def as_adapter(self) -> "Checkpoint":
         return replace(self, for_adapter=True)

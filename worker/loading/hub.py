@@ -48,6 +48,8 @@ class Repository:
         wanted = [
             f for f in files if any(fnmatch(f, p) for p in (_IN_FOLDERS if "/" in f else _SMALL))
         ]
+        if "adapter_config.json" in files:  # whether it is a leftover shows only beside these
+            wanted += [f for f in ("model.safetensors", "pytorch_model.bin") if f in files][:1]
         download(self._name, str(info.sha), wanted)
         return self._root / "snapshots" / str(info.sha)
 

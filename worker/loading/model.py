@@ -21,6 +21,7 @@ from worker.loading.hardware import Hardware
 from worker.loading.packing import pack_experts_on_arrival, pack_model
 from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
 from worker.loading.plan import QUANTIZED, Plan, make_plan
+from worker.loading.saved import saved_matrix
 from worker.loading.watch import watched
 from worker.loading.weights import FLOATS, Weights, for_model, read_weights, stored_type
 from worker.options import WorkerOptions, format_size
@@ -53,6 +54,10 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     plan_for = partial(make_plan, skeleton, options.dtype, hardware=hardware, saved_as=saved_as)
     plan = plan_for(stored) if stored else None
     weights = weights_of(classes, skeleton)
+    if saved_as and not any(map(saved_matrix, weights.values())):
+        log.warning("Ignoring the quantiser's settings, because no weight is quantised")
+        classes.scheme = saved_as = plan = None
+        plan_for = partial(plan_for, saved_as=None)
     if plan is None or stored_type(weights) not in (None, stored):
         plan = plan_for(stored_type(weights) or stored or "float32")
 

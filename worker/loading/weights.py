@@ -81,7 +81,8 @@ def _without_prefix(weights: Weights, own: set[str]) -> Weights:
         hidden.update([name[:at] for at in starts if name[at:] in own][:1])
     prefix = max(hidden, key=hidden.__getitem__, default="")
     # transformers has its own ways with a checkpoint that has several parts, such as towers.
-    if sum(name.startswith(prefix) for name in weights) < 0.9 * len(weights) or hidden[""]:
+    covers = sum(name.startswith(prefix) for name in weights) >= 0.9 * len(weights)
+    if not covers or hidden[""] or hidden[prefix] < 3:
         return weights
     return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
 
@@ -93,20 +94,24 @@ def _folded(weights: Weights, skeleton: nn.Module, scheme: Scheme) -> Weights:
         at = name.find(".weight.") if ".weight." in name else name.rfind(".")
         modules[name[: at + 1]][name[at + 1 :]] = tensor
     # By the end of a name, since a checkpoint may lack the base model's prefix.
-    kinds = {tuple(name.split(".")[-2:]): module for name, module in skeleton.named_modules()}
+    kinds: dict[tuple[str, ...], list[nn.Module]] = defaultdict(list)
+    for name, module in skeleton.named_modules():
+        kinds[tuple(name.split(".")[-2:])].append(module)
     for path, parts in modules.items():
         try:
             found = take_matrix(scheme, parts)
         except (ValueError, KeyError, IndexError) as error:
             raise unreadable(f"{path}weight", error) from error
         if found:
-            module = kinds.get(tuple(path.split(".")[-3:-1]))
+            alike = kinds[tuple(path.split(".")[-3:-1])]
             matrix = Saved(f"{path}weight", *found)
-            parts["weight"] = SavedTensor(matrix, torch.float32, isinstance(module, Conv1D))
+            parts["weight"] = SavedTensor(
+                matrix, torch.float32, any(isinstance(m, Conv1D) for m in alike)
+            )
             # AutoGPTQ saves zeros where the model has no bias.
-            if "bias" in parts and getattr(module, "bias", None) is None:
+            if "bias" in parts and all(getattr(m, "bias", None) is None for m in alike):
                 if not parts["bias"].any():
                     del parts["bias"]
-                elif module is not None:
+                elif alike:
                     raise LoadError(f"The checkpoint has {path}bias, and the model has none.")
     return {path + key: tensor for path, parts in modules.items() for key, tensor in parts.items()}

@@ -21,6 +21,7 @@ from worker.replies.shapes import (
     dumps,
     expression,
     is_marked,
+    is_tag,
     json_type,
     pattern,
     spellings,
@@ -32,6 +33,7 @@ from worker.replies.values import Literal, escaped, read_literal
 _USUAL = [("<tool_call>", "</tool_call>"), ("<|python_tag|>", ""), ("", "")]
 _NO_MORE = regex.compile(r"[\s;,]*\Z")
 _SEPARATOR = regex.compile(r"[\s;,]*(?=\{)")
+_MEMBER = regex.compile(r'\s*,\s*"\w+"\s*:\s*"[^"]{0,128}"')  # beside the name and arguments
 _OBJECT = regex.compile(r"\s*(?=[\[{])")
 
 
@@ -41,14 +43,18 @@ class CallReader:
         text: Text,
         calls: Calls,
         functions: Mapping[str, Schema],
-        strict: Container[str],
+        strict: Mapping[str, Callable[[Schema], bool]],
+        bound: bool,
         emit: Callable[[Piece], None],
     ) -> None:
-        """A strict function counts only in the forms that were held to its schema."""
+        """A strict function's arguments were held to its schema only in the model's own form, so
+        in any other they must pass its check. A `bound` reply has no other forms."""
         self._text, self._calls, self._functions, self._emit = text, calls, functions, emit
-        self._loose = {name for name in functions if name not in strict}
+        self._strict = strict
         self._forms = list(dict.fromkeys([calls, HERMES]))
-        self._markers = list(dict.fromkeys(filter(None, [calls.around_object, *_USUAL])))
+        self._markers = (
+            [] if bound else [*dict.fromkeys(filter(None, [calls.around_object, *_USUAL]))]
+        )
         self._held: list[Piece] | None = None  # of a call that has not begun
         heads = [*calls.heads, *(start for start, _ in self._markers)]
         self.first_characters = "".join(head.lstrip()[0] for head in heads if is_marked(head))
@@ -88,14 +94,16 @@ class CallReader:
         try:
             name = (yield from text.require(pattern(head)))["name"]
             self._held = [CallStart(name)]
-            if name not in self._functions:
+            if name not in self._functions or (name in self._strict and form is not self._calls):
                 raise MalformedError
             if form.pairs and not form.pairs.brackets:
                 yield from self._tagged(form, form.pairs, self._functions[name])
             else:
                 own = form.pairs or Pairs("", "", {}, brackets="{}")
-                literal = Literal(text, self._write, self._begin, own.quote)
+                literal = Literal(text, self._write, self._begin, own.quote, _end_tag(form))
                 yield from literal.arguments(own.brackets[0])
+                while form.around_object and (yield from text.take(_MEMBER)):
+                    continue
             self._begin()
         except MalformedError:
             if text.mark is not None:
@@ -163,14 +171,19 @@ class CallReader:
                 yield from Literal(text, parts.append).value()
                 value = json.loads("".join(parts))
                 for one in value if isinstance(value, list) and value else [value]:
-                    pieces += as_call(one, self._loose, marked=bool(start))
+                    pieces += as_call(one, self._functions, self._strict, marked=bool(start))
         except MalformedError:
             return []
         closed = yield from text.take(pattern(end) if end.strip() else _NO_MORE, bool(end.strip()))
         return pieces if closed or (start and not end.strip()) else []
 
 
-def as_call(value: object, names: Container[str], marked: bool = True) -> list[Piece]:
+def as_call(
+    value: object,
+    names: Container[str],
+    checks: Mapping[str, Callable[[Schema], bool]],
+    marked: bool = True,
+) -> list[Piece]:
     """Raises MalformedError. Without a marker, an object needs arguments to be a call."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
@@ -181,6 +194,8 @@ def as_call(value: object, names: Container[str], marked: bool = True) -> list[P
     arguments = given[0] if given else {} if marked and len(value) == 1 else None
     arguments = read_literal(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or name not in names or not isinstance(arguments, dict):
+        raise MalformedError
+    if name in checks and not checks[name](arguments):
         raise MalformedError
     text = dumps(arguments).encode(errors="backslashreplace").decode()
     return [CallStart(name), Arguments(text), CallEnd()]
@@ -209,3 +224,9 @@ def _with_own_space(piece: str) -> Pattern:
 def _closing(close: str) -> tuple[Pattern, Pattern]:
     space = close[: len(close) - len(close.lstrip())]
     return all_but(space + close.lstrip()[0]), regex.compile(_optional(space) + expression(close))
+
+
+@cache
+def _end_tag(form: Calls) -> Pattern | None:
+    tag = next(filter(is_tag, atoms(form.last)), None)
+    return regex.compile(rf"\n{regex.escape(tag)}") if tag else None

@@ -30,14 +30,15 @@ Piece = str | Reasoning | CallStart | Arguments | CallEnd
 class Parser(Protocol):
     def feed(self, text: str) -> list[Piece]: ...
 
-    def finish(self) -> list[Piece]: ...
+    def finish(self, cut: bool = False) -> list[Piece]:
+        """A reply is `cut` if it reached its limit."""
 
 
 class PlainText:
     def feed(self, text: str) -> list[Piece]:
         return [text] if text else []
 
-    def finish(self) -> list[Piece]:
+    def finish(self, cut: bool = False) -> list[Piece]:
         return []
 
 

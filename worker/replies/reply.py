@@ -1,6 +1,6 @@
 """A chat reply, split into reasoning, content and calls by the model's own style."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import regex
@@ -19,7 +19,7 @@ class Reading:
     """What one request adds to a style."""
 
     functions: Mapping[str, Schema] = field(default_factory=dict)
-    strict: Container[str] = ()
+    strict: Mapping[str, Callable[[Schema], bool]] = field(default_factory=dict)
     thinking: bool = False  # the prompt has opened a thought
     may_think: bool = True
     continues: bool = False
@@ -32,8 +32,9 @@ class ReplyParser:
         self._style, self._reading = style, reading
         self._text, self._pieces = Text(), list[Piece]()
         self._calls = CallReader(
-            self._text, style.calls, reading.functions, reading.strict, self._emit
+            self._text, style.calls, reading.functions, reading.strict, reading.bound, self._emit
         )
+        self._cut = False
         self._reader = self._reply()
 
     def feed(self, text: str) -> list[Piece]:
@@ -42,8 +43,8 @@ class ReplyParser:
         pieces, self._pieces = self._pieces, []
         return pieces
 
-    def finish(self) -> list[Piece]:
-        self._text.ended = True
+    def finish(self, cut: bool = False) -> list[Piece]:
+        self._text.ended, self._cut = True, cut
         return self.feed("")
 
     def _emit(self, piece: Piece) -> None:
@@ -70,7 +71,7 @@ class ReplyParser:
         yield from self._content(called)
 
     def _thought(self) -> Step[None]:
-        """A call in a thought is only a draft, unless the thought is never closed."""
+        """A call in a thought is only a draft, unless the model ends with the thought open."""
         text, close = self._text, self._style.thoughts.close
         heads = [h for h in self._style.calls.heads if is_marked(h) and self._reading.functions]
         plain = all_but(_SPACES + "".join(piece.lstrip()[0] for piece in (close, *heads)))
@@ -78,8 +79,11 @@ class ReplyParser:
             yield from text.take(SPACE)
         while not (yield from text.take(pattern(close))):
             for head in heads:
-                if (yield from text.peek(pattern(head))) and not (yield from self._closes(close)):
-                    return
+                if (yield from text.peek(pattern(head))):
+                    if not (yield from self._closes(close)) and not self._cut:
+                        return
+                    heads = []
+                    break
             if not (some := (yield from self._some(plain))):
                 return
             self._emit(Reasoning(some))

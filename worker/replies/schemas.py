@@ -1,11 +1,14 @@
 """What a tool's schema says of an argument's type."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from worker.replies.shapes import json_type
 
 Schema = dict[str, Any]
 _DEEPEST = 8
+_MOST = 16  # alternatives of one argument
 
 
 def resolved(schema: object, root: Schema) -> Schema:
@@ -21,20 +24,28 @@ def resolved(schema: object, root: Schema) -> Schema:
     return schema if isinstance(schema, dict) else {}
 
 
-def alternatives(schema: object, root: Schema, depth: int = 2) -> list[Schema]:
-    """Schemas that each have one `type`, or none if they allow any."""
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Schemas that each have one `type`, or none if they allow any. Too many allow any."""
+    found = list(islice(_alternatives(schema, root, 2), _MOST + 1))
+    return found if len(found) <= _MOST else [{}]
+
+
+def _alternatives(schema: object, root: Schema, depth: int) -> Iterator[Schema]:
     own = resolved(schema, root)
     for key in ("anyOf", "oneOf", "allOf"):
         if depth and isinstance(each := own.get(key), list) and (key != "allOf" or len(each) == 1):
             rest = {k: v for k, v in own.items() if k != key}
-            merged = ({**rest, **resolved(one, root)} for one in each[:64])
-            return [found for one in merged for found in alternatives(one, root, depth - 1)]
+            for one in each[: _MOST + 1]:
+                yield from _alternatives({**rest, **resolved(one, root)}, root, depth - 1)
+            return
     values = [own["const"]] if "const" in own else own.get("enum")
     if isinstance(values, list):
-        kinds = dict.fromkeys(map(json_type, values))
-        return [{"type": k, "enum": [v for v in values if json_type(v) == k]} for k in kinds]
-    types = own.get("type")
-    return [{**own, "type": kind} for kind in types] if isinstance(types, list) else [own]
+        kinds = {json_type(kind()) for kind in set(map(type, values))}
+        yield from ({"type": kind, "enum": values} for kind in sorted(kinds))
+    elif isinstance(types := own.get("type"), list):
+        yield from ({**own, "type": kind} for kind in types)
+    else:
+        yield own
 
 
 def properties(parameters: Schema) -> Schema:

@@ -10,6 +10,7 @@ from worker.replies.text import Pattern
 
 NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
 
+_ALONE = f"{NAME}\n"  # a head that nothing but its line break marks
 _WORD = r"[\w.:-]"
 _ATOM = regex.compile(r'<[^<>\s"=]+>?|\[/?[A-Z_]+\]|[A-Za-z0-9_]+|\s|.', regex.DOTALL)
 # Models often leave out the id that a template writes.
@@ -49,13 +50,13 @@ def expression(piece: str) -> str:
         for atom in atoms(piece)
         if not atom.isspace()
     )
-    return r"\s*".join(each)
+    return r"\s*".join(each) + r"\n" * (piece == _ALONE)
 
 
 @cache
 def pattern(piece: str) -> Pattern:
     """With any space before it. A name ends where a name could not go on."""
-    follows = rf"(?!{_WORD})" if piece.rstrip().endswith(NAME) else ""
+    follows = rf"(?!{_WORD})" if piece.rstrip().endswith(NAME) and piece != _ALONE else ""
     return regex.compile(rf"\s*{expression(piece)}{follows}")
 
 

@@ -1,10 +1,11 @@
 """Replies of a tokenizer that ships a response template."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from worker.replies.calls import as_call
 from worker.replies.pieces import Piece, Reasoning
+from worker.replies.schemas import Schema
 from worker.replies.text import MalformedError
 
 
@@ -13,9 +14,16 @@ class TemplateParser:
 
     _THOUGHTS = ("thinking", "reasoning", "reasoning_content")
 
-    def __init__(self, inner: Any, names: Collection[str], hidden: Collection[str]) -> None:
+    def __init__(
+        self,
+        inner: Any,
+        names: Collection[str],
+        strict: Mapping[str, Callable[[Schema], bool]],
+        hidden: Collection[str],
+    ) -> None:
         """It needs to see control tokens, and those that it passes on are `hidden`."""
         self._inner, self._names, self._hidden = inner, names, hidden
+        self._strict = strict
         self._call_text = ""  # of the call being written
         self._broken = False
 
@@ -27,7 +35,7 @@ class TemplateParser:
                 self._broken, text = True, self._call_text + text
         return self._shown(text, str)
 
-    def finish(self) -> list[Piece]:
+    def finish(self, cut: bool = False) -> list[Piece]:
         try:
             return [] if self._broken else self._pieces(self._inner.finalize()[1])
         except ValueError:  # cut off in the middle of a call
@@ -49,7 +57,11 @@ class TemplateParser:
             elif event["type"] == "region_close" and field == "tool_calls":
                 values = event["value"] if isinstance(event["value"], list) else [event["value"]]
                 try:
-                    pieces += [piece for value in values for piece in as_call(value, self._names)]
+                    pieces += [
+                        piece
+                        for value in values
+                        for piece in as_call(value, self._names, self._strict)
+                    ]
                 except MalformedError:
                     pieces += self._shown(self._call_text, str)
                 self._call_text = ""

@@ -1,6 +1,7 @@
 """A value as a model writes it, in JSON or in Python, turned into JSON as it arrives."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -12,7 +13,7 @@ from worker.replies.text import MalformedError, Pattern, Step, Text, all_but, fi
 _DEEPEST = 64
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _WORD = regex.compile(r"\s*([\w.+-]+)")
-_NUMBER = regex.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?")
+_NUMBER = regex.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
 _BARE_KEY = regex.compile(r"\s*([\w.$-]+)")
 _OPENS = regex.compile(r"\s*([\[{(])")
 _ASSIGNS = regex.compile(r"\s*[:=]")
@@ -34,8 +35,13 @@ class Literal:
         emit: Callable[[str], None],
         begun: Callable[[], None] = lambda: None,
         quote: str = "",
+        end: Pattern | None = None,
     ) -> None:
-        """`quote` is a further one, within which nothing is escaped."""
+        """`quote` is a further one, within which nothing is escaped.
+
+        A string that meets `end` on a new line has lost its closing quote.
+        """
+        self._end = end
         self._text, self._emit, self._begun = text, emit, begun
         self._quotes = _quotes(quote)
 
@@ -53,7 +59,9 @@ class Literal:
             yield from self._items(bracket[1], bracket[1] == "{", depth + 1)
         else:
             word = (yield from text.require(_WORD))[1]
-            if word.lower() not in _WORDS and not _NUMBER.fullmatch(word):
+            is_number = _NUMBER.fullmatch(word) and math.isfinite(float(word))
+            if word.lower() not in _WORDS and not is_number:
+                text.at -= len(word)
                 raise MalformedError
             self._begun()
             self._emit(_WORDS.get(word.lower(), word))
@@ -83,6 +91,8 @@ class Literal:
         text, (plain, end) = self._text, _within(quote)
         self._emit('"')
         while not (yield from text.take(end)):
+            if self._end and len(quote) == 1 and (yield from text.peek(self._end)):
+                raise MalformedError
             if len(quote) == 1 and (escape := (yield from text.take(_ESCAPE))):
                 self._emit(_as_json(escape[0]))
             elif some := (yield from text.run(plain)) or (yield from text.run()):
@@ -115,4 +125,4 @@ def _quotes(own: str) -> Pattern:
 
 @cache
 def _within(quote: str) -> tuple[Pattern, Pattern]:
-    return all_but(quote[0] + "\\"), regex.compile(regex.escape(quote))
+    return all_but(quote[0] + "\\\n"), regex.compile(regex.escape(quote))

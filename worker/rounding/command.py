@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from worker.errors import LoadError, TokenwellError, summary
-from worker.loading.anatomy import declared_context, expert_stacks
+from worker.loading.anatomy import declared_context, expert_stacks, find_layers
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
 from worker.loading.hardware import default_threads, release_memory
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _LENGTH = 256  # tokens of a passage
 _HELD_OUT = 5  # one passage in so many
+_BYTES_PER_VALUE = 16  # all tokens pass a layer at once, which holds some copies in float32
 _LARGE = 4e9  # parameters, from which the text is written in int4 rather than in int8
 Passages = list[list[int]]
 
@@ -65,6 +67,10 @@ def _quantize(options: WorkerOptions, folder: Path, text: Path | None, tokens: i
     classes = Classes(sources.base, options.trust_remote_code)
     skeleton = skeleton_of(classes)
     _require_suitable(sources, classes, skeleton)
+    widest = max(max(p.shape) for p in find_layers(skeleton)[1].parameters())
+    if tokens * widest * _BYTES_PER_VALUE > (free := psutil.virtual_memory().available):
+        most = free // widest // _BYTES_PER_VALUE
+        raise LoadError(f"--calibration-tokens: there is memory for about {most:,} of them.")
     length = min(_LENGTH, declared_context(skeleton.config.get_text_config()) or _LENGTH)
     count = max(_HELD_OUT, tokens // length * _HELD_OUT // (_HELD_OUT - 1))
     if text:

@@ -103,11 +103,10 @@ class Adapters:
         for index, name in self.names.items():
             weight = changed.changes.get(index, Change()).saved.get("weight") if changed else None
             rows = self.vocabularies[BASE] if weight is None else len(weight)
-            if (
-                rows != self.vocabularies[index]
-                and self.vocabularies[index] != self.vocabularies[0]
-            ):
+            if self.vocabularies[index] not in (rows, self.vocabularies[BASE]):
                 raise LoadError(f"The adapter {name} adds tokens, but has no head for them.")
+            if changed and rows > max(self.vocabularies[index], changed.base_length):
+                raise LoadError(f"The adapter {name} adds tokens, but has no embedding for them.")
 
 
 class Changed:
@@ -124,6 +123,7 @@ class Changed:
         self.mixes = rowwise and len(re.findall(r"\.\d+(?=\.|$)", path)) < 2
         self._copies = {i: _with(module, c.saved) for i, c in changes.items() if c.saved}
         self._copies[BASE] = _with(module, {})
+        self.base_length = len(own[0]) if own else 0
         # Adapters that add tokens make tables and heads differ in length.
         has_rows = self._looks_up or isinstance(module, nn.Linear)
         self._length = max(len(m.weight) for m in self._copies.values()) if has_rows else 0

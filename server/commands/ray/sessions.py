@@ -1,5 +1,6 @@
 """Naming a request by its text, in Ray's proxy. A router there sees headers, but not the body."""
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -13,6 +14,7 @@ from worker.intake.json_values import Json, parts
 _HEADER = b"x-session-id"
 _LARGEST = 1_000_000  # bytes of a body; the proxy's other requests wait while it is parsed
 _BLOCK = 64  # characters or ids of a raw prompt
+_PATIENCE = 2  # seconds
 _MOST_NAMES = 128
 
 
@@ -54,9 +56,11 @@ class NameSessions:
             return
         read: deque[Message] = deque()
         body = bytearray()
-        while len(body) <= _LARGEST and (not read or read[-1].get("more_body")):
-            read.append(await receive())
-            body += read[-1].get("body", b"")
+        with contextlib.suppress(TimeoutError):  # a replica has the limit for slow uploads
+            async with asyncio.timeout(_PATIENCE):
+                while len(body) <= _LARGEST and (not read or read[-1].get("more_body")):
+                    read.append(await receive())
+                    body += read[-1].get("body", b"")
         # What is wrong with a body is for a replica to say.
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
             if len(body) <= _LARGEST and (names := prefix_names(json.loads(body))):

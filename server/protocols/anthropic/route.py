@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from server.http.errors import anthropic_error
 from server.http.exchange import CurrentExchange, Exchange
-from server.http.limits import require_little_text
+from server.http.limits import require_few_messages, require_little_text
 from server.http.openapi import json_body
 from server.protocols.anthropic.request import CountRequest, MessagesRequest
 from server.protocols.turn import Block, Change, Turn, send_turn
@@ -37,7 +37,9 @@ async def count_tokens(exchange: CurrentExchange) -> Response:
 
 def _count(exchange: Exchange, request: CountRequest) -> int:
     require_little_text(exchange.state.settings, request, "messages")
-    return len(exchange.door.tokenize(request.conversation(), answer=request.format()))
+    chat = request.conversation()
+    require_few_messages(exchange.state.settings, chat.messages, "messages")
+    return len(exchange.door.tokenize(chat, answer=request.format()))
 
 
 class _Encoder:

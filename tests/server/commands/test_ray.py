@@ -8,9 +8,11 @@ import contextlib
 import importlib.util
 import json
 import os
+import secrets
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from tests.live import command, process
 from tests.old_code import recipes
 from tests.support import PATIENCE, ROOT, wait_for
 
+TOKEN = secrets.token_hex(32)  # of the tests' own clusters
 ISOLATED = [
     "unshare",
     "--net",
@@ -108,7 +111,7 @@ def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
 
 @contextlib.contextmanager
 def cluster(folder, log, *more):
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=str(ROOT))
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=TOKEN, PYTHONPATH=str(ROOT))
     os.environ["RAY_metrics_report_interval_ms"] = "1000"  # noqa: SIM112
     flags = [folder, "--dtype", "float32", "--port", 0, "--max-model-len", 60000]
     arguments = command("ray", *flags, "--cpus-per-replica", 0.5, "--metrics-port", 9464, *more)
@@ -126,7 +129,8 @@ def replicas_of(child):
 
 
 def samples(client, url, name):
-    families = text_string_to_metric_families(client.get(url).text)
+    text = client.get(url, headers={"Authorization": f"Bearer {TOKEN}"}).text
+    families = text_string_to_metric_families(text)
     return [sample for family in families for sample in family.samples if sample.name == name]
 
 
@@ -168,39 +172,42 @@ def converse(client, log):
 
 
 def autoscaling(folder, log):
+    """Slow uploads make the load: they are open requests, and leave the core to a new replica."""
     flags = ("--max-replicas", 2, "--target-requests", 2, "--scale-down-delay", 3)
-    with cluster(folder, log, *flags) as (child, client), ThreadPoolExecutor(6) as pool:
-        body = {
-            "prompt": recipes.PROMPTS[0],
-            "max_new_tokens": 200,
-            "temperature": 0,
-            "ignore_eos": True,
-        }
-        expected, clients = client.post("/generate", json=body).json()["token_ids"], [6]
+    body = {
+        "prompt": recipes.PROMPTS[0],
+        "max_new_tokens": 24,
+        "temperature": 0,
+        "ignore_eos": True,
+    }
+    expected, grown, answered = recipes.recorded()["glm4"]["outputs"][0], threading.Event(), set()
 
-        def ask(number):
-            count = 0
-            while number < clients[0] and count < 5000:
-                assert client.post("/generate", json=body).json()["token_ids"] == expected
-                count += 1
-            return count
+    def slowly():
+        yield b" "
+        grown.wait(4 * PATIENCE)
+        yield json.dumps(body).encode()
 
-        def answering():
-            found = (
-                samples(client, "/metrics", "tokenwell_generated_tokens_total") for _ in range(4)
-            )
-            return {sample.labels["replica"] for [sample] in found if sample.value}
+    def upload(_):
+        return client.post("/generate", content=slowly())
 
-        assert len(replicas_of(child)) == 1
-        asked, seen = [pool.submit(ask, number) for number in range(6)], set()
-        try:
-            wait_for(lambda: len(replicas_of(child)) == 2)
-            wait_for(lambda: seen.update(answering()) or len(seen) == 2)
-            clients[0] = 1
-            wait_for(lambda: len(replicas_of(child)) == 1)
-        finally:
-            clients[0] = 0
-        print(f"{sum(one.result() for one in asked)} requests, none lost")
+    def serving_with(count):
+        assert client.post("/generate", json=body).json()["token_ids"] == expected
+        [own] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
+        answered.update([own.labels["replica"]] * bool(own.value))
+        time.sleep(0.3)
+        return len(replicas_of(child)) == count
+
+    with cluster(folder, log, *flags, "--client-timeout", 300) as (child, client):
+        assert serving_with(1)
+        with ThreadPoolExecutor(6) as pool:
+            uploads = pool.map(upload, range(6))
+            try:
+                wait_for(lambda: serving_with(2))
+                wait_for(lambda: serving_with(2) and len(answered) == 2)
+            finally:
+                grown.set()
+            assert [response.json()["token_ids"] for response in uploads] == [expected] * 6
+        wait_for(lambda: serving_with(1))
 
 
 def two_replicas(folder, log):

@@ -1,6 +1,7 @@
 """Calls and thoughts in each model's own style, from weights that obey nothing but the mask."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -104,3 +105,24 @@ def test_allowed_tools(server):
     server.tap.say('<tool_call>{"name": "weather", "arguments": {}}</tool_call>')
     some["mode"] = "auto"
     assert "tool_calls" not in ask(server, tools=TOOLS, tool_choice=choice)[0]
+
+
+@pytest.mark.parametrize("days", [2, 9])
+def test_a_strict_call_in_another_form_must_fit_too(server, shape, days):
+    call = json.dumps({"arguments": {"zip": "0042", "days": days}, "name": "weather"})
+    server.tap.say("Hm.</think>" * (shape == "tags") + f"<tool_call>{call}</tool_call>")
+    assert ("tool_calls" in ask(server, tools=TOOLS)[0]) == (days == 2)
+
+
+def test_prose_that_names_a_strict_tool_stays_free(server, shape):
+    prose = "weather is one (of two), weather too."
+    assert_read_as(server, written(shape, [], prose), prose, [], "Hm.", tools=TOOLS)
+
+
+def test_a_bare_string_keeps_its_format(server, use_template):
+    use_template(SHAPES["tags on lines"])
+    when = {"properties": {"at": {"type": "string", "format": "date-time"}}, "required": ["at"]}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": when, "strict": True}}
+    server.tap.say("<fn=weather>")
+    [call] = ask(server, tools=[tool], tool_choice=NAMED, seed=1)[0]["tool_calls"]
+    assert re.match(r"\d{4}-\d\d-\d\dT", json.loads(call["function"]["arguments"])["at"])

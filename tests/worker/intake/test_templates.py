@@ -52,3 +52,15 @@ def test_nothing_is_refused_or_dropped(name):
 def test_a_template_stays_in_its_sandbox():
     with pytest.raises(Exception, match="unsafe"):
         Template("{{ messages.__class__.__mro__ }}", {}, []).render(TURNS[1:2], [], {})
+
+
+def test_a_call_that_was_cut_off_and_a_second_instruction_are_kept():
+    only_first = SHAPES["tags"].replace(
+        "in messages",
+        "in messages if m is sameas messages[0] or m.role not in ('system', 'developer')",
+    )
+    cut = {**CALLS[0], "function": {"name": "weather", "arguments": '{"city": "Par'}}
+    second = {"role": "developer", "content": "Be kind."}
+    turns = [TURNS[0], second, TURNS[1], {**TURNS[2], "tool_calls": [cut]}, TURNS[3]]
+    text = Template(only_first, {}, []).render(turns, TOOLS, {})
+    assert [part for part in ("Be brief.", "Be kind.", "Par", "Sunny") if part not in text] == []

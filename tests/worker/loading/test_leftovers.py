@@ -61,7 +61,10 @@ def in_the_cache(folder):
     return root
 
 
-def beside_an_adapters_settings(folder):
+def beside_stale_files(folder):
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    (folder / "._config.json").write_bytes(b"\0\5\x16\7" + bytes(159))
+    shards_without_index(folder)
     (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "elsewhere"}')
 
 
@@ -76,7 +79,7 @@ def beside_an_adapters_settings(folder):
         encoded("utf-8-sig"),
         encoded("utf-16"),
         in_the_cache,
-        beside_an_adapters_settings,
+        beside_stale_files,
     ],
 )
 def test_these_serve_as_a_clean_one(load, saved, change):

@@ -37,6 +37,7 @@ REPLIES = [
     (f"<think>Or {TAGGED}?</think>No.", "No.", [], f"Or {TAGGED}?"),
     (f"<think>So. {TAGGED}", None, [PARIS], "So."),
     (f'<tool_call>{{"arguments": {PARIS[1]}, "name": "weather"}}</tool_call>', None, [PARIS], None),
+    (f'<tool_call>{CALL[:-1]}, "id": "1"}}</tool_call>', None, [PARIS], None),
     ('<tool_call>{"name": "time"}</tool_call>', None, [("time", "{}")], None),
     (f"<tool_call>{{oops</tool_call>\n{TAGGED}", "<tool_call>{oops</tool_call>", [PARIS], None),
     *(
@@ -154,3 +155,22 @@ def test_arguments_come_as_they_are_written(shape):
     parser = ReplyParser(template_of(shape).style, Reading(FUNCTIONS))
     text = as_written(shape, [("weather", {"zip": "one two"})]).partition("two")[0]
     assert parser.feed(text) == [CallStart("weather"), '{"zip": "one ']
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kept", "content"),
+    [
+        ('{"a": 1e-100, "b": Paris}}', '{"a": 1e-100, "b": ', "Paris}}\n</tool_call>"),
+        ('{"a": "Paris}}', '{"a": "Paris}}', "</tool_call>"),
+    ],
+)
+def test_a_call_that_goes_wrong_later_loses_no_text_and_spares_the_next(arguments, kept, content):
+    reply = f'<tool_call>{{"name": "time", "arguments": {arguments}\n</tool_call>{TAGGED}'
+    for texts in ([reply], reply):
+        assert read(Style(), texts) == (content, [(None, kept), PARIS], None)
+
+
+def test_a_draft_in_a_thought_that_is_cut_off_is_no_call():
+    parser, thought = ReplyParser(Style(), Reading(FUNCTIONS)), f"Or {TAGGED * 2000}? No, so"
+    pieces = parser.feed(f"<think>{thought}") + parser.finish(cut=True)
+    assert "".join(piece for piece in pieces if type(piece) is Reasoning) == thought

@@ -75,6 +75,7 @@ CASES = {
         "fused",
         {"tokens": 390, "modules_to_save": ENDS["target_modules"][:2]},
     ),
+    "tied head": ("llama", TIED, "fused", {"tokens": 390, "target_modules": ["lm_head"]}),
     "fewer tokens": ("llama", TIED, "fused", {"tokens": 381}),
     "tied ends": ("gemma", TIED, "fused", {"tokens": 390, **ENDS}),
     "tied, one saved": ("llama", TIED, "fused", {"modules_to_save": ["embed_tokens"]}),
@@ -216,3 +217,12 @@ def test_the_rest_is_refused_by_name(load, adapter, tmp_path, settings, tensors,
     save_file(weights, tmp_path / "adapter_model.safetensors")
     with pytest.raises(LoadError, match=message):
         load(tmp_path)
+
+
+def test_patterns_are_of_the_names_that_it_was_trained_under(load, base, tmp_path):
+    model = train(base, tmp_path, alpha_pattern={"model.layers.0.self_attn.q_proj": 40})
+    settings, weights = tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+    longer = ("model.layers", "model.language_model.layers")
+    settings.write_text(settings.read_text().replace(*longer))
+    save_file({k.replace(*longer): v.clone() for k, v in load_file(weights).items()}, weights)
+    assert_same(own_logits(model, TEXT), served_logits(load(tmp_path), TEXT, adapter=1))
