@@ -159,9 +159,10 @@ class NativeMatrix:
         groups = (torch.arange(0, padded, span) // group).clamp(max=codes.scales.shape[1] - 1)
         each = slice(None) if len(groups) == codes.scales.shape[1] else groups
         scales = self._scaled(codes.scales[:, each].float(), levels)
-        zeros = scales if codes.zeros is None else codes.zeros[:, each].half().contiguous()
+        zeros = scales if codes.zeros is None else codes.zeros[:, each].byte().contiguous()
         if codes.order is not None:
-            self.order = codes.order.int()
+            memory = torch.from_numpy(self.kernels.allocate(4 * len(codes.order)))
+            self.order = memory.view(torch.int32).copy_(codes.order)
             self.struct.order = self.order.data_ptr()
         given = structures.Codes(
             data=codes.data.data_ptr(),
@@ -198,10 +199,12 @@ def native_format(codes: Codes) -> Format | None:
     return None
 
 
-def thin_tiles(weight: Tensor) -> Tensor:
+def thin_tiles(kernels: Kernels, weight: Tensor) -> Tensor:
     """One of a delta's matrices."""
     padded = torch.nn.functional.pad(weight, (0, weight.shape[1] % 2, 0, -len(weight) % _TILE))
-    return padded.reshape(-1, _TILE, padded.shape[1]).mT.contiguous()
+    tiles = padded.reshape(-1, _TILE, padded.shape[1]).mT
+    memory = torch.from_numpy(kernels.allocate(tiles.nbytes)).view(weight.dtype)
+    return memory.view(tiles.shape).copy_(tiles)
 
 
 class TorchMatrix:

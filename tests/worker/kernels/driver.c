@@ -38,11 +38,11 @@ static tw_matrix matrix(const tw_context *c, int format, int rows, int cols) {
             ((uint16_t *)m.data)[i] = (uint16_t)(small + below(256) + 0x8000 * below(2));
     } else if (format == TW_AFFINE) {
         size_t spans = (size_t)rows * (((cols + 63) / 64 * 64 + m.span - 1) / m.span);
-        uint16_t *scales = get(spans * 2), *zeros = get(spans * 2);
+        uint16_t *scales = get(spans * 2);
         int64_t *row_at = get(rows * 8), *col_at = get(cols * 8);
         int32_t *order = get(cols * 4);
-        uint8_t *data = get((size_t)rows * cols);
-        for (size_t i = 0; i < spans; i++) scales[i] = (uint16_t)(0x4800 + below(1024)), zeros[i] = 0x4700;
+        uint8_t *data = get((size_t)rows * cols), *zeros = get(spans);
+        for (size_t i = 0; i < spans; i++) scales[i] = (uint16_t)(0x4800 + below(1024)), zeros[i] = (uint8_t)(6 + below(4));
         for (int i = 0; i < rows; i++) row_at[i] = 8 * i * cols;
         for (int i = 0; i < cols; i++) col_at[i] = 8 * i, order[i] = cols - 1 - i;
         for (int i = 0; i < rows * cols; i++) data[i] = (uint8_t)below(256);

@@ -22,6 +22,9 @@ TW_INLINE vf vf_load_bf16_even(const void *p) {
 TW_INLINE vf vf_load_bf16_odd(const void *p) {
     return _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(p), _mm512_set1_epi32(-65536)));
 }
+TW_INLINE vf vf_load_u8(const uint8_t *p) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)p)));
+}
 TW_INLINE void vf_store(float *p, vf a) { _mm512_storeu_ps(p, a); }
 TW_INLINE void vf_store_f16(uint16_t *p, vf a) {
     _mm256_storeu_si256((__m256i *)p, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));

@@ -49,15 +49,18 @@ enum {
 /* A span is the inputs that share a scale: a block, in all formats but one. */
 static inline int tw_span(const tw_matrix *m) { return m->format == TW_AFFINE ? m->span : TW_BLOCK; }
 static inline int tw_spans(const tw_matrix *m) { return TW_CEIL(TW_PAD(m->cols, TW_BLOCK), tw_span(m)); }
-static inline int tw_head_bytes(const tw_matrix *m) { return TW_SCALE_BYTES << (m->format == TW_AFFINE); }
+static inline int tw_head_bytes(const tw_matrix *m) { return TW_SCALE_BYTES + TW_TILE * (m->format == TW_AFFINE); }
 
 static inline size_t tw_span_bytes(const tw_matrix *m) {
     return m->format == TW_AFFINE ? tw_head_bytes(m) + TW_TILE * m->span / 2 : TW_BLOCK_BYTES(m->format);
 }
 
-static inline uint8_t *tw_tile(const tw_matrix *m, size_t tile) {
-    return m->data + tile * tw_spans(m) * tw_span_bytes(m);
+static inline size_t tw_tile_bytes(const tw_matrix *m) {
+    int unused = tw_spans(m) * tw_span(m) - TW_PAD(m->cols, TW_BLOCK);
+    return tw_spans(m) * tw_span_bytes(m) - TW_TILE * unused / 2;
 }
+
+static inline uint8_t *tw_tile(const tw_matrix *m, size_t tile) { return m->data + tile * tw_tile_bytes(m); }
 
 /* Inputs to a quantised matrix, laid out [row / 8][block][row % 8]. */
 typedef struct {

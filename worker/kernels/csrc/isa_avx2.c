@@ -36,6 +36,9 @@ TW_INLINE vf vf_load_bf16_even(const void *p) {
 TW_INLINE vf vf_load_bf16_odd(const void *p) {
     HALVES(vf, _mm256_castsi256_ps(_mm256_and_si256(BYTES(p), _mm256_set1_epi32(-65536))));
 }
+TW_INLINE vf vf_load_u8(const uint8_t *p) {
+    HALVES(vf, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(p + 8 * i)))));
+}
 TW_INLINE void vf_store(float *p, vf a) {
     _mm256_storeu_ps(p, a.v[0]);
     _mm256_storeu_ps(p + 8, a.v[1]);

@@ -33,6 +33,7 @@ TW_INLINE vf vf_load(const void *p) { vf r; memcpy(&r, p, sizeof r); return r; }
 TW_INLINE vf vf_load_f16(const void *p) { LANES(vf, from_half(half_at(p, i))); }
 TW_INLINE vf vf_load_bf16_even(const void *p) { LANES(vf, from_bits(half_at(p, 2 * i) << 16)); }
 TW_INLINE vf vf_load_bf16_odd(const void *p) { LANES(vf, from_bits(half_at(p, 2 * i + 1) << 16)); }
+TW_INLINE vf vf_load_u8(const uint8_t *p) { LANES(vf, p[i]); }
 TW_INLINE void vf_store(float *p, vf a) { memcpy(p, &a, sizeof a); }
 TW_INLINE void vf_store_f16(uint16_t *p, vf a) {
     for (int i = 0; i < 16; i++) p[i] = to_half_bits(a.v[i]);

@@ -5,11 +5,13 @@
 #endif
 
 TW_OUTLINE void affine_inputs(const tw_matrix *m, const float *x, int first, tw_input_block *block) {
-    float ordered[TW_BLOCK] = {0};
+    float ordered[TW_BLOCK];
     int n = TW_MIN(TW_BLOCK, m->cols - first), sums[2] = {0, 0};
-    if (m->order) for (int k = 0; k < n; k++) ordered[k] = x[m->order[first + k]];
-    else if (n < TW_BLOCK) copy_floats(ordered, x + first, n);
-    quantize_inputs(m->order || n < TW_BLOCK ? ordered : x + first, TW_BLOCK, block);
+    const int32_t *order = m->order;
+    for (int k = 0; order && !first && k < m->cols; k += 16) prefetch(order + k); /* it is cold */
+    for (int k = 0; order && k < n; k++) ordered[k] = x[order[first + k]];
+    if (n == TW_BLOCK) quantize_inputs(order ? ordered : x + first, TW_BLOCK, block);
+    else quantize_inputs(order ? ordered : x + first, n, block);
     for (int half = 0; half < 2; half++) {
         for (int k = 0; k < TW_BLOCK / 2; k++) sums[half] += block->values[half * TW_BLOCK / 2 + k];
         block->sums[half] = (float)sums[half];
@@ -29,8 +31,8 @@ TW_INLINE void affine_tile(const tw_product *p, const int size, const int rows, 
     TW_UNROLL for (int r = 0; r < rows; r++) total[r] = vf_set(0);
     for (int k = 0; k < blocks * TW_BLOCK;) {
         prefetch_ahead(w, PREFETCH_BYTES);
-        vf scales = vf_load_f16(w), shifts = vf_sub(vf_set(-NIBBLE_BIAS), vf_load_f16(w + TW_SCALE_BYTES));
-        w += 2 * TW_SCALE_BYTES;
+        vf scales = vf_load_f16(w), shifts = vf_sub(vf_set(-NIBBLE_BIAS), vf_load_u8(w + TW_SCALE_BYTES));
+        w += TW_SCALE_BYTES + TW_TILE;
         for (int end = TW_MIN(k + m->span, blocks * TW_BLOCK); k < end; k += size, w += 8 * size) {
             const tw_input_block *own = x + k / TW_BLOCK * TW_GROUP;
             int first = size == TW_BLOCK ? 0 : k % TW_BLOCK, part = size == TW_BLOCK ? 2 : first / size;

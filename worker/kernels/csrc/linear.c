@@ -5,7 +5,7 @@ enum { TASKS_PER_THREAD = 4 }; /* few, because each task starts with a cold pref
 
 size_t tw_matrix_bytes(const tw_matrix *m) {
     size_t tiles = TW_PAD(m->rows, TW_PANEL) / TW_TILE;
-    return tiles * tw_spans(m) * tw_span_bytes(m);
+    return tiles * tw_tile_bytes(m);
 }
 
 void tw_multiply(tw_worker *w, const tw_context *c, const tw_matrix *matrices, int count,

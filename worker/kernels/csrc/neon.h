@@ -35,6 +35,10 @@ TW_INLINE vf vf_load_bf16_odd(const void *p) {
     QUARTERS(vf, vreinterpretq_f32_u32(
                      vandq_u32(vreinterpretq_u32_u8(BYTES(p)), vdupq_n_u32(0xffff0000u))));
 }
+TW_INLINE vf vf_load_u8(const uint8_t *p) {
+    uint16x8_t wide[2] = {vmovl_u8(vld1_u8(p)), vmovl_u8(vld1_u8(p + 8))};
+    QUARTERS(vf, vcvtq_f32_u32(vmovl_u16(i % 2 ? vget_high_u16(wide[i / 2]) : vget_low_u16(wide[i / 2]))));
+}
 TW_INLINE void vf_store(float *p, vf a) {
     TW_UNROLL for (int i = 0; i < 4; i++) vst1q_f32(p + 4 * i, a.v[i]);
 }

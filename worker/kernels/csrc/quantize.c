@@ -90,7 +90,7 @@ static void run_fill(tw_worker *w, const void *arg) {
             for (int lane = 0, row = tile * TW_TILE; lane < TW_TILE && row < m->rows; lane++, row++) {
                 size_t at = (size_t)row * spans + k / span;
                 memcpy(head + 2 * lane, c->scales + at, 2);
-                if (m->format == TW_AFFINE) memcpy(head + TW_SCALE_BYTES + 2 * lane, c->zeros + at, 2);
+                if (m->format == TW_AFFINE) head[TW_SCALE_BYTES + lane] = c->zeros[at];
                 fill_run(m, c, row, k, lines + 4 * lane);
             }
         }

@@ -42,9 +42,10 @@ enum {
  *
  * A quantised weight is its int8 value * its block's scale * the matrix's scale.
  *
- * An AFFINE tile is a run of spans instead, each of 32 inputs or a multiple of 64:
+ * An AFFINE tile is a run of spans instead, each of 32 inputs or a multiple of 64. The last may
+ * be shorter.
  *
- *   AFFINE    16 float16 scales, 16 float16 zero points, then nibbles as above
+ *   AFFINE    16 float16 scales, 16 bytes of zero points, then nibbles as above
  *
  * Its weight is (nibble - zero point) * its span's scale * the matrix's scale.
  */
@@ -73,7 +74,8 @@ typedef struct {
 typedef struct {
     const uint8_t *data;
     const int64_t *row_at, *col_at;
-    const uint16_t *scales, *zeros; /* float16 [rows][blocks or spans]; zeros only for AFFINE */
+    const uint16_t *scales; /* float16 [rows][blocks or spans] */
+    const uint8_t *zeros;   /* the same shape; only for AFFINE */
     int32_t bits, flip;
 } tw_codes;
 

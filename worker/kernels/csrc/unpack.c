@@ -5,7 +5,7 @@
 
 static void unpack_span(const tw_matrix *m, const uint8_t *span, int lane, int first, float *row) {
     const uint8_t *codes = span + tw_head_bytes(m) + 4 * lane;
-    float scale = from_half(half_at(span, lane)) * m->scale, zero = from_half(half_at(span, TW_TILE + lane));
+    float scale = from_half(half_at(span, lane)) * m->scale, zero = span[TW_SCALE_BYTES + lane];
     for (int k = 0, n = TW_MIN(tw_span(m), m->cols - first); k < n; k++) {
         float *out = row + (m->order ? m->order[first + k] : first + k);
         switch (m->format) {
