@@ -10,6 +10,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    ValidationInfo,
     field_validator,
 )
 from pydantic_settings import (
@@ -69,6 +70,13 @@ class Settings(BaseSettings, WorkerOptions):
         if not text or not text.isascii() or not text.isprintable():
             raise ValueError("it must be printable ASCII, and not empty")
         return key
+
+    @field_validator("served_model_name")
+    @classmethod
+    def _own_name(cls, name: str | None, others: ValidationInfo) -> str | None:
+        if any(item.partition("=")[0] == name for item in others.data.get("lora", ())):
+            raise ValueError("an adapter has that name too")
+        return name
 
     @property
     def origins(self) -> list[str]:

@@ -161,6 +161,7 @@ def test_flags_as_people_type_them(parse):
         ("some/model", "tokenwell serve some/model"),
         ("serve a --model-path b", "Give one model"),
         ("--lora path", "--lora (TOKENWELL_LORA): use NAME=PATH"),
+        ("--lora a=path --served-model-name a", "an adapter has that name too"),
         ("quantize", "--output"),
     ],
 )

@@ -121,7 +121,7 @@ class ReplyPlan:
             answer = grammar_of(self._answer)
             field, own = answer.field, f"answer: {answer.start}\n{answer.rules}"
             opens = self._parsed and not self._chat.continue_final_message
-            opening = style.answer_open if opens and style.answer_open.strip() else ""
+            opening = style.answer_open if opens else ""
             bodies.append(
                 f"{rules.loosely(opening.rstrip() if self._verbatim else opening)} answer"
             )

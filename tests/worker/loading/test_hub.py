@@ -7,9 +7,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, snapshot_download
+from safetensors.torch import save
 
-from tests.support import PATIENCE, save_tiny
+from tests.support import PATIENCE, intake_of, save_tiny
 from worker import LoadError
 
 NAME, FIRST, SECOND = "well/model", "1" * 40, "2" * 40
@@ -118,3 +120,17 @@ def test_another_revision_never_stands_in(load, hub, tmp_path, revision):
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(LoadError, match="its revision float16"):
         load(NAME, revision="float16")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_adapter_on_the_hub(load, hub, tmp_path, whole):
+    """Beside a whole model, it is a leftover."""
+    pair = {"lm_head.lora_A.weight": torch.eye(64)[:1], "lm_head.lora_B.weight": torch.eye(384, 1)}
+    settings = {"base_model_name_or_path": str(tmp_path / "saved"), "lora_alpha": 9}
+    hub.files = hub.files if whole else {}
+    hub.files["adapter_config.json"] = json.dumps(settings).encode()
+    hub.files["adapter_model.safetensors"] = save(pair)
+    for down in (False, True):
+        hub.down = down
+        worker = load(NAME)
+        assert (worker.info.revision, intake_of(worker).adapter) == (FIRST, int(not whole))

@@ -217,7 +217,8 @@ class NativeBackend:
         balance = float((b.abs().max() / a.abs().max()).sqrt().nan_to_num(1, 1)) or 1
         form = Format.F32 if self._dtype == "float32" else Format.F16
         tiles = [
-            thin_tiles(self._kernels, m if form == Format.F32 else m.half()) for m in (a * balance, b / balance)
+            thin_tiles(self._kernels, m if form == Format.F32 else m.half())
+            for m in (a * balance, b / balance)
         ]
         self._kept.append(tiles)
         return c.Delta(a=tiles[0].data_ptr(), b=tiles[1].data_ptr(), format=form, rank=len(a))
