@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 R = TypeVar("R", bound=Hashable)
 
 _REMEMBERED = 50_000  # requests
-_SLACK = 4  # requests; with twice the load of another and this many more, a replica is much busier
+_SLACK = 8  # requests; with twice the load of another and this many more, a replica is much busier
 
 
 class Affinity(Generic[R]):

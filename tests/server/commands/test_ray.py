@@ -86,10 +86,10 @@ def test_a_conversation_stays_unless_its_replica_is_much_busier():
 
     assert [choose(turns(text)) for text in "wxyz"] == ["a", "b", "a", "b"]
     assert (
-        choose(turns([{"text": "x", "cache_control": {}}], "So.", "Go on."), {"a": 0, "b": 4})
+        choose(turns([{"text": "x", "cache_control": {}}], "So.", "Go on."), {"a": 0, "b": 8})
         == "b"
     )
-    assert choose(turns("z", "So.", "Go on."), {"a": 1, "b": 7}) == "a"
+    assert choose(turns("z", "So.", "Go on."), {"a": 1, "b": 11}) == "a"
     assert choose(turns("z", "So.", "Go on.", "So.", "And?"), {"a": 1, "b": 0}) == "a"
     assert choose(turns("w", "So.", "Go on."), {"b": 9, "c": 0}) == "c"
     home = choose({"prompt": "well " * 30})
@@ -162,7 +162,11 @@ def converse(client, log):
         )
         return {sample.labels["replica"]: sample.value for sample in found}
 
-    wait_for(lambda: sum(generated().values()) == 32 * 5)
+    def all_counted():
+        with contextlib.suppress(httpx.ConnectError):  # Ray's exporter starts in its own time
+            return sum(generated().values()) == 32 * 5
+
+    wait_for(all_counted)
     each = generated()
     assert len(each) == 2 and min(each.values()) >= 20, each
     for _ in range(6):

@@ -266,7 +266,7 @@ def test_a_bin_file_cannot_run_code(load, old_checkpoint, tmp_path):
 
     folder = shutil.copytree(old_checkpoint("glm4"), tmp_path / "model")
     torch.save({"weight": Trap()}, folder / "pytorch_model.bin")
-    with pytest.raises(LoadError, match="Weights only"):
+    with pytest.raises(LoadError, match="not safe to load"):
         load(folder)
     assert not (tmp_path / "marker").exists()
 
