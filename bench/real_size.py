@@ -58,7 +58,7 @@ def serve(folder: Path) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    with ModelWorker(folder, "int4", "cpu") as worker:
+    with ModelWorker(folder, "int4", "cpu", speculation=False) as worker:
         print(f"loaded in {time.perf_counter() - start:.0f} s, on the {worker.info.runner} runner")
         rates = []
         for first in range(3):

@@ -131,13 +131,12 @@ class NativeMatrix:
         self.struct.data = self._data.data_ptr()
 
     def _copy(self, weight: Tensor) -> None:
-        together = 2 if self.format == Format.BF16 else 1
-        runs = -(-self.shape[1] // BLOCK) * BLOCK // together
-        tiles = self._data.view(self._dtype).view(-1, runs, _TILE, together).transpose(1, 2)
-        for first, slab in slabs(weight):
+        cell = torch.int32 if self.format == Format.BF16 else self._dtype  # bfloat16 goes in pairs
+        for first, slab in slabs(weight, self._dtype):
             slab = torch.nn.functional.pad(slab, (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE))
-            slab = slab.reshape(-1, *tiles.shape[1:])
-            tiles[first // _TILE : first // _TILE + len(slab)] = slab
+            source = slab.view(cell).unflatten(0, (-1, _TILE)).mT
+            tiles = self._data.view(cell).view(-1, *source.shape[1:])
+            tiles[first // _TILE : first // _TILE + len(source)] = source
 
     def _quantize(self, weight: Tensor, how: Quantization) -> None:
         scales, ranges = self._scaled(how.scales, how.levels), how.ranges.float().contiguous()

@@ -42,11 +42,11 @@ def bitsandbytes_functions() -> Any:
     return importlib.import_module("bitsandbytes.functional")
 
 
-def slabs(weight: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """The matrix in float32, a few megabytes of rows at a time, each with its first row."""
+def slabs(weight: Tensor, dtype: torch.dtype = torch.float32) -> Iterator[tuple[int, Tensor]]:
+    """The matrix, a few megabytes of rows at a time, each with its first row."""
     rows = max(64, _SLAB_VALUES // weight.shape[1] // 64 * 64)
     for first in range(0, len(weight), rows):
-        yield first, weight[first : first + rows].float().contiguous()
+        yield first, weight[first : first + rows].to(dtype).contiguous()
 
 
 def block_ranges(weight: Tensor) -> Tensor:

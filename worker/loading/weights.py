@@ -44,10 +44,10 @@ def read_weights(files: list[Path]) -> Weights:
 
 
 def stored_type(weights: Weights) -> str | None:
-    """The float type of most of the bytes. A quantiser's scales do not count."""
+    """The float type of most of the bytes. Quantised matrices have none."""
     sizes: Counter[str] = Counter()
-    for name, tensor in weights.items():
-        if tensor.dtype in FLOATS and not re.search("absmax|quant_map|scales?$|SCB", name):
+    for tensor in weights.values():
+        if tensor.dtype in FLOATS and not isinstance(tensor, SavedTensor):
             sizes[FLOATS[tensor.dtype]] += tensor.nbytes
     return max(sizes, key=sizes.__getitem__, default=None)
 

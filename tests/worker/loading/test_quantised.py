@@ -86,6 +86,14 @@ def test_served_as_saved(load, tmp_path, kind, tool, how, options):
     assert mean_kl(served_logits(load(twin), TEXT), served_logits(worker, TEXT)) < 0.005
 
 
+@pytest.mark.parametrize("floats", [torch.float16, torch.bfloat16])
+def test_what_is_not_quantised_keeps_its_type(load, tmp_path, floats):
+    folder, model = save_tiny(tmp_path, "llama", tie_word_embeddings=False)
+    model.to(floats).save_pretrained(folder)
+    at_load = load(folder, "int4").info.weight_bytes
+    assert load(quantise(folder, gptq, group_size=32), "auto").info.weight_bytes == at_load
+
+
 def test_the_first_gptq_folders(load, tmp_path):
     """Their settings have a file of their own, their weights another name, and no g_idx."""
     folder = quantise(save_tiny(tmp_path, "llama")[0], gptq, group_size=32)

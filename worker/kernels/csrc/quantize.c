@@ -79,6 +79,25 @@ static void fill_run(const tw_matrix *m, const tw_codes *c, int row, int first, 
     }
 }
 
+/* The same for 32 nibbles that lie side by side in whole bytes: eight at a time. */
+static void fill_words(const uint8_t *data, int flip, uint8_t *lane) {
+    for (int k = 0; k < 32; k += 8) {
+        uint32_t word;
+        memcpy(&word, data + k / 2, 4);
+        if (flip) word = (word & 0x0f0f0f0fu) << 4 | (word >> 4 & 0x0f0f0f0fu);
+        /* Nibbles 0 1 2 3 4 5 6 7 become 0 4 1 5 2 6 3 7, by two exchanges. */
+        word = (word & 0xff0000ffu) | (word & 0x0000ff00u) << 8 | (word >> 8 & 0x0000ff00u);
+        word = (word & 0xf00ff00fu) | (word & 0x00f000f0u) << 4 | (word >> 4 & 0x00f000f0u);
+        memcpy(lane + 8 * k, &word, 4);
+    }
+}
+
+static int side_by_side(const tw_matrix *m, const tw_codes *c, int first) {
+    int all = c->bits == 4 && first + 32 <= m->cols;
+    for (int k = 1; all && k < 32; k++) all = c->col_at[first + k] == c->col_at[first] + 4 * k;
+    return all;
+}
+
 static void run_fill(tw_worker *w, const void *arg) {
     const tw_matrix *m = ((const fill_job *)arg)->matrix;
     const tw_codes *c = ((const fill_job *)arg)->codes;
@@ -87,11 +106,14 @@ static void run_fill(tw_worker *w, const void *arg) {
         for (int k = 0; k < m->cols; k += 32) {
             uint8_t *head = tw_tile(m, tile) + k / span * tw_span_bytes(m);
             uint8_t *lines = head + tw_head_bytes(m) + k % span * column_bytes;
+            int words = side_by_side(m, c, k);
             for (int lane = 0, row = tile * TW_TILE; lane < TW_TILE && row < m->rows; lane++, row++) {
                 size_t at = (size_t)row * spans + k / span;
                 memcpy(head + 2 * lane, c->scales + at, 2);
                 if (m->format == TW_AFFINE) head[TW_SCALE_BYTES + lane] = c->zeros[at];
-                fill_run(m, c, row, k, lines + 4 * lane);
+                int64_t bit = c->row_at[row] + c->col_at[k];
+                if (words && bit % 8 == 0) fill_words(c->data + bit / 8, c->flip, lines + 4 * lane);
+                else fill_run(m, c, row, k, lines + 4 * lane);
             }
         }
     }
