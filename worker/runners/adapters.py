@@ -14,6 +14,8 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError
+from worker.kernels.library import Kernels
+from worker.kernels.matrix import NativeMatrix
 from worker.kernels.tensor import PackedTensor
 from worker.loading.adapters import Change
 from worker.loading.anatomy import find_embedding, find_head, is_linear
@@ -63,7 +65,8 @@ class Adapters:
             if own := {
                 i: change for i, change in own.items() if change.saved or change.a is not None
             }:
-                self.changed[path] = Changed(self, path, module, own)
+                kernels = loaded.kernels if module in ends else None  # the C step has the others
+                self.changed[path] = Changed(self, path, module, own, kernels)
         self._require_heads(ends[1])
         for path, changed in self.changed.items():
             model.get_submodule(path).forward = changed
@@ -113,8 +116,14 @@ class Changed:
     """One module under all adapters."""
 
     def __init__(
-        self, adapters: Adapters, path: str, module: nn.Module, changes: dict[int, Change]
+        self,
+        adapters: Adapters,
+        path: str,
+        module: nn.Module,
+        changes: dict[int, Change],
+        kernels: Kernels | None,
     ) -> None:
+        """With `kernels`, a row's result does not depend on the other rows, as it does in torch."""
         self.module, self.changes, self._adapters = module, changes, adapters
         self._looks_up = isinstance(module, nn.Embedding)
         own = list(module.parameters(recurse=False))
@@ -132,6 +141,10 @@ class Changed:
         self._spans = dict(zip(pairs, map(slice, ends, ends[1:]), strict=True))
         if pairs:
             self._stack(pairs, own[0].device)
+        self._native_a = self._native_b = None
+        if pairs and kernels:
+            self._native_a = None if self._looks_up else NativeMatrix(kernels, self._a)
+            self._native_b = NativeMatrix(kernels, self._b.T)
 
     def _stack(self, pairs: dict[int, tuple[Tensor, Tensor]], device: torch.device) -> None:
         """All adapters' matrices side by side, so that a mixed batch takes two products too."""
@@ -176,13 +189,18 @@ class Changed:
         return rows.to(y.dtype).view(y.shape)
 
     def _with_deltas(self, x: Tensor, y: Tensor, which: int | Tensor) -> Tensor:
+        if self._native_b and isinstance(which, int):
+            which = torch.tensor([which])
         span = self._spans[which] if isinstance(which, int) else slice(None)
         a = self._a[span]
-        low = a.T[x] if self._looks_up else functional.linear(x.float(), a)
+        if self._looks_up:
+            low = a.T[x]
+        else:
+            low = self._native_a.multiply(x) if self._native_a else functional.linear(x.float(), a)
         low = low.reshape(*y.shape[:2], len(a))
         if isinstance(which, Tensor):
             low = torch.where(which[:, None, None] == self._owners, low, 0)
-        y = y + low @ self._b[span]
+        y = y + (self._native_b.multiply(low) if self._native_b else low @ self._b[span])
         return y * self._tables[0][which] + self._tables[1][which] if self._tables else y
 
 
