@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worker.kernels.quantize import BLOCK, bitsandbytes_functions
+from worker.kernels.quantize import BLOCK, bitsandbytes_functions, dequantized
 from worker.kernels.tensor import packed_tensors
 
 _HEADROOM = 64  # on CUDA an int8 product passes through float16, which ends at 65,504
@@ -15,7 +15,7 @@ _HEADROOM = 64  # on CUDA an int8 product passes through float16, which ends at 
 
 class Nf4Matrix:
     def __init__(self, codes: Tensor, state: Any, compute: torch.dtype) -> None:
-        self._functional = bitsandbytes_functions()
+        bitsandbytes_functions()  # the safe way to import it
         from bitsandbytes import matmul_4bit
 
         self._codes, self._state, self._compute, self._product = codes, state, compute, matmul_4bit
@@ -34,12 +34,13 @@ class Nf4Matrix:
         return self._codes.device
 
     def multiply(self, x: Tensor) -> Tensor:
+        if self.shape[1] % self._state.blocksize:  # its own products want whole blocks in a row
+            return x.to(self._compute) @ dequantized(self._codes, self._state).to(self._compute).T
         y: Tensor = self._product(x.to(self._compute), self._codes, self._state)
         return y
 
     def rows(self, ids: Tensor) -> Tensor:
-        values: Tensor = self._functional.dequantize_4bit(self._codes, self._state)
-        return values.view(self.shape)[ids]
+        return dequantized(self._codes, self._state)[ids]
 
     def assign(self, weight: Tensor) -> None:
         vars(self).update(vars(self.of(weight, self._compute)))

@@ -1,7 +1,9 @@
 """Choosing the scales of quantised weights, as bitsandbytes does."""
 
+import copy
 import importlib
 import logging
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,9 +77,15 @@ def nf4(weight: Tensor) -> Quantization:
 
 def rounded_to_nf4(weight: Tensor) -> Tensor:
     """The values that bitsandbytes would keep of a matrix of any shape. Slow."""
-    functional = bitsandbytes_functions()
-    packed, state = functional.quantize_4bit(
+    packed, state = bitsandbytes_functions().quantize_4bit(
         weight.float().contiguous(), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
     )
-    values: Tensor = functional.dequantize_4bit(packed, state)
-    return values.reshape(weight.shape)
+    return dequantized(packed, state)
+
+
+def dequantized(codes: Tensor, state: Any) -> Tensor:
+    """As one row: on AVX-512, bitsandbytes gives the wrong scales to blocks that cross rows."""
+    flat = copy.copy(state)
+    flat.shape = torch.Size([1, math.prod(state.shape)])
+    values: Tensor = bitsandbytes_functions().dequantize_4bit(codes, flat)
+    return values.reshape(state.shape)

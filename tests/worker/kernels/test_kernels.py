@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from tests.support import ROOT
 from worker.kernels import quantize, structures
+from worker.kernels.bnb import Nf4Matrix
 from worker.kernels.library import Kernels, library_path
 from worker.kernels.matrix import NativeMatrix, TorchMatrix
 from worker.kernels.tensor import PackedTensor
@@ -58,6 +59,16 @@ def test_products_agree_with_torch(name, kind, rows, cols, count, size):
     assert ((y - x @ held.T).abs() <= bound * min(1, 2 / cols**0.5)).all()
     kernels.context.launch = None  # our own pool of threads, as on a torch without OpenMP
     assert torch.equal(matrix.multiply(x[-1:]), y[-1:])
+
+
+@pytest.mark.parametrize("cols", [32, 64, 65, 72, 96, 160])
+def test_nf4_blocks_that_cross_rows_keep_their_own_scales(cols):
+    torch.manual_seed(0)
+    weight, x = torch.randn(33, cols) * torch.rand(33, 1).mul(3).exp(), torch.randn(8, cols)
+    matrix = Nf4Matrix.of(weight, torch.float32)
+    for values in (quantize.rounded_to_nf4(weight), matrix.rows(torch.arange(33))):
+        assert relative_error(values, weight) < 0.13
+    assert relative_error(matrix.multiply(x), x @ weight.T) < 0.15
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -44,11 +44,17 @@ def test_products_change_less_than_under_plain_rounding(columns):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_transformers_and_tokenwell_load_the_result(load, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(writing, "_SHARD_BYTES", 30_000)
-    folder, model = save_tiny(tmp_path / "model", kind, hidden_size=64 if kind == "llama" else 72)
+    # Its blocks cross rows, at widths that bitsandbytes gets right on AVX-512: no multiples of 16.
+    sizes = {"hidden_size": 66, "num_attention_heads": 6} if kind == "gpt2" else {"hidden_size": 64}
+    folder, model = save_tiny(tmp_path / "model", kind, **sizes)
     report = quantize(folder, tmp_path / "nf4")
     assert report.kl < 0.75 * report.plain_kl
     assert len(list((tmp_path / "nf4").glob("model-*.safetensors"))) > 1
-    theirs = own_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "nf4"), TEXT)
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "nf4")
+    if kind == "gpt2":  # this kernel refuses such widths
+        for module in plain.modules():
+            module.support_avx512bf16_for_cpu = False
+    theirs = own_logits(plain, TEXT)
     worker = load(tmp_path / "nf4", "auto")
     assert (worker.info.dtype, worker.info.runner) == ("int4", "fused")
     exact = own_logits(model, TEXT)
