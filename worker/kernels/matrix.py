@@ -133,7 +133,8 @@ class NativeMatrix:
     def _copy(self, weight: Tensor) -> None:
         cell = torch.int32 if self.format == Format.BF16 else self._dtype  # bfloat16 goes in pairs
         for first, slab in slabs(weight, self._dtype):
-            slab = torch.nn.functional.pad(slab, (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE))
+            padding = (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE)
+            slab = torch.nn.functional.pad(slab, padding) if any(padding) else slab
             source = slab.view(cell).unflatten(0, (-1, _TILE)).mT
             tiles = self._data.view(cell).view(-1, *source.shape[1:])
             tiles[first // _TILE : first // _TILE + len(source)] = source

@@ -28,7 +28,8 @@ TW_INLINE __m256 lane_sums(__m256 low, __m256 high) {
     return pair_sums(_mm256_add_ps(sum, _mm256_permute2f128_ps(sum, sum, 1)));
 }
 
-TW_INLINE void quantize_inputs(const float *x, int n, tw_input_block *block) {
+/* Returns the sum of the rounded values. */
+TW_INLINE float quantize_inputs(const float *x, int n, tw_input_block *block) {
     vf a[RUNS], top = vf_set(1e-30f);
     TW_UNROLL for (int run = 0; run < RUNS; run++) {
         a[run] = load_some(x + TW_MIN(RUN * run, n), n - RUN * run);
@@ -49,6 +50,7 @@ TW_INLINE void quantize_inputs(const float *x, int n, tw_input_block *block) {
     }
     /* An input that is not finite must spoil the result, not vanish into an integer. */
     block->scale = isnan(total) ? total : range / 127;
+    return total / -128;
 }
 
 TW_INLINE __m256i broadcast_word(const void *p) {

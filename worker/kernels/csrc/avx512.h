@@ -1,7 +1,6 @@
 /* isa_portable.c's operations in AVX-512 with VNNI. A vector is one register. */
 
 #define QUANT_ROWS 8
-#define NIBBLE_BIAS 128 /* see to_unsigned */
 #define DENSE_VECTORS(r) 4
 
 typedef __m512 vf;
@@ -51,11 +50,12 @@ TW_INLINE vtable vb_table(const int8_t *codebook) {
     return to_unsigned(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)codebook)));
 }
 TW_INLINE vb vb_load(const uint8_t *p) { return to_unsigned(_mm512_loadu_si512(p)); }
-TW_INLINE vb vb_load_nibbles(const uint8_t *p, vtable table, int high) {
+TW_INLINE vb vb_load_nibbles(const uint8_t *p, int high) {
     __m512i bytes = _mm512_loadu_si512(p);
     if (high) bytes = _mm512_srli_epi16(bytes, 4);
-    return _mm512_shuffle_epi8(table, _mm512_and_si512(bytes, _mm512_set1_epi8(15)));
+    return _mm512_and_si512(bytes, _mm512_set1_epi8(15));
 }
+TW_INLINE vb vb_look_up(vtable table, vb codes) { return _mm512_shuffle_epi8(table, codes); }
 
 TW_INLINE __m512i broadcast_word(const void *p) {
     int32_t word;

@@ -73,7 +73,7 @@ typedef struct {
 #else
         int32_t offset;
 #endif
-        float sums[3]; /* for zero points: of each half of the values, and of all */
+        float sums[2]; /* for zero points: of all values; or, for spans of 32, of the last and first half */
     };
 } tw_input_block;
 

@@ -66,10 +66,14 @@ TW_INLINE float vf_largest(vf a) {
 
 TW_INLINE vtable vb_table(const int8_t *codebook) { return codebook; }
 TW_INLINE vb vb_load(const uint8_t *p) { vb r; memcpy(&r, p, sizeof r); return r; }
-TW_INLINE vb vb_load_nibbles(const uint8_t *p, vtable table, int high) {
+TW_INLINE vb vb_load_nibbles(const uint8_t *p, int high) {
     vb r;
-    for (int i = 0; i < 64; i++) r.v[i] = table[high ? p[i] >> 4 : p[i] & 15];
+    for (int i = 0; i < 64; i++) r.v[i] = (int8_t)(high ? p[i] >> 4 : p[i] & 15);
     return r;
+}
+TW_INLINE vb vb_look_up(vtable table, vb codes) {
+    for (int i = 0; i < 64; i++) codes.v[i] = table[codes.v[i]];
+    return codes;
 }
 
 /* A block's dot products: start, add four inputs at a time, convert. */

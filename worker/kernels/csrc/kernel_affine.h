@@ -1,22 +1,22 @@
 /* Products with zero points: sum((q - zero) * x) = sum(q * x) - zero * sum(x), all of it exact. */
 
-#if !defined(NIBBLE_BIAS)
-#define NIBBLE_BIAS 0
-#endif
+enum { GATHERED = 8 * TW_BLOCK }; /* inputs put in order at once: a vector load waits for fresh stores */
 
-TW_OUTLINE void affine_inputs(const tw_matrix *m, const float *x, int first, tw_input_block *block) {
-    float ordered[TW_BLOCK];
-    int n = TW_MIN(TW_BLOCK, m->cols - first), sums[2] = {0, 0};
+TW_OUTLINE void affine_inputs(const tw_matrix *m, const float *x, tw_input_block *block) {
     const int32_t *order = m->order;
-    for (int k = 0; order && !first && k < m->cols; k += 16) prefetch(order + k); /* it is cold */
-    for (int k = 0; order && k < n; k++) ordered[k] = x[order[first + k]];
-    if (n == TW_BLOCK) quantize_inputs(order ? ordered : x + first, TW_BLOCK, block);
-    else quantize_inputs(order ? ordered : x + first, n, block);
-    for (int half = 0; half < 2; half++) {
-        for (int k = 0; k < TW_BLOCK / 2; k++) sums[half] += block->values[half * TW_BLOCK / 2 + k];
-        block->sums[half] = (float)sums[half];
+    float ordered[GATHERED];
+    for (int k = 0; order && k < m->cols; k += 16) prefetch(order + k); /* it is cold */
+    for (int first = 0; first < m->cols; first += TW_BLOCK, block += TW_GROUP) {
+        int left = m->cols - first, low = 0;
+        if (order && first % GATHERED == 0)
+            for (int k = 0, n = TW_MIN(GATHERED, left); k < n; k++) ordered[k] = x[order[first + k]];
+        const float *own = order ? ordered + first % GATHERED : x + first;
+        float sum = left < TW_BLOCK ? quantize_inputs(own, left, block) : quantize_inputs(own, TW_BLOCK, block);
+        if (m->span < TW_BLOCK)
+            for (int k = 0; k < TW_BLOCK / 2; k++) low += block->values[k];
+        block->sums[0] = sum - (float)low;
+        block->sums[1] = (float)low;
     }
-    block->sums[2] = (float)(sums[0] + sums[1]);
 }
 
 /* One tile by `rows` input rows, `size` inputs at a time: a block, or half of one. */
@@ -31,11 +31,11 @@ TW_INLINE void affine_tile(const tw_product *p, const int size, const int rows, 
     TW_UNROLL for (int r = 0; r < rows; r++) total[r] = vf_set(0);
     for (int k = 0; k < blocks * TW_BLOCK;) {
         prefetch_ahead(w, PREFETCH_BYTES);
-        vf scales = vf_load_f16(w), shifts = vf_sub(vf_set(-NIBBLE_BIAS), vf_load_u8(w + TW_SCALE_BYTES));
+        vf scales = vf_load_f16(w), shifts = vf_sub(vf_set(0), vf_load_u8(w + TW_SCALE_BYTES));
         w += TW_SCALE_BYTES + TW_TILE;
         for (int end = TW_MIN(k + m->span, blocks * TW_BLOCK); k < end; k += size, w += 8 * size) {
             const tw_input_block *own = x + k / TW_BLOCK * TW_GROUP;
-            int first = size == TW_BLOCK ? 0 : k % TW_BLOCK, part = size == TW_BLOCK ? 2 : first / size;
+            int first = size == TW_BLOCK ? 0 : k % TW_BLOCK, part = first + size < TW_BLOCK;
             nibble_sums(rows, size, w, own, first, sums);
             TW_UNROLL for (int r = 0; r < rows; r++) {
                 vf centred = vf_fma(shifts, vf_set(own[r].sums[part]), sums[r]);

@@ -93,9 +93,9 @@ static void prepare(const tw_matrix *m, const float *x, int row, void *inputs) {
     if (m->format >= TW_INT8) {
         tw_input_block *out = inputs;
         out += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
-        for (int k = 0; k < cols; k += TW_BLOCK, out += TW_GROUP) {
-            if (m->format == TW_AFFINE) affine_inputs(m, x, k, out);
-            else if (cols - k >= TW_BLOCK) quantize_inputs(x + k, TW_BLOCK, out);
+        if (m->format == TW_AFFINE) affine_inputs(m, x, out);
+        else for (int k = 0; k < cols; k += TW_BLOCK, out += TW_GROUP) {
+            if (cols - k >= TW_BLOCK) quantize_inputs(x + k, TW_BLOCK, out);
             else quantize_inputs(x + k, cols - k, out);
         }
         return;

@@ -1,6 +1,7 @@
 /* Quantised products, where a dot product of bytes sums into 32 bits. */
 
-TW_INLINE void quantize_inputs(const float *x, int n, tw_input_block *block) {
+/* Returns the sum of the rounded values. */
+TW_INLINE float quantize_inputs(const float *x, int n, tw_input_block *block) {
     vf a[4], top = vf_set(1e-30f), sum = vf_set(0);
     TW_UNROLL for (int i = 0; i < 4; i++) {
         a[i] = load_some(x + TW_MIN(16 * i, n), n - 16 * i);
@@ -16,6 +17,7 @@ TW_INLINE void quantize_inputs(const float *x, int n, tw_input_block *block) {
     float total = vf_sum(sum);
     block->scale = isnan(total) ? total : range / 127;
     block->offset = isnan(total) ? 0 : -128 * (int32_t)total;
+    return total;
 }
 
 /* One tile by `rows` input rows. Within a block the sums are exact integers. */
@@ -39,7 +41,7 @@ TW_INLINE void quant_tile(const tw_product *p, const int format, const int rows,
             TW_UNROLL for (int half = 0; half < 2; half++) {
                 if (format == TW_INT8 || !half) prefetch_ahead(line + 64 * half, PREFETCH_BYTES);
                 vb four = format == TW_INT8 ? vb_load(line + 64 * half)
-                                            : vb_load_nibbles(line, table, half);
+                                            : vb_look_up(table, vb_load_nibbles(line, half));
                 TW_UNROLL for (int r = 0; r < rows; r++)
                     sum[r] = vi_dot(sum[r], four, x[r].values + k + 4 * half);
             }
@@ -65,18 +67,16 @@ TW_INLINE void quant_product(const tw_product *p, const int format) {
     }
 }
 
-/* The dot products of `size` plain nibbles, each plus NIBBLE_BIAS, with inputs from `first` on. */
+/* The dot products of `size` plain nibbles with inputs from `first` on. */
 TW_INLINE void nibble_sums(const int rows, const int size, const uint8_t *codes,
                            const tw_input_block *x, int first, vf *out) {
-    static const int8_t plain[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     static const tw_input_block none;
-    vtable table = vb_table(plain);
     vi sum[TW_GROUP];
     TW_UNROLL for (int r = 0; r < rows; r++) sum[r] = vi_start(&none);
     for (int k = 0; k < size; k += 8) {
         prefetch_ahead(codes + 8 * k, PREFETCH_BYTES);
         TW_UNROLL for (int half = 0; half < 2; half++) {
-            vb four = vb_load_nibbles(codes + 8 * k, table, half);
+            vb four = vb_load_nibbles(codes + 8 * k, half);
             TW_UNROLL for (int r = 0; r < rows; r++)
                 sum[r] = vi_dot(sum[r], four, x[r].values + first + k + 4 * half);
         }

@@ -73,9 +73,11 @@ TW_INLINE float vf_largest(vf a) {
 
 TW_INLINE vtable vb_table(const int8_t *codebook) { return vld1q_s8(codebook); }
 TW_INLINE vb vb_load(const uint8_t *p) { QUARTERS(vb, vreinterpretq_s8_u8(BYTES(p))); }
-TW_INLINE vb vb_load_nibbles(const uint8_t *p, vtable table, int high) {
-    QUARTERS(vb, vqtbl1q_s8(table, high ? vshrq_n_u8(BYTES(p), 4)
-                                        : vandq_u8(BYTES(p), vdupq_n_u8(15))));
+TW_INLINE vb vb_load_nibbles(const uint8_t *p, int high) {
+    QUARTERS(vb, vreinterpretq_s8_u8(high ? vshrq_n_u8(BYTES(p), 4) : vandq_u8(BYTES(p), vdupq_n_u8(15))));
+}
+TW_INLINE vb vb_look_up(vtable table, vb codes) {
+    QUARTERS(vb, vqtbl1q_s8(table, vreinterpretq_u8_s8(codes.v[i])));
 }
 
 TW_INLINE vi vi_start(const tw_input_block *x) { (void)x; QUARTERS(vi, vdupq_n_s32(0)); }
