@@ -99,6 +99,8 @@ def _start(options: WorkerOptions) -> Ready:
         adapters = Adapters(loaded, changes, with_base=sources.default is None)
         vocabularies = list(adapters.vocabularies.values())
 
+    if options.tokenizer and (known := len(tokenizer)) > max(vocabularies):
+        log.warning("--tokenizer has %d tokens, and the model only %d", known, max(vocabularies))
     codec = Codec(tokenizer, min(vocabularies))
     checks = [Check("all parameters loaded", True, "none missing or misshapen")]
     if options.startup_checks:

@@ -88,7 +88,7 @@ class Adapter:
             match = _KEY.fullmatch(key.replace(".default", ""))
             path = match and (match["path"] if match["path"] in modules else None)
             if not match or not (path := path or bare.get(_bare(model, match["path"]))):
-                raise self._refusal(f"has {key}, and the model has no such module")
+                raise self._for_another(f"it has {key}, and this model has no such module")
             if not tensor.isfinite().all():
                 raise self._refusal(f"has NaN or infinite values in {key}")
             self._trained_as[path] = match["path"]
@@ -169,8 +169,11 @@ class Adapter:
         )
 
     def _misfit(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> LoadError:
+        return self._for_another(f"its {name} is {list(found)}, not {list(wanted)}")
+
+    def _for_another(self, sign: str) -> LoadError:
         base = self._config.get("base_model_name_or_path") or "another model"
-        return self._refusal(f"is for {base}: its {name} is {list(found)}, not {list(wanted)}")
+        return self._refusal(f"is for {base}: {sign}")
 
 
 def _bare(model: nn.Module, path: str) -> str:

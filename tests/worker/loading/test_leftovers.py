@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.old_code import recipes
-from tests.support import ids_of, reference_ids, save_tiny, start
+from tests.support import SMOL, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 
 
@@ -99,6 +99,11 @@ def test_a_tokenizer_from_elsewhere(load, tmp_path, name):
         for worker in (load(whole), load(bare, tokenizer=whole))
     ]
     assert texts[0] == texts[1]
+
+
+def test_a_tokenizer_too_large_for_the_model_is_remarked(load, tmp_path, caplog):
+    load(save_tiny(tmp_path, "llama")[0], tokenizer=SMOL)
+    assert "--tokenizer has 49152 tokens, and the model only 384" in caplog.text
 
 
 @pytest.mark.parametrize(

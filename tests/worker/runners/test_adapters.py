@@ -202,7 +202,11 @@ KEY = "base_model.model.model.layers.0.self_attn.q_proj."
         ({"target_parameters": ["experts.up"]}, {}, "target_parameters"),
         ({"base_model_name_or_path": "/no/such/base"}, {}, "--model-path BASE --lora NAME="),
         ({}, {KEY + "lora_E": torch.ones(4, 1)}, "lora_E"),
-        ({}, {KEY.replace("0", "7") + "lora_A.weight": torch.ones(4, 64)}, "no such module"),
+        (
+            {},
+            {KEY.replace("0", "7") + "lora_A.weight": torch.ones(4, 64)},
+            "is for .*base.*no such module",
+        ),
         ({}, {KEY + "lora_A.weight": torch.ones(4, 96)}, r"is \[64, 96\], not \[64, 64\]"),
         ({}, {KEY + "lora_A.weight": torch.full((4, 64), torch.nan)}, "NaN"),
         ({}, {"model.embed_tokens.weight": torch.ones(390, 64)}, "no head for them"),
