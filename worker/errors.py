@@ -47,6 +47,7 @@ class ContextError(RequestError):
 
     def __init__(self, tokens: str, context: int, field: str) -> None:
         super().__init__(f"it has {tokens} tokens, and the context holds {context}", field)
+        self.tokens, self.context = tokens, context
 
 
 class UnknownModelError(RequestError):

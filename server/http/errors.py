@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from worker.errors import (
+    ContextError,
     QueueFullError,
     RequestError,
     TokenwellError,
@@ -65,7 +66,7 @@ def openai_error(error: Exception) -> Json:
 
 
 def anthropic_error(error: Exception) -> Json:
-    return _anthropic_body(*status_and_message(error))
+    return _anthropic_body(error, *status_and_message(error))
 
 
 def error_response(path: str, error: Exception) -> Response:
@@ -80,14 +81,18 @@ def error_response(path: str, error: Exception) -> Response:
     if path.startswith("/generate"):
         return Response(error_line(message), status, headers, "application/json")
     if path.startswith("/v1/messages"):
-        return JSONResponse(_anthropic_body(status, message), status, headers)
+        return JSONResponse(_anthropic_body(error, status, message), status, headers)
     return JSONResponse(_openai_body(error, status, message), status, headers)
 
 
-def _anthropic_body(status: int, message: str) -> Json:
+def _anthropic_body(error: Exception, status: int, message: str) -> Json:
     kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    message = message.encode(errors="backslashreplace").decode()
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    if isinstance(error, ContextError):  # at these words, clients shorten the history
+        message = f"prompt is too long: {error.tokens} tokens > {error.context} maximum"
+    body: Json = {"type": kind, "message": message.encode(errors="backslashreplace").decode()}
+    if getattr(error, "field", None) == "thread":  # at this code, the SDK sends the whole history
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": body}
 
 
 def _openai_body(error: Exception, status: int, message: str) -> Json:

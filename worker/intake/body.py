@@ -1,7 +1,7 @@
 """How a request body is read, and what becomes of a field that it does not define.
 
 A field that asks for something is honoured or refused, never ignored. The tables have what
-clients of OpenAI, vLLM, llama.cpp and transformers send.
+clients of OpenAI, Anthropic, vLLM, llama.cpp and transformers send.
 """
 
 import difflib
@@ -35,11 +35,13 @@ _ASKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["bad_words", "bad_words_ids", "allowed_token_ids"], ([],)),
     **dict.fromkeys(["audio", "web_search_options", "structural_tag", "prompt_embeds"], ()),
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "max_length"], ()),
+    **dict.fromkeys(["moderation", "compaction"], ()),
     **dict.fromkeys(["suffix", "chat_template", "guided_whitespace_pattern"], ("",)),
     "function_call": ("none",),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
     "n_predict": (-1,),
+    "resumption": ({"type": "disabled"},),
     "tfs_z": (1,),
     "top_n_sigma": (0, -1),
 }
@@ -54,6 +56,7 @@ _HINTS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "priority", "request_id"}
     | {"stream", "stream_options", "guided_decoding_backend", "parallel_tool_calls", "best_of"}
+    | {"prompt_cache_options"}
 )
 _MOST_REPORTED = 100
 _reported: set[str] = set()

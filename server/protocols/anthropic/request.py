@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from worker.errors import RequestError
 from worker.intake.body import Integer, List, Part, one_of
@@ -18,11 +18,12 @@ def _as_blocks(value: object) -> object:
 
 class TextBlock(Part):
     type: str = "text"
-    text: str = ""
+    # A tool that a client's search has found is only named: the model is shown all from the start.
+    text: str = Field("", validation_alias=AliasChoices("text", "tool_name"))
 
 
 Texts = Annotated[
-    List[Annotated[TextBlock, one_of("a block", "text")]],
+    List[Annotated[TextBlock, one_of("a block", "text", "tool_reference")]],
     BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock]),
 ]
 
@@ -42,6 +43,7 @@ _BLOCKS = one_of("a block", "text", "thinking", "redacted_thinking", "tool_use",
 
 class InputMessage(Part):
     role: Literal["user", "assistant", "system"]
+    clear_at: Literal["never"] = "never"
     content: Annotated[
         List[Annotated[ContentBlock, _BLOCKS]],
         BeforeValidator(_as_blocks, json_schema_input_type=str | list[ContentBlock]),
@@ -95,10 +97,12 @@ class CountRequest(SamplingFields):
     checks_model = True
     hints = frozenset(
         {"cache_control", "speed", "inference_geo", "diagnostics", "context_management"}
+        | {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
     )
-    refused: ClassVar[dict[str, str]] = dict.fromkeys(
-        ["container", "mcp_servers"], "this server runs no tools itself"
-    )
+    refused: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(["container", "mcp_servers"], "this server runs no tools itself"),
+        "thread": "this server stores nothing: send the whole conversation as messages",
+    }
 
     messages: List[InputMessage] = Field(min_length=1)
     system: Texts = Field(default_factory=list)

@@ -106,6 +106,18 @@ def test_a_tool_loop_with_messages_stream():
     assert "17" in message.content[0].text
 
 
+def test_anthropics_tool_runner_which_first_asks_the_server_to_keep_the_history():
+    runner = anthropic.Anthropic().beta.messages.tool_runner(
+        model="granite",
+        max_tokens=99,
+        messages=[{"role": "user", "content": QUESTION}],
+        tools=[anthropic.beta_tool(get_temperature)],
+    )
+    message = runner.until_done()
+    assert "17" in message.content[0].text
+    assert message.usage.cache_read_input_tokens > 100
+
+
 def test_langchain():
     thermometer, turns = tool(get_temperature), [HumanMessage(QUESTION)]
     model = ChatOpenAI(model="granite").bind_tools([thermometer])

@@ -7,17 +7,24 @@ import openai
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from openai.types.responses import Response, ResponseStreamEvent
+from anthropic.types.beta import message_create_params
+from openai.types.chat import completion_create_params
+from openai.types.responses import Response, ResponseStreamEvent, response_create_params
 
+from server.protocols.anthropic.request import MessagesRequest
+from server.protocols.openai.requests import ChatRequest
+from server.protocols.openai.responses.request import ResponsesRequest
 from tests.live import connect, serving
 from tests.server.protocols.test_openai import ASK, CITY, client_of
 from tests.support import intake_of, wait_for
 from tests.templates import SHAPES
 from tests.worker.replies.test_parsers import PARIS, TAGGED
+from worker.intake.body import _ASKING, _HINTS, _SYNONYMS
 
 REPLY = f"<think>Hm, so.</think>Wait here.{TAGGED}"
 FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
 TOOL = {"name": "weather", "input_schema": CITY}
+SPACE = {"type": "namespace", "name": "sky", "description": "Look up.", "tools": [FUNCTION]}
 BODIES = {"/v1/responses": {"input": ASK}, "/v1/messages": {"messages": ASK}}
 
 
@@ -104,6 +111,46 @@ def test_every_protocol_makes_the_same_prompt_of_a_history(server, use_template)
     assert seen[0] == first
 
 
+def test_functions_in_a_namespace(server):
+    server.tap.say(TAGGED.replace("weather", "sky__weather"))
+    body = {"model": "m", "tools": [FUNCTION, SPACE]}
+    events = events_of(
+        server.post("/v1/responses", **body, input=ASK, stream=True), ResponseStreamEvent
+    )
+    [call] = events[-1].response.output
+    assert (call.namespace, call.name, call.arguments) == ("sky", *PARIS)
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    seen = prompts_seen(server)
+    client_of(server).responses.create(**body, input=[*ASK, call, result])
+    assert '{"name": "sky__weather", "description": "Look up."' in seen[0]
+    assert '{"name": "sky__weather", "arguments"' in seen[0]
+
+
+def test_a_tool_search_result_names_the_tools_found(server):
+    call = {"type": "tool_use", "id": "t", "name": "weather", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "bucket"}]
+    result = {"type": "tool_result", "tool_use_id": "t", "content": found}
+    turns = [*ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    seen = prompts_seen(server)
+    claude(server).create(model="m", messages=turns, tools=[TOOL], max_tokens=1)
+    assert "bucket" in seen[0]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (message_create_params.MessageCreateParamsStreaming, MessagesRequest),
+        (response_create_params.ResponseCreateParamsStreaming, ResponsesRequest),
+        (completion_create_params.CompletionCreateParamsStreaming, ChatRequest),
+    ],
+)
+def test_no_field_of_an_sdk_is_unknown(theirs, ours):
+    """An unknown one would be ignored, whatever it asks for."""
+    headers = {"betas", "user_profile_id", "workspace_id"}
+    known = {*ours.model_fields, *ours.hints, *ours.refused, *_HINTS, *_ASKING}
+    assert set(theirs.__annotations__) - headers - known.union(*_SYNONYMS) == set()
+
+
 def test_prefill_and_the_reasons_to_stop(server):
     server.tap.say(" two, three; four")
     seen, turns = prompts_seen(server), [*ASK, {"role": "assistant", "content": "One,"}]
@@ -155,6 +202,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("/v1/messages", {"stop_sequences": ["a"] * 65}, "--max-stop-strings"),
         ("/v1/messages", {"tool_choice": {"type": "any"}}, "tool_choice"),
         ("/v1/messages", {"mcp_servers": [{}]}, "mcp_servers"),
+        ("/v1/messages", {"thread": {"type": "create"}}, "thread: .*stores nothing"),
+        ("/v1/messages", {"compaction": {"type": "summarize"}}, "compaction"),
+        ("/v1/messages", {"system": "well " * 3000}, r"^prompt is too long: \d+ tokens > 2048 max"),
+        ("/v1/responses", {"tools": [SPACE, {**FUNCTION, "name": "sky__weather"}]}, "one name"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, message):

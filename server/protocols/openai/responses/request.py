@@ -1,5 +1,6 @@
 """The body of /v1/responses, as a conversation."""
 
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -36,6 +37,7 @@ class Item(Part):
     summary: Content = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
+    namespace: str = ""
     arguments: str = "{}"
     output: Content = Field(default_factory=list)
 
@@ -48,11 +50,32 @@ _ITEMS = one_of("an item", "message", "function_call", "function_call_output", "
 FunctionTool = Annotated[Function, one_of("a tool", "function")]
 
 
+class Tool(Function):
+    """A function, or a namespace of them."""
+
+    type: str = "function"
+    namespace: str = ""  # where a choice names one function of it
+    tools: List[FunctionTool] = Field(default_factory=list)
+
+    def functions(self) -> Iterator[tuple[str, Function]]:
+        """Each with its namespace."""
+        if self.type == "function":
+            yield self.namespace, self
+        for index, function in enumerate(self.tools * (self.type == "namespace")):
+            whole = None if index else self.description  # once, or a prompt could grow as a square
+            about = "\n".join(filter(None, [whole, function.description]))
+            yield self.name, function.model_copy(update={"description": about or None})
+
+
+Tools = List[Annotated[Tool, one_of("a tool", "function", "namespace")]]
+
+
 class ToolChoice(Part):
     type: str
     name: str = ""
+    namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: List[FunctionTool] = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
 
 
 class Reasoning(Part):
@@ -66,12 +89,15 @@ class TextOptions(Part):
 
 class ResponsesRequest(SamplingFields):
     checks_model = True
-    hints = frozenset({"truncation", "max_tool_calls", "prompt_cache_options", "client_metadata"})
+    hints = frozenset(
+        {"truncation", "max_tool_calls", "client_metadata", "access_programs"}
+        | {"background_options", "storage_routing", "image"}  # of things that are refused
+    )
     refused: ClassVar[dict[str, str]] = {
         **dict.fromkeys(
             ["previous_response_id", "conversation", "prompt", "background"], _STATELESS
         ),
-        **dict.fromkeys(["context_management", "moderation"], "it is not supported here"),
+        "context_management": "it is not supported here",
     }
 
     input: Annotated[
@@ -80,7 +106,7 @@ class ResponsesRequest(SamplingFields):
     ] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: Integer | None = Field(None, ge=1)
-    tools: List[FunctionTool] = Field(default_factory=list)
+    tools: Tools = Field(default_factory=list)
     tool_choice: (
         Literal["none", "auto", "required"]
         | Annotated[ToolChoice, one_of("a choice", "function", "allowed_tools")]
@@ -105,7 +131,7 @@ class ResponsesRequest(SamplingFields):
             raise RequestError("log-probabilities are on /v1/chat/completions", "include")
         chat = {
             "messages": self._turns(),
-            "tools": [_tool(function) for function in self.tools],
+            "tools": _flat(self.tools),
             "tool_choice": self._choice(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
@@ -114,12 +140,24 @@ class ResponsesRequest(SamplingFields):
         }
         return Order([Conversation.parse(chat)], "input", self, self.max_output_tokens, parsed=True)
 
+    def callees(self) -> dict[str, Json]:
+        """From the name that the model calls to the fields that the client knows a function by."""
+        found: dict[str, Json] = {}
+        for space, function in (pair for tool in self.tools for pair in tool.functions()):
+            fields = {"name": function.name, **({"namespace": space} if space else {})}
+            if found.setdefault(_joined(space, function.name), fields) != fields:
+                raise RequestError("two have one name, once their namespaces are added", "tools")
+        return found
+
     def _choice(self) -> object:
         if isinstance(choice := self.tool_choice, str):
             return choice
         if choice.type == "function":
-            return {"type": "function", "function": {"name": choice.name}}
-        allowed = {"mode": choice.mode, "tools": list(map(_tool, choice.tools))}
+            return {
+                "type": "function",
+                "function": {"name": _joined(choice.namespace, choice.name)},
+            }
+        allowed = {"mode": choice.mode, "tools": _flat(choice.tools)}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
     def _turns(self) -> list[Json]:
@@ -136,7 +174,7 @@ class ResponsesRequest(SamplingFields):
 
         for number, item in enumerate(self.input):
             if item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
+                function = {"name": _joined(item.namespace, item.name), "arguments": item.arguments}
                 reply().setdefault("tool_calls", []).append(
                     {"id": item.call_id, "function": function}
                 )
@@ -162,5 +200,13 @@ def _text(parts: list[TextPart]) -> str:
     return "\n".join(part.text or part.refusal for part in parts)
 
 
-def _tool(function: Function) -> Json:
-    return {"type": "function", "function": {**function.model_dump(), "strict": function.strict}}
+def _joined(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _flat(tools: list[Tool]) -> list[Json]:
+    return [
+        {"type": "function", "function": vars(function) | {"name": _joined(space, function.name)}}
+        for tool in tools
+        for space, function in tool.functions()
+    ]

@@ -10,9 +10,10 @@ from fastapi.responses import Response
 from server.http.errors import status_and_message
 from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
-from server.protocols.openai.responses.request import ResponsesRequest
+from server.protocols.openai.responses.request import ResponsesRequest, Tool
 from server.protocols.turn import Block, Change, Turn, send_turn
 from worker.intake.json_values import Json
+from worker.intake.messages import Function
 
 router = APIRouter(tags=["openai"])
 
@@ -30,6 +31,7 @@ async def responses(exchange: CurrentExchange) -> Response:
 
 class _Encoder:
     def __init__(self, exchange: Exchange, request: ResponsesRequest) -> None:
+        self._callees = request.callees()
         prepared = exchange.start(request.order(), request.stream)
         self.turn = Turn(prepared.new_parser(), request.parallel_tool_calls is False)
         self.stream, self._numbers = request.stream, itertools.count()
@@ -41,9 +43,7 @@ class _Encoder:
             "created_at": int(time.time()),
             "model": exchange.model,
             **request.model_dump(include={*echoed, "reasoning", "text"}),
-            "tools": [
-                {"type": "function", "strict": f.strict, **f.model_dump()} for f in request.tools
-            ],
+            "tools": list(map(_echoed, request.tools)),
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_unset=True),
@@ -59,7 +59,7 @@ class _Encoder:
         return self._fixed | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": list(map(_item, turn.blocks)),
+            "output": list(map(self._item, turn.blocks)),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
@@ -87,7 +87,7 @@ class _Encoder:
         )
         if change.what == "open":
             empty: Json = {"arguments": ""} if is_call else {"content": []}
-            item = _item(block) | empty | {"status": "in_progress"}
+            item = self._item(block) | empty | {"status": "in_progress"}
             yield self._event("output_item.added", output_index=block.index, item=item)
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(block, ""))
@@ -99,7 +99,7 @@ class _Encoder:
             else:
                 yield self._event(f"{stream}.done", **place, **scores, text=block.text)
                 yield self._event("content_part.done", **place, part=_part(block, block.text))
-            yield self._event("output_item.done", output_index=block.index, item=_item(block))
+            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
     def closing(self) -> Iterator[Json]:
         response = self.whole()
@@ -114,6 +114,20 @@ class _Encoder:
         response = self.whole() | {"status": "failed", "error": problem, "usage": None}
         yield self._event("failed", response=response)
 
+    def _item(self, block: Block) -> Json:
+        item = {"id": _id(block), "status": "completed" if block.whole else "incomplete"}
+        if block.kind == "call":
+            call = {
+                "call_id": f"call_{block.id}",
+                **self._callees[block.name],
+                "arguments": block.text,
+            }
+            return {"type": "function_call", **item, **call}
+        content = [_part(block, block.text)]
+        if block.kind == "reasoning":
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
@@ -127,12 +141,8 @@ def _part(block: Block, text: str) -> Json:
     return {"type": _STREAMS[block.kind], "text": text, **more}
 
 
-def _item(block: Block) -> Json:
-    item = {"id": _id(block), "status": "completed" if block.whole else "incomplete"}
-    if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
-    content = [_part(block, block.text)]
-    if block.kind == "reasoning":
-        return {"type": "reasoning", **item, "summary": [], "content": content}
-    return {"type": "message", **item, "role": "assistant", "content": content}
+def _echoed(tool: Function) -> Json:
+    if isinstance(tool, Tool) and tool.type == "namespace":
+        members = {"description": tool.description or "", "tools": list(map(_echoed, tool.tools))}
+        return {"type": "namespace", "name": tool.name, **members}
+    return {"type": "function", **{key: getattr(tool, key) for key in Function.model_fields}}
