@@ -61,10 +61,12 @@ class Gate:
             await exchange.upload.discard_the_rest()
             await send_marked({"type": "http.response.body"})
         finally:
-            self._state.open_requests -= 1
             if not finished:
                 exchange.outcome = "disconnected"
-            exchange.close(scope["method"], path)
+            try:
+                exchange.close(scope["method"], path)
+            finally:  # last, so that a server with none open has written every line
+                self._state.open_requests -= 1
 
     async def _run_while_connected(
         self, scope: Scope, receive: Receive, send: Send, finished: Callable[[], bool]
