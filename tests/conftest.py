@@ -19,7 +19,6 @@ from tests import support
 from tests.old_code import recipes
 from worker import ModelWorker
 
-gc.freeze()  # each worker collects when it loads and when it closes
 with contextlib.suppress(ImportError):  # the GPU's tests do without it
     from hypothesis import settings
 
@@ -32,6 +31,12 @@ _SLOW = re.compile(
     r"|quantised_logits|sanitizers|clang|emulation|schemathesis|every_dtype|each_shim|open_files"
     r"|end_the_process|bit_identical|-(portable|torch)\]|\[torch-|ci_lets|the_commands"
 )
+
+
+def pytest_collection_finish():
+    """Each worker collects when it loads and when it closes, and the SDKs have many objects."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():
