@@ -123,7 +123,7 @@ class Changed:
         changes: dict[int, Change],
         kernels: Kernels | None,
     ) -> None:
-        """With `kernels`, a row's result does not depend on the other rows, as it does in torch."""
+        """With `kernels`, its products run there: torch rounds a row by how many there are."""
         self.module, self.changes, self._adapters = module, changes, adapters
         self._looks_up = isinstance(module, nn.Embedding)
         own = list(module.parameters(recurse=False))
