@@ -1,7 +1,9 @@
 """One HTTP request: its body, the work that it started, and its log line."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import re
 import time
 import uuid
@@ -15,7 +17,7 @@ from starlette.types import Receive
 
 from server.http.body import Upload
 from server.http.errors import reason_for
-from server.http.limits import B, parse_body, require_few_sequences
+from server.http.limits import B, parse_body, rendering_seconds, require_few_sequences
 from server.http.state import State
 from streaming import TokenEvent, TokenStreamer
 from worker.door import Prepared, Terms
@@ -28,6 +30,11 @@ T = TypeVar("T")
 _SOUND_ID = re.compile(r"[ -~]{1,128}")
 _QUIET_PATHS = ("/health", "/metrics", "/markdown")
 _EVENTS_PER_TURN = 16  # of the event loop, when a reader has fallen behind
+_QUICK_SECONDS = 0.15  # of estimated work, beyond which a request is prepared in the slow lane
+
+
+class _TooSlowError(Exception):
+    """Preparing this request takes more work than the quick lane allows."""
 
 
 class Exchange:
@@ -41,6 +48,7 @@ class Exchange:
         self.status = 499  # nginx's code for a client that left before any answer
         self.outcome: str | None = None
         self._closed = False
+        self._allowance = math.inf  # seconds of work left in the current lane
         self._streamers: list[TokenStreamer] = []
         self._started = time.monotonic()
         self._first_token: float | None = None
@@ -56,16 +64,25 @@ class Exchange:
         state, settings = self.state, self.state.settings
         if state.preparing >= settings.max_queue + settings.max_batch_size:
             raise QueueFullError.at(settings.max_queue)
-        lane = state.large_lane if self.upload.is_large else state.small_lane
 
-        def parse_and_work() -> T:
-            body = parse_body(settings, cls, self.upload.take())
+        def parse_and_work(read: Callable[[], bytearray], allowance: float) -> T:
+            self.proceed()
+            self._allowance = allowance
+            body = parse_body(settings, cls, read())
             self.door = state.door_to(body.model, body.checks_model)
+            self._charge(rendering_seconds(body))
             return work(self, body)
 
+        run = asyncio.get_running_loop().run_in_executor
         state.preparing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(lane, parse_and_work)
+            if self.upload.is_large:
+                return await run(state.slow_lane, parse_and_work, self.upload.take, math.inf)
+            data = self.upload.take()
+            with contextlib.suppress(_TooSlowError):
+                return await run(state.quick_lane, parse_and_work, lambda: data, _QUICK_SECONDS)
+            # It starts again, and finds the grammars that it has compiled so far in the cache.
+            return await run(state.slow_lane, parse_and_work, lambda: data, math.inf)
         finally:
             state.preparing -= 1
             self.upload.release()
@@ -74,7 +91,7 @@ class Exchange:
         """Queue an order's sequences. For the `work` of `prepare`."""
         state = self.state
         require_few_sequences(state.settings, order)
-        terms = Terms(state.settings.max_reply_tokens, streamed, self.proceed)
+        terms = Terms(state.settings.max_reply_tokens, streamed, self.proceed, self._charge)
         prepared = self.door.prepare(order, terms)
         if ailment := state.ailment():
             raise UnavailableError(ailment)
@@ -138,6 +155,12 @@ class Exchange:
         except Exception as error:
             self.outcome, self.reason = "error", reason_for(error)
             raise
+
+    def _charge(self, seconds: float) -> None:
+        """Count work that is about to be done. Estimates keep the lane independent of the load."""
+        self._allowance -= seconds
+        if self._allowance < 0:
+            raise _TooSlowError
 
     def _cancel(self) -> None:
         for streamer in self._streamers:

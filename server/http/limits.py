@@ -5,19 +5,21 @@ from itertools import accumulate
 from typing import TypeVar
 
 from server.settings import Settings
-from worker.errors import RequestError
+from worker.errors import OversizeError, RequestError
 from worker.intake.body import Body, too_deep
+from worker.intake.formats import FormatFields
 from worker.intake.json_values import parts
 from worker.intake.request import Order, SamplingFields
 
 B = TypeVar("B", bound=Body)
+_SECONDS_PER_ITEM = 1e-4  # to render and tokenise a message or a tool, beyond its text
 
 
 def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
     """As JSON whatever the content type: GLM-4-Voice's client sends none, and curl a wrong one."""
     # Counted first, because no other thread runs while json.loads does.
     if body.count(b",") + 5 * sum(map(body.count, b":[{")) > (limit := settings.max_json_values):
-        raise RequestError(
+        raise OversizeError(
             f"The body has more than {limit} values, with each list, object and key counted as "
             "five (--max-json-values)."
         )
@@ -39,9 +41,15 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
             raise RequestError(f"there are more than {limit} (--max-stop-strings)", "stop")
         if max(map(len, request.stop), default=0) > (limit := settings.max_stop_length):
             raise RequestError(f"one is longer than {limit} characters (--max-stop-length)", "stop")
-        if wanted := request.format():
-            _require_small_schema(settings, wanted.value, wanted.field)
+    if isinstance(request, FormatFields) and (wanted := request.format()):
+        _require_small_schema(settings, wanted.value, wanted.field)
     return request
+
+
+def rendering_seconds(request: Body) -> float:
+    """Estimate the work of a chat template, which a small body with many turns can make long."""
+    values = [getattr(request, name, None) for name in ("messages", "input", "tools")]
+    return _SECONDS_PER_ITEM * sum(len(value) for value in values if isinstance(value, list))
 
 
 def require_few_sequences(settings: Settings, order: Order) -> None:
@@ -60,12 +68,12 @@ def require_little_text(settings: Settings, request: Body, field: str) -> None:
     """Tokenising takes over a hundred times the text's memory."""
     texts = parts(list(request.model_dump(exclude_defaults=True).values()), str)
     if sum(len(text.encode()) for text in texts) > (limit := settings.max_tokenize_size):
-        raise RequestError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
+        raise OversizeError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
 
 
 def require_few_messages(settings: Settings, messages: object, field: str) -> None:
     if isinstance(messages, list) and len(messages) > (limit := settings.max_messages):
-        raise RequestError(f"there are more than {limit} (--max-messages)", field)
+        raise OversizeError(f"there are more than {limit} (--max-messages)", field)
 
 
 def _require_small_schema(settings: Settings, value: object, field: str) -> None:

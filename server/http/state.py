@@ -36,9 +36,10 @@ class State:
         self.open_requests = self.ended_requests = 0
         self.preparing = 0
         self.large_body_bytes = 0  # uploading, or waiting to be read
-        # Large bodies take turns: they then cost one peak of memory, and delay no small one.
-        self.small_lane = ThreadPoolExecutor(4, "tokenwell-intake")
-        self.large_lane = ThreadPoolExecutor(1, "tokenwell-intake")
+        # Requests that are slow to prepare take turns, whether for the size of their bodies or for
+        # their grammars. They then cost one peak of memory, and delay no quick request.
+        self.quick_lane = ThreadPoolExecutor(4, "tokenwell-intake")
+        self.slow_lane = ThreadPoolExecutor(1, "tokenwell-intake")
 
     @property
     def models(self) -> list[str]:

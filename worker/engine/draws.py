@@ -1,5 +1,6 @@
 """What is asked of a row of logits, wherever that row lies, and what comes back."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -20,6 +21,16 @@ class Dials(NamedTuple):
     uniform: float = 0.0  # the random number, in [0, 1)
 
 
+class Redraw(NamedTuple):
+    """Asks for a first draw with no mask. Only a token outside `kept` is drawn again, masked."""
+
+    kept: Mask
+    uniform: float  # for the second draw: the first number is biased once its token is rejected
+
+    def keeps(self, token: int) -> bool:
+        return is_allowed(self.kept, token)
+
+
 @dataclass(frozen=True, slots=True)
 class Draw:
     """The changes apply in the order of the fields. Scores are those of the unchanged logits."""
@@ -29,6 +40,14 @@ class Draw:
     added: tuple[tuple[Ids, Logits], ...] = ()  # ids are distinct within each
     mask: Mask | None = None
     alternatives: int | None = None  # to report with the token's score, if that is wanted
+    redraw: Redraw | None = None
+
+    def attempts(self) -> list["Draw"]:
+        """Return the plain draws that this one consists of: itself, or unmasked and then masked."""
+        if self.redraw is None:
+            return [self]
+        dials = self.dials._replace(uniform=self.redraw.uniform)
+        return [replace(self, mask=None, redraw=None), replace(self, dials=dials, redraw=None)]
 
     def within(self, width: int) -> "Draw":
         """A model may read more tokens than it has logits for."""
@@ -40,6 +59,21 @@ class Draw:
 class Drawn(NamedTuple):
     token: int
     score: TokenScore | None = None
+    redrawn: bool = False
+
+
+def settle(draw: Draw, results: Iterator[Drawn | TokenwellError]) -> Drawn | TokenwellError:
+    """Pick a draw's outcome from the results of its attempts, reading no more than it needs."""
+    first = next(results)
+    if draw.redraw is None or isinstance(first, TokenwellError) or draw.redraw.keeps(first.token):
+        return first
+    second = next(results)
+    return second if isinstance(second, TokenwellError) else second._replace(redrawn=True)
+
+
+def is_allowed(mask: Mask, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(int(mask[word]) >> bit & 1)
 
 
 class Rows(Protocol):

@@ -4,7 +4,7 @@ import numpy as np
 from llguidance.numpy import apply_token_bitmask_inplace
 
 from streaming import TokenScore
-from worker.engine.draws import IMPOSSIBLE, Dials, Draw, Drawn, not_finite, nothing_allowed
+from worker.engine.draws import IMPOSSIBLE, Dials, Draw, Drawn, not_finite, nothing_allowed, settle
 from worker.engine.job import Ids, Logits
 from worker.errors import TokenwellError
 
@@ -26,6 +26,12 @@ NO_ROWS = HostRows(np.empty((0, 0), np.float32))
 
 
 def _draw(logits: Logits, draw: Draw) -> Drawn | TokenwellError:
+    if draw.redraw is None:
+        return _draw_in_place(logits, draw)
+    return settle(draw, (_draw_in_place(logits.copy(), attempt) for attempt in draw.attempts()))
+
+
+def _draw_in_place(logits: Logits, draw: Draw) -> Drawn | TokenwellError:
     if not is_sound(logits):
         return not_finite()
     draw = draw.within(len(logits))

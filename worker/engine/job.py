@@ -17,20 +17,49 @@ Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special to
 Mask = npt.NDArray[np.int32]  # bit i % 32 of word i // 32 is set if token i may come next
 
 
-class Constraint(Protocol):
-    """Restricts a sequence's tokens, as a grammar does."""
+class Constraint:
+    """Restricts a sequence's tokens, as a grammar does. This base class allows everything."""
 
     def allowed(self) -> Mask | None:
-        """Valid until the next call. None allows all."""
+        """Return the tokens that may come next, or None for all. Valid until the next call."""
+        return None
+
+    def kept(self) -> Mask | None:
+        """Return a mask if the next token must first be drawn from the unmasked logits.
+
+        That token stands if it is in this mask. Otherwise it is redrawn from the `allowed` ones.
+        """
+        return None
 
     def forced(self) -> list[int]:
-        """The text that must come next, in the tokens that are likely to spell it."""
+        """Return the text that must come next, in the tokens that are likely to spell it."""
+        return []
 
-    def advance(self, token_id: int) -> None: ...
+    def advance(self, token_id: int, redrawn: bool = False) -> None:
+        """Take the next token, which was `redrawn` if the first draw was not `kept`."""
+
+    @property
+    def tentative(self) -> bool:
+        """True if the last token's text must be held back. A redrawn token discards such text."""
+        return False
 
     @property
     def complete(self) -> bool:
-        """Whether nothing can follow."""
+        """True if nothing can follow."""
+        return False
+
+
+class StopFinder(Protocol):
+    """Reads a reply's text, to find a stop string that counts only in some parts of it."""
+
+    def feed(self, text: str) -> object:
+        """Take the text of one token."""
+
+    def finish(self, cut: bool = False) -> object:
+        """Take the end of the reply, which was `cut` if it reached its limit."""
+
+    @property
+    def matched(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -70,6 +99,7 @@ class Job:
     stopping: Stopping = field(default_factory=Stopping)
     seed: int | None = None
     new_constraint: Callable[[], Constraint] | None = None
+    new_stop_finder: Callable[[], StopFinder] | None = None
     logprobs: int | None = None  # alternatives to report with each token's score
     score_prompt: bool = False
     continues_prompt: bool = True  # a chat reply is a text of its own, with no leading space

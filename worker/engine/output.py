@@ -11,7 +11,7 @@ from streaming.stops import StopMatcher
 from worker.engine.drafts import Drafter, Guess
 from worker.engine.draws import Draw, Drawn, not_finite
 from worker.engine.host_rows import is_sound, log_probabilities, score
-from worker.engine.job import Decode, Job, Logits
+from worker.engine.job import Decode, Job, Logits, StopFinder
 from worker.engine.observer import Life
 from worker.engine.sampler import Sampler
 from worker.engine.sequence import Sequence
@@ -38,12 +38,17 @@ class Output:
         )
         self._characters = 0
         self._stops = StopMatcher(job.stopping.strings, job.stopping.kept)
+        self._tentative: list[int] = []  # tokens whose text the constraint may yet discard
         self._prompt_scores: list[TokenScore] = []
 
     @cached_property
     def _sampler(self) -> Sampler:
         """Made at the first token, so that a waiting sequence holds none of its state."""
         return Sampler(self._job)
+
+    @cached_property
+    def _stop_finder(self) -> StopFinder | None:
+        return self._job.new_stop_finder() if self._job.new_stop_finder else None
 
     @property
     def room(self) -> int:
@@ -83,13 +88,18 @@ class Output:
     def advance(self, drawn: Drawn) -> TokenEvent:
         """Add a token to the sequence."""
         job, sequence, offset, token = self._job, self.sequence, self._characters, drawn.token
-        self._sampler.note(token)
+        self._sampler.note(token, drawn.redrawn)
         if self._drafter:
             self._drafter.note(token)
         sequence.tokens.append(token)
         sequence.dials = self._sampler.dials
         count = len(sequence.tokens) - len(job.prompt)
+        if drawn.redrawn:
+            self._tentative.clear()
         text, finish = self._text_of(token, count)
+        stop = self._find_stop(text, finish) or self._stops.matched
+        if stop:
+            finish = "stop"
         prompt_scores = None if sequence.scored is None else tuple(self._prompt_scores)
         sequence.scored = None
         return TokenEvent(
@@ -100,17 +110,23 @@ class Output:
             drawn.score,
             prompt_scores,
             offset,
-            self._stops.matched,
+            stop,
         )
 
     def _text_of(self, token: int, count: int) -> tuple[str, FinishReason | None]:
         job, constraint = self._job, self._sampler.constraint
-        ended = token in job.stopping.ids
-        piece = "" if ended else self._text.feed(token)
-        ended = ended or (constraint is not None and constraint.complete)
-        finish: FinishReason | None = (
-            "stop" if ended else "length" if count >= job.max_tokens else None
-        )
+        is_end_token = token in job.stopping.ids
+        finish: FinishReason | None = None
+        if is_end_token or (constraint and constraint.complete):
+            finish = "stop"
+        elif count >= job.max_tokens:
+            finish = "length"
+        if not is_end_token:
+            self._tentative.append(token)
+        if constraint and constraint.tentative and not finish:
+            return "", None
+        piece = "".join(map(self._text.feed, self._tentative))
+        self._tentative.clear()
         if finish:
             piece += self._text.flush()
         self._characters += len(piece)
@@ -118,3 +134,12 @@ class Output:
         if self._stops.stopped:
             return text, "stop"
         return text + self._stops.flush() if finish else text, finish
+
+    def _find_stop(self, text: str, finish: FinishReason | None) -> str | None:
+        """Return a stop string that has ended a chat's answer. The reply's parser cuts it off."""
+        if self._stop_finder is None:
+            return None
+        self._stop_finder.feed(text)
+        if finish:
+            self._stop_finder.finish(cut=finish == "length")
+        return self._stop_finder.matched

@@ -4,20 +4,22 @@ import random
 
 import numpy as np
 
-from worker.engine.draws import Dials, Draw
+from worker.engine.draws import Dials, Draw, Redraw
 from worker.engine.job import Ids, Job, Logits
 
 _GREEDY_BELOW = 1e-6
 
 
 class Sampler:
-    """It takes one random number for each token, so a seed's tokens do not depend on the steps."""
+    """Random numbers are taken token by token, so a seed's tokens do not depend on the steps."""
 
     def __init__(self, job: Job) -> None:
         self.constraint = job.new_constraint() if job.new_constraint else None
         self._job, s = job, job.sampling
         # Seeded by text, because an integer seed would make -1 and 1 the same.
         self._random = random.Random(None if job.seed is None else str(job.seed))
+        # Redraws have their own numbers, so first draws match those of an unconstrained request.
+        self._redraw_seed = self._random.random() if job.seed is None else job.seed
         self._drawn = 0
         self._counts_tokens = bool(s.presence_penalty or s.frequency_penalty)
         # Distinct tokens so far, and how often each was generated.
@@ -43,19 +45,26 @@ class Sampler:
             tuple(added),
             self.constraint.allowed() if self.constraint else None,
             self._job.logprobs,
+            self._next_redraw(),
         )
 
-    def note(self, token: int) -> None:
+    def note(self, token: int, redrawn: bool = False) -> None:
         self._drawn += 1
         self.dials = self._next_dials()
         if self.constraint:
-            self.constraint.advance(token)
+            self.constraint.advance(token, redrawn)
         if self._counts_tokens or self._job.sampling.repetition_penalty != 1:
             if token not in self._slot_of:
                 self._slot_of[token] = len(self._seen)
                 self._seen = np.append(self._seen, token)
                 self._counts = np.append(self._counts, np.float32(0))
             self._counts[self._slot_of[token]] += 1
+
+    def _next_redraw(self) -> Redraw | None:
+        kept = self.constraint.kept() if self.constraint else None
+        if kept is None:
+            return None
+        return Redraw(kept, random.Random(f"{self._redraw_seed} {self._drawn}").random())
 
     def _next_dials(self) -> Dials:
         s = self._job.sampling

@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
-from worker.engine.job import Mask
+from worker.engine.job import Constraint, Mask
 from worker.errors import RequestError
 from worker.intake.codec import Codec
 from worker.intake.rules import Grammar
+
+T = TypeVar("T")
 
 # Only masks: the model chooses how forced text splits into tokens, as it does unconstrained.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -47,6 +50,8 @@ class Grammars:
         vocabulary = Vocabulary(tokens=tokens, eos_token_id=ends[0], bos_token_id=None)
         self.size = len(tokens)
         self._special = {name.encode(): token for token, name in codec.special_tokens.items()}
+        names = sorted(filter(None, self._special), key=len, reverse=True)
+        self._special_names = re.compile(b"(%s)" % (b"|".join(map(re.escape, names)) or b"(?!)"))
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
@@ -59,7 +64,7 @@ class Grammars:
                 matcher.compute_bitmask()  # the first is the slow one, and may find more faults
             return matcher
 
-        matcher = _on_deep_stack(build, megabytes=16 + len(text) // 2000)
+        matcher = _on_deep_stack(build, text)
         if matcher.is_error():
             reason = _first_line(matcher.get_error())
             raise RequestError("it cannot be enforced", grammar.field, reason)
@@ -68,7 +73,7 @@ class Grammars:
     def as_written(self, text: bytes) -> list[int]:
         """Byte by byte, but for control tokens."""
         tokens = []
-        for part in re.split(rb"(<[^<>]+>|\[[^\[\]]+\])", text):
+        for part in self._special_names.split(text):
             each = [self._by_bytes.get(bytes([byte]), 0) for byte in part]
             tokens += [self._special[part]] if part in self._special else each
         return tokens
@@ -82,8 +87,15 @@ class Grammars:
         return tokens
 
 
-def _on_deep_stack(build: Callable[[], LLMatcher], megabytes: int) -> LLMatcher:
+def is_valid_rule(rule: str) -> bool:
+    """True if llguidance can compile this right-hand side of a rule, for any vocabulary."""
+    lark = LLMatcher.grammar_from_lark(f"start: {rule}")
+    return not _on_deep_stack(lambda: LLMatcher.validate_grammar(lark), rule)
+
+
+def _on_deep_stack(build: Callable[[], T], grammar: str) -> T:
     """llguidance recurses along a chain of rules or `$ref`s, and an overflow ends the process."""
+    megabytes = 16 + len(grammar) // 2000
     with ThreadPoolExecutor(1) as pool:
         with _stack_size_lock:
             usual = threading.stack_size(megabytes << 20)
@@ -94,7 +106,7 @@ def _on_deep_stack(build: Callable[[], LLMatcher], megabytes: int) -> LLMatcher:
         return building.result()
 
 
-class GrammarConstraint:
+class GrammarConstraint(Constraint):
     def __init__(self, matcher: LLMatcher, vocabulary: Grammars, field: str) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
@@ -125,14 +137,18 @@ class GrammarConstraint:
         self._guesses = time.thread_time() - started < _GUESS_SECONDS
         return self._vocabulary.spell(text)
 
-    def advance(self, token_id: int) -> None:
+    def advance(self, token_id: int, redrawn: bool = False) -> None:
         self._matcher.consume_token(token_id)
         self._require_sound()
+
+    def try_advance(self, token_id: int) -> bool:
+        """Take the token if the grammar allows it. Otherwise return False, and change nothing."""
+        return self._matcher.try_consume_tokens([token_id]) == 1
 
     def follows(self, text: bytes) -> bool:
         """Take text that was written before this was in force. It may run past the end."""
         for token in self._vocabulary.as_written(text):
-            if not self.satisfied and not self._matcher.try_consume_tokens([token]):
+            if not self.satisfied and not self.try_advance(token):
                 return False
         return True
 

@@ -11,15 +11,17 @@ from worker.engine.job import Constraint, Job, Sampling, Stopping
 from worker.errors import ContextError, RequestError, summary
 from worker.intake.chat import Chat
 from worker.intake.codec import Codec
+from worker.intake.compiler import Compiler, GrammarCache
 from worker.intake.formats import Format
-from worker.intake.grammar import GrammarConstraint, Grammars
+from worker.intake.grammar import Grammars
 from worker.intake.json_values import Json
 from worker.intake.messages import Conversation
 from worker.intake.prepared import Prepared, Terms
 from worker.intake.reply_plan import ReplyPlan
 from worker.intake.request import Order, Prompt
-from worker.intake.rules import Grammar, grammar_of
+from worker.intake.rules import grammar_of
 from worker.replies.pieces import Parser, PlainText
+from worker.replies.stops import AnswerStops, names_a_tag
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Intake:
         self._settings = settings
         self._eos_ids = frozenset(eos_ids)
         self._grammars: Grammars | None = None
+        self._grammar_cache = GrammarCache()
         try:  # now, because building it holds the GIL and would stall every stream
             self._grammars = Grammars(codec, eos_ids | chat.stop_ids)
         except Exception as error:
@@ -80,20 +83,29 @@ class Intake:
         wanted = fields.format()
         prompts = [self._fitting(prompt, order, terms) for prompt in order.prompts]
         most = self._most_tokens(order, prompts, terms)
-        constraints: Callable[[], Constraint] | None
+        salt = hashlib.blake2b(fields.cache_salt.encode(), digest_size=16).digest()
+        compiler = Compiler(self._grammars, self._grammar_cache, salt, terms)
+        constraints: Callable[[], Constraint] | None = None
         parsers: Callable[[], Parser] = PlainText
         shown: frozenset[int] = frozenset()
+        answer_stops: list[str] = []
         if chat:
             style = self.chat.style(bool(chat.offered_tools))
-            plan = ReplyPlan(chat, wanted, self.codec, style, prompts[0], order.parsed)
-            constraints = plan.constraints(partial(self._compile, terms), order.thinking_tokens)
+            plan = ReplyPlan(chat, wanted, self.codec, style, prompts[0], order.parsed, compiler)
+            constraints = plan.constraints(order.thinking_tokens)
             if order.parsed:
                 parsers, shown = plan.parsers(fields.skip_special_tokens), plan.shown
-        else:
-            constraints = self._compile(terms, grammar_of(wanted)).copy if wanted else None
+                answer_stops = [stop for stop in fields.stop if not names_a_tag(stop, style)]
+        elif wanted:
+            constraints = compiler.compile(grammar_of(wanted, compiler.is_valid)).copy
 
-        sampling, stopping = self._sampling(order), self._stopping(order, chat is not None)
-        salt = hashlib.blake2b(fields.cache_salt.encode(), digest_size=16).digest()
+        sampling = self._sampling(order)
+        stopping = self._stopping(order, chat is not None, answer_stops)
+        stop_finders = None
+        if answer_stops:
+            stop_finders = partial(
+                AnswerStops, parsers, answer_stops, stopping.kept, stopping.min_tokens
+            )
         jobs = [
             Job(
                 ids,
@@ -102,6 +114,7 @@ class Intake:
                 stopping,
                 seed=None if fields.seed is None else fields.seed + number,
                 new_constraint=constraints,
+                new_stop_finder=stop_finders,
                 logprobs=order.logprobs,
                 score_prompt=order.echo and order.logprobs is not None,
                 # A grammar counts a first space, so the text must show it.
@@ -114,7 +127,7 @@ class Intake:
             for ids in prompts
             for number in range(order.copies)
         ]
-        return Prepared(prompts, jobs, parsers)
+        return Prepared(prompts, jobs, stop_finders or parsers)
 
     def _fitting(self, prompt: Prompt, order: Order, terms: Terms) -> list[int]:
         terms.proceed()
@@ -146,19 +159,14 @@ class Intake:
             + ("." if terms.streamed else ", or for a stream.")
         )
 
-    def _compile(self, terms: Terms, grammar: Grammar) -> GrammarConstraint:
-        terms.proceed()
-        if self._grammars is None:
-            raise RequestError("it cannot be enforced with this model's tokenizer", grammar.field)
-        return self._grammars.compile(grammar)
-
-    def _stopping(self, order: Order, is_chat: bool) -> Stopping:
+    def _stopping(self, order: Order, is_chat: bool, answer_stops: list[str]) -> Stopping:
+        """Return the rules that apply to the raw text. `answer_stops` are not among them."""
         fields = order.settings
         ids = self._eos_ids | self.chat.stop_ids if is_chat else self._eos_ids
         strings = self.chat.stop if is_chat and not fields.ignore_eos else ()
         return Stopping(
             frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else ids),
-            (*fields.stop, *strings),
+            (*(stop for stop in fields.stop if stop not in answer_stops), *strings),
             fields.min_tokens,
             frozenset(fields.stop if fields.include_stop_str_in_output else ()),
         )

@@ -49,6 +49,7 @@ _OTHER_TYPES: dict[str, tuple[object, str]] = {  # a value, and where its text s
     "object": ({"k": 31415}, r"""\{\s*["']?k"""),
 }
 _IDS = re.compile(rf"{CALL_ID}\d|\b[0-9a-f]{{9}}\b|(?<![\w.])\d+\b")
+_UNQUOTED = re.compile(rf"\({KEYS[0]}(\s*=\s*){WORDS[0]}\)")
 _ONE, _OTHER = {KEYS[0]: WORDS[0]}, {KEYS[0]: WORDS[1]}
 # Forms that models write and their templates do not, by what such a template has in it.
 _UNWRITTEN = {
@@ -175,6 +176,8 @@ def _calls(replies: _Replies, style: Style) -> Calls:
 
     one = written(_ONE)
     start, end, pairs = _literal(one) or _tagged(written)
+    if pairs and pairs.brackets == "()":
+        pairs = replace(pairs, quotes_all=f"{pairs.quote}31415" in written({KEYS[0]: 31415}))
     head, last = _holes(one[:start]), _holes(replies.cut(one[end:])).rstrip()
     if NAME not in head or NAME in last:
         raise ValueError
@@ -196,6 +199,9 @@ def _holes(piece: str) -> str:
 def _literal(text: str) -> tuple[int, int, Pairs | None] | None:
     """Where the arguments lie, if they are one value in JSON, in Python or in something like."""
     form = rf"""([{{(])\s*(["']?){KEYS[0]}\2(\s*[:=]\s*)(\S+?){WORDS[0]}"""
+    if unquoted := _UNQUOTED.search(text):
+        # The template drops a string's quotes. The model writes Python, which has them.
+        return *unquoted.span(), Pairs("", ", ", {"number": unquoted[1]}, brackets="()", quote='"')
     if not (match := re.search(form, text)):
         return None
     bracket, is_json, assigns, quote = match.groups()
@@ -215,6 +221,9 @@ def _tagged(written: Callable[..., str]) -> tuple[int, int, Pairs]:
     between = both[both.index(WORDS[0]) + len(WORDS[0]) : both.index(KEYS[1])]
     close = shared_start(between, one[value_end:])
     to_value = {"string": one[key_at + len(KEYS[0]) : value_at]}
+    if KEYS[0] in close and (nested := _nested(written, close, between, to_value["string"])):
+        own_close = nested.close.replace(KEY, KEYS[0])
+        return key_at - len(nested.first), value_end + len(own_close), nested
     for kind, (value, spelt) in _OTHER_TYPES.items():
         match = re.search(f"{KEYS[0]}(.*?){spelt}", written({KEYS[0]: value}), re.DOTALL)
         to_value[kind] = match[1] if match else to_value["string"]
@@ -229,13 +238,30 @@ def _tagged(written: Callable[..., str]) -> tuple[int, int, Pairs]:
     return start, value_end + len(close), replace(pairs, guard=guard) if all(guard) else pairs
 
 
+def _nested(written: Callable[..., str], close: str, between: str, to_value: str) -> Pairs | None:
+    """Return the form in which a key names its own tags, if lists and objects are such tags too."""
+    parts = atoms(close)
+    named = max(index for index, part in enumerate(parts) if KEYS[0] in part)
+    close = "".join(parts[: named + 1])  # what follows it opens the next tag
+    opening = between[len(close) :]
+    item = rf"{re.escape(opening)}([\w-]+){re.escape(to_value)}{WORDS[0]}"
+    if not (match := re.search(item, written({KEYS[0]: [WORDS[0]]}))):
+        return None
+    close = close.replace(KEYS[0], KEY)
+    return Pairs(opening, opening, {"number": to_value}, close, item=match[1])
+
+
 def _proven(style: Style, replies: _Replies) -> Style:
     """It must read back a call that the template writes, with values of each type."""
     values = ["0042 a", 7, False, [1.5, "b"], {"c": 2}]
     arguments = {f"key{n}": value for n, value in enumerate(values)}
     types = {key: {"type": json_type(value)} for key, value in arguments.items()}
     parser = ReplyParser(style, Reading({FUNCTION: {"properties": types}}))
-    pieces = parser.feed(replies.of(said("", arguments))) + parser.finish()
+    shown = arguments
+    pairs = style.calls.pairs
+    if pairs and pairs.brackets == "()" and _UNQUOTED.search(replies.of(said("", _ONE))):
+        shown = {key: repr(value) for key, value in arguments.items()}  # it adds no quotes itself
+    pieces = parser.feed(replies.of(said("", shown))) + parser.finish()
     if json.loads("".join(p for p in pieces if isinstance(p, Arguments))) != arguments:
         raise ValueError
     return style

@@ -4,20 +4,23 @@ from collections.abc import Callable
 from functools import partial
 
 from worker.engine.job import Constraint
+from worker.intake.call_or_answer import CallOrAnswer, call_starts
 from worker.intake.codec import Codec
+from worker.intake.compiler import Compiler
 from worker.intake.formats import Format
 from worker.intake.grammar import GrammarConstraint
 from worker.intake.messages import Conversation, Function
 from worker.intake.reply_rules import GAP, ReplyRules
 from worker.intake.rules import Grammar, grammar_of
+from worker.intake.thought_tracker import ThoughtTracker
 from worker.intake.watchers import StrictCalls, ThoughtBudget, call_heads
 from worker.replies.pieces import Parser
 from worker.replies.reply import Reading, ReplyParser
 from worker.replies.schemas import Schema, properties
-from worker.replies.shapes import HERMES, ID, Style, dumps
+from worker.replies.shapes import HERMES, ID, Calls, Style, dumps
 from worker.replies.template import TemplateParser
+from worker.replies.toolset import Toolset
 
-Compile = Callable[[Grammar], GrammarConstraint]
 _PROMPT_END = 24  # tokens, in which a thought may have been opened or closed
 
 
@@ -30,6 +33,7 @@ class ReplyPlan:
         style: Style,
         prompt: list[int],
         parsed: bool,
+        compiler: Compiler,
     ) -> None:
         """`answer` is the format asked of a reply that is no call.
 
@@ -37,6 +41,7 @@ class ReplyPlan:
         """
         self._chat, self._answer, self._codec, self._style = chat, answer, codec, style
         self._prompt, self._parsed = prompt, parsed
+        self._compiler = compiler
         self._functions, self._forced = chat.callable_functions()
         self._grammars: dict[str, GrammarConstraint] = {}  # of strict functions, if not bound
         self._bound = self._forced or answer is not None
@@ -65,30 +70,33 @@ class ReplyPlan:
             self._codec.special_tokens if self._by_template else self._markers.values()
         )
 
-    def constraints(self, compile_: Compile, budget: int | None) -> Callable[[], Constraint] | None:
-        new: Callable[[], Constraint] | None = None
-        if self._bound:
-            new = compile_(self._grammar()).copy
-        elif strict := [function for function in self._functions if function.strict]:
-            self._grammars = {
-                function.name: compile_(self._rest_of(function)) for function in strict
-            }
-            grammars = {f.name: self._grammars.get(f.name) for f in self._functions}
-            new = partial(StrictCalls, self._codec, call_heads(self._style), grammars)
-        if budget is not None and self._style.thoughts.known:
-            return partial(
-                ThoughtBudget, self._codec, self._style.thoughts, budget, self._thinking, new
-            )
-        return new
+    def constraints(self, budget: int | None) -> Callable[[], Constraint] | None:
+        """Compile what binds the reply, and return a factory of one constraint for each sequence.
+
+        `budget` is the number of tokens after which a thought is closed.
+        """
+        new_inner = self._bound_reply() if self._bound else self._strict_calls()
+        thoughts = self._style.thoughts
+        if budget is None or not thoughts.known:
+            return new_inner
+        closing = self._codec.encode_continuation(thoughts.close.strip())
+
+        def new_budget() -> Constraint:
+            inner = new_inner() if new_inner else Constraint()
+            return ThoughtBudget(self._codec, self._new_tracker(), closing, budget, inner)
+
+        return new_budget
 
     def parsers(self, hides_special: bool) -> Callable[[], Parser]:
         codec, functions = self._codec, {f.name: f.parameters or {} for f in self._functions}
         checks = {name: partial(self._fits, name, functions[name]) for name in self._grammars}
+        # A client that has ruled a tool out must not get a call to it, which it might run.
+        withheld = frozenset(tool.function.name for tool in self._chat.tools) - functions.keys()
         if self._by_template:
             prefix, tools = codec.decode(self._prompt, keep_special=True), self._chat.offered_tools
             inner = partial(codec.tokenizer.get_response_parser, prefix=prefix, tools=tools)
             hidden = set(codec.special_tokens.values() if hides_special else ())
-            return lambda: TemplateParser(inner(), functions, checks, hidden)
+            return lambda: TemplateParser(inner(), Toolset(functions, checks, withheld), hidden)
         reading = Reading(
             functions,
             checks,
@@ -97,6 +105,7 @@ class ReplyPlan:
             self._chat.continue_final_message,
             self._bound,
             self._verbatim,
+            withheld,
         )
         return partial(ReplyParser, self._style, reading)
 
@@ -111,28 +120,64 @@ class ReplyPlan:
     def _verbatim(self) -> bool:
         return self._answer is not None and self._answer.kind != "schema" and not self._forced
 
-    def _grammar(self) -> Grammar:
-        style, rules, bodies, own = self._style, ReplyRules(self._markers), [], ""
-        if self._functions:
-            several = self._chat.parallel_tool_calls is True and not self._chat.names_a_function
-            bodies.append(rules.calls(style.calls, self._functions, several))
-        field = "tools"
-        if self._answer and not self._forced:
-            answer = grammar_of(self._answer)
-            field, own = answer.field, f"answer: {answer.start}\n{answer.rules}"
-            opens = self._parsed and not self._chat.continue_final_message
-            opening = style.answer_open if opens else ""
-            bodies.append(
-                f"{rules.loosely(opening.rstrip() if self._verbatim else opening)} answer"
-            )
-        start = f"({' | '.join(bodies)})"
-        if self._parsed and (self._thinking or self._may_think):
-            thought = rules.thought(style.thoughts, self._thinking)
-            start = f"({thought} {GAP * (not self._verbatim)}){'?' * self._may_think} {start}"
-        return rules.grammar(field, start, own)
+    def _new_tracker(self) -> ThoughtTracker:
+        if not self._parsed:
+            return ThoughtTracker(self._style.thoughts, opened=False, may_open=False)
+        return ThoughtTracker(self._style.thoughts, self._thinking, self._may_think)
+
+    def _new_rules(self) -> ReplyRules:
+        return ReplyRules(self._markers, self._compiler.is_valid)
+
+    def _strict_calls(self) -> Callable[[], Constraint] | None:
+        for function in self._functions:
+            if function.strict:
+                self._grammars[function.name] = self._compiler.compile(self._rest_of(function))
+        if not self._grammars:
+            return None
+        grammars = {f.name: self._grammars.get(f.name) for f in self._functions}
+        return partial(StrictCalls, self._codec, call_heads(self._style), grammars)
+
+    def _bound_reply(self) -> Callable[[], Constraint]:
+        compile_ = self._compiler.compile
+        if self._forced or self._answer is None:
+            return compile_(self._calls_grammar()[1]).copy
+        answer = compile_(self._answer_grammar(self._answer))
+        if not self._functions:
+            return answer.copy
+        form, grammar = self._calls_grammar()
+        calls = compile_(grammar)
+        end = compile_(Grammar("tools", '""'))
+        starts = call_starts(form, self._style)
+        return lambda: CallOrAnswer(self._codec, starts, self._new_tracker(), calls, answer, end)
+
+    def _calls_grammar(self) -> tuple[Calls, Grammar]:
+        """Return the form that calls are held to, and the grammar of a reply that makes them."""
+        rules = self._new_rules()
+        several = self._chat.parallel_tool_calls is True and not self._chat.names_a_function
+        form, calls = rules.calls(self._style.calls, self._functions, several, self._forced)
+        return form, rules.grammar("tools", self._after_thought(rules, calls))
+
+    def _answer_grammar(self, wanted: Format) -> Grammar:
+        rules = self._new_rules()
+        answer = grammar_of(wanted, self._compiler.is_valid)
+        opening = ""
+        if self._parsed and not self._chat.continue_final_message:
+            opening = self._style.answer_open
+        if self._verbatim:
+            opening = opening.rstrip()
+        start = self._after_thought(rules, f"{rules.loosely(opening)} answer")
+        return rules.grammar(answer.field, start, f"answer: {answer.start}\n{answer.rules}")
+
+    def _after_thought(self, rules: ReplyRules, body: str) -> str:
+        if not self._parsed or not (self._thinking or self._may_think):
+            return body
+        thought = rules.thought(self._style.thoughts, self._thinking)
+        gap = "" if self._verbatim else GAP
+        optional = "?" if self._may_think else ""
+        return f"({thought} {gap}){optional} ({body})"
 
     def _rest_of(self, function: Function) -> Grammar:
         """A call from its arguments on. Its last token may go on into whatever follows."""
-        calls, rules = self._style.calls, ReplyRules(self._markers)
+        calls, rules = self._style.calls, self._new_rules()
         tail = rules.text(calls.tail or calls.last * bool(calls.pairs and not calls.pairs.brackets))
         return rules.grammar("tools", f"{GAP} {rules.arguments(calls, function)} {tail} /(?s:.*)/")

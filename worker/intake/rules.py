@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llguidance.gbnf_to_lark import any_to_lark
@@ -9,6 +10,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from worker.errors import RequestError, summary
 from worker.intake.formats import Format
 from worker.intake.json_values import Json, parts
+from worker.intake.schema_cleaning import cleaned
+
+IsValid = Callable[[str], bool]  # whether llguidance can compile a rule's right-hand side
 
 # Compiling takes time and memory that grow with the square of either count.
 MOST_BRANCHES = 2000
@@ -24,10 +28,10 @@ class Grammar:
     rules: str = ""
 
 
-def grammar_of(wanted: Format) -> Grammar:
+def grammar_of(wanted: Format, is_valid: IsValid) -> Grammar:
     field, value = wanted.field, wanted.value
     if isinstance(value, dict):
-        return Grammar(field, json_rule(value, wanted.strict, field))
+        return Grammar(field, json_rule(value, wanted.strict, field, is_valid))
     if isinstance(value, list):  # as one lexeme, which costs the parser nothing for each choice
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
         return Grammar(field, "CHOICE", f"CHOICE: {choices}\n")
@@ -44,9 +48,29 @@ def regex_rule(pattern: str) -> str:
     return f"/{_escape(pattern) or '()'}/"
 
 
-def json_rule(schema: Json, strict: bool, field: str) -> str:
+def json_rule(schema: Json, strict: bool, field: str, is_valid: IsValid) -> str:
+    """Unless `strict`, a keyword that cannot be enforced is skipped."""
     require_few_branches(schema, field)
-    return f"%json {json.dumps({**schema, 'x-guidance': {**_SPACING, 'lenient': not strict}})}"
+
+    def keeps_pattern(pattern: str) -> bool:
+        # llguidance's lenient mode skips other keywords itself, but fails on such a pattern.
+        if is_valid(f"%json {json.dumps({'type': 'string', 'pattern': pattern})}"):
+            return True
+        if strict:
+            raise unenforceable_pattern(pattern, field)
+        return False
+
+    options = {"x-guidance": {**_SPACING, "lenient": not strict}}
+    return f"%json {json.dumps(cleaned(schema, keeps_pattern) | options)}"
+
+
+def unenforceable_pattern(pattern: str, field: str) -> RequestError:
+    return RequestError(
+        "it cannot be enforced, because a pattern is malformed or has a lookaround, a "
+        "backreference or a word boundary: change the pattern, or turn strict off",
+        field,
+        pattern[:200],
+    )
 
 
 def require_few_branches(schema: Json, field: str) -> None:

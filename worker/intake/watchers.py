@@ -1,23 +1,26 @@
 """Constraints that leave a reply free until it reaches some point."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import regex
 
+from worker.engine.draws import is_allowed
 from worker.engine.job import Constraint, Mask
 from worker.errors import GenerationError
 from worker.intake.codec import Codec
 from worker.intake.grammar import GrammarConstraint
-from worker.replies.shapes import Style, Thoughts, expression, is_marked, spellings
+from worker.intake.thought_tracker import ThoughtTracker
+from worker.replies.shapes import Style, expression, is_marked, spellings
 from worker.replies.text import Pattern
 
 _RECENT = 600  # bytes that a marker is looked for in
+_LONGEST_OVERRUN = 16  # tokens by which a thought may pass its budget to reach a clean break
 
 
 def call_heads(style: Style) -> Pattern:
     """Whatever the parser takes for the start of a call's arguments. `later` is only after one."""
-    calls, start = style.calls, rf"(?:\A|{expression(style.thoughts.close)})\s*"
+    calls, start = style.calls, rf"(?P<unmarked>\A|{expression(style.thoughts.close)})\s*"
     each = [start * (not is_marked(head)) + expression(head) for head in calls.heads]
     closed = regex.escape(calls.pairs.brackets[1:] if calls.pairs else "")
     following = spellings(calls.next) if calls.next else []
@@ -25,10 +28,8 @@ def call_heads(style: Style) -> Pattern:
     return regex.compile("|".join(each))
 
 
-class StrictCalls:
+class StrictCalls(Constraint):
     """Once a call to a strict function has begun, its grammar binds until the call ends."""
-
-    complete = False
 
     def __init__(
         self, codec: Codec, heads: Pattern, grammars: Mapping[str, GrammarConstraint | None]
@@ -45,7 +46,11 @@ class StrictCalls:
     def forced(self) -> list[int]:
         return self._bound.forced() if self._bound else []
 
-    def advance(self, token_id: int) -> None:
+    @property
+    def is_in_call(self) -> bool:
+        return self._bound is not None
+
+    def advance(self, token_id: int, redrawn: bool = False) -> None:
         self._recent += self._codec.token_bytes(token_id)
         if (excess := len(self._recent) - _RECENT) > _RECENT:
             self._recent, self._seen = b"\0" + self._recent[excess + 1 :], self._seen - excess
@@ -63,7 +68,9 @@ class StrictCalls:
             rest, name = text[match.end() :].encode(errors="surrogateescape"), match["name"]
             if match.groupdict().get("later") is not None and not self._called:
                 continue
-            self._called = self._called or name in self._grammars
+            is_marked_head = match.groupdict().get("unmarked") is None
+            if is_marked_head or name in self._grammars or rest.startswith(b"("):
+                self._called = True
             is_new = len(self._recent) - len(rest) > self._seen
             at_end = not rest and match.end("name") == match.end()
             may_grow = at_end and any(n != name and n.startswith(name) for n in self._grammars)
@@ -76,43 +83,65 @@ class StrictCalls:
                 self._bound = None
 
 
-class ThoughtBudget:
-    """Closes a thought that has run for so many tokens. Any other constraint still holds."""
+class ThoughtBudget(Constraint):
+    """Closes a thought that has run for so many tokens. Any other constraint still holds.
+
+    The thought runs on while it is inside a character, its own closing marker, or a strict call.
+    """
 
     def __init__(
         self,
         codec: Codec,
-        thoughts: Thoughts,
+        thought: ThoughtTracker,
+        closing: list[int],
         tokens: int,
-        opened: bool,
-        inner: Callable[[], Constraint] | None,
+        inner: Constraint,
     ) -> None:
-        self._codec, self._left, self._inner = codec, tokens, inner() if inner else None
-        self._open, self._close = thoughts.open.strip().encode(), thoughts.close.strip().encode()
-        self._closing = codec.encode_continuation(thoughts.close.strip())
-        self._recent, self._opened = b"", opened
+        """`closing` spells the marker that ends a thought."""
+        self._codec = codec
+        self._thought = thought
+        self._closing = closing
+        self._left = tokens
+        self._inner = inner
+        self._written = 0  # tokens of `closing`
 
     def allowed(self) -> Mask | None:
-        if not (self._opened and self._closing and self._left <= 0):
-            return self._inner.allowed() if self._inner else None
+        allowed = self._inner.allowed()
+        token = self._due_token()
+        if token is None or (allowed is not None and not is_allowed(allowed, token)):
+            return allowed
         mask = np.zeros(-(-self._codec.vocabulary // 32), np.uint32)
-        mask[self._closing[0] // 32] = 1 << self._closing[0] % 32
+        mask[token // 32] = 1 << token % 32
         return mask.view(np.int32)
 
-    def forced(self) -> list[int]:
-        return self._inner.forced() if self._inner else []
+    def kept(self) -> Mask | None:
+        return self._inner.kept()
 
-    def advance(self, token_id: int) -> None:
-        if self._inner:
-            self._inner.advance(token_id)
-        self._recent = (self._recent + self._codec.token_bytes(token_id))[-_RECENT:]
-        if self._opened and self._left <= 0:
-            self._closing = self._closing[1:]
-        self._left -= self._opened
-        self._opened = self._opened or self._recent.lstrip().startswith(self._open)
-        if self._close in self._recent:
-            self._closing = []
+    def forced(self) -> list[int]:
+        return self._inner.forced()
+
+    def advance(self, token_id: int, redrawn: bool = False) -> None:
+        self._written = self._written + 1 if token_id == self._due_token() else 0
+        if self._thought.thinking:
+            self._left -= 1
+        self._thought.feed(self._codec.token_bytes(token_id))
+        self._inner.advance(token_id, redrawn)
+
+    @property
+    def tentative(self) -> bool:
+        return self._inner.tentative
 
     @property
     def complete(self) -> bool:
-        return self._inner is not None and self._inner.complete
+        return self._inner.complete
+
+    def _due_token(self) -> int | None:
+        """Return the token of the closing marker that should come next, if one should."""
+        if self._left > 0 or not self._thought.thinking or self._written == len(self._closing):
+            return None
+        if not self._written:
+            if isinstance(self._inner, StrictCalls) and self._inner.is_in_call:
+                return None
+            if not self._thought.at_clean_break and -self._left < _LONGEST_OVERRUN:
+                return None
+        return self._closing[self._written]

@@ -5,16 +5,16 @@ looked like one can still be given out as content.
 """
 
 import json
-from collections.abc import Callable, Container, Mapping
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import regex
 
 from worker.replies.pieces import Arguments, CallEnd, CallStart, Piece
-from worker.replies.schemas import Schema, types_of
+from worker.replies.schemas import types_of
 from worker.replies.shapes import (
     HERMES,
-    KEY,
+    NAME,
     Calls,
     Pairs,
     atoms,
@@ -22,18 +22,20 @@ from worker.replies.shapes import (
     expression,
     is_marked,
     is_tag,
-    json_type,
     pattern,
     spellings,
 )
-from worker.replies.text import MalformedError, Pattern, Step, Text, all_but
-from worker.replies.values import Literal, escaped, read_literal
+from worker.replies.tagged import TaggedReader
+from worker.replies.text import MalformedError, Pattern, Step, Text
+from worker.replies.toolset import Toolset
+from worker.replies.values import Literal, read_literal
 
 # Calls as JSON objects, read when they are whole. Models write these whatever their template has.
 _USUAL = [("<tool_call>", "</tool_call>"), ("<|python_tag|>", ""), ("", "")]
 _NO_MORE = regex.compile(r"[\s;,]*\Z")
 _SEPARATOR = regex.compile(r"[\s;,]*(?=\{)")
 _MEMBER = regex.compile(r'\s*,\s*"\w+"\s*:\s*"[^"]{0,128}"')  # beside the name and arguments
+_NAME = regex.compile(expression(NAME))
 _OBJECT = regex.compile(r"\s*(?=[\[{])")
 
 
@@ -42,15 +44,13 @@ class CallReader:
         self,
         text: Text,
         calls: Calls,
-        functions: Mapping[str, Schema],
-        strict: Mapping[str, Callable[[Schema], bool]],
+        tools: Toolset,
         bound: bool,
         emit: Callable[[Piece], None],
     ) -> None:
-        """A strict function's arguments were held to its schema only in the model's own form, so
-        in any other they must pass its check. A `bound` reply has no other forms."""
-        self._text, self._calls, self._functions, self._emit = text, calls, functions, emit
-        self._strict = strict
+        """A reply that is `bound` by a grammar has only the calls that the grammar allows."""
+        self._text, self._calls, self._tools, self._emit = text, calls, tools, emit
+        self._bound = bound
         self._forms = list(dict.fromkeys([calls, HERMES]))
         self._markers = (
             [] if bound else [*dict.fromkeys(filter(None, [calls.around_object, *_USUAL]))]
@@ -94,14 +94,17 @@ class CallReader:
         try:
             name = (yield from text.require(pattern(head)))["name"]
             self._held = [CallStart(name)]
-            if name not in self._functions or (name in self._strict and form is not self._calls):
+            if not self._accepts(form, head, name):
                 raise MalformedError
+            parameters = self._tools.functions.get(name, {})
             if form.pairs and not form.pairs.brackets:
-                yield from self._tagged(form, form.pairs, self._functions[name])
+                reader = TaggedReader(text, form, form.pairs, self._write, self._begin)
+                yield from reader.arguments(parameters)
             else:
                 own = form.pairs or Pairs("", "", {}, brackets="{}")
                 literal = Literal(text, self._write, self._begin, own.quote, _end_tag(form))
-                yield from literal.arguments(own.brackets[0])
+                types = partial(types_of, parameters) if own.quotes_all else None
+                yield from literal.arguments(own.brackets[0], types)
                 while form.around_object and (yield from text.take(_MEMBER)):
                     continue
             self._begin()
@@ -113,6 +116,13 @@ class CallReader:
         self._emit(CallEnd(whole))
         return True
 
+    def _accepts(self, form: Calls, head: str, name: str) -> bool:
+        if name in self._tools.strict and form is not self._calls:
+            return False
+        # A bare JSON object could be an answer, so `_objects` judges it once it is whole.
+        unmistakable = is_marked(head) or form.pairs is not None
+        return self._tools.accepts(name, unmistakable and not self._bound)
+
     def _write(self, json_text: str) -> None:
         if json_text:
             (self._emit if self._held is None else self._held.append)(Arguments(json_text))
@@ -122,47 +132,9 @@ class CallReader:
             self._emit(piece)
         self._held = self._text.mark = None
 
-    def _tagged(self, form: Calls, pairs: Pairs, parameters: Schema) -> Step[None]:
-        text, separator = self._text, ""
-        self._write("{")
-        while found := (yield from self._key(pairs, pairs.later if separator else pairs.first)):
-            key, types = found[0], types_of(parameters, found[0]) or found[1]
-            self._begin()
-            self._write(f"{separator}{dumps(key)}: ")
-            guard, close = pairs.guard, pairs.close
-            if guard and (yield from text.take(regex.compile(regex.escape(guard[0])))):
-                close = guard[1] + close
-            if types == {"string"}:
-                self._write('"')
-                yield from self._until(close, lambda some: self._write(escaped(some)))
-                self._write('"')
-            else:
-                parts: list[str] = []
-                yield from self._until(close, parts.append)
-                self._write(dumps(_typed("".join(parts), types)))
-            separator = ", "
-        # Only its own end shows that the arguments are all there.
-        if not (yield from text.peek(pattern(atoms((form.tail or form.last).lstrip() or " ")[0]))):
-            raise MalformedError
-        self._write("}")
-
-    def _key(self, pairs: Pairs, before: str) -> Step[tuple[str, set[str]] | None]:
-        """The key, and whether the tags say that its value is a string."""
-        for to_value in dict.fromkeys(pairs.to_value.values()):
-            if match := (yield from self._text.take(_with_own_space(before + KEY + to_value))):
-                says_so = to_value == pairs.before("string") != pairs.before("number")
-                return match["key"].strip(), {"string"} if says_so else set()
-        return None
-
-    def _until(self, close: str, emit: Callable[[str], None]) -> Step[None]:
-        text, (plain, end) = self._text, _closing(close)
-        while not (yield from text.take(end)):
-            if not (some := (yield from text.run(plain)) or (yield from text.run())):
-                raise MalformedError
-            emit(some)
-
     def _objects(self, start: str, end: str) -> Step[list[Piece]]:
         text, pieces = self._text, list[Piece]()
+        is_own_form = self._calls.around_object == (start, end)
         try:
             yield from text.require(pattern(start))
             yield from text.require(_OBJECT)
@@ -171,7 +143,7 @@ class CallReader:
                 yield from Literal(text, parts.append).value()
                 value = json.loads("".join(parts))
                 for one in value if isinstance(value, list) and value else [value]:
-                    pieces += as_call(one, self._functions, self._strict, marked=bool(start))
+                    pieces += as_call(one, self._tools, bool(start), is_own_form)
         except MalformedError:
             return []
         closed = yield from text.take(pattern(end) if end.strip() else _NO_MORE, bool(end.strip()))
@@ -179,12 +151,13 @@ class CallReader:
 
 
 def as_call(
-    value: object,
-    names: Container[str],
-    checks: Mapping[str, Callable[[Schema], bool]],
-    marked: bool = True,
+    value: object, tools: Toolset, marked: bool = True, is_own_form: bool = True
 ) -> list[Piece]:
-    """Raises MalformedError. Without a marker, an object needs arguments to be a call."""
+    """Return the pieces of the call that a JSON value describes, or raise MalformedError.
+
+    Unless it is `marked`, an object needs arguments to be a call. It then needs a known name too,
+    unless bare objects are the model's own form and it has no further members.
+    """
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
     if not isinstance(value, dict):
@@ -193,37 +166,15 @@ def as_call(
     given = [value[key] for key in ("arguments", "parameters", "args") if key in value]
     arguments = given[0] if given else {} if marked and len(value) == 1 else None
     arguments = read_literal(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(name, str) or name not in names or not isinstance(arguments, dict):
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or not isinstance(arguments, dict):
         raise MalformedError
-    if name in checks and not checks[name](arguments):
+    has_only_a_call = len(value.keys() - {"id", "type", "tool_call_id"}) == 2
+    if not tools.accepts(name, unmistakable=marked or (is_own_form and has_only_a_call)):
+        raise MalformedError
+    if name in tools.strict and not tools.strict[name](arguments):
         raise MalformedError
     text = dumps(arguments).encode(errors="backslashreplace").decode()
     return [CallStart(name), Arguments(text), CallEnd()]
-
-
-def _typed(text: str, types: set[str]) -> object:
-    try:
-        value = read_literal(text)
-    except MalformedError:
-        return text
-    is_other = not isinstance(value, str) and (json_type(value) in types or "string" not in types)
-    return value if is_other else text
-
-
-def _optional(space: str) -> str:
-    return "".join(f"{regex.escape(character)}?" for character in space)
-
-
-@cache
-def _with_own_space(piece: str) -> Pattern:
-    """Any further space belongs to the value."""
-    return regex.compile(rf"\s*{expression(piece)}{_optional(piece[len(piece.rstrip()) :])}")
-
-
-@cache
-def _closing(close: str) -> tuple[Pattern, Pattern]:
-    space = close[: len(close) - len(close.lstrip())]
-    return all_but(space + close.lstrip()[0]), regex.compile(_optional(space) + expression(close))
 
 
 @cache

@@ -10,6 +10,7 @@ from worker.replies.pieces import Piece, Reasoning
 from worker.replies.schemas import Schema
 from worker.replies.shapes import Style, is_marked, pattern
 from worker.replies.text import SPACE, Pattern, Step, Text, all_but
+from worker.replies.toolset import Toolset
 
 _SPACES = " \t\r\n"
 
@@ -25,15 +26,15 @@ class Reading:
     continues: bool = False
     bound: bool = False  # by a grammar: the reply is either calls or an answer, to the letter
     verbatim: bool = False  # even the answer's first spaces are the grammar's
+    withheld: frozenset[str] = frozenset()  # tools that `tool_choice` has ruled out
 
 
 class ReplyParser:
     def __init__(self, style: Style, reading: Reading) -> None:
         self._style, self._reading = style, reading
         self._text, self._pieces = Text(), list[Piece]()
-        self._calls = CallReader(
-            self._text, style.calls, reading.functions, reading.strict, reading.bound, self._emit
-        )
+        tools = Toolset(reading.functions, reading.strict, reading.withheld)
+        self._calls = CallReader(self._text, style.calls, tools, reading.bound, self._emit)
         self._cut = False
         self._reader = self._reply()
 

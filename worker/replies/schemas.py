@@ -53,8 +53,35 @@ def properties(parameters: Schema) -> Schema:
     return found if isinstance(found, dict) else {}
 
 
-def types_of(parameters: Schema, key: str) -> set[str]:
-    """As `json_type` names them. Empty if it may have any."""
-    own = properties(parameters).get(key, parameters.get("additionalProperties"))
-    types = {str(one.get("type")) for one in alternatives(own, parameters)}
+def member_schema(schema: object, root: Schema, key: str) -> object:
+    """Return the schema of one member of an object, or None if there is none."""
+    for own in alternatives(schema, root):
+        listed = own.get("properties")
+        if isinstance(listed, dict) and key in listed:
+            return listed[key]
+    for own in alternatives(schema, root):
+        if isinstance(own.get("additionalProperties"), dict):
+            return own["additionalProperties"]
+    return None
+
+
+def item_schema(schema: object, root: Schema, index: int) -> object:
+    """Return the schema of one item of an array, or None if there is none."""
+    for own in alternatives(schema, root):
+        leading = own.get("prefixItems")
+        if isinstance(leading, list) and index < len(leading):
+            return leading[index]
+        if "items" in own:
+            return own["items"]
+    return None
+
+
+def types_in(schema: object, root: Schema) -> set[str]:
+    """Return the types that a schema allows, as `json_type` names them. Empty means any."""
+    types = {str(one.get("type")) for one in alternatives(schema, root)}
     return set() if "None" in types else {kind.replace("integer", "number") for kind in types}
+
+
+def types_of(parameters: Schema, key: str) -> set[str]:
+    """Return the types that one argument of a function may have."""
+    return types_in(member_schema(parameters, parameters, key), parameters)

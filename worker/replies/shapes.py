@@ -88,6 +88,8 @@ class Pairs:
     brackets: str = ""
     quote: str = ""
     guard: tuple[str, str] | None = None  # around a bare string that has markup, as CDATA is
+    item: str = ""  # if lists and objects are nested tags, the key of each item of a list
+    quotes_all: bool = False  # the template puts even numbers in quotes, so the model may too
 
     def before(self, kind: str) -> str:
         return self.to_value.get(kind) or self.to_value["number"]
@@ -101,9 +103,18 @@ class Pairs:
         for key, value in arguments.items():
             bare = isinstance(value, str) and not self.escapes
             spelt = f"{self.quote}{value}{self.quote}" if bare else dumps(value)
+            if self.item and not bare:
+                spelt = self._nested(value)
             text += (self.later if text else self.first) + key + self.before(json_type(value))
             text += spelt + self.close.replace(KEY, key)
         return self.brackets[:1] + text + self.brackets[1:]
+
+    def _nested(self, value: object) -> str:
+        if isinstance(value, dict):
+            return self.write(value)
+        if isinstance(value, list):
+            return "".join(self.write({self.item: item}) for item in value)
+        return dumps(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +167,8 @@ class Calls:
         shape = "JSON between markers" if self.around_object else "a name and then JSON"
         if self.pairs:
             kinds = {"()": "Python calls", "{}": "a name and then a literal"}
-            shape = kinds.get(self.pairs.brackets, "tagged keys and values")
+            tagged = "nested tags" if self.pairs.item else "tagged keys and values"
+            shape = kinds.get(self.pairs.brackets, tagged)
         elif self.around_object and not is_marked(self.head):
             shape = "bare JSON"
         return f"{shape}, as in {dumps(self.write([('f', {'x': 1})]).strip())}"
@@ -186,6 +198,13 @@ class Style:
     answer_open: str = ""
     answer_close: str = ""
     learnt: bool = False  # whether `calls` is the model's own
+
+    @cached_property
+    def tags(self) -> frozenset[str]:
+        """The tags that mark out thoughts, answers and calls."""
+        texts = [self.thoughts.open, self.thoughts.close, self.answer_open, self.answer_close]
+        texts += [*self.calls.texts, *HERMES.texts]
+        return frozenset(atom for text in texts for atom in atoms(text) if is_tag(atom))
 
     def describe(self) -> tuple[str, str]:
         """Its calls and its reasoning, for people."""

@@ -1,12 +1,12 @@
 """Replies of a tokenizer that ships a response template."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from worker.replies.calls import as_call
 from worker.replies.pieces import Piece, Reasoning
-from worker.replies.schemas import Schema
 from worker.replies.text import MalformedError
+from worker.replies.toolset import Toolset
 
 
 class TemplateParser:
@@ -14,16 +14,9 @@ class TemplateParser:
 
     _THOUGHTS = ("thinking", "reasoning", "reasoning_content")
 
-    def __init__(
-        self,
-        inner: Any,
-        names: Collection[str],
-        strict: Mapping[str, Callable[[Schema], bool]],
-        hidden: Collection[str],
-    ) -> None:
+    def __init__(self, inner: Any, tools: Toolset, hidden: Collection[str]) -> None:
         """It needs to see control tokens, and those that it passes on are `hidden`."""
-        self._inner, self._names, self._hidden = inner, names, hidden
-        self._strict = strict
+        self._inner, self._tools, self._hidden = inner, tools, hidden
         self._call_text = ""  # of the call being written
         self._broken = False
 
@@ -57,11 +50,7 @@ class TemplateParser:
             elif event["type"] == "region_close" and field == "tool_calls":
                 values = event["value"] if isinstance(event["value"], list) else [event["value"]]
                 try:
-                    pieces += [
-                        piece
-                        for value in values
-                        for piece in as_call(value, self._names, self._strict)
-                    ]
+                    pieces += [piece for value in values for piece in as_call(value, self._tools)]
                 except MalformedError:
                     pieces += self._shown(self._call_text, str)
                 self._call_text = ""

@@ -45,8 +45,8 @@ class Text:
                 return match
             yield
 
-    def peek(self, pattern: Pattern) -> Step[bool]:
-        match = yield from self.take(pattern)
+    def peek(self, pattern: Pattern, or_its_start: bool = False) -> Step[bool]:
+        match = yield from self.take(pattern, or_its_start)
         self.at -= len(match[0]) if match else 0
         return match is not None
 

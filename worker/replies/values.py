@@ -7,10 +7,11 @@ from functools import cache
 
 import regex
 
-from worker.replies.shapes import dumps
+from worker.replies.shapes import dumps, json_type
 from worker.replies.text import MalformedError, Pattern, Step, Text, all_but, finished
 
-_DEEPEST = 64
+DEEPEST = 64
+TypesOf = Callable[[str], set[str]]  # the types that a key's value may have
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _WORD = regex.compile(r"\s*([\w.+-]+)")
 _NUMBER = regex.compile(r"-?(0|[1-9][0-9]{0,400})(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?")
@@ -45,10 +46,11 @@ class Literal:
         self._text, self._emit, self._begun = text, emit, begun
         self._quotes = _quotes(quote)
 
-    def arguments(self, bracket: str) -> Step[None]:
+    def arguments(self, bracket: str, types_of: TypesOf | None = None) -> Step[None]:
+        """With `types_of`, a value in quotes is unquoted unless its key may hold a string."""
         if (yield from self._text.require(_OPENS))[1] != bracket:
             raise MalformedError
-        yield from self._items(bracket, True, 1)
+        yield from self._items(bracket, True, 1, types_of)
 
     def value(self, depth: int = 0) -> Step[None]:
         text = self._text
@@ -66,26 +68,41 @@ class Literal:
             self._begun()
             self._emit(_WORDS.get(word.lower(), word))
 
-    def _items(self, bracket: str, keyed: bool, depth: int) -> Step[None]:
-        if depth > _DEEPEST:
+    def _items(
+        self, bracket: str, keyed: bool, depth: int, types_of: TypesOf | None = None
+    ) -> Step[None]:
+        if depth > DEEPEST:
             raise MalformedError
         text, separator = self._text, ""
         self._emit("{" if keyed else "[")
         while not (yield from text.take(_CLOSES[bracket])):
             self._emit(separator)
+            types: set[str] = set()
             if keyed:
                 if quote := (yield from text.take(self._quotes)):
                     yield from self._string(quote[1])
                 else:
-                    self._emit(dumps((yield from text.require(_BARE_KEY))[1]))
+                    key = (yield from text.require(_BARE_KEY))[1]
+                    types = types_of(key) if types_of else types
+                    self._emit(dumps(key))
                 yield from text.require(_ASSIGNS)
                 self._emit(": ")
-            yield from self.value(depth)
+            if types and "string" not in types:
+                yield from self._unquoted(types, depth)
+            else:
+                yield from self.value(depth)
             separator = ", "
             if not (yield from text.take(_COMMA)):
                 yield from text.require(_CLOSES[bracket])
                 break
         self._emit("}" if keyed else "]")
+
+    def _unquoted(self, types: set[str], depth: int) -> Step[None]:
+        parts: list[str] = []
+        yield from Literal(self._text, parts.append, self._begun, end=self._end).value(depth)
+        value = json.loads("".join(parts))
+        spelt = dumps(typed(value, types) if isinstance(value, str) else value)
+        self._emit(spelt.encode(errors="backslashreplace").decode())
 
     def _string(self, quote: str) -> Step[None]:
         text, (plain, end) = self._text, _within(quote)
@@ -109,6 +126,16 @@ def read_literal(whole: str, quote: str = "") -> object:
     if finished(text.run()):
         raise MalformedError
     return json.loads("".join(parts))
+
+
+def typed(text: str, types: set[str]) -> object:
+    """Return the value that a bare text spells, if `types` allow it, and otherwise the text."""
+    try:
+        value = read_literal(text)
+    except MalformedError:
+        return text
+    is_other = not isinstance(value, str) and (json_type(value) in types or "string" not in types)
+    return value if is_other else text
 
 
 def _as_json(escape: str) -> str:

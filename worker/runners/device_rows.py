@@ -6,6 +6,7 @@ host then waits once, for a few numbers a row.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,7 +14,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from streaming import TokenScore
-from worker.engine.draws import IMPOSSIBLE, Dials, Draw, Drawn, Rows, not_finite, nothing_allowed
+from worker.engine.draws import (
+    IMPOSSIBLE,
+    Dials,
+    Draw,
+    Drawn,
+    Redraw,
+    Rows,
+    not_finite,
+    nothing_allowed,
+    settle,
+)
 from worker.engine.host_rows import HostRows
 from worker.engine.job import Ids, Logits
 from worker.errors import TokenwellError, is_out_of_memory
@@ -51,13 +62,22 @@ class DeviceRows:
 
     @torch.inference_mode()
     def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn | TokenwellError]:
+        # A draw that may be repeated gets a row for each attempt, so the host still waits once.
+        attempts = [draw.attempts() for draw in draws]
+        sources = [row for row, own in zip(rows, attempts, strict=True) for _ in own]
+        plain = list(chain.from_iterable(attempts))
         try:
-            table = self._table(rows, draws).tolist() if rows else []
+            table = self._table(sources, plain).tolist() if rows else []
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             return HostRows(self.numpy().copy()).draw(rows, draws)
-        return [_read(numbers, draw) for numbers, draw in zip(table, draws, strict=True)]
+        lines = iter(table)
+        outcomes = []
+        for draw, own in zip(draws, attempts, strict=True):
+            results = [_read(next(lines), attempt) for attempt in own]
+            outcomes.append(settle(draw, iter(results)))
+        return outcomes
 
     def _table(self, rows: list[int], draws: list[Draw]) -> Tensor:
         """For each row: its largest logit before and after the changes, the token, and scores."""
@@ -180,6 +200,7 @@ def compare_with_host(device: torch.device, vocabulary: int) -> str:
     for draws in (
         [Draw(dials) for dials in plain],
         [Draw(dials, (ids, 1.5), added, mask, 2) for dials in plain + sorting],
+        [Draw(dials, mask=mask, redraw=Redraw(~mask, 0.4)) for dials in plain + sorting],
     ):
         logits, rows = 5 * random.standard_normal((len(draws), vocabulary), np.float32), len(draws)
         actual = DeviceRows(upload([logits], device)[0]).draw(list(range(rows)), draws)
@@ -195,4 +216,4 @@ def _numbers(drawn: Drawn | TokenwellError) -> list[float]:
     if isinstance(drawn, TokenwellError):
         raise drawn
     score = drawn.score
-    return [drawn.token, *([score.logprob, *sum(score.top, ())] if score else [])]
+    return [drawn.token, drawn.redrawn, *([score.logprob, *sum(score.top, ())] if score else [])]

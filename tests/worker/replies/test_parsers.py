@@ -39,6 +39,7 @@ REPLIES = [
     (f'<tool_call>{{"arguments": {PARIS[1]}, "name": "weather"}}</tool_call>', None, [PARIS], None),
     (f'<tool_call>{CALL[:-1]}, "id": "1"}}</tool_call>', None, [PARIS], None),
     ('<tool_call>{"name": "time"}</tool_call>', None, [("time", "{}")], None),
+    ('<tool_call>{"name": "snow", "arguments": {}}</tool_call> b', "b", [("snow", "{}")], None),
     (f"<tool_call>{{oops</tool_call>\n{TAGGED}", "<tool_call>{oops</tool_call>", [PARIS], None),
     *(
         (text, text, [], None)
@@ -47,7 +48,7 @@ REPLIES = [
             '{"name": "weather", "age": 3}',
             '<tool_call>{"name": "weather", "arguments": "not json"}</tool_call>',
             '<tool_call>{"name": "weather", "arguments": {"city": Paris}}</tool_call>',
-            '<tool_call>{"name": "snow", "arguments": {}}</tool_call> b',
+            '{"name": "snow", "arguments": {}}',
             f"{CALL} is how a call looks.",
             "<thin",
         )
