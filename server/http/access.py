@@ -10,7 +10,7 @@ from server.http.errors import Refusal
 from server.settings import Settings
 
 ASSETS = "/assets/"
-_PUBLIC_PATHS = {"/", "/docs", "/openapi.json", "/health", "/metrics"}
+_PUBLIC_PATHS = {"/", "/docs", "/docs/", "/openapi.json", "/health", "/metrics"}
 
 
 def require_access(settings: Settings, path: str, headers: Headers) -> None:

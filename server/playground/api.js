@@ -1,56 +1,88 @@
 // Talking to the server. Each error says what happened, and what to do.
 
-const UNREACHABLE = "The server cannot be reached. Check that it is running, then try again.";
+import { state } from "./store.js";
+
 const LOST = "The connection to the server was lost. Check that it is running, then regenerate.";
 
-export const key = () => document.getElementById("key").value.trim();
+// The API key is missing or wrong.
+export class KeyError extends Error {}
 
+export class UnreachableError extends Error {
+  message = "The server cannot be reached. Check that it is running, then try again.";
+}
+
+export function apiKey() {
+  return (state.fields.key ?? "").trim();
+}
+
+// Makes a GET request, or with a body a POST request. Any status but success is thrown.
 export async function call(path, body, signal) {
-  if (/[^ -~]/.test(key())) throw new Error("An API key has only plain ASCII characters. Check the API key field.");
-  const headers = key() ? { Authorization: `Bearer ${key()}` } : {};
-  const response = await fetch(path, { method: body ? "POST" : "GET", body, headers, signal }).catch((error) => {
-    throw signal?.aborted ? error : new Error(UNREACHABLE);
-  });
+  const key = apiKey();
+  if (/[^ -~]/.test(key)) throw new KeyError("An API key has only plain ASCII characters. Check the key.");
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  let response;
+  try {
+    response = await fetch(path, { method: body ? "POST" : "GET", body, headers, signal });
+  } catch (error) {
+    throw signal?.aborted ? error : new UnreachableError();
+  }
   if (response.ok) return response;
+  if (response.status === 401) {
+    throw new KeyError(key ? "That API key is wrong. Correct it below." : "This server needs a key. Enter it below.");
+  }
   const problem = await response.json().catch(() => ({}));
   throw new Error(advice(response.status, problem.text ?? problem.error?.message, path));
 }
 
+export async function callForJson(path, body) {
+  const response = await call(path, body);
+  return response.json();
+}
+
 function advice(status, message, path) {
-  if (status === 401) {
-    return key() ? "That API key is wrong. Correct it in the API key field." : "This server needs a key. Enter it in the API key field.";
-  }
   const sizes = /it has (.+) tokens, and the context holds (\d+)/.exec(message);
   if (!sizes) return message ?? `The server answered ${status}. Check that it is running, then try again.`;
-  const way = path.includes("chat") ? "Delete earlier messages, shorten this one, or Clear the chat." : "Shorten it.";
-  return `This is too long: it has ${sizes[1]} tokens, and the context holds ${sizes[2]}. ${way}`;
+  const remedy = path.includes("chat") ? "Delete earlier messages, shorten this one, or start a new chat." : "Shorten it.";
+  return `This is too long: it has ${sizes[1]} tokens, and the context holds ${sizes[2]}. ${remedy}`;
 }
 
-async function* lines(response, signal) {
+// Yields each JSON object of a stream of server-sent events or of NDJSON.
+async function* jsonLines(response, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = ""; ; ) {
-    const part = await reader.read().catch((error) => {
+  let partialLine = "";
+  while (true) {
+    const chunk = await reader.read().catch((error) => {
       throw signal.aborted ? error : new Error(LOST);
     });
-    if (part.done) return;
-    const whole = (held + part.value).split("\n");
-    held = whole.pop();
-    yield* whole.map((line) => line.replace(/^data: /, "")).filter((line) => line.startsWith("{"));
+    if (chunk.done) return;
+    const lines = (partialLine + chunk.value).split("\n");
+    partialLine = lines.pop();
+    for (const line of lines) {
+      const data = line.replace(/^data: /, "");
+      if (data.startsWith("{")) yield JSON.parse(data);
+    }
   }
 }
 
-// Both routes' lines, as { text, reasoning, tokens, ending }. A token is [id, text, logprob].
+// Yields the deltas of either route as { text, reasoning, tokens, ending }.
+// A token is [id, text, logprob].
 export async function* generate({ path, body }, signal) {
+  const response = await call(path, body, signal);
   let ending;
-  for await (const line of lines(await call(path, body, signal), signal)) {
-    const data = JSON.parse(line);
+  for await (const data of jsonLines(response, signal)) {
     if (data.error || data.error_code) throw new Error(data.error?.message ?? data.text);
-    const choice = data.choices?.[0];
-    const scores = choice?.logprobs?.content ?? [];
-    ending = (choice ?? data).finish_reason;
-    yield choice
-      ? { text: choice.delta.content, reasoning: choice.delta.reasoning_content, tokens: scores.map((s) => [s.id, s.token, s.logprob]), ending }
-      : { text: data.text, tokens: [[data.token_id, data.text, data.logprob]], ending };
+    const delta = data.choices ? chatDelta(data.choices[0]) : rawDelta(data);
+    ending = delta.ending;
+    yield delta;
   }
   if (!ending) throw new Error(LOST);
+}
+
+function chatDelta({ delta, logprobs, finish_reason: ending }) {
+  const tokens = (logprobs?.content ?? []).map((score) => [score.id, score.token, score.logprob]);
+  return { text: delta.content ?? "", reasoning: delta.reasoning_content ?? "", tokens, ending };
+}
+
+function rawDelta({ token_id: id, text, logprob, finish_reason: ending }) {
+  return { text, reasoning: "", tokens: [[id, text, logprob]], ending };
 }

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import nh3
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import Response
+from fastapi.responses import RedirectResponse, Response
 from markdown_it import MarkdownIt
 from pydantic import Field
 
@@ -27,6 +27,7 @@ _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; bas
 # References to links would let a short text grow with the square of its length.
 _MARKDOWN = MarkdownIt("js-default", {"breaks": True}).disable(["image", "reference"])
 _CLEANER = nh3.Cleaner(
+    attributes={**nh3.ALLOWED_ATTRIBUTES, "code": {"class"}},  # it names a code block's language
     url_schemes={"http", "https", "mailto"},
     url_relative="deny",
     set_tag_attribute_values={"a": {"target": "_blank"}},
@@ -43,7 +44,12 @@ async def markdown(exchange: CurrentExchange) -> Response:
 
 
 def _render(_: Exchange, request: MarkdownRequest) -> str:
-    return _CLEANER.clean(_MARKDOWN.render(request.text))
+    tokens = _MARKDOWN.parse(request.text)
+    # Markdown wraps a list's items in <p> only once the list has a blank line. Wrapping them from
+    # the start keeps the shape of a growing reply, and so a reader's selection in it.
+    for token in tokens:
+        token.hidden = False
+    return _CLEANER.clean(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
 
 
 @router.get(ASSETS + "{name}")
@@ -65,3 +71,9 @@ def playground() -> Response:
 @router.get("/docs")
 def docs() -> Response:
     return asset("docs.html")
+
+
+@router.get("/docs/")
+def docs_with_slash() -> Response:
+    """The address is relative, so that it holds behind a proxy that adds a prefix."""
+    return RedirectResponse("../docs")

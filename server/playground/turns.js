@@ -1,88 +1,181 @@
-// Showing a turn. A model's text enters the page as text, or as the server's sanitised Markdown.
+// The conversation: a row for each turn, with its actions.
+// Rows are updated in place, so that clicks, the selection and the focus survive a drawing.
 
-import { call } from "./api.js";
+import { copy } from "./clipboard.js";
+import { add, addButton, byId, setEnabled, setText } from "./dom.js";
+import { requestDraw } from "./frame.js";
+import { answerChat, continuePrompt, userTurn } from "./generation.js";
+import { ReplyView } from "./reply.js";
+import { currentThread, currentTurns, setCurrentThread, state, tabChanged } from "./store.js";
+import { withTurns } from "./thread.js";
 
-const REST_MS = 120; // between renderings of a reply that is still growing
-const rendered = new WeakMap(); // for each turn, the longest start of its text that has HTML
+const FOLLOW_MARGIN_PX = 60;
+const WAITING = "Waiting for the first token…";
+const ENDING_NOTES = {
+  length: "This reply was cut at its limit. Raise New tokens, or shorten the chat, then regenerate.",
+  stopped: "Stopped.",
+  unfinished: "This reply was interrupted. Regenerate to try again.",
+};
 
-export function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+const log = byId("log");
+const rows = [];
+let mustScroll = true;
+
+export function scrollToEnd() {
+  mustScroll = true;
+  requestDraw();
 }
 
-export function button(parent, label, action) {
-  const element = Object.assign(add(parent, "button", "", label), { type: "button" });
-  element.addEventListener("click", () => action(element));
-  return element;
-}
-
-export async function copy(text, element) {
-  try {
-    await navigator.clipboard.writeText(text);
-  } catch {
-    return void prompt("Copy this:", text); // a page on plain HTTP has no clipboard
-  }
-  element.dataset.label ??= element.textContent;
-  element.textContent = "Copied";
-  setTimeout(() => (element.textContent = element.dataset.label), 1500);
-}
-
-function percent(probability) {
-  const value = 100 * probability;
-  return value < 0.01 ? "<0.01%" : `${value < 1 ? value.toPrecision(1) : value.toFixed(0)}%`;
-}
-
-function addToken(parent, [id, text, logprob]) {
-  const visible = text.replace(/[ \n\t\r]/g, (space) => ({ " ": "·", "\n": "↵", "\t": "→", "\r": "␍" })[space]);
-  const token = add(parent, "span", "token", visible || "∅");
-  token.title = token.dataset.note = `${id} · ${percent(Math.exp(logprob))}`;
-  token.style.setProperty("--unsure", `${70 * (1 - Math.exp(logprob))}%`);
-}
-
-// Gives a function that brings the element up to date. `changing` wraps each later change.
-export function showReply(element, turn, changing) {
-  const thoughts = add(element, "details", "thoughts");
-  add(thoughts, "summary", "", "Reasoning");
-  const reasoning = add(thoughts, "div", "plain");
-  const text = add(element, "div", "text");
-  if (turn.given) add(text, "span", "given", turn.given);
-  const [html, rest] = [add(text, "div", "markdown"), add(text, "span", "plain")];
-  const tokens = add(element, "div", "tokens");
-  let shown = "", busy = false;
-
-  function show() {
-    const known = rendered.get(turn);
-    if (known && known.text !== shown) {
-      shown = known.text;
-      html.innerHTML = known.html;
-      for (const code of html.querySelectorAll("pre > code")) {
-        button(code.parentElement, "Copy code", (self) => copy(code.textContent.replace(/\n$/, ""), self));
-      }
+export function drawTurns() {
+  const follows = mustScroll || (isNearEnd() && !hasSelection());
+  const hadFocus = log.contains(document.activeElement);
+  const turns = currentTurns();
+  for (const [index, turn] of turns.entries()) {
+    const Row = turn.role === "user" ? MessageRow : ReplyRow;
+    if (!(rows[index] instanceof Row)) {
+      removeRowsFrom(index);
+      rows.push(new Row(index));
     }
-    rest.textContent = busy && shown ? "" : turn.content.slice(shown.length);
+    rows[index].draw(turn);
+  }
+  removeRowsFrom(turns.length);
+  log.setAttribute("aria-busy", String(turns.includes(state.request?.reply)));
+  byId("legend").hidden = state.fields.view !== "tokens";
+  if (hadFocus && !log.contains(document.activeElement)) log.focus();
+  if (follows) log.scrollTop = log.scrollHeight;
+  mustScroll = false;
+}
+
+function removeRowsFrom(index) {
+  for (const row of rows.splice(index)) row.element.remove();
+}
+
+function isNearEnd() {
+  return log.scrollHeight - log.scrollTop - log.clientHeight < FOLLOW_MARGIN_PX;
+}
+
+function hasSelection() {
+  const selection = getSelection();
+  return !selection.isCollapsed && log.contains(selection.anchorNode);
+}
+
+// A user's message, or the editor for it.
+class MessageRow {
+  constructor(index) {
+    this.index = index;
+    this.element = add(log, "div", "row mine");
+    this.text = add(this.element, "div", "turn user");
+    this.editor = add(this.element, "textarea", "editor");
+    this.editor.setAttribute("aria-label", "Edited message");
+    this.editor.addEventListener("input", () => this.setEdit(this.editor.value));
+    this.editor.addEventListener("keydown", (event) => this.onEditorKey(event));
+    const actions = add(this.element, "div", "actions");
+    this.editButton = addButton(actions, "Edit", () => this.openEditor());
+    this.deleteButton = addButton(actions, "Delete", () => this.deleteExchange());
+    this.cancelButton = addButton(actions, "Cancel", () => this.closeEditor());
+    this.resendButton = addButton(actions, "Save and resend", () => this.resend());
   }
 
-  async function render() {
-    busy = true;
-    try {
-      while (turn.content !== (rendered.get(turn)?.text ?? "")) {
-        const source = turn.content;
-        const answer = await (await call("markdown", JSON.stringify({ text: source.toWellFormed() }))).json();
-        rendered.set(turn, { text: source, html: answer.html });
-        changing(show);
-        if (turn.content !== source) await new Promise((done) => setTimeout(done, REST_MS));
-      }
-      busy = false;
-    } catch {
-      busy = null; // the rest stays plain text
-      changing(show);
+  draw(turn) {
+    this.turn = turn;
+    const edit = state.edits[turn.id];
+    const isEditing = edit !== undefined;
+    for (const element of [this.text, this.editButton, this.deleteButton]) element.hidden = isEditing;
+    for (const element of [this.editor, this.cancelButton, this.resendButton]) element.hidden = !isEditing;
+    setText(this.text, turn.content);
+    if (isEditing && this.editor.value !== edit) this.editor.value = edit;
+    setEnabled(this.deleteButton, !state.request);
+    setEnabled(this.resendButton, !state.request && Boolean(edit?.trim()));
+  }
+
+  // This draws at once, because a hidden element cannot be given the focus.
+  setEdit(text) {
+    if (text === undefined) delete state.edits[this.turn.id];
+    else state.edits[this.turn.id] = text;
+    tabChanged();
+    this.draw(this.turn);
+  }
+
+  openEditor() {
+    this.setEdit(this.turn.content);
+    this.editor.focus();
+  }
+
+  closeEditor() {
+    this.setEdit(undefined);
+    this.editButton.focus();
+  }
+
+  onEditorKey(event) {
+    if (event.isComposing) return;
+    if (event.key === "Escape") {
+      event.stopPropagation(); // or it would also stop a reply
+      this.closeEditor();
+    } else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+      this.resend();
     }
   }
 
-  return function update() {
-    thoughts.hidden = !turn.reasoning;
-    reasoning.textContent = turn.reasoning;
-    for (const token of (turn.tokens ?? []).slice(tokens.childElementCount)) addToken(tokens, token);
-    if (busy === false && !turn.given) render();
-    show();
-  };
+  // If no reply comes, the old turn returns with its editor still open.
+  async resend() {
+    const { id } = this.turn;
+    const text = state.edits[id];
+    if (state.request || !text?.trim()) return;
+    const answering = answerChat([...currentTurns().slice(0, this.index), userTurn(text)]);
+    if (state.request) {
+      drawTurns();
+      this.editButton.focus();
+      scrollToEnd();
+    }
+    if (!(await answering)) return;
+    delete state.edits[id];
+    tabChanged();
+  }
+
+  deleteExchange() {
+    // This row is about to show the next message, which a second Enter would delete as well.
+    log.focus();
+    setCurrentThread(withTurns(currentThread(), currentTurns().toSpliced(this.index, 2)));
+  }
+}
+
+// A reply to a message, or a raw prompt with its continuation.
+class ReplyRow {
+  constructor(index) {
+    this.index = index;
+    this.element = add(log, "div", "row");
+    this.note = add(this.element, "p", "note");
+    const actions = add(this.element, "div", "actions");
+    addButton(actions, "Copy", (button) => copy(this.turn.content, button));
+    this.regenerateButton = addButton(actions, "Regenerate", () => this.regenerate());
+  }
+
+  draw(turn) {
+    if (turn.id !== this.turn?.id) {
+      this.view?.element.remove();
+      this.view = new ReplyView(turn);
+      this.element.prepend(this.view.element);
+    }
+    this.turn = turn;
+    this.view.draw(turn, state.fields.view === "tokens");
+
+    const isStreaming = state.request?.reply === turn;
+    const isWaiting = isStreaming && turn.tokens.length === 0;
+    let note = "";
+    if (isWaiting) note = WAITING;
+    else if (!isStreaming) note = ENDING_NOTES[turn.ending] ?? "";
+    setText(this.note, note);
+    this.note.hidden = note === "";
+    this.note.classList.toggle("waiting", isWaiting);
+    setEnabled(this.regenerateButton, !state.request);
+  }
+
+  regenerate() {
+    if (this.turn.role === "raw") {
+      continuePrompt(this.turn.given, this.index);
+    } else {
+      answerChat(currentTurns().slice(0, this.index));
+      scrollToEnd();
+    }
+  }
 }

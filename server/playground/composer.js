@@ -1,0 +1,116 @@
+// The message box, its buttons, and the speed of the latest reply.
+
+import { apiKey } from "./api.js";
+import { copy } from "./clipboard.js";
+import { byId, onPress, setEnabled, setText } from "./dom.js";
+import { requestDraw } from "./frame.js";
+import { answerChat, continuePrompt, stop, timings, userTurn } from "./generation.js";
+import { buildRequest, curlCommand } from "./request.js";
+import { currentTurns, state, tabChanged } from "./store.js";
+import { scrollToEnd } from "./turns.js";
+
+const PLACEHOLDERS = {
+  chat: "Message. Enter sends; Shift+Enter starts a line.",
+  raw: "Text to continue. Ctrl+Enter sends.",
+};
+
+const box = byId("prompt");
+let explainsKeyVariable = false;
+
+export function startComposer() {
+  showDraft();
+  box.addEventListener("input", () => {
+    state.drafts[state.fields.mode] = box.value;
+    tabChanged();
+  });
+  box.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.isComposing) return;
+    const plainEnterSends = state.fields.mode === "chat" && !event.shiftKey;
+    if (!event.ctrlKey && !event.metaKey && !plainEnterSends) return;
+    event.preventDefault();
+    send();
+  });
+  for (const choice of document.getElementsByName("mode")) choice.addEventListener("change", showDraft);
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing) stop();
+  });
+  // Send and Stop are two buttons, so that a Stop that comes too late cannot send.
+  onPress(byId("send"), send);
+  onPress(byId("stop"), stop);
+  onPress(byId("curl"), copyAsCurl);
+}
+
+export function drawComposer() {
+  showDraft();
+  box.placeholder = PLACEHOLDERS[state.fields.mode];
+  setEnabled(byId("send"), !state.request);
+  setEnabled(byId("stop"), Boolean(state.request));
+  setText(byId("speed"), describeSpeed());
+  byId("key-variable").hidden = !explainsKeyVariable;
+}
+
+function showDraft() {
+  const draft = state.drafts[state.fields.mode];
+  if (box.value !== draft) box.value = draft;
+}
+
+function setDraft(mode, text) {
+  state.drafts[mode] = text;
+  showDraft();
+  tabChanged();
+}
+
+// White space alone is no message, but it is a raw prompt like any other.
+function hasDraft() {
+  const text = state.fields.mode === "chat" ? box.value.trim() : box.value;
+  return text !== "";
+}
+
+async function send() {
+  if (state.request || !hasDraft()) return;
+  const text = box.value;
+  explainsKeyVariable = false;
+  scrollToEnd();
+  if (state.fields.mode === "raw") {
+    continuePrompt(text, currentTurns().length);
+    return;
+  }
+  setDraft("chat", "");
+  const answered = await answerChat([...currentTurns(), userTurn(text)]);
+  if (answered) return;
+  const typedSince = state.drafts.chat;
+  setDraft("chat", typedSince ? `${text}\n${typedSince}` : text);
+}
+
+// Copies the request that Send would make or, with nothing typed, the one that made the last reply.
+function copyAsCurl() {
+  const turns = currentTurns();
+  const last = turns.at(-1);
+  let history;
+  if (hasDraft() || !last) history = [...turns, userTurn(box.value)];
+  else if (last.role === "raw") history = [userTurn(last.given)];
+  else history = turns.slice(0, -1);
+  copy(curlCommand(buildRequest(history)), byId("curl"));
+  explainsKeyVariable = apiKey() !== "";
+  requestDraw();
+}
+
+// Describes the newest of the replies on the page, if this page made it.
+function describeSpeed() {
+  const timed = currentTurns().filter((turn) => timings.has(turn.id));
+  const reply = timed.sort((a, b) => timings.get(a.id).sent - timings.get(b.id).sent).at(-1);
+  if (!reply) return "";
+  const { sent, firstToken, lastToken } = timings.get(reply.id);
+  if (firstToken === undefined) {
+    if (state.request?.reply !== reply) return "";
+    return `Waiting ${Math.floor((performance.now() - sent) / 1000)} s`;
+  }
+  const count = reply.tokens?.length ?? 0;
+  const parts = [`First token ${(firstToken - sent).toFixed(0)} ms`];
+  if (count > 1 && lastToken > firstToken) {
+    const rate = (1000 * (count - 1)) / (lastToken - firstToken);
+    parts.push(`${rate.toFixed(0)} tokens/s`);
+  }
+  if (count > 0) parts.push(count === 1 ? "1 token" : `${count} tokens`);
+  return parts.join(" · ");
+}

@@ -1,0 +1,45 @@
+// The request that the page's settings describe, and the same request as a curl command.
+
+import { apiKey } from "./api.js";
+import { state } from "./store.js";
+
+const NUMBER_FIELDS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens"];
+
+// Returns { path, body }. The last turn of `history` is the message or raw prompt to be answered.
+export function buildRequest(history) {
+  const { fields } = state;
+  const isChat = fields.mode === "chat";
+  const body = isChat ? chatBody(history, fields.system) : { prompt: history.at(-1).content, logprobs: 0 };
+  if (fields.adapter) body.model = fields.adapter;
+  for (const name of NUMBER_FIELDS) {
+    if (fields[name] !== "") body[name] = Number(fields[name]);
+  }
+  return { path: isChat ? "v1/chat/completions" : "generate_stream", body: toJson(body, fields.seed) };
+}
+
+function chatBody(history, system) {
+  const messages = system ? [{ role: "system", content: system }] : [];
+  for (const { role, content, reasoning } of history) {
+    messages.push({ role, content, reasoning_content: reasoning || undefined });
+  }
+  return { messages, stream: true, logprobs: true };
+}
+
+// A seed may have more digits than a JavaScript number holds, so it is written in as text.
+function toJson(body, seed) {
+  const json = JSON.stringify(body);
+  if (!/^\s*-?\d+\s*$/.test(seed)) return json;
+  return `${json.slice(0, -1)},"seed":${BigInt(seed)}}`;
+}
+
+// The key itself is left out, since commands get shared. If its variable is unset, the shell says so.
+export function curlCommand({ path, body }) {
+  const words = ["curl -N", shellQuote(new URL(path, location.href).href)];
+  if (apiKey()) words.push('-H "Authorization: Bearer ${TOKENWELL_API_KEY:?set it to your API key}"');
+  words.push("-d", shellQuote(body));
+  return words.join(" ");
+}
+
+function shellQuote(text) {
+  return `'${text.replaceAll("'", "'\\''")}'`;
+}
