@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +13,17 @@ from worker.errors import LoadError
 from worker.kernels.codes import Codes
 from worker.kernels.quantize import bitsandbytes_functions
 from worker.loading.checkpoint import Checkpoint
+from worker.loading.quantization_config import unsupported_settings, without_unset
 
 Parts = dict[str, Tensor]  # of one module, by the rest of their names
 Found = tuple[tuple[int, int], Callable[[], Codes]]  # [outputs, inputs], and how to read it
 
 _AWQ_NIBBLE = (0, 4, 1, 5, 2, 6, 3, 7)  # of its word, for each of eight outputs
-_ADVICE = (
-    "Tokenwell reads bitsandbytes, GPTQ, AWQ and ChatGLM's own. Serve the original checkpoint "
-    "with --dtype int4, or round it once with `tokenwell quantize`"
+_CODES = ("qweight", "weight")
+_INSTEAD = (
+    "Serve the original checkpoint with --dtype int4, or round it once with `tokenwell quantize`"
 )
+_ADVICE = f"Tokenwell reads bitsandbytes, GPTQ, AWQ and ChatGLM's own. {_INSTEAD}"
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,44 @@ class Scheme:
 def find_scheme(checkpoint: Checkpoint) -> Scheme | None:
     """How a checkpoint says that it is quantised. Raises LoadError for what cannot be read."""
     config = checkpoint.read_json("config.json")
-    inner = config.get("text_config") or {}
-    said = config.get("quantization_config") or inner.get("quantization_config")
-    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not said and "bit" in str(older := checkpoint.read_json(file)):
-            said = {"quant_method": method, **older}
+    said = _quantization_config(checkpoint, config)
     if not said:
         bits = config.get("quantization_bit")
         return Scheme("ChatGLM", bits) if bits else None
+    scheme = _declared_scheme(checkpoint, config, said)
+    unsupported = [f"{key} = {json.dumps(value)[:60]}" for key, value in unsupported_settings(said)]
+    if unsupported:
+        raise LoadError(
+            f"{checkpoint.name} was quantised by {scheme.method} with "
+            f"{', '.join(dict.fromkeys(unsupported))}, which Tokenwell does not implement. "
+            f"Ignoring that could give wrong tokens. {_INSTEAD}."
+        )
+    return scheme
+
+
+def _quantization_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the quantiser's settings, from config.json and from the quantiser's own file.
+
+    The quantiser's loader prefers its own file, so a setting that is only there counts too.
+    """
+    inner = config.get("text_config") or {}
+    said = config.get("quantization_config") or inner.get("quantization_config") or {}
+    if not isinstance(said, dict):
+        raise LoadError(f"quantization_config in config.json of {checkpoint.name} is no object.")
+    said = without_unset(said)
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        beside = without_unset(checkpoint.read_json(file))
+        if not any("bit" in key for key in beside):
+            continue
+        beside = {"quant_method": method, **beside}
+        if not said or str(said.get("quant_method")).lower() == str(beside["quant_method"]).lower():
+            said = beside | said
+    return said
+
+
+def _declared_scheme(
+    checkpoint: Checkpoint, config: dict[str, Any], said: dict[str, Any]
+) -> Scheme:
     if said.get("load_in_4bit") or said.get("load_in_8bit"):
         return Scheme("bitsandbytes", 4 if said.get("load_in_4bit") else 8)
     method = str(said.get("quant_method", "MLX" if "quantization" in config else "an unnamed tool"))
@@ -77,22 +109,37 @@ def take_matrix(scheme: Scheme, parts: Parts) -> Found | None:
             raise ValueError("its codes are not packed in int32")
         rows = own["scales"].shape[1]
         if scheme.method == "AWQ":
-            return (rows, len(own["qweight"])), partial(_awq, own)
+            if own["qweight"].shape[1] * 8 != rows:  # `dynamic` may give some modules more bits
+                raise ValueError("its codes are not of 4 bits")
+            return (rows, len(own["qweight"])), _reader(_awq, own)
         bits = own["qzeros"].shape[1] * 32 // rows  # it may differ from module to module
         if bits not in (2, 4, 8):
             raise ValueError(f"it has {bits} bits")
-        return (rows, len(own["qweight"]) * 32 // bits), partial(_gptq, own, bits, scheme)
+        return (rows, len(own["qweight"]) * 32 // bits), _reader(_gptq, own, bits, scheme)
     if state := next((name for name in parts if name.startswith("weight.quant_state.")), None):
         rows, columns = json.loads(parts[state].numpy().tobytes())["shape"]
         own = take(*(name for name in parts if name.startswith("weight")))
-        return (rows, columns), partial(_bitsandbytes_4bit, own)
+        return (rows, columns), _reader(_bitsandbytes_4bit, own)
     if "SCB" in parts or ("weight_scale" in parts and scheme.method == "ChatGLM"):
         own, bits = take("weight", "SCB", "weight_scale", "weight_format"), scheme.bits
         if own["weight"].dtype != torch.int8 or (own.get("weight_format")):
             raise ValueError("its codes are not rows of int8")
         rows, columns = own["weight"].shape
-        return (rows, columns * 8 // bits), partial(_signed_rows, own, bits)
+        return (rows, columns * 8 // bits), _reader(_signed_rows, own, bits)
     return None
+
+
+def _reader(read: Callable[..., Codes], own: Parts, *arguments: object) -> Callable[[], Codes]:
+    """Return a function that reads a matrix, with its small tensors copied out of the mapped file.
+
+    A matrix may keep its scales just as they are given to it. It always copies the codes.
+    """
+
+    def read_copy() -> Codes:
+        scales = {name: part.clone() for name, part in own.items() if name not in _CODES}
+        return read(own | scales, *arguments)
+
+    return read_copy
 
 
 def _bytes(tensor: Tensor) -> Tensor:

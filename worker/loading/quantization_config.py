@@ -1,0 +1,87 @@
+"""Which keys of a checkpoint's `quantization_config` are known to be safe.
+
+A quantiser may store ordinary-looking codes that are right only with some extra arithmetic at
+inference time. GPTQModel's `rotation`, for example, needs a Hadamard transform of the activations.
+Only the config shows this, so a key that is not listed here is a reason to refuse the checkpoint.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# These describe the stored tensors. layouts.py reads them, or learns the same from the tensors.
+_STORAGE = (
+    "quant_method method checkpoint_format format is_marlin_format pack_dtype scale_dtype "
+    "bits w_bit group_size q_group_size sym zero_point desc_act static_groups "
+    "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit "
+    "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
+)
+# These say which modules were quantised, which the tensors' names show too.
+_MODULES = (
+    "lm_head modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize "
+    "module_name_preceding_first_block quant_block_list to_quant_block_names ignored_layers "
+    "llm_int8_skip_modules dynamic_bits allow_mix_bits"
+)
+# These say how the codes were chosen: by GPTQ in the first lines, and by AutoRound after them.
+_CALIBRATION = (
+    "dataset tokenizer batch_size model_seqlen pad_token_id cache_block_outputs true_sequential "
+    "damp_percent damp_auto_increment mse hessian fallback gptaq foem pack_impl "
+    "act_group_aware group_aware_reordering hyb_act "
+    "iters lr minmax_lr nsamples n_samples seqlen train_bs gradient_accumulate_steps amp "
+    "low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input "
+    "use_quant_input supported_types"
+)
+# These choose among another library's kernels, all of which compute the same model.
+_KERNELS = (
+    "backend use_cuda_fp16 use_exllama disable_exllama disable_exllamav2 exllama_config "
+    "max_input_length do_fuse fuse_max_seq_len modules_to_fuse bnb_4bit_compute_dtype "
+    "llm_int8_threshold llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight"
+)
+# These say where the checkpoint came from. GPTQModel reserves `meta` for what inference ignores.
+_PROVENANCE = (
+    "meta provider autoround_version model_name_or_path base_model_name_or_path name_or_path "
+    "model_file_base_name"
+)
+# These have no effect unless `act_bits` asks for quantised activations.
+_ACTIVATIONS = "act_data_type act_dynamic act_group_size act_sym"
+
+_HARMLESS = frozenset(
+    f"{_STORAGE} {_MODULES} {_CALIBRATION} {_KERNELS} {_PROVENANCE} {_ACTIVATIONS}".split()
+)
+# These are harmless only with one of the listed values.
+_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
+    "act_bits": (16, 32),
+    "data_type": ("int",),
+}
+# One layout serves the whole checkpoint, so a rule for some modules must not change these.
+_LAYOUT = ("quant_method", "method", "checkpoint_format", "format")
+
+
+def without_unset(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that have a value. Writers save an unused option as null or as empty."""
+    return {key: value for key, value in config.items() if value not in (None, "", [], {})}
+
+
+def unsupported_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """Yield each key, with its value, that may ask for arithmetic that Tokenwell does not do."""
+    for key, value in without_unset(config).items():
+        if key == "dynamic" and isinstance(value, dict):
+            yield from _unsupported_overrides(value, config)
+        elif key == "version" and str(config.get("quant_method")).lower() == "awq":
+            continue  # AWQ's name for the layout
+        elif key not in _HARMLESS and value not in _HARMLESS_VALUES.get(key, ()):
+            yield key, value
+
+
+def _unsupported_overrides(
+    rules: Mapping[str, Any], config: Mapping[str, Any]
+) -> Iterator[tuple[str, object]]:
+    """Check GPTQModel's `dynamic`, which maps a pattern of module names to their own settings."""
+    layout = [config[key] for key in _LAYOUT if key in config]
+    for pattern, overrides in rules.items():
+        if pattern.startswith("-:") or not isinstance(overrides, dict):
+            continue  # these modules were left unquantised
+        for key, value in unsupported_settings(overrides):
+            yield f"dynamic.{key}", value
+        for key in _LAYOUT:
+            if key in overrides and overrides[key] not in layout:
+                yield f"dynamic.{key}", overrides[key]
