@@ -18,7 +18,7 @@ from worker.kernels.library import Kernels, library_path
 from worker.loading.anatomy import CausalModel, declared_context
 from worker.loading.classes import Classes
 from worker.loading.hardware import Hardware
-from worker.loading.packing import pack_experts_on_arrival, pack_model
+from worker.loading.packing import detach_the_rest, pack_experts_on_arrival, pack_model
 from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
 from worker.loading.plan import QUANTIZED, Plan, make_plan
 from worker.loading.saved import saved_matrix
@@ -53,6 +53,7 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     saved_as = classes.scheme.dtype if classes.scheme else None
     plan_for = partial(make_plan, skeleton, options.dtype, hardware=hardware, saved_as=saved_as)
     plan = plan_for(stored) if stored else None
+    log.info("Loading the weights of %s", classes.checkpoint.name)
     weights = weights_of(classes, skeleton)
     if saved_as and not any(map(saved_matrix, weights.values())):
         log.warning("Ignoring the quantiser's settings, because no weight is quantised")
@@ -66,12 +67,17 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
         prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
         model = fill(classes, plan.floats, weights, prepare if packs else lambda _: None)
         if packs:  # what a quantiser has spared is not for us to round to 4 bits
+            log.info("Packing the weights as %s", plan.dtype)
             pack_model(model, "int8" if saved_as else plan.dtype, kernels)
+        else:
+            detach_the_rest(model, None)
         return Loaded(model, config, plan, kernels, kernels.name if kernels else "torch")
     # Otherwise transformers' threads read ahead without limit, and may convert all they read.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     model = fill(classes, plan.floats, weights, partial(place_on_arrival, plan=plan))
     place_the_rest(model, plan)
+    if hardware.kind == "cpu":  # on any other device, each tensor has been copied already
+        detach_the_rest(model, None)
     name = "bitsandbytes" if plan.dtype in QUANTIZED else "torch"
     return Loaded(model, config, _as_loaded(plan, model, hardware), None, name)
 

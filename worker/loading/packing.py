@@ -78,7 +78,10 @@ def _install(module: nn.Module, weight: PackedTensor) -> None:
 
 
 def detach_the_rest(model: nn.Module, floats: torch.dtype | None) -> None:
-    """Copy small tensors out of the checkpoint's mapping, so that the mapping can go."""
+    """Copy every tensor that is not packed out of the checkpoint's mapped files.
+
+    A mapped tensor would change when its file is overwritten, and raise SIGBUS if it is truncated.
+    """
     for tensor in [*model.parameters(), *model.buffers()]:
         if not isinstance(tensor, PackedTensor | PackedStack):
             widen = floats == torch.float32 and tensor.is_floating_point()
