@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from server import VERSION
+from server.env_file import export_dotenv
 from server.environment import SettingsError, complaints
 from server.flags import parse_settings, suggestion
 from server.logs import configure_logs
@@ -57,6 +58,7 @@ def _run(settings: Settings) -> int:
     log.info("Tokenwell %s is starting", VERSION)
     for complaint in complaints(os.environ, KNOWN):
         log.warning(complaint)
+    export_dotenv(os.environ)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(settings, RaySettings):
         from server.commands.ray.command import run_on_ray

@@ -20,7 +20,8 @@ from pydantic_settings import (
     SettingsConfigDict,
 )
 
-from server.environment import read_dotenv, read_variables
+from server.env_file import read_dotenv
+from server.environment import read_variables
 from worker.options import Tokens, WorkerOptions, size
 
 Size = Annotated[PositiveInt, size(16)]
@@ -98,9 +99,11 @@ class Settings(BaseSettings, WorkerOptions):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        given = read_dotenv(Path(".env"), KNOWN) | read_variables(os.environ)
         own = {field.alias or name for name, field in cls.model_fields.items()}
-        return init_settings, InitSettingsSource(cls, {k: given[k] for k in own & given.keys()})
+        variables = {k: v for k, v in read_variables(os.environ).items() if k in own}
+        unset = own - init_settings().keys() - variables.keys()
+        from_file = read_dotenv(os.environ, KNOWN, unset)
+        return init_settings, InitSettingsSource(cls, from_file | variables)
 
 
 class CheckSettings(Settings):
