@@ -1,6 +1,7 @@
 """A model, and the one thread that loads and runs it."""
 
 import atexit
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from worker.loading.hardware import release_memory
 from worker.options import DEFAULT_MODEL, WorkerOptions
 from worker.replies.ndjson import error_line, token_line
 from worker.startup import Ready, start
+
+log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 30
 
@@ -89,6 +92,7 @@ class ModelWorker:
 
 
 def _warm_up(ready: Ready) -> None:
+    log.info("Warming up")
     intake = ready.intakes[ready.info.model]
     ids = [i % intake.codec.vocabulary for i in intake.encode("Hi")]
     [events] = ready.engine.submit(

@@ -84,6 +84,7 @@ def _start(options: WorkerOptions) -> Ready:
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
     sources = Sources(options)
     classes = Classes(sources.base, options.trust_remote_code)
+    log.info("Loading the tokenizer")
     intakes = Intakes(classes, sources, options)
     tokenizer, draft = intakes.tokenizer, None
     if options.draft_model:
@@ -127,6 +128,7 @@ def _start(options: WorkerOptions) -> Ready:
         small = draft.beside(choice, budget, codec.vocabulary) if draft else None
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
+    log.info("Learning the chat and tool-call formats")
     served = intakes.build(model, vocabularies, choice.capacity.context)
     chat = served[options.model_path].chat
     tool_calls, reasoning = chat.style(tools=True).describe()

@@ -1,6 +1,7 @@
 """Building the worker for a process that is ours alone."""
 
 import gc
+import logging
 import sys
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,20 @@ from server.settings import Settings
 if TYPE_CHECKING:
     from worker import ModelWorker
 
+log = logging.getLogger(__name__)
+
+
+def check_names(settings: Settings) -> None:
+    """Refuse a model that does not exist, before the slow imports."""
+    from worker import preflight  # only now, since the hub's client reads its variables on import
+
+    adopt_library_logs()
+    preflight.check_names(settings)
+
 
 def load_worker(settings: Settings) -> "ModelWorker":
+    check_names(settings)
+    log.info("Importing torch and transformers")
     from worker import ModelWorker
 
     adopt_library_logs()

@@ -67,6 +67,14 @@ class Checkpoint:
         repository.remember(folder.name)
         return newest
 
+    @classmethod
+    def require(cls, name: str, revision: str | None = None) -> None:
+        """Raise as `find` would, but without asking the hub about a model that is in its cache."""
+        with contextlib.suppress(HFValidationError):  # so it is a path, or a mistake
+            if Repository(name, revision).cached():
+                return
+        cls.find(name, revision)
+
     def read_json(self, file: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
         path = self.folder / file
@@ -175,7 +183,10 @@ def require_content(path: Path) -> Path:
 
 def _not_provided(name: str, revision: str | None, error: Exception) -> LoadError:
     if isinstance(error, HFValidationError):
-        return LoadError(f"There is no folder {name}, and that is not a hub id either.")
+        problem = f"There is no folder {name}, and that is not a hub id either."
+        if re.fullmatch(r"[\w./-]{2,}:[\w.-]+", name):
+            problem += " It looks like an Ollama name: give the Hugging Face id, as OWNER/MODEL."
+        return LoadError(problem)
     if isinstance(error, RevisionNotFoundError):
         return LoadError(f"{name} has no revision {revision}.")
     if isinstance(error, GatedRepoError):
