@@ -1,17 +1,26 @@
 """`tokenwell quantize`."""
 
+import logging
 import signal
 
+from server.commands.process import check_names
 from server.logs import adopt_library_logs
 from server.settings import QuantizeSettings
 from worker.options import WorkerOptions, format_size
 
+log = logging.getLogger(__name__)
+
+# Windows has no SIGHUP.
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 def quantize(settings: QuantizeSettings) -> int:
-    # As exceptions, so that what has been written is removed.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup asks us to outlive the terminal
+            signal.signal(number, _interrupt)
     try:
+        check_names(settings)
+        log.info("Importing torch and transformers")
         from worker.rounding import command
 
         adopt_library_logs()
@@ -20,6 +29,7 @@ def quantize(settings: QuantizeSettings) -> int:
             options, settings.output, settings.calibration_file, settings.calibration_tokens
         )
     except KeyboardInterrupt:
+        log.info("Stopped by a signal")
         return 130
     print(
         f"Wrote {settings.output} ({format_size(report.nbytes)}).\n"
@@ -27,3 +37,10 @@ def quantize(settings: QuantizeSettings) -> int:
         f"{report.kl:.4f}. Plain NF4: {report.plain_kl:.4f}."
     )
     return 0
+
+
+def _interrupt(*_: object) -> None:
+    """Raise once, so that unfinished files are removed. A closing terminal sends SIGHUP twice."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt

@@ -1,10 +1,11 @@
 """From a checkpoint to a rounded one, and how far that is from the original."""
 
+import contextlib
 import logging
 import statistics
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from worker.errors import LoadError, TokenwellError, summary
-from worker.loading.anatomy import declared_context, expert_stacks, find_layers
+from worker.loading.anatomy import CausalModel, declared_context, expert_stacks, find_layers
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import Classes
 from worker.loading.hardware import default_threads, release_memory
@@ -24,12 +25,14 @@ from worker.loading.model import skeleton_of, weights_of
 from worker.loading.saved import saved_matrix
 from worker.loading.sources import Sources
 from worker.loading.tokenizer import load_tokenizer
+from worker.loading.weights import Weights
 from worker.model_worker import ModelWorker
 from worker.options import WorkerOptions
 from worker.rounding.nf4 import Inputs, round_plainly, round_with_care
+from worker.rounding.output import new_folder
 from worker.rounding.passes import LazyModel, Mapped
 from worker.rounding.texts import from_file, written_by_model
-from worker.rounding.writing import Shards, copy_small_files, new_folder, write_config
+from worker.rounding.writing import Shards, copy_small_files, write_config
 from worker.runners.checks import mean_kl
 
 log = logging.getLogger(__name__)
@@ -52,21 +55,49 @@ class Report:
 def quantize(options: WorkerOptions, output: Path, text: Path | None, tokens: int) -> Report:
     """Raises only TokenwellError."""
     torch.set_num_threads(options.threads or default_threads())
-    with new_folder(output.expanduser().resolve()) as folder:
-        try:
-            return _quantize(options, folder, text, tokens)
-        except (TokenwellError, OSError):
-            raise
-        except Exception as error:
-            log.debug("Quantising failed", exc_info=True)
-            raise LoadError(f"Cannot quantise {options.model_path}: {summary(error)}") from error
+    output = output.expanduser().resolve()
+    with new_folder(output) as folder, _reporting(f"Cannot quantise {options.model_path}"):
+        sources = Sources(options)
+        classes = Classes(sources.base, options.trust_remote_code)
+        skeleton = skeleton_of(classes)
+        _require_suitable(sources, classes, skeleton)
+        passages = _passages(options, sources, classes, skeleton, text, tokens)
+        held_out = passages[::_HELD_OUT][:8]
+        lazy = LazyModel(classes)
+        _write_small_files(sources, classes, lazy, folder)
+        nbytes = _write_weights(lazy, [p for p in passages if p not in held_out], Shards(folder))
+    release_memory()
+
+    measured_tokens = sum(map(len, held_out))
+    log.info("%s is finished. Measuring it on %d other tokens", output, measured_tokens)
+    with _reporting(f"{output} is finished, but cannot be measured"):
+        classes.checkpoint = Checkpoint.find(str(output))
+        classes.scheme = find_scheme(classes.checkpoint)
+        kl, plain_kl = _measure(lazy, weights_of(classes, skeleton), held_out)
+    return Report(kl, plain_kl, measured_tokens, nbytes)
 
 
-def _quantize(options: WorkerOptions, folder: Path, text: Path | None, tokens: int) -> Report:
-    sources = Sources(options)
-    classes = Classes(sources.base, options.trust_remote_code)
-    skeleton = skeleton_of(classes)
-    _require_suitable(sources, classes, skeleton)
+@contextlib.contextmanager
+def _reporting(failure: str) -> Iterator[None]:
+    """Turn another library's exception into a LoadError that starts with `failure`."""
+    try:
+        yield
+    except TokenwellError:
+        raise
+    except Exception as error:
+        log.debug(failure, exc_info=True)
+        raise LoadError(f"{failure}: {summary(error)}") from error
+
+
+def _passages(
+    options: WorkerOptions,
+    sources: Sources,
+    classes: Classes,
+    skeleton: CausalModel,
+    text: Path | None,
+    tokens: int,
+) -> Passages:
+    """Return about `tokens` tokens to calibrate on, and a share more to hold out."""
     widest = max(max(p.shape) for p in find_layers(skeleton)[1].parameters())
     if tokens * widest * _BYTES_PER_VALUE > (free := psutil.virtual_memory().available):
         most = free // widest // _BYTES_PER_VALUE
@@ -74,30 +105,24 @@ def _quantize(options: WorkerOptions, folder: Path, text: Path | None, tokens: i
     length = min(_LENGTH, declared_context(skeleton.config.get_text_config()) or _LENGTH)
     count = max(_HELD_OUT, tokens // length * _HELD_OUT // (_HELD_OUT - 1))
     if text:
-        passages = from_file(
-            text, load_tokenizer(classes, sources.tokenizer_of(None)), count, length
-        )
-    else:
-        dtype = "int8" if sum(p.numel() for p in skeleton.parameters()) < _LARGE else "int4"
-        given = options.model_dump()
-        given.update(dtype=dtype, max_model_len=length, max_batch_size=64, max_pause=60)
-        with ModelWorker(**given) as worker:
-            passages = written_by_model(
-                worker.door, worker.info.chat_template != "none", count, length
-            )
-    held_out = passages[::_HELD_OUT][:8]
-    lazy = LazyModel(classes)
+        return from_file(text, load_tokenizer(classes, sources.tokenizer_of(None)), count, length)
+    dtype = "int8" if sum(p.numel() for p in skeleton.parameters()) < _LARGE else "int4"
+    given = options.model_dump()
+    given.update(dtype=dtype, max_model_len=length, max_batch_size=64, max_pause=60)
+    with ModelWorker(**given) as worker:
+        return written_by_model(worker.door, worker.info.chat_template != "none", count, length)
+
+
+def _write_small_files(sources: Sources, classes: Classes, lazy: LazyModel, folder: Path) -> None:
     copy_small_files(sources.base, folder)
     if sources.tokenizer_of(None) is not sources.base:
         copy_small_files(sources.tokenizer_of(None), folder, ("config.", "generation_config."))
     write_config(folder, classes.values, str(lazy.floats).removeprefix("torch."), lazy.spared)
-    nbytes = _write_weights(lazy, [p for p in passages if p not in held_out], Shards(folder))
-    release_memory()
 
-    log.info("Measuring on %d other tokens", len(held_out) * length)
-    classes.checkpoint = Checkpoint.find(str(folder))
-    classes.scheme = find_scheme(classes.checkpoint)
-    written, exact = weights_of(classes, skeleton), lazy.logits(held_out)
+
+def _measure(lazy: LazyModel, written: Weights, held_out: Passages) -> tuple[float, float]:
+    """Return the KL from the original model of the written weights, and that of plain NF4."""
+    exact = lazy.logits(held_out)
 
     def as_written(name: str, _: Mapped) -> Tensor:
         saved = saved_matrix(written[f"{name}.weight"])
@@ -109,8 +134,7 @@ def _quantize(options: WorkerOptions, folder: Path, text: Path | None, tokens: i
             matrix.instead = lambda _, name=name, matrix=matrix: values(name, matrix)
         return statistics.fmean(map(mean_kl, exact, lazy.logits(held_out)))
 
-    plain = distance(lambda _, matrix: round_plainly(matrix.weight))
-    return Report(distance(as_written), plain, len(held_out) * length, nbytes)
+    return distance(as_written), distance(lambda _, matrix: round_plainly(matrix.weight))
 
 
 def _require_suitable(sources: Sources, classes: Classes, skeleton: torch.nn.Module) -> None:

@@ -1,6 +1,5 @@
 """Text to calibrate on, and other text to measure on."""
 
-import json
 import logging
 from itertools import zip_longest
 from pathlib import Path
@@ -10,9 +9,10 @@ from transformers.utils.logging import tqdm
 
 from worker.door import Door, Prepared
 from worker.engine.job import Job, Sampling
-from worker.errors import LoadError, TokenwellError
+from worker.errors import LoadError
 from worker.intake.messages import Conversation
 from worker.replies.pieces import PlainText
+from worker.rounding.calibration_file import read_calibration_text
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,7 @@ def written_by_model(door: Door, chats: bool, count: int, length: int) -> list[l
 
 def from_file(path: Path, tokenizer: Any, count: int, length: int) -> list[list[int]]:
     """Passages from all over the file: fewer than `count`, if it is short."""
-    try:
-        saved = path.expanduser().read_bytes()
-        text = saved.decode(json.detect_encoding(saved)).replace("\r\n", "\n")
-    except OSError as error:
-        raise TokenwellError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise LoadError(f"{path} is not UTF-8 text.") from None
+    text = read_calibration_text(path, tokenizer, most_records=count * length)
     size = max(8 * length, len(text) // count)
     pieces = (text[at : at + 12 * length] for at in range(0, len(text), size))
     passages = [ids[:length] for ids in map(tokenizer.encode, pieces) if len(ids) >= length]

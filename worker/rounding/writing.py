@@ -1,37 +1,18 @@
-"""Writing a checkpoint, whole or not at all."""
+"""Writing a checkpoint's files."""
 
-import contextlib
 import json
 import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from worker.errors import TokenwellError
 from worker.loading.checkpoint import Checkpoint
+from worker.rounding.output import DRAFT_SUFFIX
 
 _SHARD_BYTES = 1 << 30
 _NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".onnx", ".msgpack", ".ckpt")
-
-
-@contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """A hidden one beside `path`, which gets that name only if all goes well."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise TokenwellError(f"{path} exists already: give --output a new folder.")
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        draft.rename(path)  # this fails if something has been put there since
-    except OSError as error:
-        raise TokenwellError(f"Cannot write {path}: {error.strerror or error}.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def copy_small_files(source: Checkpoint, folder: Path, but: tuple[str, ...] = ()) -> None:
@@ -42,7 +23,9 @@ def copy_small_files(source: Checkpoint, folder: Path, but: tuple[str, ...] = ()
             shutil.copyfile(file, folder / file.name)
     for pattern in ("*/**/*.py", "additional_chat_templates/*"):
         for file in source.folder.glob(pattern):
-            if not (within := file.relative_to(source.folder)).parts[0].startswith("."):
+            within = file.relative_to(source.folder)
+            in_draft = any(part.endswith(DRAFT_SUFFIX) for part in within.parts)
+            if not in_draft and not within.parts[0].startswith("."):
                 (folder / within).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, folder / within)
 

@@ -95,7 +95,15 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(rounding, "round_plainly", interrupt)
+    monkeypatch.setattr(rounding, "round_with_care", interrupt)
     with pytest.raises(KeyboardInterrupt):
         quantize(folder, tmp_path / "new", ROOT / "LICENSE")
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_failure_while_measuring_keeps_the_result(load, tmp_path, monkeypatch):
+    folder, _ = save_tiny(tmp_path / "model", "llama")
+    monkeypatch.setattr(rounding, "round_plainly", lambda _: 1 / 0)
+    with pytest.raises(TokenwellError, match="nf4 is finished, but cannot be measured"):
+        quantize(folder, tmp_path / "nf4", ROOT / "LICENSE")
+    assert load(tmp_path / "nf4", "auto", startup_checks=False).info.dtype == "int4"
