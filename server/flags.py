@@ -47,6 +47,16 @@ _ELSEWHERE = {
     "--host": "--hostname",
     "--threads": "-t",
 }
+# Other servers need these, and the value says why Tokenwell does not.
+_NOT_NEEDED = {
+    "--enable-auto-tool-choice --tool-call-parser --reasoning-parser --enable-reasoning "
+    "--reasoning-format": "tool calls and reasoning are read in the chat template's own format",
+    "--jinja": "the checkpoint's chat template is always used",
+    "--enable-prefix-caching": "prefix caching is on for every model that allows it",
+    "--enable-chunked-prefill": "chunked prefill is on for every model that allows it",
+    "-cb --cont-batching": "continuous batching is on for every model that allows it",
+    "--metrics": "/metrics is always served",
+}
 
 
 def parse_settings(cls: type[S], arguments: list[str], parser: argparse.ArgumentParser) -> S:
@@ -54,8 +64,7 @@ def parse_settings(cls: type[S], arguments: list[str], parser: argparse.Argument
     found, unknown = parser.parse_known_args(list(map(_with_dashes, arguments)))
     if flag := next((word.partition("=")[0] for word in unknown if word[:1] == "-"), None):
         known = [name for action in parser._actions for name in action.option_strings]  # noqa: SLF001
-        theirs = (ours for ours, others in _ELSEWHERE.items() if flag in others.split())
-        raise SettingsError(f"There is no flag {flag}.{suggestion(next(theirs, flag), known)}")
+        raise SettingsError(_unknown_flag(flag, known))
     given: dict[str, Any] = vars(found)
     if unknown or (given.get("model") and "model_path" in given):
         raise SettingsError("Give one model. Any other value goes after its flag.")
@@ -73,6 +82,14 @@ def parse_settings(cls: type[S], arguments: list[str], parser: argparse.Argument
 def suggestion(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(known), 1, 0.7)
     return f" Did you mean {nearest[0]}?" if nearest else " --help lists them."
+
+
+def _unknown_flag(flag: str, known: list[str]) -> str:
+    for flags, reason in _NOT_NEEDED.items():
+        if flag in flags.split():
+            return f"{flag} is not needed, so leave it out: {reason}."
+    ours = next((ours for ours, theirs in _ELSEWHERE.items() if flag in theirs.split()), flag)
+    return f"There is no flag {flag}.{suggestion(ours, known)}"
 
 
 def _add_flags(cls: type[Settings], parser: argparse.ArgumentParser) -> None:

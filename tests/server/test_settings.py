@@ -157,6 +157,8 @@ def test_flags_as_people_type_them(parse):
         ("--prot 80", "no flag --prot. Did you mean --port?"),
         ("--api-kye=secret", "Did you mean --api-key?"),
         ("--max-num-seqs 4", "Did you mean --max-batch-size?"),
+        ("--enable-auto-tool-choice --tool-call-parser hermes", "tool-choice is not needed"),
+        ("serve a --tool_call_parser=hermes", "--tool-call-parser is not needed"),
         ("chekc", "no command chekc. Did you mean check?"),
         ("some/model", "tokenwell serve some/model"),
         ("serve a --model-path b", "Give one model"),

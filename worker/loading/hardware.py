@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from worker.errors import LoadError
+from worker.errors import LoadError, summary
 from worker.options import format_size
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,11 @@ def find_hardware(device: str, max_memory: int | None, gpu_share: float = 1.0) -
         has_bfloat16 = True
     else:
         # Before any other CUDA call, which would otherwise make a context on GPU 0.
-        torch.cuda.set_device(devices[0])
+        try:
+            torch.cuda.set_device(devices[0])
+        except RuntimeError as error:
+            reason = summary(error) if torch.cuda.is_available() else _cuda_failure()
+            raise LoadError(f"Cannot use {devices[0]}: {reason}.") from error
         sizes = map(torch.cuda.mem_get_info, devices)
         free = [min(left, _part_of(total, gpu_share)) for left, total in sizes]
         _prepare_torch()
@@ -78,22 +82,53 @@ def _prepare_torch() -> None:
 
 
 def _devices(name: str) -> tuple[torch.device, ...]:
-    count = torch.cuda.device_count() if name == "auto" or "cuda" in name else 0
-    cpu_build = torch.version.cuda is None and torch.version.hip is None
     if name == "auto":
-        if cpu_build and (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
-            log.warning(
-                "This machine has an NVIDIA GPU, but torch is a CPU build and cannot use it"
-            )
-        name = "cuda" if count and torch.cuda.is_available() else "cpu"
+        name = _default_device()
     if name == "mps" and not torch.backends.mps.is_available():
         raise LoadError("--device mps was asked for, but torch finds no Apple GPU.")
     names = ["cuda:0"] if name == "cuda" else name.split(",")
     for each in names:
-        if each.startswith("cuda") and int(each.partition(":")[2]) >= count:
-            why = "this is a CPU build of torch" if cpu_build else f"torch finds {count} GPU(s)"
-            raise LoadError(f"There is no device {each}: {why}.")
+        if each.startswith("cuda") and int(each.partition(":")[2]) >= torch.cuda.device_count():
+            raise LoadError(f"There is no device {each}: {_gpus_found()}.")
     return tuple(map(torch.device, names))
+
+
+def _default_device() -> str:
+    """Choose CUDA if it works, and say why not if this machine has a GPU."""
+    problem = None
+    if torch.cuda.device_count():  # this asks NVML, which works with a driver of any age
+        if torch.cuda.is_available():
+            return "cuda"
+        problem = _cuda_failure()
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_driver():
+        problem = _gpus_found()
+    if problem:
+        log.warning("This machine has a GPU, but the model will run on the CPU: %s", problem)
+    return "cpu"
+
+
+def _has_nvidia_driver() -> bool:
+    return shutil.which("nvidia-smi") is not None or Path("/dev/nvidiactl").exists()
+
+
+def _gpus_found() -> str:
+    if torch.version.cuda is None and torch.version.hip is None:
+        return "this is a CPU build of torch"
+    return f"torch finds {torch.cuda.device_count()} GPU(s)"
+
+
+def _cuda_failure() -> str:
+    """Explain why torch cannot use the GPUs that it counts."""
+    runtime = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm"
+    problem = f"torch cannot start {runtime}"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        problem += f" ({summary(error)})"
+    return (
+        f"{problem}. The usual cause is a driver that is too old for this build of torch: "
+        "update the driver, or install a build of torch that matches it"
+    )
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:

@@ -96,6 +96,23 @@ def test_a_cpu_build_beside_a_gpu_is_pointed_out(monkeypatch, caplog):
     assert "CPU build" in caplog.text
 
 
+def test_a_gpu_that_torch_counts_but_cannot_use_is_pointed_out(monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("The driver is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    assert hardware.find_hardware("auto", None).kind == "cpu"
+    with pytest.raises(LoadError, match="Cannot use cuda:0") as caught:
+        hardware.find_hardware("cuda", None)
+    assert "will run on the CPU" in caplog.text
+    for part in ("CUDA 13.0", "found version 12040", "update the driver"):
+        assert part in caplog.text and part in str(caught.value)
+
+
 @pytest.mark.parametrize(
     ("files", "threads"),
     [
