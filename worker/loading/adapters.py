@@ -25,6 +25,7 @@ _UNIMPLEMENTED = re.compile(
 )
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")  # others change the base too
 _KEY = re.compile(
+    r"(?:module\.)*"  # from DistributedDataParallel or DeepSpeed around the PEFT model
     r"(?:base_model\.model\.)?(?P<path>.+?)(?:\.token_adapter)?(?:\.base_layer|\.modules_to_save)?"
     r"\.(?:(?P<lora>lora_[^.]+(?:\.bias)?)(?:\.weight)?|(?P<own>[^.]+))"
 )
@@ -47,9 +48,11 @@ class Adapter:
         config = self._config = checkpoint.read_json("adapter_config.json")
         if not config:
             raise checkpoint.lacking("has no adapter_config.json, so it is not a PEFT adapter")
-        if (kind := config.get("peft_type", "LORA")) != "LORA":
+        kind = config.get("peft_type") or "LORA"
+        if str(kind).upper() != "LORA":
             raise self._unimplemented(f"is of the type {kind}")
-        if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
+        task = config.get("task_type") or "CAUSAL_LM"
+        if str(task).upper() != "CAUSAL_LM":
             raise self._refusal(f"was trained for {task}, not as a causal language model")
         for key, value in config.items():
             if value and _UNIMPLEMENTED.fullmatch(key):
@@ -177,7 +180,7 @@ class Adapter:
 
 
 def _bare(model: nn.Module, path: str) -> str:
-    prefixes = ("model", "language_model", getattr(model, "base_model_prefix", ""))
+    prefixes = ("model", "module", "language_model", getattr(model, "base_model_prefix", ""))
     return ".".join(part for part in path.split(".") if part not in prefixes)
 
 

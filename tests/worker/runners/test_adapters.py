@@ -230,3 +230,14 @@ def test_patterns_are_of_the_names_that_it_was_trained_under(load, base, tmp_pat
     settings.write_text(settings.read_text().replace(*longer))
     save_file({k.replace(*longer): v.clone() for k, v in load_file(weights).items()}, weights)
     assert_same(own_logits(model, TEXT), served_logits(load(tmp_path), TEXT, adapter=1))
+
+
+@pytest.mark.parametrize("prefix", ["module.base_model.model.", "base_model.model.module."])
+def test_an_adapter_as_trainers_leave_it(load, base, tmp_path, prefix):
+    model = train(base, tmp_path, alpha_pattern={"q_proj": 40})
+    settings, weights = tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+    lower_case = {"peft_type": "lora", "task_type": "causal_lm"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | lower_case))
+    tensors = load_file(weights).items()
+    save_file({k.replace("base_model.model.", prefix): v.clone() for k, v in tensors}, weights)
+    assert_same(own_logits(model, TEXT), served_logits(load(tmp_path), TEXT, adapter=1))
