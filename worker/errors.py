@@ -5,6 +5,7 @@ TokenwellError
 │   └── MissingPackageError
 ├── RequestError           the request is at fault
 │   ├── ContextError
+│   ├── OversizeError
 │   └── UnknownModelError
 └── GenerationError        a sound request could not be finished
     ├── QueueFullError
@@ -45,9 +46,17 @@ class RequestError(TokenwellError):
 class ContextError(RequestError):
     code = "context_length_exceeded"
 
-    def __init__(self, tokens: str, context: int, field: str) -> None:
-        super().__init__(f"it has {tokens} tokens, and the context holds {context}", field)
-        self.tokens, self.context = tokens, context
+    def __init__(self, tokens: str, context: int, field: str, counted_all: bool = True) -> None:
+        """Counting stops early in a prompt that is far too long."""
+        amount = tokens if counted_all else f"more than {tokens}"
+        super().__init__(f"it has {amount} tokens, and the context holds {context}", field)
+        self.tokens = tokens
+        self.context = context
+        self.counted_all = counted_all
+
+
+class OversizeError(RequestError):
+    """A conversation is past one of the server's limits, so its tokens were never counted."""
 
 
 class UnknownModelError(RequestError):

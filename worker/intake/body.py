@@ -1,7 +1,7 @@
 """How a request body is read, and what becomes of a field that it does not define.
 
 A field that asks for something is honoured or refused, never ignored. The tables have what
-clients of OpenAI, Anthropic, vLLM, llama.cpp and transformers send.
+clients of OpenAI, Anthropic, vLLM, llama.cpp, Ollama, TGI, SGLang and transformers send.
 """
 
 import difflib
@@ -37,16 +37,55 @@ _ASKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "max_length"], ()),
     **dict.fromkeys(["moderation", "compaction"], ()),
     **dict.fromkeys(["suffix", "chat_template", "guided_whitespace_pattern"], ("",)),
+    **dict.fromkeys(["system", "system_prompt", "format"], ("",)),
+    **dict.fromkeys(["options", "parameters", "sampling_params", "multi_modal_data"], ({},)),
+    **dict.fromkeys(["images", "image_data"], ([],)),
+    **dict.fromkeys(["enable_thinking", "think", "thinking"], ()),
+    **dict.fromkeys(["thinking_budget", "thinking_token_budget"], ()),
+    "reasoning": ({},),
+    **dict.fromkeys(["include_reasoning", "raw"], (True,)),
     "function_call": ("none",),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
-    "n_predict": (-1,),
+    **dict.fromkeys(["n_predict", "num_predict"], (-1,)),
     "resumption": ({"type": "disabled"},),
     "tfs_z": (1,),
     "top_n_sigma": (0, -1),
 }
+# What to send in place of a field that is refused.
+_ADVICE = {
+    **dict.fromkeys(
+        ["n", "n_cmpl", "num_return_sequences"],
+        "send a request for each answer, or give n to one of the /v1 routes",
+    ),
+    **dict.fromkeys(["system", "system_prompt"], "send it as a message with the role system"),
+    **dict.fromkeys(
+        ["options", "parameters", "sampling_params"],
+        "give its values at the top level of the body, as temperature, max_tokens and so on",
+    ),
+    **dict.fromkeys(["images", "image_data", "multi_modal_data"], "this server takes only text"),
+    **dict.fromkeys(
+        ["thinking_budget", "thinking_token_budget"],
+        "a thinking budget is taken on /v1/chat/completions and /v1/messages",
+    ),
+    **dict.fromkeys(
+        ["enable_thinking", "think", "thinking", "reasoning"],
+        "switch thinking with enable_thinking or reasoning_effort, on a route that takes a chat",
+    ),
+    "format": "ask for JSON with response_format or json_schema",
+    "raw": "a prompt is always raw: send messages to have the chat template applied",
+}
 _SYNONYMS = (
-    ("max_new_tokens", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
+    (
+        "max_new_tokens",
+        "max_tokens",
+        "max_completion_tokens",
+        "max_output_tokens",
+        "n_predict",
+        "num_predict",
+    ),
+    ("enable_thinking", "think"),
+    ("thinking_budget", "thinking_token_budget"),
     ("min_tokens", "min_new_tokens"),
     ("stop", "stop_sequences", "stop_strings"),
     ("repetition_penalty", "repeat_penalty"),
@@ -56,7 +95,7 @@ _HINTS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "priority", "request_id"}
     | {"stream", "stream_options", "guided_decoding_backend", "parallel_tool_calls", "best_of"}
-    | {"prompt_cache_options"}
+    | {"prompt_cache_options", "keep_alive"}
 )
 _MOST_REPORTED = 100
 _reported: set[str] = set()
@@ -137,7 +176,7 @@ class Body(Part):
                 if data.setdefault(ours, data[name]) != data[name]:
                     raise RequestError(f"it differs from {ours}, which means the same", name)
             elif name in _ASKING:
-                raise RequestError(_refusal(name), name)
+                raise RequestError(_ADVICE.get(name, "it is not supported here"), name)
             else:
                 _report(name, own)
         return data
@@ -159,12 +198,6 @@ def one_of(what: str, *types: str) -> BeforeValidator:
 
 def too_deep(depth: int) -> RequestError:
     return RequestError(f"The JSON is nested more than {depth} deep (--max-json-depth).")
-
-
-def _refusal(name: str) -> str:
-    if name in ("n", "n_cmpl", "num_return_sequences"):
-        return "send a request for each answer, or give n to one of the /v1 routes"
-    return "it is not supported here"
 
 
 def _report(name: object, known: set[str]) -> None:

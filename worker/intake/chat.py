@@ -1,6 +1,5 @@
 """From messages to prompt ids."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -13,7 +12,9 @@ from worker.intake.formats import Format
 from worker.intake.json_values import Json, parts, walk
 from worker.intake.legacy_chat import ChatFormat
 from worker.intake.messages import Conversation, Message
-from worker.intake.template import Template
+from worker.intake.template import DroppedTurnError, Template
+from worker.intake.template_file import Templates, templates_in
+from worker.intake.tool_results import in_call_order
 from worker.intake.turns import (
     Turns,
     calls_as_text,
@@ -32,27 +33,28 @@ _FINAL_ANSWER = "Once you need no more tool calls, answer with only JSON that fi
 T = TypeVar("T")
 
 
-def read_template(path: Path) -> str:
-    try:
-        saved = path.expanduser().read_bytes()
-        template = saved.decode(json.detect_encoding(saved))
-        turns = [{"role": "user", "content": "Is the well dry?"}]
-        own = Template(template, {"bos_token": "", "eos_token": ""}, ())
-        text = own.render(turns, [], {})
-    except UnicodeDecodeError:
-        raise LoadError(f"The chat template {path} is not UTF-8 text.") from None
-    except Exception as error:
-        raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
-    if turns[0]["content"] not in text:
-        raise LoadError(f"The chat template {path} does not write the messages it is given.")
-    return template
+def read_template(path: Path) -> Templates:
+    """Read the file of --chat-template, and check that what it holds can write a message."""
+    templates = templates_in(path)
+    question = "Is the well dry?"
+    for source in [templates] if isinstance(templates, str) else templates.values():
+        try:
+            template = Template(source, {"bos_token": "", "eos_token": ""}, ())
+            text = template.render([{"role": "user", "content": question}], [], {})
+        except DroppedTurnError:
+            text = ""
+        except Exception as error:
+            raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
+        if question not in text:
+            raise LoadError(f"The chat template {path} does not write the messages it is given.")
+    return templates
 
 
 class Chat:
     def __init__(
         self,
         codec: Codec,
-        override: str | None,
+        override: Templates | None,
         native: ChatFormat | None,
         ends: set[int],
         literal: bool,
@@ -70,11 +72,18 @@ class Chat:
         names = {
             codec.token_bytes(token).decode(errors="replace") for token in ends | self.stop_ids
         }
-        learn = cache(
-            lambda source: Template(source, codec.tokenizer.special_tokens_map, names - {""})
-        )
+        control_ids = {
+            name: token
+            for token, name in (codec.added_tokens | codec.special_tokens).items()
+            if isinstance(token, int) and token < codec.vocabulary
+        }
+        variables = codec.tokenizer.special_tokens_map
+        learn = cache(lambda source: Template(source, variables, names - {""}, control_ids))
         sources = {tools: self.template(tools) for tools in (False, True) if self._templates}
         self._for = {tools: learn(source or "") for tools, source in sources.items()}
+        turn_ends = {end for template in self._for.values() for end in template.turn_ends}
+        self.stop_ids |= {control_ids[end] for end in turn_ends if end in control_ids}
+        self.stop += tuple(sorted(turn_ends - control_ids.keys()))
 
         special = set(codec.special_tokens.values()) | set(native.markers if native else ())
         written = str(self._templates)
@@ -95,11 +104,12 @@ class Chat:
     def encode(
         self, conversation: Conversation, context: int | None, answer: Format | None = None
     ) -> list[int]:
+        field = conversation.messages_field
         if self.source == "none":
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or start the server with "
                 "--chat-template",
-                "messages",
+                field,
             )
         variables, tools = conversation.template_variables, conversation.offered_tools
         if clash := _RESERVED & set(variables):
@@ -112,31 +122,33 @@ class Chat:
         elif tools and answer and isinstance(answer.value, dict):
             turns = with_instruction(turns, f"{_FINAL_ANSWER}\n{dumps(answer.value)}")
         texts = parts([turns, tools, variables], str)
-        self._codec.require_plausible_length(texts, context, "messages")
+        self._codec.require_plausible_length(texts, context, field)
         turns = [
             (self._in_replies if t["role"] == "assistant" else self._elsewhere)(t) for t in turns
         ]
-        ids = partial(self._ids, tools=self._elsewhere(tools), variables=self._elsewhere(variables))
+        tools, variables = self._elsewhere(tools), self._elsewhere(variables)
+        ids = partial(self._ids, tools=tools, variables=variables, field=field)
         if self._native and conversation.continue_final_message:
             return self._continued(turns, ids)
         if self._native and conversation.add_generation_prompt is False:
             raise RequestError("this model's chat always adds one", "add_generation_prompt")
         return ids(turns)
 
-    def _ids(self, turns: Turns, tools: list[Json], variables: Json) -> list[int]:
+    def _ids(self, turns: Turns, tools: list[Json], variables: Json, field: str) -> list[int]:
         try:
             pieces = self._render(turns, tools, variables)
         except RequestError:
             raise
+        except DroppedTurnError as error:
+            raise RequestError(str(error), field) from None
         except Exception as error:
-            raise RequestError(
-                "the chat template refuses them", "messages", summary(error)
-            ) from error
+            raise RequestError("the chat template refuses them", field, summary(error)) from error
         if isinstance(pieces, str):
-            return self._encode_text(pieces, framed=self._native is not None)
-        return [
-            i for p in pieces for i in ([p] if isinstance(p, int) else self._encode_text(p, False))
-        ]
+            return self._encode_text(pieces, self._native is not None, field)
+        ids: list[int] = []
+        for piece in pieces:
+            ids += [piece] if isinstance(piece, int) else self._encode_text(piece, False, field)
+        return ids
 
     def _turn(self, message: Message) -> Json:
         turn = message.model_dump()
@@ -171,16 +183,17 @@ class Chat:
     def _render(self, turns: Turns, tools: list[Json], variables: Json) -> str | list[int | str]:
         if not self._native:
             return self._for[bool(tools)].render(turns, tools, variables)
+        turns = in_call_order(turns)
         turns = [result_as_text(new) for turn in turns for new in calls_as_text(turn, HERMES)]
         turns = describe_tools(turns, tools, HERMES) if tools else turns
         return self._native.render(_uncut(turns) if self._native.tokenises else turns)
 
-    def _encode_text(self, text: str, framed: bool) -> list[int]:
+    def _encode_text(self, text: str, framed: bool, field: str) -> list[int]:
         codec = self._codec
         first, *rest = text.split(_CUT)
         if not rest:
-            return codec.encode_prompt(text, framed, "messages")
-        ids = codec.encode_prompt(first, False, "messages")
+            return codec.encode_prompt(text, framed, field)
+        ids = codec.encode_prompt(first, False, field)
         ids += [token for piece in rest for token in codec.encode_continuation(piece)]
         return list(codec.tokenizer.build_inputs_with_special_tokens(ids)) if framed else ids
 

@@ -73,7 +73,7 @@ class Codec:
         for start in range(0, len(text), _SLICE):
             count += len(self.encode_prompt(text[start : start + _SLICE], False, field))
             if count > 2 * context + _SLICE:
-                raise ContextError(f"more than {count}", context, field)
+                raise ContextError(str(count), context, field, counted_all=False)
 
     def require_known(self, ids: Iterable[int], field: str) -> None:
         for token in ids:

@@ -2,13 +2,57 @@
 
 import contextlib
 import json
-from typing import Any, Literal, Self
+import re
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from worker.errors import RequestError
 from worker.intake.body import Body, List, Part
 from worker.intake.json_values import Json, require_sound
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MEDIA = {
+    **dict.fromkeys(["image", "image_url", "input_image"], "An image"),
+    **dict.fromkeys(["document", "file", "input_file"], "A file"),
+    **dict.fromkeys(["audio", "audio_url", "input_audio"], "A recording"),
+    **dict.fromkeys(["video", "video_url"], "A video"),
+}
+# Claude Code starts its system prompt with this line, and proxies pass it on. Its values change
+# from one request to the next, so nothing after it could be served from the prefix cache. It ends
+# with its last `key=value;`, because a proxy may join the next block to it without a line break.
+_BILLING_LINE = re.compile(
+    r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;?)+|.*)\s*", re.IGNORECASE
+)
+
+
+def folded_role(role: object) -> object:
+    """Return a standard role in lower case. Any other is a template's own, and keeps its case."""
+    if isinstance(role, str) and role.lower() in _ROLES:
+        return role.lower()
+    return role
+
+
+def with_media_as_notes(content: object) -> object:
+    """Replace each image, file or recording among a tool result's parts with a line of text.
+
+    An agent cannot take a result out of its history, so a refusal would fail every later turn.
+    """
+    if not isinstance(content, list):
+        return content
+    parts = []
+    for part in content:
+        medium = _MEDIA.get(str(part.get("type"))) if isinstance(part, dict) else None
+        if medium:
+            note = f"[{medium} was left out here, because you can read only text.]"
+            part = {"type": "text", "text": note}
+        parts.append(part)
+    return parts
+
+
+def thinking_switches(thinks: bool) -> Json:
+    """Return the template variables that turn reasoning on or off. Templates use either name."""
+    return {"enable_thinking": thinks, "thinking": thinks}
 
 
 class FunctionCall(Part):
@@ -44,7 +88,15 @@ class Message(Part):
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
-        return {"content": data["refusal"], **data} if "refusal" in data else data
+        if data.get("images"):  # Ollama's way to attach them
+            raise ValueError("images are not supported")
+        if "refusal" in data:
+            data.setdefault("content", data["refusal"])
+        if "role" in data:
+            data["role"] = folded_role(data["role"])
+        if data.get("role") == "tool" and "content" in data:
+            data["content"] = with_media_as_notes(data["content"])
+        return data
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
@@ -88,15 +140,31 @@ class AllowedTools(Part):
 class Conversation(Body):
     """The fields that shape a chat prompt, on every route that takes one."""
 
+    messages_field: ClassVar[str] = "messages"  # the name that errors give them
+
     messages: List[Message] | None = Field(None, min_length=1)
     tools: List[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
     continue_final_message: bool = Field(False, description="The last turn goes on.")
+    enable_thinking: bool | None = Field(None, description="For a template that has the switch.")
     reasoning_effort: str | None = Field(None, description="For a chat template that reads it.")
     verbosity: str | None = Field(None, description="For a chat template that reads it.")
     chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @field_validator("messages")
+    @classmethod
+    def _without_billing_line(cls, messages: list[Message] | None) -> list[Message] | None:
+        kept = []
+        for message in messages or ():
+            text = message.content or ""
+            if message.role in ("system", "developer") and (line := _BILLING_LINE.match(text)):
+                if line.end() == len(text):
+                    continue
+                message = message.model_copy(update={"content": text[line.end() :]})
+            kept.append(message)
+        return kept or messages
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -105,6 +173,8 @@ class Conversation(Body):
         for name in ("tools", "continue_final_message"):
             if self.messages is None and getattr(self, name):
                 raise RequestError("it needs messages", name)
+        if self.messages is None and self.enable_thinking is not None:
+            raise RequestError("it needs messages", "enable_thinking")
         return self
 
     @property
@@ -135,10 +205,13 @@ class Conversation(Body):
     @property
     def template_variables(self) -> Json:
         opens = not self.continue_final_message and self.add_generation_prompt is not False
+        thinks = self.enable_thinking
+        if thinks is None and self.reasoning_effort == "none":
+            thinks = False
         return {
             "add_generation_prompt": opens,
             "continue_final_message": self.continue_final_message,
             **self.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True),
-            **({"enable_thinking": False} if self.reasoning_effort == "none" else {}),
+            **({} if thinks is None else thinking_switches(thinks)),
             **self.chat_template_kwargs,
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
@@ -61,6 +61,12 @@ class Order:
 
 class GenerateRequest(SamplingFields, Conversation):
     """The body of /generate_stream. Give one of `prompt`, `input_ids` and `messages`."""
+
+    refused: ClassVar[dict[str, str]] = {
+        "template": "send messages, which the model's chat template writes",
+        "context": "send the whole text as prompt, or the tokens as input_ids",
+        "inputs": "send the text as prompt",
+    }
 
     prompt: str | None = Field(None, description="Raw text: control tokens are control tokens.")
     add_special_tokens: bool = True

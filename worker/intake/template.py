@@ -18,12 +18,24 @@ from worker.intake import probes
 from worker.intake import turns as shaping
 from worker.intake.json_values import Json
 from worker.intake.learning import learn_style
+from worker.intake.tool_results import in_call_order
+from worker.intake.turn_ends import find_turn_ends
 from worker.intake.turns import Ids, Turns
 from worker.replies.schemas import alternatives
 from worker.replies.shapes import NAME, Calls, Style
 
 _GOES_ON = "\ufdd1 "  # marks the end of a turn that is to be continued
+_MARK = "probeturn"  # with a number, it stands for the text of a turn
+_MARKS = re.compile(rf"{_MARK}(\d+)x", re.IGNORECASE)
+_MOST_SUSPECTS = 8  # each costs a rendering of the whole conversation
 _ON_A_TURN = re.compile(r"""\w(\.tools\b|\[['"]tools['"]\])""")
+
+
+class DroppedTurnError(Exception):
+    """The template gave a prompt, but left a turn out of it."""
+
+    def __init__(self, role: str) -> None:
+        super().__init__(f"the chat template leaves out a turn with the role {role[:40]!r}")
 
 
 @dataclass(frozen=True)
@@ -45,29 +57,37 @@ class Habits:
 
 
 class Template:
-    def __init__(self, source: str, tokens: Json, ends: Collection[str]) -> None:
-        """`tokens` are the variables that name special tokens, and `ends` end a reply."""
+    def __init__(
+        self, source: str, tokens: Json, ends: Collection[str], control_tokens: Collection[str] = ()
+    ) -> None:
+        """`tokens` are the variables that name special tokens, and `ends` are the EOS tokens.
+
+        `turn_ends` has the further tokens at which a reply stops. `control_tokens` are candidates.
+        """
         self.source, self._tokens, self.style = source, tokens, Style()
         self._by_metadata = (
             "metadata" in source and "tools" in source and "tool_calls" not in source
         )
         self._habits = Habits()
         self._find_habits()
-        self.style = learn_style(
-            partial(self._probe, self._habits), source, ends, self._habits.calls
-        )
+        probe = partial(self._probe, self._habits)
+        self.turn_ends = find_turn_ends(probe, control_tokens, ends)
+        self.style = learn_style(probe, source, {*ends, *self.turn_ends}, self._habits.calls)
         if self._by_metadata:
             self.style = replace(self.style, calls=Calls(f"{NAME}\n", None, ""), learnt=True)
 
     def render(self, turns: Turns, tools: list[Json], variables: Json) -> str:
-        """Raises what the template does, if no reshaping helps."""
+        """Raises what the template does, or DroppedTurnError, if no reshaping helps."""
+        turns = in_call_order(turns)
         goes_on = variables.get("continue_final_message")
         if goes_on:
             turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + _GOES_ON}]
         errors = []
         for habits, own_turns, own_tools in self._attempts(turns, tools):
             try:
-                text = self._render(habits, own_turns, own_tools, variables)
+                render = partial(self._render, habits, tools=own_tools, variables=variables)
+                text = render(own_turns)
+                _require_every_turn(render, own_turns, text)
                 break
             except Exception as error:
                 errors.append(error)
@@ -90,6 +110,7 @@ class Template:
         plain = [{k: v for k, v in t.items() if k not in shaping.THOUGHT_FIELDS} for t in turns]
         yield tidy, plain, _filled(tools)
         yield replace(tidy, calls=False, results=False), plain, _filled(tools)  # a call was cut off
+        yield replace(tidy, system=False), plain, _filled(tools)  # it drops one in some places
         if tools:  # a schema may be more than its macros can write
             yield replace(tidy, tools=None), plain, tools
 
@@ -181,6 +202,41 @@ class Template:
         settle(with_system, [probes.THOUGHT], {}, {"system_before_results": False}, {})
         with_text = probes.history(1, probes.ANSWER)
         settle(with_text, [probes.ANSWER, *wanted], {}, {"text_with_calls": False}, {})
+
+
+def _require_every_turn(render: Callable[[Turns], str], turns: Turns, text: str) -> None:
+    """Raise DroppedTurnError if `text`, which `render` made of the turns, lacks one of them.
+
+    Templates trim and escape a turn's text, so it cannot be searched for. The turns are rendered
+    again with a mark in place of each text.
+    """
+    marked = [_marked(turn, index) for index, turn in enumerate(turns)]
+
+    def render_or_nothing(changed: Turns) -> str | None:
+        try:
+            return render(changed)
+        except Exception:  # it parses the texts, and a mark is not what it expects
+            return None
+
+    shown = set(map(int, _MARKS.findall(render_or_nothing(marked) or "")))
+    suspects: dict[str, int] = {}  # the first turn of each role whose mark is missing
+    for index, turn in enumerate(turns):
+        if index not in shown and marked[index] != turn:
+            suspects.setdefault(turn["role"], index)
+    # A template that rewrites a text loses its mark too, but its prompt depends on that text.
+    for role, index in itertools.islice(suspects.items(), _MOST_SUSPECTS):
+        if render_or_nothing([*turns[:index], marked[index], *turns[index + 1 :]]) == text:
+            raise DroppedTurnError(role)
+
+
+def _marked(turn: Json, index: int) -> Json:
+    """Return the turn with a mark in place of its text and of its first call's arguments."""
+    mark = f"{_MARK}{index}x"
+    marked = {**turn, "content": mark} if turn["content"].strip() else dict(turn)
+    if calls := turn.get("tool_calls"):
+        function = {**calls[0]["function"], "arguments": {probes.KEYS[0]: mark}}
+        marked["tool_calls"] = [{**calls[0], "function": function}, *calls[1:]]
+    return marked
 
 
 def _filled(tools: list[Json]) -> list[Json]:

@@ -1,6 +1,7 @@
 """Reshaping a conversation for a template that would refuse or drop some of it."""
 
 import hashlib
+from collections import deque
 from typing import Literal
 
 from worker.intake.json_values import Json
@@ -36,20 +37,23 @@ def with_thoughts(turn: Json, always: bool) -> Json:
 
 
 def with_ids(turns: Turns, style: Ids) -> Turns:
-    """Each result also gets the name of its function. One with no id answers the next call."""
+    """Give each call an id of this style, and each result its call's id and function name.
+
+    The results must be in the order of the calls.
+    """
     shaped: Turns = []
-    waiting: list[tuple[str, Json]] = []
+    waiting: deque[Json] = deque()
     count = 0
     for turn in turns:
         if calls := turn.get("tool_calls"):
-            waiting = [
-                (c["id"], {**c, "id": _id(c, count + n, style)}) for n, c in enumerate(calls)
-            ]
-            turn, count = {**turn, "tool_calls": [call for _, call in waiting]}, count + len(calls)
+            ambiguous = len({call["id"] for call in calls}) < len(calls)
+            own_style = "short" if ambiguous and style == "given" else style
+            calls = [{**c, "id": _id(c, count + n, own_style)} for n, c in enumerate(calls)]
+            turn = {**turn, "tool_calls": calls}
+            waiting = deque(calls)
+            count += len(calls)
         elif turn["role"] == "tool" and waiting:
-            given = turn.get("tool_call_id")
-            at = next((i for i, (own, _) in enumerate(waiting[:256]) if own == given), 0)
-            call = waiting.pop(at)[1]
+            call = waiting.popleft()
             turn = {"name": call["function"]["name"], **turn, "tool_call_id": call["id"]}
         shaped.append(turn)
     return shaped
@@ -63,20 +67,21 @@ def _id(call: Json, number: int, style: Ids) -> str:
 
 
 def one_call_at_a_time(turns: Turns) -> Turns:
+    """Give each call a turn of its own, just before its result."""
     shaped: Turns = []
-    later: dict[str, Json] = {}
+    later: deque[Json] = deque()
     for turn in turns:
-        if turn["role"] != "tool":
-            shaped, later = [*shaped, *later.values()] if later else shaped, {}
-        elif call := later.pop(str(turn.get("tool_call_id")), None):
-            shaped.append(call)
         if calls := turn.get("tool_calls"):
-            later = {
-                c["id"]: {"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]
-            }
-            turn = {**turn, "tool_calls": calls[:1]}
+            shaped += later
+            shaped.append({**turn, "tool_calls": calls[:1]})
+            later = deque(
+                {"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]
+            )
+            continue
         shaped.append(turn)
-    return [*shaped, *later.values()]
+        if turn["role"] == "tool" and later:
+            shaped.append(later.popleft())
+    return [*shaped, *later]
 
 
 def text_before_calls(turn: Json) -> Turns:
