@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from worker.errors import (
     ContextError,
+    OversizeError,
     QueueFullError,
     RequestError,
     TokenwellError,
@@ -32,6 +33,7 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_CODES = {401: "invalid_api_key", 429: "queue_full"}
+_TOO_LONG = "prompt is too long: "  # at these words, Anthropic's clients shorten the history
 
 
 class Refusal(TokenwellError):
@@ -87,8 +89,12 @@ def error_response(path: str, error: Exception) -> Response:
 
 def _anthropic_body(error: Exception, status: int, message: str) -> Json:
     kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    if isinstance(error, ContextError):  # at these words, clients shorten the history
-        message = f"prompt is too long: {error.tokens} tokens > {error.context} maximum"
+    if isinstance(error, ContextError):
+        message = f"{_TOO_LONG}{error.tokens} tokens > {error.context} maximum"
+        if not error.counted_all:
+            message += " (the rest was not counted)"
+    elif isinstance(error, OversizeError) or status == 413:
+        message = _TOO_LONG + message
     body: Json = {"type": kind, "message": message.encode(errors="backslashreplace").decode()}
     if getattr(error, "field", None) == "thread":  # at this code, the SDK sends the whole history
         body["details"] = {"error_code": "thread_unsupported_request"}

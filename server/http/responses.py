@@ -8,7 +8,7 @@ from sse_starlette import EventSourceResponse
 from starlette.responses import Response, StreamingResponse
 
 _PIECE = 1 << 20
-_KEEP_ALIVE_SECONDS = 15
+KEEP_ALIVE_SECONDS = 15
 
 
 def encode(value: object) -> bytes:
@@ -22,7 +22,7 @@ def encode(value: object) -> bytes:
 
 
 def event_stream(events: AsyncIterator[bytes]) -> Response:
-    return EventSourceResponse(events, ping=_KEEP_ALIVE_SECONDS, sep="\n")
+    return EventSourceResponse(events, ping=KEEP_ALIVE_SECONDS, sep="\n")
 
 
 async def json_response(value: object) -> Response:

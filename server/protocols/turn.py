@@ -1,14 +1,15 @@
 """One assistant's turn, as every chat protocol sees it: blocks that open, grow and close."""
 
+import asyncio
 import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from fastapi.responses import Response
 
 from server.http.exchange import Exchange
-from server.http.responses import encode, event_stream, json_response
+from server.http.responses import KEEP_ALIVE_SECONDS, encode, event_stream, json_response
 from streaming import TokenEvent, Usage
 from worker.intake.json_values import Json
 from worker.replies.pieces import Arguments, CallEnd, CallStart, Parser, Piece, Reasoning
@@ -38,7 +39,8 @@ class Change:
 
 
 class Turn:
-    def __init__(self, parser: Parser, one_call: bool) -> None:
+    def __init__(self, parser: Parser, one_call: bool, keeps_text: bool = True) -> None:
+        """Without `keeps_text` the blocks stay empty, for a stream that never repeats its text."""
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self.tokens = self.reasoning_tokens = 0
@@ -46,6 +48,7 @@ class Turn:
         self.ending: Literal["stop", "length", "calls"] | None = None
         self.stop: str | None = None
         self._parser, self._one_call = parser, one_call
+        self._keeps_text = keeps_text
         self._open: Block | None = None
 
     def feed(self, event: TokenEvent) -> list[Change]:
@@ -77,7 +80,8 @@ class Turn:
                 yield from self._close()
                 yield self._start(kind)
             if self._open:  # else they are the arguments of a call too many
-                self._open.parts.append(piece)
+                if self._keeps_text:
+                    self._open.parts.append(piece)
                 yield Change("more", self._open, piece)
 
     def _start(self, kind: Kind, name: str = "") -> Change:
@@ -96,6 +100,7 @@ class Encoder(Protocol):
 
     def opening(self) -> Iterable[Json]: ...
     def events(self, change: Change) -> Iterable[Json]: ...
+    def keep_alive(self) -> Iterable[Json]: ...
     def closing(self) -> Iterable[Json]: ...
     def failure(self, error: Exception) -> Iterable[Json]: ...
     def whole(self) -> Json: ...
@@ -111,13 +116,41 @@ async def send_turn(exchange: Exchange, turn: Turn, encoder: Encoder, stream: bo
         yield _named(encoder.opening())
         try:
             async for _, event in exchange.events():
-                if changes := turn.feed(event):
-                    yield _named(one for change in changes for one in encoder.events(change))
+                changes = turn.feed(event)
+                if data := _named(one for change in changes for one in encoder.events(change)):
+                    yield data
             yield _named(encoder.closing())
         except Exception as error:
             yield _named(encoder.failure(error))
 
+    return event_stream(_never_silent(events(), lambda: _named(encoder.keep_alive())))
+
+
+def send_failure(encoder: Encoder, error: Exception) -> Response:
+    """Return a stream that opens and fails at once, for a client that looks for errors in it."""
+
+    async def events() -> AsyncIterator[bytes]:
+        yield _named([*encoder.opening(), *encoder.failure(error)])
+
     return event_stream(events())
+
+
+async def _never_silent(
+    chunks: AsyncIterator[bytes], keep_alive: Callable[[], bytes]
+) -> AsyncIterator[bytes]:
+    """Fill each silence with an event, since agents' idle timers do not count SSE comments."""
+    while True:
+        waiting = asyncio.ensure_future(anext(chunks, None))
+        try:
+            await asyncio.wait([waiting], timeout=KEEP_ALIVE_SECONDS)
+            while not waiting.done():
+                yield keep_alive()
+                await asyncio.wait([waiting], timeout=KEEP_ALIVE_SECONDS)
+        finally:
+            waiting.cancel()
+        if (chunk := waiting.result()) is None:
+            return
+        yield chunk
 
 
 def _named(events: Iterable[Json]) -> bytes:

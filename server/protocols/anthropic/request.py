@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from worker.errors import RequestError
 from worker.intake.body import Integer, List, Part, one_of
 from worker.intake.json_values import Json
-from worker.intake.messages import Conversation
+from worker.intake.messages import Conversation, folded_role, with_media_as_notes
 from worker.intake.request import Order, SamplingFields
 
 
@@ -28,22 +28,46 @@ Texts = Annotated[
 ]
 
 
+def _readable(content: object) -> object:
+    """Return a tool result's blocks as text blocks."""
+    if not isinstance(content, list):
+        return content
+    return with_media_as_notes([part for block in content for part in _unpacked(block)])
+
+
+def _unpacked(block: object) -> list[object]:
+    """Return the blocks that a search result, or a document made of text, holds."""
+    match block:
+        case {"type": "search_result", "title": title, "source": source, "content": [*blocks]}:
+            return [{"text": f"{title} ({source})"}, *blocks]
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            return [{"text": text}]
+        case {"type": "document", "source": {"type": "content", "content": str(text)}}:
+            return [{"text": text}]
+        case {"type": "document", "source": {"type": "content", "content": [*blocks]}}:
+            return blocks
+    return [block]
+
+
 class ContentBlock(TextBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Texts = Field(default_factory=list)
+    content: Annotated[
+        Texts, BeforeValidator(_readable, json_schema_input_type=str | list[Json])
+    ] = Field(default_factory=list)
     is_error: bool = False
+    status: str = ""  # "failed" means the same as `is_error`
 
 
 _BLOCKS = one_of("a block", "text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
 class InputMessage(Part):
-    role: Literal["user", "assistant", "system"]
-    clear_at: Literal["never"] = "never"
+    role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(folded_role)]
+    clear_at: Literal["never", "next_user_message"] = "never"
     content: Annotated[
         List[Annotated[ContentBlock, _BLOCKS]],
         BeforeValidator(_as_blocks, json_schema_input_type=str | list[ContentBlock]),
@@ -57,8 +81,12 @@ class InputMessage(Part):
             raise RequestError(
                 "tool_use is the assistant's, and tool_result the user's", "messages"
             )
+        if self.clear_at != "never" and self.role != "system":
+            raise RequestError("only a system message takes clear_at", "messages")
         for block in of("tool_result"):
-            text = "Error: " * block.is_error + _text(block.content)
+            text = _text(block.content)
+            if block.is_error or block.status == "failed":
+                text = f"Error: {text}"
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
         if of("text") or not of("tool_result"):
             calls = [
@@ -85,7 +113,8 @@ class Choice(Part):
 class Thinking(Part):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Integer | None = Field(None, ge=1)
-    display: Literal["summarized", "omitted"] = "summarized"
+    # Only the first shows the thought. No titles are made, and notes between calls come as text.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
 class OutputConfig(Part):
@@ -110,6 +139,7 @@ class CountRequest(SamplingFields):
     tools: List[Annotated[CustomTool, one_of("a tool", "custom")]] = Field(default_factory=list)
     tool_choice: Choice = Field(default_factory=Choice)
     thinking: Thinking = Field(default_factory=Thinking)
+    enable_thinking: bool | None = Field(None, description="In place of `thinking`.")
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -123,14 +153,13 @@ class CountRequest(SamplingFields):
 
     def conversation(self) -> Conversation:
         turns = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        turns += [turn for message in self.messages for turn in message.turns()]
+        turns += [turn for message in self._shown_messages() for turn in message.turns()]
         choice, last = self.tool_choice, turns[-1]
         prefills = last["role"] == "assistant" and not last["tool_calls"]
         if prefills and not last["content"] and len(turns) > 1:
             turns, prefills = turns[:-1], False
         named = {"type": "function", "function": {"name": choice.name}}
-        one, thinks = choice.disable_parallel_tool_use, self.thinking.type != "disabled"
-        switches = dict.fromkeys(["enable_thinking", "thinking"], thinks)
+        one = choice.disable_parallel_tool_use
         return Conversation.parse(
             {
                 "messages": turns,
@@ -139,9 +168,28 @@ class CountRequest(SamplingFields):
                 "parallel_tool_calls": None if one is None else not one,
                 "continue_final_message": prefills,
                 "reasoning_effort": self.output_config.effort,
-                "chat_template_kwargs": switches | self.chat_template_kwargs,
+                "enable_thinking": self._thinks(),
+                "chat_template_kwargs": self.chat_template_kwargs,
             }
         )
+
+    def _shown_messages(self) -> list[InputMessage]:
+        """Return the messages but for the system messages that a later user message clears."""
+        users = [i for i, message in enumerate(self.messages) if message.role == "user"]
+        last_user = max(users, default=-1)
+        return [
+            message
+            for index, message in enumerate(self.messages)
+            if message.role != "system" or message.clear_at == "never" or index > last_user
+        ]
+
+    def _thinks(self) -> bool:
+        thinks = self.thinking.type != "disabled"
+        if self.enable_thinking is None:
+            return thinks
+        if "thinking" in self.model_fields_set and thinks != self.enable_thinking:
+            raise RequestError("it differs from thinking, which means the same", "enable_thinking")
+        return self.enable_thinking
 
 
 class MessagesRequest(CountRequest):

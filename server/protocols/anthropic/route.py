@@ -45,10 +45,11 @@ def _count(exchange: Exchange, request: CountRequest) -> int:
 class _Encoder:
     def __init__(self, exchange: Exchange, request: MessagesRequest) -> None:
         prepared = exchange.start(request.order(), request.stream)
-        self.turn = Turn(prepared.new_parser(), bool(request.tool_choice.disable_parallel_tool_use))
+        one_call = bool(request.tool_choice.disable_parallel_tool_use)
+        self.turn = Turn(prepared.new_parser(), one_call, keeps_text=not request.stream)
         self.request, self._exchange = request, exchange
         self._prompt_tokens = len(prepared.prompts[0])
-        self._hidden = "reasoning" if request.thinking.display == "omitted" else None
+        self._hidden = None if request.thinking.display == "summarized" else "reasoning"
 
     def whole(self) -> Json:
         blocks = self.turn.blocks
@@ -78,6 +79,9 @@ class _Encoder:
                 **place,
                 "delta": {"type": kind, key: change.text},
             }
+
+    def keep_alive(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def closing(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}

@@ -13,7 +13,7 @@ from server.protocols.openai.requests import ChatRequest
 from server.protocols.turn import Block, Turn
 from streaming import TokenEvent, TokenScore
 from worker.intake.json_values import Json
-from worker.replies.pieces import token_name
+from worker.replies.pieces import Parser, token_name
 
 router = APIRouter(tags=["openai"])
 
@@ -28,16 +28,21 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
 
 def _prepare(exchange: Exchange, request: ChatRequest) -> Reply:
     prepared, spell = exchange.start(request.order(), request.stream), exchange.door.token_bytes
-    turns = (
-        Turn(prepared.new_parser(), request.parallel_tool_calls is False) for _ in prepared.jobs
-    )
-    return Reply(request, prepared, [_Choice(turn, spell) for turn in turns], "chat.completion")
+    one_call = request.parallel_tool_calls is False
+    choices = [
+        _Choice(prepared.new_parser(), one_call, request.stream, spell) for _ in prepared.jobs
+    ]
+    return Reply(request, prepared, choices, "chat.completion")
 
 
 class _Choice:
-    def __init__(self, turn: Turn, spell: Callable[[int], bytes]) -> None:
+    def __init__(
+        self, parser: Parser, one_call: bool, streamed: bool, spell: Callable[[int], bytes]
+    ) -> None:
+        """A streamed choice keeps nothing of what it has sent."""
         self.tokens = 0
-        self._turn = turn
+        self._turn = Turn(parser, one_call, keeps_text=not streamed)
+        self._streamed = streamed
         self._spell = spell
         self._scores: list[TokenScore] = []
 
@@ -56,7 +61,8 @@ class _Choice:
             {"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
         ]
         if event.score:
-            self._scores.append(event.score)
+            if not self._streamed:
+                self._scores.append(event.score)
             if len(chunks) == (self.tokens == 1):  # the role's chunk stays bare
                 chunks.append({"delta": {}, "finish_reason": None})
             chunks[-1]["logprobs"] = self._logprobs([event.score])

@@ -1,6 +1,6 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
-from typing import Self, cast
+from typing import Literal, Self, cast
 
 from pydantic import Field, StrictInt, model_validator
 
@@ -59,12 +59,53 @@ class CompletionRequest(OpenAIRequest):
         )
 
 
+class ThinkingOptions(Part):
+    """The `thinking` object of DeepSeek's and Z.ai's chat APIs, which is also Anthropic's."""
+
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    budget_tokens: Integer | None = Field(None, ge=0)
+
+
+class ReasoningOptions(Part):
+    """The `reasoning` object of OpenRouter's chat API."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Integer | None = Field(None, ge=0)
+    exclude: Literal[False] = False
+
+
 class ChatRequest(OpenAIRequest, Conversation):
     messages: List[Message] = Field(min_length=1)
     max_tokens: Integer | None = Field(None, ge=1, description="Default: the rest of the context.")
     max_completion_tokens: Integer | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=20)
+    thinking_budget: Integer | None = Field(
+        None, ge=-1, description="Tokens after which a thought is closed. -1 for no limit."
+    )
+    thinking: ThinkingOptions | bool | None = None
+    reasoning: ReasoningOptions | None = None
+
+    @model_validator(mode="after")
+    def _read_other_spellings(self) -> Self:
+        if isinstance(self.thinking, bool):
+            self._adopt("enable_thinking", self.thinking, "thinking")
+        elif self.thinking:
+            self._adopt("enable_thinking", self.thinking.type != "disabled", "thinking")
+            self._adopt("thinking_budget", self.thinking.budget_tokens, "thinking")
+        if self.reasoning:
+            self._adopt("enable_thinking", self.reasoning.enabled, "reasoning")
+            self._adopt("reasoning_effort", self.reasoning.effort, "reasoning")
+            self._adopt("thinking_budget", self.reasoning.max_tokens, "reasoning")
+        return self
+
+    def _adopt(self, name: str, value: object, given_as: str) -> None:
+        if value is None:
+            return
+        if getattr(self, name) not in (None, value):
+            raise RequestError(f"it differs from {name}, which means the same", given_as)
+        setattr(self, name, value)
 
     @model_validator(mode="after")
     def _needs_logprobs(self) -> Self:
@@ -75,4 +116,13 @@ class ChatRequest(OpenAIRequest, Conversation):
     def order(self) -> Order:
         limit = self.max_completion_tokens or self.max_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        return Order([self], "messages", self, limit, self.n, logprobs=logprobs, parsed=True)
+        return Order(
+            [self],
+            "messages",
+            self,
+            limit,
+            self.n,
+            logprobs=logprobs,
+            parsed=True,
+            thinking_tokens=None if self.thinking_budget == -1 else self.thinking_budget,
+        )

@@ -1,5 +1,6 @@
 """/v1/responses and /v1/messages, through their SDKs and against those SDKs' own types."""
 
+import functools
 import re
 
 import anthropic
@@ -26,6 +27,7 @@ FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
 TOOL = {"name": "weather", "input_schema": CITY}
 SPACE = {"type": "namespace", "name": "sky", "description": "Look up.", "tools": [FUNCTION]}
 BODIES = {"/v1/responses": {"input": ASK}, "/v1/messages": {"messages": ASK}}
+adapter_for = functools.cache(pydantic.TypeAdapter)
 
 
 def claude(live, key="none"):
@@ -34,7 +36,7 @@ def claude(live, key="none"):
 
 def events_of(response, kind):
     pairs = [block.split("\n") for block in response.text.split("\n\n") if block]
-    events = [pydantic.TypeAdapter(kind).validate_json(data[6:]) for _, data in pairs]
+    events = [adapter_for(kind).validate_json(data[6:]) for _, data in pairs]
     assert [name for name, _ in pairs] == [f"event: {event.type}" for event in events]
     return events
 
@@ -192,10 +194,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
     [
         ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id: .*stores nothing"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0: .*'web_search'"),
-        ("/v1/responses", {"input": [{"type": "item_reference"}]}, "'item_reference'"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "store: false"),
+        ("/v1/responses", {"input": [{"id": "msg_1"}]}, "input.0: .*store: false"),
         ("/v1/responses", {"input": IMAGE}, "'image'"),
         ("/v1/responses", {"input": ASK * 10_001}, "input: .*--max-messages"),
-        ("/v1/responses", {"input": "well " * 3000}, "input: .*context"),
         ("/v1/responses", {"tools": [{**FUNCTION, "description": "a" * 300_000}]}, "schema-size"),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_2025"),
         ("/v1/messages", {"messages": IMAGE}, "'image'"),

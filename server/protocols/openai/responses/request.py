@@ -1,14 +1,16 @@
 """The body of /v1/responses, as a conversation."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from server.protocols.openai.responses.custom import CustomFormat, as_arguments, as_function
 from worker.errors import RequestError
 from worker.intake.body import Integer, List, Part, one_of
 from worker.intake.json_values import Json
-from worker.intake.messages import Conversation, Function
+from worker.intake.messages import Conversation, Function, folded_role, with_media_as_notes
 from worker.intake.request import Order, SamplingFields
 
 _STATELESS = "this server stores nothing: send the whole conversation as input"
@@ -30,44 +32,94 @@ Content = Annotated[
 ]
 
 
+Role = Annotated[Literal["user", "assistant", "system", "developer"], BeforeValidator(folded_role)]
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+
 class Item(Part):
     type: str = "message"
-    role: Literal["user", "assistant", "system", "developer"] | None = None
+    role: Role | None = None
     content: Content = Field(default_factory=list)
     summary: Content = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: str = "{}"
-    output: Content = Field(default_factory=list)
+    input: str = ""  # of a custom tool, in place of `arguments`
+    output: Annotated[
+        Content, BeforeValidator(with_media_as_notes, json_schema_input_type=str | list[Json])
+    ] = Field(default_factory=list)
+
+    def call(self) -> Json:
+        arguments = as_arguments(self.input) if self.type == "custom_tool_call" else self.arguments
+        function = {"name": _joined(self.namespace, self.name), "arguments": arguments}
+        return {"id": self.call_id, "function": function}
+
+
+def _not_a_reference(item: object) -> object:
+    """Refuse an item that only names an earlier one. Its `type` is optional."""
+    if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
+        raise ValueError(
+            "an 'item_reference' cannot be looked up, because this server stores nothing: "
+            "set store: false in the client, which then sends each item whole"
+        )
+    return item
 
 
 def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-_ITEMS = one_of("an item", "message", "function_call", "function_call_output", "reasoning")
-FunctionTool = Annotated[Function, one_of("a tool", "function")]
+_ITEMS = one_of("an item", "message", *_CALLS, *_OUTPUTS, "reasoning")
 
 
-class Tool(Function):
-    """A function, or a namespace of them."""
+class CallableTool(Function):
+    """A function, or a custom tool, which takes free text."""
 
     type: str = "function"
+    format: CustomFormat | None = None
+
+    def function(self) -> Function:
+        """Return the function that the model is shown."""
+        if self.type == "custom":
+            return as_function(self.name, self.description, self.format)
+        return self
+
+
+class Tool(CallableTool):
+    """A tool that can be called, or a namespace of them."""
+
     namespace: str = ""  # where a choice names one function of it
-    tools: List[FunctionTool] = Field(default_factory=list)
+    tools: List[Annotated[CallableTool, one_of("a tool", "function", "custom")]] = Field(
+        default_factory=list
+    )
 
-    def functions(self) -> Iterator[tuple[str, Function]]:
-        """Each with its namespace."""
-        if self.type == "function":
+    def members(self) -> Iterator[tuple[str, CallableTool]]:
+        """Yield each tool that can be called, with its namespace."""
+        if self.type != "namespace":
             yield self.namespace, self
-        for index, function in enumerate(self.tools * (self.type == "namespace")):
+            return
+        for index, member in enumerate(self.tools):
             whole = None if index else self.description  # once, or a prompt could grow as a square
-            about = "\n".join(filter(None, [whole, function.description]))
-            yield self.name, function.model_copy(update={"description": about or None})
+            about = "\n".join(filter(None, [whole, member.description]))
+            yield self.name, member.model_copy(update={"description": about or None})
 
 
-Tools = List[Annotated[Tool, one_of("a tool", "function", "namespace")]]
+Tools = List[Annotated[Tool, one_of("a tool", "function", "custom", "namespace")]]
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A tool as its client knows it."""
+
+    name: str
+    namespace: str = ""
+    is_custom: bool = False
+
+
+class _Input(Conversation):
+    messages_field = "input"
 
 
 class ToolChoice(Part):
@@ -101,7 +153,7 @@ class ResponsesRequest(SamplingFields):
     }
 
     input: Annotated[
-        List[Annotated[Item, _ITEMS]],
+        List[Annotated[Item, _ITEMS, BeforeValidator(_not_a_reference)]],
         BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
     ] = Field(min_length=1)
     instructions: str | None = None
@@ -109,10 +161,11 @@ class ResponsesRequest(SamplingFields):
     tools: Tools = Field(default_factory=list)
     tool_choice: (
         Literal["none", "auto", "required"]
-        | Annotated[ToolChoice, one_of("a choice", "function", "allowed_tools")]
+        | Annotated[ToolChoice, one_of("a choice", "function", "custom", "allowed_tools")]
     ) = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning = Field(default_factory=Reasoning)
+    enable_thinking: bool | None = None
     text: TextOptions = Field(default_factory=TextOptions)
     include: List[str] = Field(default_factory=list)
     metadata: Json = Field(default_factory=dict)
@@ -135,24 +188,25 @@ class ResponsesRequest(SamplingFields):
             "tool_choice": self._choice(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
+            "enable_thinking": self.enable_thinking,
             "verbosity": self.text.verbosity,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        return Order([Conversation.parse(chat)], "input", self, self.max_output_tokens, parsed=True)
+        return Order([_Input.parse(chat)], "input", self, self.max_output_tokens, parsed=True)
 
-    def callees(self) -> dict[str, Json]:
-        """From the name that the model calls to the fields that the client knows a function by."""
-        found: dict[str, Json] = {}
-        for space, function in (pair for tool in self.tools for pair in tool.functions()):
-            fields = {"name": function.name, **({"namespace": space} if space else {})}
-            if found.setdefault(_joined(space, function.name), fields) != fields:
+    def callees(self) -> dict[str, Callee]:
+        """Return the tools by the names that the model calls."""
+        found: dict[str, Callee] = {}
+        for space, member in (pair for tool in self.tools for pair in tool.members()):
+            callee = Callee(member.name, space, member.type == "custom")
+            if found.setdefault(_joined(space, member.name), callee) != callee:
                 raise RequestError("two have one name, once their namespaces are added", "tools")
         return found
 
     def _choice(self) -> object:
         if isinstance(choice := self.tool_choice, str):
             return choice
-        if choice.type == "function":
+        if choice.type != "allowed_tools":
             return {
                 "type": "function",
                 "function": {"name": _joined(choice.namespace, choice.name)},
@@ -173,12 +227,9 @@ class ResponsesRequest(SamplingFields):
             return turns[-1]
 
         for number, item in enumerate(self.input):
-            if item.type == "function_call":
-                function = {"name": _joined(item.namespace, item.name), "arguments": item.arguments}
-                reply().setdefault("tool_calls", []).append(
-                    {"id": item.call_id, "function": function}
-                )
-            elif item.type == "function_call_output":
+            if item.type in _CALLS:
+                reply().setdefault("tool_calls", []).append(item.call())
+            elif item.type in _OUTPUTS:
                 turns.append(
                     {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
                 )
@@ -205,8 +256,9 @@ def _joined(namespace: str, name: str) -> str:
 
 
 def _flat(tools: list[Tool]) -> list[Json]:
-    return [
-        {"type": "function", "function": vars(function) | {"name": _joined(space, function.name)}}
-        for tool in tools
-        for space, function in tool.functions()
-    ]
+    """Return the tools as those of a chat completion."""
+    flat = []
+    for space, member in (pair for tool in tools for pair in tool.members()):
+        function = vars(member.function()) | {"name": _joined(space, member.name)}
+        flat.append({"type": "function", "function": function})
+    return flat

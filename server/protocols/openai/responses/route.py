@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from server.http.errors import status_and_message
+from server.http.errors import reason_for, status_and_message
 from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
-from server.protocols.openai.responses.request import ResponsesRequest, Tool
-from server.protocols.turn import Block, Change, Turn, send_turn
+from server.protocols.openai.responses.custom import InputReader
+from server.protocols.openai.responses.request import CallableTool, Callee, ResponsesRequest, Tool
+from server.protocols.turn import Block, Change, Turn, send_failure, send_turn
+from worker.errors import ContextError
 from worker.intake.json_values import Json
 from worker.intake.messages import Function
+from worker.replies.pieces import Parser, PlainText
 
 router = APIRouter(tags=["openai"])
 
@@ -26,14 +29,26 @@ _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "funct
 async def responses(exchange: CurrentExchange) -> Response:
     """Stateless: each request brings the whole conversation."""
     encoder = await exchange.prepare(ResponsesRequest, _Encoder)
+    if encoder.overflow:
+        exchange.outcome = "refused"
+        exchange.reason = reason_for(encoder.overflow)
+        return send_failure(encoder, encoder.overflow)
     return await send_turn(exchange, encoder.turn, encoder, encoder.stream)
 
 
 class _Encoder:
     def __init__(self, exchange: Exchange, request: ResponsesRequest) -> None:
         self._callees = request.callees()
-        prepared = exchange.start(request.order(), request.stream)
-        self.turn = Turn(prepared.new_parser(), request.parallel_tool_calls is False)
+        self._custom_input = InputReader()
+        self.overflow: ContextError | None = None
+        parser: Parser = PlainText()
+        try:
+            parser = exchange.start(request.order(), request.stream).new_parser()
+        except ContextError as error:
+            if not request.stream:
+                raise
+            self.overflow = error  # Codex compacts its history only if the stream says this
+        self.turn = Turn(parser, request.parallel_tool_calls is False)
         self.stream, self._numbers = request.stream, itertools.count()
         echoed = {"instructions", "max_output_tokens", "temperature", "top_p", "metadata"}
         choice = request.tool_choice
@@ -73,12 +88,20 @@ class _Encoder:
         }
 
     def opening(self) -> Iterator[Json]:
-        response: Json = self._fixed | {"status": "in_progress", "output": [], "usage": None}
-        yield self._event("created", response=response)
-        yield self._event("in_progress", response=response)
+        yield self._event("created", response=self._unfinished())
+        yield from self.keep_alive()
+
+    def keep_alive(self) -> Iterator[Json]:
+        yield self._event("in_progress", response=self._unfinished())
+
+    def _unfinished(self) -> Json:
+        return self._fixed | {"status": "in_progress", "output": [], "usage": None}
 
     def events(self, change: Change) -> Iterator[Json]:
         block, is_call = change.block, change.block.kind == "call"
+        if is_call and self._callee(block).is_custom:
+            yield from self._custom_call_events(change)
+            return
         place: Json = {"output_index": block.index, "item_id": _id(block)}
         place |= {} if is_call else {"content_index": 0}
         stream, scores = (
@@ -101,32 +124,50 @@ class _Encoder:
                 yield self._event("content_part.done", **place, part=_part(block, block.text))
             yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
+    def _custom_call_events(self, change: Change) -> Iterator[Json]:
+        block = change.block
+        place: Json = {"output_index": block.index, "item_id": _id(block)}
+        if change.what == "open":
+            self._custom_input = InputReader()
+            item = self._item(block) | {"input": "", "status": "in_progress"}
+            yield self._event("output_item.added", output_index=block.index, item=item)
+        elif change.what == "more":
+            if delta := self._custom_input.feed(change.text):
+                yield self._event("custom_tool_call_input.delta", **place, delta=delta)
+        else:
+            item = self._item(block)
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+            yield self._event("output_item.done", output_index=block.index, item=item)
+
     def closing(self) -> Iterator[Json]:
         response = self.whole()
         yield self._event(response["status"], response=response)
 
     def failure(self, error: Exception) -> Iterator[Json]:
         status, message = status_and_message(error)
-        problem = {
-            "code": "invalid_prompt" if status == 400 else "server_error",
-            "message": message,
-        }
+        code = "invalid_prompt" if status == 400 else "server_error"
+        problem = {"code": getattr(error, "code", code), "message": message}
         response = self.whole() | {"status": "failed", "error": problem, "usage": None}
         yield self._event("failed", response=response)
 
     def _item(self, block: Block) -> Json:
         item = {"id": _id(block), "status": "completed" if block.whole else "incomplete"}
         if block.kind == "call":
-            call = {
-                "call_id": f"call_{block.id}",
-                **self._callees[block.name],
-                "arguments": block.text,
-            }
-            return {"type": "function_call", **item, **call}
+            callee = self._callee(block)
+            item |= {"call_id": f"call_{block.id}", "name": callee.name}
+            if callee.namespace:
+                item["namespace"] = callee.namespace
+            if callee.is_custom:
+                return {"type": "custom_tool_call", **item, "input": InputReader().feed(block.text)}
+            return {"type": "function_call", **item, "arguments": block.text}
         content = [_part(block, block.text)]
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _callee(self, block: Block) -> Callee:
+        """A model may call a tool that it was not offered, and the client then corrects it."""
+        return self._callees.get(block.name, Callee(block.name))
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -141,8 +182,10 @@ def _part(block: Block, text: str) -> Json:
     return {"type": _STREAMS[block.kind], "text": text, **more}
 
 
-def _echoed(tool: Function) -> Json:
+def _echoed(tool: CallableTool) -> Json:
     if isinstance(tool, Tool) and tool.type == "namespace":
         members = {"description": tool.description or "", "tools": list(map(_echoed, tool.tools))}
         return {"type": "namespace", "name": tool.name, **members}
+    if tool.type == "custom":
+        return tool.model_dump(include={"type", "name", "description", "format"}, exclude_none=True)
     return {"type": "function", **{key: getattr(tool, key) for key in Function.model_fields}}
