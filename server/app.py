@@ -1,7 +1,5 @@
 """The FastAPI application."""
 
-import difflib
-
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -15,6 +13,7 @@ from server.http.state import State
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
 from server.protocols.anthropic import route as anthropic
+from server.protocols.missing import advice_for
 from server.protocols.openai import chat, completions, models
 from server.protocols.openai.responses import route as responses
 
@@ -50,8 +49,7 @@ def create_app(state: State) -> FastAPI:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
-        nearest = difflib.get_close_matches(path[:100], request.app.openapi()["paths"], 1, 0.75)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "/docs lists them."
-        error = Refusal(404, f"There is no such route. {hint}")
+        advice = advice_for(path, request.app.openapi()["paths"])
+        error = Refusal(404, f"There is no such route. {advice}")
     request.scope["tokenwell.exchange"].reason = reason_for(error)
     return error_response(path, error)

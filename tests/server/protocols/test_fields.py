@@ -63,6 +63,7 @@ def test_every_servers_way_to_constrain(server, path, fields, text):
     ("fields", "text"),
     [
         ({"n_predict": 1}, "one"),
+        ({"num_predict": 1}, "one"),
         ({"max_new_tokens": 2}, "one two"),
         ({"max_completion_tokens": 2}, "one two"),
         ({"stop_sequences": [" two"]}, "one"),
@@ -125,10 +126,34 @@ def test_a_field_of_another_route_is_refused(server, path, fields):
     assert f"{next(iter(fields))}: " in response.text
 
 
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"system": "Be brief."}, "the role system"),
+        ({"format": "json"}, "response_format"),
+        ({"format": COLOUR}, "response_format"),
+        ({"options": {"temperature": 0}}, "top level"),
+        ({"images": ["AA"]}, "only text"),
+        ({"raw": False}, "send messages"),
+        ({"template": "{{ .Prompt }}"}, "send messages"),
+        ({"context": [1, 2]}, "input_ids"),
+        ({"enable_thinking": True}, "needs messages"),
+    ],
+    ids=json.dumps,
+)
+def test_what_an_ollama_body_asks_for_is_refused_with_advice(server, fields, advice):
+    for path in ROUTES[:2]:
+        response = ask(server, path, **fields)
+        assert response.status_code == 400
+        assert response.json()["text"].startswith(f"{next(iter(fields))}: ")
+        assert advice in response.text
+
+
 @pytest.mark.parametrize("path", ROUTES)
 def test_hints_and_neutral_values_are_accepted_in_silence(server, path, caplog):
     hints = {"store": True, "user": "u", "metadata": {"a": "b"}, "prediction": {"content": "a"}}
     hints |= {"n": 1, "typical_p": 1.0, "n_predict": -1, "bad_words": [], "echo": False}
+    hints |= {"system": "", "options": {}, "images": [], "keep_alive": "5m", "raw": True}
     if "chat" in path:
         hints |= {"verbosity": "low", "reasoning_effort": "high"}
     server.tap.say("one")
@@ -237,6 +262,26 @@ def test_a_prompt_past_the_context_has_openais_code(server, words):
 )
 def test_a_near_miss_of_a_route_gives_the_path(server, path, meant):
     assert f"Did you mean {meant}?" in server.post(path, messages=ASK).text
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/api/chat", "OpenAI mode, with /v1/chat/completions"),
+        ("/api/generate", "OpenAI mode, with /v1/chat/completions"),
+        ("/api/tags", "/v1/models"),
+        ("/infill", "fill-in-the-middle"),
+        ("/completion", "/v1/completions"),
+        ("/v1/batches", "at the same time"),
+        ("/v1/messages/batches/msgbatch_1/results", "at the same time"),
+        ("/v1/responses/resp_1", "stores nothing"),
+        ("/v1/embeddings", "embedding server"),
+    ],
+)
+def test_a_route_of_another_server_says_what_to_use(server, path, advice):
+    for response in (server.post(path), server.client.get(path)):
+        assert response.status_code == 404
+        assert advice in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
