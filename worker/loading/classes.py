@@ -18,6 +18,7 @@ from worker.compat.shims import Shims
 from worker.errors import LoadError
 from worker.loading.anatomy import CausalModel
 from worker.loading.checkpoint import Checkpoint
+from worker.loading.config_errors import explaining_config, require_types
 from worker.loading.layouts import find_scheme
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Classes:
         self.values = checkpoint.read_json("config.json")
         if not self.values:
             raise checkpoint.lacking("has no config.json, so it is not a checkpoint")
+        require_types(checkpoint.name, self.values)
         self.scheme = find_scheme(checkpoint)
         if self.values.get("quantization_bit"):  # or its code would build layers that need CUDA
             self.values["quantization_bit"] = 0
@@ -40,7 +42,8 @@ class Classes:
         self._find = cache(Checkpoint.find)
         self.model_code: CustomCode | None = None
         auto_map = self.values.get("auto_map") or {}
-        self.config = self._config(auto_map.get("AutoConfig"))
+        with explaining_config(checkpoint.name, self.values):
+            self.config = self._config(auto_map.get("AutoConfig"))
         for config in (self.config, self.config.get_text_config()):
             vars(config).pop("quantization_config", None)  # the codes are read in layouts.py
         self.model = self._model_class(auto_map)

@@ -17,6 +17,7 @@ from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
 from worker.loading.anatomy import CausalModel, declared_context
 from worker.loading.classes import Classes
+from worker.loading.config_errors import explaining_config
 from worker.loading.hardware import Hardware
 from worker.loading.packing import detach_the_rest, pack_experts_on_arrival, pack_model
 from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
@@ -112,6 +113,7 @@ def _kernels(name: str) -> Kernels | None:
 def skeleton_of(classes: Classes) -> Any:
     config = copy.deepcopy(classes.config)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_config(classes.checkpoint.name, classes.values))
         for context in classes.model.get_init_context(torch.float32, False, False, False, config):
             stack.enter_context(context)
         return classes.model(config)

@@ -1,0 +1,71 @@
+"""A start shows each stage, and a refusal comes early and names its cause."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, save_tiny
+from worker import LoadError
+from worker.options import WorkerOptions
+from worker.preflight import check_names
+from worker.startup import start
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("model"), "llama")[0]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"hidden_size": "64"}, "'hidden_size' expected int, got str"),
+        ({"num_attention_heads": 5}, r"\(64\) is not a multiple of the number of attention heads"),
+        ({"hidden_act": "SILU"}, 'hidden_act is "SILU", which .* does not know.*lower case'),
+        ({"dtype": "bf16"}, 'dtype is "bf16"'),
+        ({"rope_parameters": {"rope_type": "yran"}}, 'rope_parameters.rope_type is "yran"'),
+        ({"rope_parameters": {"rope_theta": "1e4"}}, 'rope_theta is the string "1e4"'),
+        ({"auto_map": "modeling.Model"}, "auto_map must be an object"),
+    ],
+)
+def test_a_wrong_value_in_the_config_is_named(folder, tmp_path, values, message):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | values))
+    with pytest.raises(LoadError, match=f"^config.json of .* cannot be used: .*{message}"):
+        start(WorkerOptions(model_path=tmp_path, device="cpu"))
+
+
+def test_each_stage_is_logged_in_order(load, folder, caplog):
+    with caplog.at_level("INFO", "worker"):
+        load(folder, "int8", runner="generic", startup_checks=False)
+    stages = ["Loading the tokenizer", "Loading the weights", "Packing", "Learning", "Warming up"]
+    logged = [stage for line in caplog.messages for stage in stages if line.startswith(stage)]
+    assert logged == stages
+
+
+def test_a_mistyped_name_is_refused_before_torch_is_imported():
+    arguments = [sys.executable, "-X", "importtime", "-m", "server", "serve", "no/such-model"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENWELL_PORT": "0"}
+    done = subprocess.run(arguments, cwd=ROOT, env=offline, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "There is no folder no/such-model" in done.stderr
+    assert imported & {"huggingface_hub", "torch", "transformers"} == {"huggingface_hub"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tokenizer": "./no/such"}, "no folder ./no/such"),
+        ({"draft_model": "./no/such"}, "no folder ./no/such"),
+        ({"lora": {"a": "./no/such"}}, "no folder ./no/such"),
+        ({"model_path": "llama3.2:3b"}, "looks like an Ollama name"),
+    ],
+)
+def test_every_name_is_checked_early(folder, options, message):
+    with pytest.raises(LoadError, match=message):
+        check_names(WorkerOptions(**{"model_path": folder} | options))
