@@ -81,3 +81,30 @@ SHAPES = {
         thought=("<ch>mind<gh_stars>", "<file_sep><go>"),
     ),
 }
+
+
+_NEST = (
+    "{% macro nest(v) %}{% if v is mapping %}"
+    "{% for k, x in v.items() %}<gh_stars><{{ k }}>{{ nest(x) }}<gh_stars></{{ k }}>{% endfor %}"
+    "{% elif v is iterable and v is not string %}"
+    "{% for x in v %}<gh_stars><li>{{ nest(x) }}<gh_stars></li>{% endfor %}"
+    "{% else %}" + _BARE + "{% endif %}{% endmacro %}"
+)
+
+
+def _python(value):
+    arguments = _pairs("{{ k }}=" + value, ", ")
+    return _template("[" + _each("{{ f.name }}(" + arguments + ")", ", ") + "]")
+
+
+# These lose a value's type, so not everything that they write can be read back.
+LOSSY_SHAPES = {
+    "nested tags": _template(
+        "<calls>"
+        + _each('<gh_stars><run name="{{ f.name }}">{{ nest(f.arguments) }}<gh_stars></run>')
+        + "</calls>",
+        top=_NEST,
+    ),
+    "python, all quoted": _python('"{{ v }}"'),
+    "python, none quoted": _python("{{ v }}"),
+}

@@ -1,4 +1,6 @@
 import asyncio
+import cProfile
+import pstats
 import threading
 
 import pytest
@@ -69,6 +71,20 @@ def test_stop_strings_however_the_text_is_split(pieces, stops):
     cut = ends[0] - max(len(s) for s in stops if text[: ends[0]].endswith(s)) if ends else None
     assert "".join(map(matcher.feed, pieces)) + matcher.flush() == text[:cut]
     assert matcher.stopped == bool(ends)
+
+
+def test_a_near_miss_costs_no_more_for_being_long():
+    def calls_for(length):
+        matcher = StopMatcher(["a" * length + f"b{number}" for number in range(64)])
+        assert matcher.feed("a" * length) == ""
+        with cProfile.Profile() as profile:
+            passed = [matcher.feed("aaaa") for _ in range(20)] + [matcher.feed("c")]
+        assert "".join(passed) == "a" * (length + 80) + "c"
+        return pstats.Stats(profile).total_calls
+
+    # Each character that was held back is ruled out once, whatever the number of stops.
+    assert calls_for(1000) - calls_for(10) < 10 * 1000
+    assert calls_for(10) < 10 * 100
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

@@ -66,7 +66,8 @@ class CallOrAnswer(Constraint):
         return (self._chosen or self._answer).allowed()
 
     def kept(self) -> Mask | None:
-        if self._chosen or self._thought.thinking:
+        # The token that ends a thought's closing marker may also begin a call.
+        if self._chosen or (self._thought.thinking and self._thought.at_clean_break):
             return None
         if self._tentative:
             return self._calls.allowed()
@@ -98,9 +99,8 @@ class CallOrAnswer(Constraint):
     def _advance_towards_a_call(self, token_id: int) -> None:
         self._tentative = self._tentative or not self._answer.try_advance(token_id)
         text = self._codec.token_bytes(token_id)
-        was_thinking = self._thought.thinking
         self._thought.feed(text)
-        if was_thinking or self._thought.thinking:
+        if self._thought.thinking:
             self._recent = b""
             return
         self._recent = (self._recent + text)[-_RECENT:]

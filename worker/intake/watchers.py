@@ -115,7 +115,7 @@ class ThoughtBudget(Constraint):
         return mask.view(np.int32)
 
     def kept(self) -> Mask | None:
-        return self._inner.kept()
+        return self._inner.kept() if self._due_token() is None else None
 
     def forced(self) -> list[int]:
         return self._inner.forced()

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from worker.engine.draws import Dials, Draw
 from worker.engine.host_rows import HostRows, largest
-from worker.engine.job import Job, Sampling
+from worker.engine.job import Constraint, Job, Sampling
 from worker.engine.sampler import Sampler
 from worker.errors import GenerationError
 from worker.runners.device_rows import DeviceRows
@@ -66,6 +68,32 @@ def test_the_distribution_is_that_of_transformers(rows_of, fields):
 )
 def test_extremes_are_greedy(draws, fields):
     assert set(draws(50, **{"temperature": 1, **fields})) == {LOGITS.argmax()}
+
+
+class CallOrAnswer(Constraint):
+    """Token 0 starts a call, tokens 1 and 2 start the answer, and token 3 is prose."""
+
+    def allowed(self):
+        return np.int32([0b0110])
+
+    def kept(self):
+        return np.int32([0b0111])
+
+
+def test_the_mass_of_prose_goes_to_the_answer_and_none_to_a_call(rows_of):
+    logits = np.log(np.float32([0.1, 0.03, 0.01, 0.86]))
+    jobs = [Job([0], 1, Sampling(1.0), seed=n, new_constraint=CallOrAnswer) for n in range(1000)]
+
+    def draw(jobs):
+        asked = [Sampler(job).next_draw() for job in jobs]
+        return rows_of(np.tile(logits, (len(jobs), 1))).draw(list(range(len(jobs))), asked)
+
+    typed = draw(jobs)
+    free = draw([dataclasses.replace(job, new_constraint=None) for job in jobs])
+    assert [drawn.token == 0 for drawn in typed] == [drawn.token == 0 for drawn in free]
+    assert [drawn.redrawn for drawn in typed] == [drawn.token == 3 for drawn in free]
+    shares = np.bincount([drawn.token for drawn in typed], minlength=4) / len(jobs)
+    assert shares == pytest.approx([0.1, 0.675, 0.225, 0], abs=0.035)
 
 
 def test_seeds(draws):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.templates import SHAPES
+from tests.templates import LOSSY_SHAPES, SHAPES
 from worker.intake.template import Template
 from worker.replies.pieces import Arguments, CallEnd, CallStart, Reasoning
 from worker.replies.reply import Reading, ReplyParser
@@ -89,7 +89,7 @@ def test_every_split(style, row):
 
 @functools.cache
 def template_of(shape):
-    return Template(SHAPES[shape], {}, ["<|im_end|>"])
+    return Template((SHAPES | LOSSY_SHAPES)[shape], {}, ["<|im_end|>"])
 
 
 def as_written(shape, calls, content="", thought=None):

@@ -1,0 +1,81 @@
+"""Grammars are compiled once, and a request that needs many delays no quick one."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.server.protocols.test_openai import ASK
+from tests.support import PATIENCE, intake_of, wait_for
+from worker.intake.compiler import GrammarCache
+from worker.intake.grammar import Grammars
+
+
+@pytest.fixture
+def compiled(server, monkeypatch):
+    """The grammars that are compiled from now on, with a cache that starts empty."""
+    monkeypatch.setattr(intake_of(server.worker), "_grammar_cache", GrammarCache())
+    grammars, compile_ = [], Grammars.compile
+
+    def counted(self, grammar):
+        grammars.append(grammar)
+        return compile_(self, grammar)
+
+    monkeypatch.setattr(Grammars, "compile", counted)
+    return grammars
+
+
+def strict_tools(count):
+    def tool(number):
+        function = {"name": f"f{number}", "parameters": {"required": [f"k{number}"]}}
+        return {"type": "function", "function": {**function, "strict": True}}
+
+    return [tool(number) for number in range(count)]
+
+
+def chat(server, **fields):
+    response = server.post("/v1/chat/completions", messages=ASK, max_tokens=1, **fields)
+    assert response.status_code == 200, response.text
+
+
+def test_the_same_tools_are_compiled_once_for_each_salt(server, compiled):
+    chat(server, tools=strict_tools(3))
+    assert len(compiled) == 3
+    chat(server, tools=strict_tools(4))
+    assert len(compiled) == 4
+    chat(server, tools=strict_tools(3), cache_salt="other")
+    assert len(compiled) == 7
+
+
+def test_a_cached_grammar_starts_afresh(server, compiled):
+    texts = [server.text(prompt="a", regex="xy{3}z") for _ in range(2)]
+    assert (texts, len(compiled)) == (["xyyyz"] * 2, 1)
+
+
+def test_the_cache_drops_its_least_recently_used_grammar(server, compiled, monkeypatch):
+    monkeypatch.setattr(intake_of(server.worker), "_grammar_cache", GrammarCache(400_000))
+    for pattern in "abacab":  # two of them fit
+        server.text(prompt="a", regex=pattern)
+    assert [grammar.start for grammar in compiled] == ["/a/", "/b/", "/c/", "/b/"]
+
+
+def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, monkeypatch):
+    state, release, waiting = server.server.state, threading.Event(), []
+    submit = state.slow_lane.submit
+    submit(release.wait, PATIENCE)
+    monkeypatch.setattr(state.slow_lane, "submit", lambda *a: waiting.append(1) or submit(*a))
+    body = {"messages": ASK, "max_tokens": 1, "tools": strict_tools(60)}
+    with ThreadPoolExecutor(4) as pool:  # as many as the quick lane has threads
+        try:
+            slow = [
+                pool.submit(server.post, "/v1/chat/completions", **body, cache_salt=salt)
+                for salt in "abcd"
+            ]
+            wait_for(lambda: len(waiting) == 4)
+            assert server.text(prompt="a", regex="b") == "b"
+        finally:
+            release.set()
+    assert [future.result().status_code for future in slow] == [200] * 4
+    assert len(compiled) == 4 * 60 + 1
+    chat(server, tools=body["tools"], cache_salt="a")
+    assert len(waiting) == 4  # with its grammars in the cache, it is a quick request

@@ -1,0 +1,140 @@
+"""Typed output beside tools, and schemas with patterns that no grammar can enforce."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.server.protocols.test_openai import ASK
+from tests.server.protocols.test_styles import NAMED, SOUND, TOOLS, ask, written
+from tests.support import intake_of
+from tests.templates import LOSSY_SHAPES, SHAPES
+
+ALL_SHAPES = SHAPES | LOSSY_SHAPES
+VERDICT = {
+    "type": "object",
+    "properties": {"good": {"type": "boolean"}},
+    "required": ["good"],
+    "additionalProperties": False,
+}
+TYPED = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
+CALL = [("weather", SOUND)]
+LOOKAHEAD = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$", "maxLength": 6}
+
+
+def prefer(server, *texts):
+    """Make the model want the first text most, the second next, and so on."""
+    codec = intake_of(server.worker).codec
+    scripts = [[*codec.encode(text, False), codec.tokenizer.eos_token_id] for text in texts]
+
+    def dictate(chunk, logits):
+        made = chunk.end - chunk.sequence.prompt_length
+        for rank, script in reversed(list(enumerate(scripts))):
+            if made < len(script):
+                logits[script[made]] = 1000 - 100 * rank
+
+    server.tap.after = dictate
+
+
+def calls_of(message):
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]
+
+
+@pytest.mark.parametrize("shape", ALL_SHAPES)
+def test_a_model_that_wants_prose_answers_and_one_that_wants_a_call_calls(
+    server, use_template, shape
+):
+    use_template(ALL_SHAPES[shape])
+    prose = written(shape, [], "It is good.")
+    call = written(shape, CALL).replace("'", '"')
+    if shape.startswith("python, "):
+        call = '<think>Hm.</think>[weather(days=2, zip="0042", note="ab")]'
+    fields = {"tools": TOOLS, "response_format": TYPED, "temperature": 0}
+    prefer(server, prose, call)
+    [message] = ask(server, **fields)
+    assert calls_of(message) == []
+    jsonschema.validate(json.loads(message["content"]), VERDICT)
+    prefer(server, call, prose)
+    [message] = ask(server, **fields)
+    assert (calls_of(message), message["content"]) == (CALL, None)
+
+
+def test_prose_that_begins_like_a_call_leaves_nothing_in_the_answer(server):
+    server.tap.say("<tool_box> is no call.")
+    [message] = ask(server, tools=TOOLS, response_format=TYPED, temperature=0)
+    assert calls_of(message) == []
+    jsonschema.validate(json.loads(message["content"]), VERDICT)
+
+
+def test_prose_after_a_call_causes_no_second_call(server, use_template):
+    use_template(SHAPES["markers"])
+    prefer(server, written("markers", CALL) + "Done now.", written("markers", CALL * 2))
+    fields = {"tools": TOOLS, "response_format": TYPED, "parallel_tool_calls": True}
+    [message] = ask(server, **fields, temperature=0)
+    assert (calls_of(message), message["content"]) == (CALL, None)
+    prefer(server, written("markers", CALL * 2))
+    assert calls_of(ask(server, **fields, temperature=0)[0]) == CALL * 2
+
+
+@pytest.mark.parametrize("wanted", [{"response_format": TYPED}, {"guided_json": VERDICT}])
+def test_tokenize_counts_the_prompt_that_generation_uses(server, wanted):
+    body = {"messages": ASK, "tools": TOOLS}
+    usage = server.post("/v1/chat/completions", **body, **wanted, max_tokens=1).json()["usage"]
+    assert server.post("/tokenize", **body, **wanted).json()["count"] == usage["prompt_tokens"]
+    assert server.post("/tokenize", **body).json()["count"] < usage["prompt_tokens"]
+
+
+def tool_with(parameters, strict=False):
+    function = {"name": "weather", "parameters": parameters, "strict": strict}
+    return [{"type": "function", "function": function}]
+
+
+@pytest.mark.parametrize("shape", ["markers", "tags on lines", "nested tags"])
+def test_a_lookahead_is_skipped_unless_the_tool_is_strict(server, use_template, shape):
+    use_template(ALL_SHAPES[shape])
+    # A property may be named `pattern`, and the patterns that can be enforced still are.
+    properties = {
+        "to": LOOKAHEAD,
+        "copies": {"type": "array", "items": LOOKAHEAD, "minItems": 1, "maxItems": 1},
+        "pattern": {"type": "string", "pattern": "^[0-9]{2}$"},
+    }
+    parameters = {"properties": properties, "required": list(properties)}
+    call = written(shape, [("weather", {"to": ".a", "copies": ["b"], "pattern": "no"})])
+    server.tap.say(call.replace("'", '"'))
+    [message] = ask(server, tools=tool_with(parameters), tool_choice=NAMED, temperature=0)
+    [(_, arguments)] = calls_of(message)
+    assert (arguments["to"], arguments["copies"]) == (".a", ["b"])
+    assert arguments["pattern"].isdigit()
+    refusal = server.post("/v1/chat/completions", messages=ASK, tools=tool_with(parameters, True))
+    assert refusal.status_code == 400
+    assert "lookaround" in refusal.text
+
+
+@pytest.mark.parametrize(("strict", "status"), [(False, 200), (True, 400)])
+def test_a_lookahead_in_a_response_format(server, strict, status):
+    schema = {"properties": {"to": LOOKAHEAD}, "patternProperties": {"^(?!x)": LOOKAHEAD}}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+    body = {"messages": ASK, "response_format": wanted, "max_tokens": 2}
+    assert server.post("/v1/chat/completions", **body).status_code == status
+
+
+@pytest.mark.parametrize("shape", ["tags", "tags on lines", "typed control tags", "nested tags"])
+def test_a_forced_value_may_hold_its_own_closing_tag(server, use_template, shape):
+    use_template(ALL_SHAPES[shape])
+    close = intake_of(server.worker).chat.style(True).calls.pairs.close.replace("\ue002", "text")
+    properties = {"text": {"type": "string"}, "days": {"type": "integer"}}
+    calls = [("weather", {"text": f"End it with {close} like so.", "days": 2})]
+    server.tap.say(written(shape, calls))
+    tools = tool_with({"properties": properties, "required": list(properties)})
+    assert calls_of(ask(server, tools=tools, tool_choice=NAMED, temperature=0)[0]) == calls
+
+
+def test_forced_nested_tags_fit_their_schema(server, use_template):
+    use_template(LOSSY_SHAPES["nested tags"])
+    rows = {"type": "array", "items": VERDICT, "minItems": 1, "maxItems": 2}
+    parameters = {"properties": {"rows": rows, "last": VERDICT}, "required": ["rows", "last"]}
+    server.tap.say("<calls>")
+    for message in ask(server, tools=tool_with(parameters, True), tool_choice=NAMED, n=2, seed=1):
+        [(_, arguments)] = calls_of(message)
+        jsonschema.validate(arguments, parameters)
