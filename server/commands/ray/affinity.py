@@ -24,9 +24,13 @@ class Affinity(Generic[R]):
             chosen = home
         elif names:
             self._turns[chosen] = max(self._turns.values()) + 1
+        self.remember(names, chosen)
+        return chosen
+
+    def remember(self, names: list[str], replica: R) -> None:
+        """Record which replica holds this request's prefix, for its conversation's next turn."""
         for name in names[:1]:
             self._homes.pop(name, None)
-            self._homes[name] = chosen
+            self._homes[name] = replica
         if len(self._homes) > _REMEMBERED:
             del self._homes[next(iter(self._homes))]
-        return chosen
