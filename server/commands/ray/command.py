@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from server.commands.process import check_names
 from server.settings import RaySettings, Settings
 from worker.errors import TokenwellError, summary
 
@@ -85,6 +86,8 @@ def _anywhere(name: str) -> str:
 def run_on_ray(settings: RaySettings) -> int:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if not settings.ray_address:  # another cluster's nodes may have files that this machine lacks
+        check_names(settings)
     try:
         import ray
         from ray import serve
@@ -97,17 +100,15 @@ def run_on_ray(settings: RaySettings) -> int:
         raise TokenwellError("--max-replicas is less than --replicas.")
     log_access(settings)
     port = settings.port
-    if settings.ray_address:
-        ray.init(settings.ray_address)
-    else:
+    if not settings.ray_address:
         with bind(settings) as probe:
             port = probe.getsockname()[1]
-        options = {"_node_ip_address": "127.0.0.1", "_metrics_export_port": settings.metrics_port}
-        ray.init("local", include_dashboard=False, **options)
+    _connect(settings)
     try:
         settings = with_gpu_share(settings, ray.cluster_resources().get("GPU", 0))
         if not settings.ray_address:
             _require_resources(ray.cluster_resources(), settings)
+        log.info("Starting %d replica(s)", settings.replicas)
         serve.start(
             http_options={
                 "host": settings.host,
@@ -132,6 +133,22 @@ def run_on_ray(settings: RaySettings) -> int:
     finally:
         ray.shutdown()
     return 0
+
+
+def _connect(settings: RaySettings) -> None:
+    """Join the cluster at --ray-address, or start one on this machine."""
+    import ray
+
+    log.info("Joining the Ray cluster" if settings.ray_address else "Starting Ray")
+    local = {"_node_ip_address": "127.0.0.1", "_metrics_export_port": settings.metrics_port}
+    try:
+        if settings.ray_address:
+            ray.init(settings.ray_address)
+        else:
+            ray.init("local", include_dashboard=False, **local)
+    except Exception as error:  # Ray raises a bare Exception if its node is slow to start
+        log.debug("Ray did not start", exc_info=True)
+        raise TokenwellError(f"Ray did not start: {summary(error)}") from error
 
 
 def _require_resources(have: dict[str, float], settings: RaySettings) -> None:
