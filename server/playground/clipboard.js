@@ -4,6 +4,9 @@ import { add } from "./dom.js";
 
 const FEEDBACK_MS = 1500;
 
+// Each button's own label. It is no attribute, because a drawing replaces an element whose attributes changed.
+const labels = new WeakMap();
+
 // Copies the text, and says on the button whether that worked.
 export async function copy(text, button) {
   let copied;
@@ -13,9 +16,9 @@ export async function copy(text, button) {
   } catch {
     copied = copyBySelecting(text);
   }
-  button.dataset.label ??= button.textContent;
+  if (!labels.has(button)) labels.set(button, button.textContent);
   button.textContent = copied ? "Copied" : "Not copied";
-  setTimeout(() => (button.textContent = button.dataset.label), FEEDBACK_MS);
+  setTimeout(() => (button.textContent = labels.get(button)), FEEDBACK_MS);
 }
 
 function copyBySelecting(text) {

@@ -1,4 +1,6 @@
 // Colouring code. The text is only cut into text nodes and spans, so it stays exactly as it is.
+// The page does this rather than the server, where lexing a growing reply several times a second
+// would hold the GIL that the engine needs.
 
 import { add } from "./dom.js";
 import { grammarFor } from "./languages.js";

@@ -15,7 +15,9 @@ let wasHealthy = true;
 
 export function startModel() {
   byId("key").addEventListener("change", refreshModel);
-  window.addEventListener("focus", refreshModel);
+  document.addEventListener("visibilitychange", () => {
+    if (!document.hidden) refreshModel();
+  });
   refreshModel();
   setTimeout(watchHealth, HEALTH_INTERVAL_MS);
 }

@@ -34,6 +34,11 @@ def titles(page):
     return page.locator("#chat-list .title")
 
 
+def centre(locator):
+    place = locator.bounding_box()
+    return place["x"] + place["width"] / 2, place["y"] + place["height"] / 2
+
+
 def press(page, name):
     buttons(page, name).last.click()
 

@@ -32,7 +32,7 @@ def browser():
 @pytest.fixture
 def context(browser):
     """A browser profile. None of its tabs may throw, or load anything from elsewhere."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], has_touch=True)
     urls = []
     errors = []
     context.on("request", lambda request: urls.append(request.url))

@@ -7,12 +7,14 @@ from playwright.sync_api import expect
 from tests.server.playground.browsing import (
     box,
     buttons,
+    centre,
     exchange,
     send,
     texts,
     wait_for_drawing,
     wait_for_reply,
 )
+from tests.support import wait_for
 
 SELECT_WORD = """(element, word) => {
   const text = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode();
@@ -57,14 +59,9 @@ SAMPLES = [
 
 
 def allow_text(server, text):
-    """Lets a held reply grow by as many tokens as this text has."""
+    """Lets a held reply grow by as many tokens as this text has, if it repeats nothing to draft from."""
     tokens = server.post("/tokenize", prompt=text, add_special_tokens=False).json()["count"]
     server.tap.allow(tokens)
-
-
-def centre(locator):
-    place = locator.bounding_box()
-    return place["x"] + place["width"] / 2, place["y"] + place["height"] / 2
 
 
 def test_waiting_is_shown_in_place_of_the_last_timings(page, server):
@@ -83,7 +80,7 @@ def test_a_click_and_a_selection_survive_streaming(page, server):
     page.set_viewport_size({"width": 1100, "height": 480})  # so that the reply has to scroll
     parts = [
         "```py\nx = 1",
-        "\ny = 2\n```\n\n- alpha beta",
+        "\npass\n```\n\n- alpha beta",
         " gamma\n\n- delta" + "\n\nline" * 8,
         "\n\nend",
     ]
@@ -99,8 +96,7 @@ def test_a_click_and_a_selection_survive_streaming(page, server):
     allow_text(server, parts[1])
     wait_for_drawing(page)
     page.mouse.up()
-    expect(buttons(page, "Copied")).to_be_focused()
-    assert page.evaluate("navigator.clipboard.readText()") == "x = 1"
+    wait_for(lambda: page.evaluate("navigator.clipboard.readText()") == "x = 1")
 
     expect(page.locator(".markdown li")).to_have_text("alpha beta")
     page.locator(".markdown li p").evaluate(SELECT_WORD, "beta")

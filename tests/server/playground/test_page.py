@@ -17,6 +17,7 @@ from tests.server.playground.browsing import (
     PLAIN_HTTP_HOST,
     box,
     buttons,
+    centre,
     choice,
     copied,
     exchange,
@@ -128,6 +129,13 @@ def test_on_a_phone_code_is_uncovered_and_no_button_takes_anothers_place(page, s
 
     def places():
         return [buttons(page, name).bounding_box() for name in ("Undo", "Redo", "Clear")]
+
+    clear = centre(buttons(page, "Clear"))
+    press(page, "Chats")
+    page.touchscreen.tap(*clear)  # on the dimmed page, to close the list
+    expect(buttons(page, "New chat")).to_be_hidden()
+    wait_for_drawing(page)
+    expect(texts(page)).to_have_count(2)
 
     before = places()
     buttons(page, "Clear").dblclick(delay=40)
