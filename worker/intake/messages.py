@@ -33,6 +33,10 @@ def folded_role(role: object) -> object:
     return role
 
 
+def without_billing_line(text: str) -> str:
+    return _BILLING_LINE.sub("", text, count=1)
+
+
 def with_media_as_notes(content: object) -> object:
     """Replace each image, file or recording among a tool result's parts with a line of text.
 
@@ -158,11 +162,11 @@ class Conversation(Body):
     def _without_billing_line(cls, messages: list[Message] | None) -> list[Message] | None:
         kept = []
         for message in messages or ():
-            text = message.content or ""
-            if message.role in ("system", "developer") and (line := _BILLING_LINE.match(text)):
-                if line.end() == len(text):
+            if message.role in ("system", "developer") and message.content:
+                text = without_billing_line(message.content)
+                if not text:
                     continue
-                message = message.model_copy(update={"content": text[line.end() :]})
+                message = message.model_copy(update={"content": text})
             kept.append(message)
         return kept or messages
 

@@ -61,11 +61,7 @@ class _Finder:
 
     def _end(self, closing: list[str], between: list[str]) -> str | None:
         """Choose among the tokens after a reply that is the last turn, and before another turn."""
-        shared = []
-        for token, other in zip(closing, between, strict=False):
-            if token != other:
-                break
-            shared.append(token)
+        shared = _common_start(closing, between)
         if not shared:
             if closing and closing[0] not in self._before_reply:  # only the last reply has it
                 return closing[0]
@@ -89,7 +85,10 @@ class _Finder:
         tokens = self._tokens(between_calls)
         if answer_end in tokens or not set(tokens).isdisjoint(self._before_reply):
             tokens = []  # each call is a turn of its own
-        return {*self._tokens(after_thought), *tokens}
+        before_call = self._after_question([ASK, said("", calls[0])]).rpartition(WORDS[0])[0]
+        up_to_call = self._tokens(before_call)
+        in_prompt = len(_common_start(up_to_call, self._before_reply))
+        return {*self._tokens(after_thought), *tokens, *up_to_call[in_prompt:]}
 
     def _after_question(self, turns: list[Json], **variables: object) -> str:
         text = self._render(turns, add_generation_prompt=False, **variables)
@@ -100,3 +99,12 @@ class _Finder:
         present = [token for token in self._known if token.strip() and token in text]
         present.sort(key=len, reverse=True)
         return re.findall("|".join([*map(re.escape, present), _TAG]), text)
+
+
+def _common_start(first: list[str], second: list[str]) -> list[str]:
+    shared = []
+    for token, other in zip(first, second, strict=False):
+        if token != other:
+            break
+        shared.append(token)
+    return shared

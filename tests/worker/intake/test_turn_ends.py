@@ -35,6 +35,10 @@ CASES = {
         template("\n", "{{ m.role | capitalize }}: ", "Assistant:"),
         set(),
     ),
+    "it also starts a call": (
+        template("<end>", "<go>{{ m.role }}<head>{{ '<end>call<head>' if m.tool_calls }}"),
+        set(),
+    ),
     "it also ends a thought": (
         template("<end>", "<go>{% if m.thinking %}{{ m.thinking }}<end><go>{% endif %}", "<go>"),
         set(),
