@@ -45,7 +45,7 @@ class Door:
         self, prompt: Prompt, add_special_tokens: bool = True, answer: Format | None = None
     ) -> list[int]:
         """The ids that generation would use, whether or not they fit the context."""
-        return self._intake.encode(prompt, add_special_tokens, None, answer)
+        return self._intake.encode(prompt, add_special_tokens)
 
     def detokenize(self, ids: list[int], field: str) -> str:
         self._intake.codec.require_known(ids, field)

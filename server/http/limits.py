@@ -7,7 +7,6 @@ from typing import TypeVar
 from server.settings import Settings
 from worker.errors import OversizeError, RequestError
 from worker.intake.body import Body, too_deep
-from worker.intake.formats import FormatFields
 from worker.intake.json_values import parts
 from worker.intake.request import Order, SamplingFields
 
@@ -41,8 +40,8 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
             raise RequestError(f"there are more than {limit} (--max-stop-strings)", "stop")
         if max(map(len, request.stop), default=0) > (limit := settings.max_stop_length):
             raise RequestError(f"one is longer than {limit} characters (--max-stop-length)", "stop")
-    if isinstance(request, FormatFields) and (wanted := request.format()):
-        _require_small_schema(settings, wanted.value, wanted.field)
+        if wanted := request.format():
+            _require_small_schema(settings, wanted.value, wanted.field)
     return request
 
 

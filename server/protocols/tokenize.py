@@ -10,7 +10,6 @@ from server.http.openapi import json_body
 from server.http.responses import json_response
 from worker.errors import RequestError
 from worker.intake.body import Body, Integer, List
-from worker.intake.formats import FormatFields
 from worker.intake.json_values import Json
 from worker.intake.messages import Conversation
 from worker.replies.pieces import token_name
@@ -20,9 +19,7 @@ router = APIRouter(tags=["tokenizer"])
 _MOST_TOKENS = 1_000_000  # whole documents are tokenised here, to be cut into contexts
 
 
-class TokenizeRequest(Conversation, FormatFields):
-    """An output format counts too: beside tools, its schema is shown to the model."""
-
+class TokenizeRequest(Conversation):
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -42,8 +39,7 @@ def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
     if (text is None) == (request.messages is None):
         raise RequestError("Give exactly one of prompt and messages.")
     require_little_text(state.settings, request, "messages" if text is None else "prompt")
-    prompt = request if text is None else text
-    ids = exchange.door.tokenize(prompt, request.add_special_tokens, request.format())
+    ids = exchange.door.tokenize(request if text is None else text, request.add_special_tokens)
     answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": state.info.context_length}
     if request.return_token_strs:
         names = {token: token_name(exchange.door.token_bytes(token)) for token in set(ids)}

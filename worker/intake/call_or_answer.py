@@ -3,6 +3,8 @@
 One mask over both would ban prose, and leave a call that the model hardly wanted as the best of
 what remains. So while a call is possible, a token is first drawn with no mask. If it leads neither
 to a call nor to the answer, the model wanted prose, and the token is drawn again for the answer.
+
+The format adds nothing to the prompt either, since showing a model the schema sways that choice.
 """
 
 import regex
@@ -11,7 +13,7 @@ from worker.engine.job import Constraint, Mask
 from worker.intake.codec import Codec
 from worker.intake.grammar import GrammarConstraint
 from worker.intake.thought_tracker import ThoughtTracker
-from worker.replies.shapes import NAME, Calls, Style, atoms, expression, is_tag
+from worker.replies.shapes import NAME, Calls, Style, atoms, expression, is_marked, is_tag
 from worker.replies.text import Pattern
 
 _RECENT = 600  # bytes that the start of a call is looked for in
@@ -29,6 +31,8 @@ def call_starts(calls: Calls, style: Style) -> Pattern:
         own_tags = [part for part in parts if is_tag(part) and part not in shared]
         if own_tags:
             starts.append(expression("".join(parts[: parts.index(own_tags[0]) + 1])))
+        elif NAME in head and is_marked(head):
+            starts.append(expression(head))
         elif NAME in head:
             starts.append(expression(head) + r"\s*[{(]")
     return regex.compile("|".join(starts))

@@ -12,7 +12,6 @@ from worker.errors import ContextError, RequestError, summary
 from worker.intake.chat import Chat
 from worker.intake.codec import Codec
 from worker.intake.compiler import Compiler, GrammarCache
-from worker.intake.formats import Format
 from worker.intake.grammar import Grammars
 from worker.intake.json_values import Json
 from worker.intake.messages import Conversation
@@ -54,15 +53,11 @@ class Intake:
         return other
 
     def encode(
-        self,
-        prompt: Prompt,
-        add_special_tokens: bool = True,
-        context: int | None = None,
-        answer: Format | None = None,
+        self, prompt: Prompt, add_special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
         """Text that is far longer than `context`, if one is given, is refused unread."""
         if isinstance(prompt, Conversation):
-            return self.chat.encode(prompt, context, answer)
+            return self.chat.encode(prompt, context)
         if not isinstance(prompt, str):
             return prompt
         self.codec.require_plausible_length([prompt], context, "prompt")
@@ -131,8 +126,7 @@ class Intake:
 
     def _fitting(self, prompt: Prompt, order: Order, terms: Terms) -> list[int]:
         terms.proceed()
-        wanted = order.settings.format()
-        ids = self.encode(prompt, order.add_special_tokens, self.context, wanted) if prompt else []
+        ids = self.encode(prompt, order.add_special_tokens, self.context) if prompt else []
         if not ids:
             raise RequestError("it is empty", order.field)
         if len(ids) > self.context:

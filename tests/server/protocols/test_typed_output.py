@@ -78,11 +78,12 @@ def test_prose_after_a_call_causes_no_second_call(server, use_template):
 
 
 @pytest.mark.parametrize("wanted", [{"response_format": TYPED}, {"guided_json": VERDICT}])
-def test_tokenize_counts_the_prompt_that_generation_uses(server, wanted):
+def test_a_format_leaves_the_prompt_alone_and_tokenize_counts_it(server, wanted):
+    """A line about the schema would make some models call tools that they do not need."""
     body = {"messages": ASK, "tools": TOOLS}
     usage = server.post("/v1/chat/completions", **body, **wanted, max_tokens=1).json()["usage"]
     assert server.post("/tokenize", **body, **wanted).json()["count"] == usage["prompt_tokens"]
-    assert server.post("/tokenize", **body).json()["count"] < usage["prompt_tokens"]
+    assert server.post("/tokenize", **body).json()["count"] == usage["prompt_tokens"]
 
 
 def tool_with(parameters, strict=False):
