@@ -21,24 +21,38 @@ expect.set_options(timeout=PATIENCE * 250)
 
 
 @pytest.fixture(scope="package")
-def browser():
+def profile():
+    """All tests share a profile and its window, which cost more to open than most tests to run."""
     path = shutil.which("chromium") or shutil.which("google-chrome")
     if not path:
         pytest.skip("needs chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
+        permissions = ["clipboard-read", "clipboard-write"]
+        context = browser.new_context(permissions=permissions, has_touch=True)
+        yield context, context.new_cdp_session(context.new_page())
 
 
 @pytest.fixture
-def context(browser):
-    """A browser profile. None of its tabs may throw, or load anything from elsewhere."""
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], has_touch=True)
+def context(profile):
+    """The profile, with empty storage. No tab may throw, or load anything from elsewhere."""
+    context, devtools = profile
     urls = []
     errors = []
-    context.on("request", lambda request: urls.append(request.url))
-    context.on("weberror", lambda thrown: errors.append(thrown.error))
+    listeners = {
+        "request": lambda request: urls.append(request.url),
+        "weberror": lambda thrown: errors.append(thrown.error),
+    }
+    for event, listener in listeners.items():
+        context.on(event, listener)
     yield context
-    context.close()
+    for page in context.pages[1:]:
+        page.goto("about:blank")  # a tab saves as it leaves, and close() does not wait for that
+        page.close()
+    for event, listener in listeners.items():
+        context.remove_listener(event, listener)
+    for origin in {"/".join(url.split("/")[:3]) for url in urls if url.startswith("http")}:
+        devtools.send("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "all"})
     assert [url for url in urls if not url.startswith(LOCAL)] == []
     assert errors == []
 

@@ -24,11 +24,9 @@ SINGLE_CHAT = json.loads(Path(__file__).with_name("single_chat.json").read_text(
 SINGLE_CHAT_KEY = "tokenwell /"
 
 FILL_STORAGE = """() => {
-  let filler = "";
-  for (let size = 1 << 23; size >= 1; size /= 2) {
+  for (let size = 1 << 22; size >= 1; size /= 2) {
     try {
-      localStorage.filler = filler + "x".repeat(size);
-      filler += "x".repeat(size);
+      localStorage.setItem(`filler ${localStorage.length}`, "x".repeat(size));
     } catch {}
   }
 }"""
@@ -181,11 +179,11 @@ def test_full_storage_costs_scores_and_then_is_reported(page, server):
     choice(page, "Tokens").check()
     expect(page.locator(".token").first).to_have_text("a")
     open_chat(page, "Old")
-    expect(page.locator(".markdown")).to_be_visible()
+    expect(page.locator(".token")).to_have_count(0)
     expect(texts(page)).to_have_text(["Old", long_reply])
 
     press(page, "New chat")
-    page.evaluate(f"localStorage.removeItem('filler'); ({FILL_STORAGE})()")
+    page.evaluate(FILL_STORAGE)
     exchange(page, server, "Refused " * 50, "b")
     expect(page.get_by_role("alert")).to_contain_text("will not store this chat")
     expect(titles(page)).to_have_count(3)

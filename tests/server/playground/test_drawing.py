@@ -59,7 +59,7 @@ SAMPLES = [
 
 
 def allow_text(server, text):
-    """Lets a held reply grow by as many tokens as this text has, if it repeats nothing to draft from."""
+    """Lets a held reply grow by this text. It must repeat nothing, or a draft would run ahead."""
     tokens = server.post("/tokenize", prompt=text, add_special_tokens=False).json()["count"]
     server.tap.allow(tokens)
 
