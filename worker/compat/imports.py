@@ -15,9 +15,11 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from worker.compat import caches, flash, removed, signatures
+from worker.compat import caches, flash, operands, removed, signatures
 from worker.compat.shims import Shims
 from worker.errors import MissingPackageError
+
+PACKAGE_PREFIX = "checkpoint_code_"
 
 
 class CustomCode:
@@ -26,9 +28,14 @@ class CustomCode:
     def __init__(self, folder: Path, shims: Shims) -> None:
         self._folder = folder
         self._shims = shims
-        self._package = f"checkpoint_code_{uuid.uuid4().hex[:8]}"
+        self._package = f"{PACKAGE_PREFIX}{uuid.uuid4().hex[:8]}"
         self.waiver = flash.Waiver(shims)
-        self._builtins = {**vars(builtins), "__import__": self._import, flash.WAIVER: self.waiver}
+        self._builtins = {
+            **vars(builtins),
+            "__import__": self._import,
+            flash.WAIVER: self.waiver,
+            operands.HOOK: operands.note,
+        }
         self._try_bodies: dict[str, list[range]] = {}
         self._depth = 0  # of modules being executed
         self.source = "\n".join(p.read_text("utf-8", "replace") for p in folder.glob("*.py"))
@@ -94,6 +101,7 @@ class CustomCode:
             if isinstance(node, ast.Try) and node.handlers
         ]
         flash.mark_demands(tree)
+        operands.instrument(tree, path.name)
         vars(module).update(__file__=str(path), __builtins__=self._builtins)
         self._depth += 1
         try:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from worker.compat.imports import PACKAGE_PREFIX
+
 _CONTEXT_KEYS = (
     "max_position_embeddings",
     "seq_length",
@@ -86,6 +88,11 @@ def find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
         key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()),
         default=("", nn.ModuleList()),
     )
+
+
+def has_custom_code(model: nn.Module) -> bool:
+    """True if a checkpoint brought any of the model's classes, rather than transformers."""
+    return any(type(module).__module__.startswith(PACKAGE_PREFIX) for module in model.modules())
 
 
 def setting(config: Any, *names: str, default: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """Choosing the fastest runner that is right for a model."""
 
 import copy
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -24,6 +25,8 @@ from worker.runners.generic.model_calls import ModelCalls
 from worker.runners.generic.runner import GenericRunner
 from worker.runners.generic.survey import Survey
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -39,6 +42,8 @@ class Choice:
 def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Budget) -> Choice:
     options = budget.options
     reference = calls.reference if options.startup_checks else None
+    if reference:
+        log.info("Running the model's own forward, as the reference for the checks")
     checker = Checker(reference, probes, loaded.plan.dtype, loaded.kernel_name)
     rows_of, sampling = _choose_sampler(budget.devices[0], probes.vocabulary)
     choice, reason = None, "--runner generic"
@@ -50,6 +55,7 @@ def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Bud
                 raise LoadError(f"--runner fused cannot serve this model: {error}.") from None
             reason = f"not fused, because {error}"
     if choice is None:
+        log.info("Checking what the model's own forward can cache and batch")
         survey = Survey(calls, probes, checker, budget.context)
         can = survey.can
         capacity = budget.capacity(survey.footprint(), can.chunked)
@@ -73,9 +79,11 @@ def _fused(
     budget: Budget,
     rows_of: RowsOf,
 ) -> Choice:
+    log.info("Finding the model's structure")
     decoder, proof = find_structure(loaded, calls.new_cache, probes.text, budget.context)
     checker.note(Check("parts = own code", True, proof))
     decoder = with_adapters(decoder, calls.adapters) if calls.adapters else decoder
+    log.info("Setting up the fused runner and its KV cache")
     runner, capacity, pieces = fused_runner(decoder, loaded, budget, rows_of)
     if not calls.adapters or BASE in calls.adapters.served:
         _require_match(checker, "fused = own forward", probes, runner)

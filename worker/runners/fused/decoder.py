@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -163,23 +163,30 @@ def with_each(whole: T, kind: type[P], change: Callable[[P], P]) -> T:
         return cast(T, change(whole))
     if isinstance(whole, tuple):
         return cast(T, tuple(with_each(part, kind, change) for part in whole))
-    if not is_dataclass(whole) or isinstance(
-        whole, type | Rotary | Heads | Projection | Norm | Vector
-    ):
-        return whole
-    parts = {f.name: with_each(getattr(whole, f.name), kind, change) for f in fields(whole)}
-    return cast(T, replace(whole, **parts))
+    parts = {name: with_each(part, kind, change) for name, part in _parts(whole, kind).items()}
+    return cast(T, replace(cast(Any, whole), **parts)) if parts else whole
 
 
 def each(whole: object, kind: type[P]) -> list[P]:
-    found: list[P] = []
+    if isinstance(whole, kind):
+        return [whole]
+    parts = whole if isinstance(whole, tuple) else _parts(whole, kind).values()
+    return [found for part in parts for found in each(part, kind)]
 
-    def note(part: P) -> P:
-        found.append(part)
-        return part
 
-    with_each(whole, kind, note)
-    return found
+_COMPOSITES = (Decoder, Layer, Attention, Branch, Dense, Experts)
+_IN_FEED_FORWARD = (Dense, Projection, Vector)
+
+
+def _parts(whole: object, kind: type) -> dict[str, object]:
+    """Return the fields that may hold a part of this kind. A model has thousands of experts."""
+    if not isinstance(whole, _COMPOSITES):
+        return {}
+    if isinstance(whole, Experts) and kind not in _IN_FEED_FORWARD:
+        return {}
+    values = {field.name: getattr(whole, field.name) for field in fields(whole)}
+    holders = (kind, tuple, *_COMPOSITES)
+    return {name: value for name, value in values.items() if isinstance(value, holders)}
 
 
 def describe(d: Decoder) -> str:

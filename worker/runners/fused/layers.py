@@ -24,6 +24,8 @@ from worker.runners.fused.decoder import (
 
 # From a layer's index and the outputs of its query, key and value products, to its mixed values.
 Attend = Callable[[int, list[Tensor]], Tensor]
+# From a layer's index and the input of its feed-forward part, to that part's output.
+FeedForward = Callable[[int, Tensor], Tensor]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -74,7 +76,12 @@ PLAIN = Operations()
 
 
 def hidden_states(
-    d: Decoder, tokens: Tensor, positions: Tensor, attend: Attend, ops: Operations = PLAIN
+    d: Decoder,
+    tokens: Tensor,
+    positions: Tensor,
+    attend: Attend,
+    ops: Operations = PLAIN,
+    feed: FeedForward | None = None,
 ) -> Tensor:
     table = d.embedding
     x = table.own(tokens) if table.own else functional.embedding(tokens, table.weight)
@@ -92,7 +99,8 @@ def hidden_states(
             x, normed = ops.add_norm(x, result, first.scale, None)[0], ops.norm(second.before, x)
         else:
             x, normed = ops.add_norm(x, result, first.scale, second.before)
-        result, scale = ops.norm(second.after, feed_forward(layer, normed, ops)), second.scale
+        fed = feed(index, normed) if feed else feed_forward(layer, normed, ops)
+        result, scale = ops.norm(second.after, fed), second.scale
     return _scaled(ops.add_norm(*_moved(d.head, x, result), scale, d.final_norm)[1], d.final_scale)
 
 
@@ -165,7 +173,12 @@ def own_angles(d: Decoder, a: Attention, angles: Tensor) -> Tensor:
 
 def attention_mask(a: Attention, positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
     """For positions of [sequences, new tokens], what `mix` adds to its scores."""
-    age = positions[:, None, None, :, None] - torch.arange(keys, device=positions.device)
+    return mask_of_keys(a, positions, torch.arange(keys, device=positions.device), dtype)
+
+
+def mask_of_keys(a: Attention, positions: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the attention mask for the keys at these positions, which may have gaps."""
+    age = positions[:, None, None, :, None] - keys
     hidden = (age < 0) | (age >= a.window) if a.window else age < 0
     if a.slopes is None:
         bias = torch.zeros_like(age, dtype=dtype)

@@ -1,5 +1,6 @@
 """Caches of past sequences, kept for later ones that start the same way."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,12 @@ SHORTEST = 8  # tokens; fewer are quicker to compute than to copy
 _MOST = 256  # entries, since each request looks at all of them
 
 
+def common_length(first: Ids, second: Ids) -> int:
+    count = min(len(first), len(second))
+    differing = np.flatnonzero(first[:count] != second[:count])
+    return int(differing[0]) if len(differing) else count
+
+
 @dataclass(eq=False)
 class Prefix:
     tokens: Ids
@@ -21,9 +28,7 @@ class Prefix:
 
     def shared_with(self, tokens: Ids, salt: bytes) -> int:
         """How many of these tokens it can stand for."""
-        count = min(len(tokens), len(self.tokens)) * (salt == self.salt)
-        differing = np.flatnonzero(self.tokens[:count] != tokens[:count])
-        shared = int(differing[0]) if len(differing) else count
+        shared = common_length(self.tokens, tokens) if salt == self.salt else 0
         return shared if self.cuttable or shared == len(self.tokens) else 0
 
 
@@ -31,14 +36,18 @@ class Prefixes:
     def __init__(self) -> None:
         self._sizes: dict[Prefix, int] = {}  # least recently used first
 
-    def find(self, sequence: Sequence, limit: int) -> tuple[Prefix | None, int]:
-        """The one that serves most of the first `limit` tokens, and how many."""
+    def find(
+        self, sequence: Sequence, limit: int, also: Iterable[Prefix] = ()
+    ) -> tuple[Prefix | None, int]:
+        """Return the prefix that serves most of the first `limit` tokens, and how many."""
         tokens = np.array(sequence.tokens[:limit], np.intp)
-        shares = {prefix: prefix.shared_with(tokens, sequence.salt) for prefix in self._sizes}
+        candidates = dict.fromkeys([*self._sizes, *also])
+        shares = {prefix: prefix.shared_with(tokens, sequence.salt) for prefix in candidates}
         best = max(shares, key=shares.__getitem__, default=None)
         if best is None or shares[best] < SHORTEST:
             return None, 0
-        self._sizes[best] = self._sizes.pop(best)
+        if best in self._sizes:
+            self._sizes[best] = self._sizes.pop(best)
         return best, shares[best]
 
     def add(self, new: Prefix) -> None:

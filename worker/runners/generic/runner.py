@@ -18,13 +18,14 @@ from worker.runners.device_rows import RowsOf, on_host
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.groups import Group, Groups
 from worker.runners.generic.model_calls import ModelCalls, Padding
-from worker.runners.generic.prefixes import SHORTEST, Prefix, Prefixes
+from worker.runners.generic.prefixes import SHORTEST, Prefix, Prefixes, common_length
 from worker.runners.transfer import upload_ints
 
 _CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
 # A cache that cannot be cut is copied this far before the prompt's end, since a chat template
 # may write the start of a reply in one way, and the same turn of the history in another.
 SNAPSHOT_MARGIN = 8
+_WORTH_A_COPY = 32  # tokens that a running sequence must share beyond any kept cache
 _DECODE_COST = 8  # of a token fed alone, in tokens of a prefill
 
 
@@ -62,6 +63,9 @@ class GenericRunner:
         self._capacity = capacity
         self._groups = Groups(abilities.layout, abilities.in_place)
         self._prefixes = Prefixes()
+        # The scheduler has sized a sequence's first chunk by these, so they outlive eviction. They
+        # take the memory that is reserved for that sequence, which has no cache of its own yet.
+        self._promised: dict[Sequence, Prefix] = {}
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
@@ -87,18 +91,47 @@ class GenericRunner:
         rows = [logits[chunk.sequence] for chunk in chunks if chunk.rows]
         return self._rows_of(torch.stack(rows), None) if rows else NO_ROWS
 
+    @torch.inference_mode()
     def reusable(self, sequence: Sequence, limit: int) -> int:
         length = len(sequence.tokens)
-        found = 0 if self._is_long(length) else self._prefixes.find(sequence, limit)[1]
-        return found if self._can.chunked or (length - found) * _DECODE_COST < length else 0
+        if self._is_long(length):
+            return 0
+        prefix, found = self._find_prefix(sequence, limit)
+        if running := self._copy_of_running(sequence, limit, found + _WORTH_A_COPY):
+            self._promised[sequence] = running
+            prefix, found = self._find_prefix(sequence, limit)
+        if prefix is None or not (self._can.chunked or (length - found) * _DECODE_COST < length):
+            self._promised.pop(sequence, None)
+            return 0
+        self._promised[sequence] = prefix
+        return found
 
     def copy_page(self, source: int, target: int) -> None:
         raise NotImplementedError("its cache is not in pages")
 
     @torch.inference_mode()
     def forget(self, sequence: Sequence) -> None:
+        self._promised.pop(sequence, None)
         self._keep(sequence)
         self._groups.drop(sequence)
+
+    def _find_prefix(self, sequence: Sequence, limit: int) -> tuple[Prefix | None, int]:
+        return self._prefixes.find(sequence, limit, also=self._promised.values())
+
+    def _copy_of_running(self, sequence: Sequence, limit: int, least: int) -> Prefix | None:
+        """When running sequences fill the cache, theirs are the only copies of a shared prompt."""
+        if not self._can.reuses or self._can.snapshots or limit < least:
+            return None
+        start = sequence.tokens[:least]
+        tokens = np.array(sequence.tokens[:limit], np.intp)
+        shares = {}
+        for other in self._groups.of:
+            length = self._groups.length(other)
+            has_prompt = length >= (other.prompt_length or 0) and not self._is_long(length)
+            if has_prompt and other.salt == sequence.salt and other.tokens[:least] == start:
+                shares[other] = common_length(np.array(other.tokens[:length], np.intp), tokens)
+        best = max(shares, key=shares.__getitem__, default=None)
+        return self._copy(best) if best and shares[best] >= least else None
 
     def _is_long(self, length: int) -> bool:
         limit = self.traits.original_context
@@ -145,7 +178,8 @@ class GenericRunner:
         sequence = chunk.sequence
         self._groups.drop(sequence)
         limit = 0 if self._is_long(len(sequence.tokens)) else chunk.start
-        prefix, length = self._prefixes.find(sequence, limit)
+        prefix, length = self._find_prefix(sequence, limit)
+        self._promised.pop(sequence, None)
         if prefix and (self._can.chunked or length == chunk.start):
             self._groups.resume(
                 sequence, prefix.parts, self._ids(sequence, length), prefix.cuttable
@@ -198,24 +232,31 @@ class GenericRunner:
 
     def _keep(self, sequence: Sequence) -> None:
         """Copy a sequence's cache for later ones, if the budget has room and it is sound."""
-        length, layout = self._groups.length(sequence), self._can.layout
+        length = self._groups.length(sequence)
         if not self._can.reuses or length < SHORTEST or self._is_long(length):
             return
         if self._prefixes.find(sequence, length)[1] == length:
             return
         if not self._make_room([], self._capacity.footprint.cache_bytes(1, length)):
             return
+        if prefix := self._copy(sequence):
+            self._prefixes.add(prefix)
+
+    def _copy(self, sequence: Sequence) -> Prefix | None:
+        """Return a copy of a sequence's cache, unless it holds NaN or there is no memory."""
         try:
             parts = self._groups.copy_of(sequence)
             sound = not any(tensor.sum().isnan() for tensor in parts.tensors.values())
         except Exception as error:
             if is_out_of_memory(error):
-                return
+                return None
             raise
-        if sound:
-            cuttable = layout is not None and layout.can_cut(parts, length)
-            tokens = np.array(sequence.tokens[:length], np.intp)
-            self._prefixes.add(Prefix(tokens, sequence.salt, parts, cuttable))
+        if not sound:
+            return None
+        length = self._groups.length(sequence)
+        layout = self._can.layout
+        cuttable = layout is not None and layout.can_cut(parts, length)
+        return Prefix(np.array(sequence.tokens[:length], np.intp), sequence.salt, parts, cuttable)
 
     def _make_room(self, coming: list[Sequence], extra: int = 0) -> bool:
         """Kept caches get what the live ones leave. Rows are padded, and linger after leaving."""

@@ -18,6 +18,7 @@ from worker.runners.capacity import Capacity, Footprint
 from worker.runners.checks import Check, Checker, Probes
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.cache_tree import Parts, Path
+from worker.runners.generic.dependence import find_dependence
 from worker.runners.generic.footprint import peaks
 from worker.runners.generic.model_calls import PADDINGS, ModelCalls
 from worker.runners.generic.runner import SNAPSHOT_MARGIN, Abilities, GenericRunner
@@ -39,7 +40,15 @@ class Survey:
         config = calls.model.config.get_text_config()
         window = setting(config, "sliding_window", "attention_chunk_size", default=0)
         self._slides = isinstance(window, int) and 0 < window < context
-        self.can = Abilities(original_context=original_context(config))
+        self._dependence = find_dependence(calls, probes.prompt, context)
+        limit = original_context(config)
+        found = self._dependence.threshold
+        if found and (limit is None or found + 1 < limit):
+            log.info(
+                "The model's code tests for a length, so past %d tokens each runs alone", found
+            )
+            limit = found
+        self.can = Abilities(original_context=limit)
         self._why = ""
 
         for positions, own_cache in itertools.product((False, True), repeat=2):
@@ -96,6 +105,9 @@ class Survey:
             self._survey_batching(grows=len(layout.state) < len(Parts.of(caches[0]).tensors))
         if self._slides_only_in_cache():
             self._checker.note(Check(_CHUNKED, False, "its cache has a window that its masks lack"))
+            return
+        if self._dependence.id_use:  # a forward sees only the ids of its own chunk
+            self._checker.note(Check(_CHUNKED, False, self._dependence.id_use))
             return
         self._adopt(_CHUNKED, self._chunked, chunked=True)
         whole = self.can.layout is not None and not self.can.layout.state and not self._slides

@@ -1,158 +1,51 @@
 """Models that look like Llama to a short probe are declined, or served exactly."""
 
-import textwrap
-
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import DynamicCache
 
 from bench.quality import with_exact_nf4
 from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
+from tests.worker.runners.fused.look_alikes import (
+    LOUD,
+    SEARCHED,
+    SERVED,
+    clone,
+    hook,
+    scores,
+)
+from worker.compat.imports import CustomCode
+from worker.compat.shims import Shims
 from worker.runners.checks import mean_kl
+from worker.runners.fused.decoder import UnsupportedError
+from worker.runners.fused.structure.finding import prove_structure
 
-HEAD = """
-import torch
-from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
-from transformers.masking_utils import eager_mask
-from transformers.models.llama.modeling_llama import repeat_kv
-
-def scores(s, age, at, layer, config): return s
-def hook(model): pass
-
-def attend(module, q, k, v, mask, scaling, **_):
-    k, v = repeat_kv(k, 2), repeat_kv(v, 2)
-    at = torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None]
-    age = at - torch.arange(k.shape[2])
-    s = scores(q @ k.mT * scaling, age, at, module.layer_idx, module.config)
-    return ((s if mask is None else s + mask).softmax(-1) @ v).transpose(1, 2), None
-
-AttentionInterface.register(__name__, attend)
-AttentionMaskInterface.register(__name__, eager_mask)
-
-class Own(LlamaForCausalLM):
-    def __init__(self, config):
-        super().__init__(config)
-        hook(self)
-
-    def __call__(self, *args, **inputs):
-        self.config._attn_implementation_internal = __name__
-        return super().__call__(*args, **inputs)
-"""
-SCORES = "def scores(s, age, at, layer, config):\n    return "
-HIDE = ".masked_fill({}, -torch.inf)"
-LOUD = 300  # the first of some tokens that are large, in a channel that the norms amplify
-
-# Each has its code, its config, the length at which it shows, and why it is declined.
-CLONES = {
-    "a window in the code": (SCORES + "s" + HIDE.format("age >= 512"), {}, 800, "at 2560 tokens"),
-    "a window in the config": (
-        SCORES + "s" + HIDE.format("age >= config.look_back_window"),
-        {"look_back_window": 512},
-        800,
-        None,
-    ),
-    "a window one key longer": (
-        SCORES + "s" + HIDE.format("age > config.attention_window"),
-        {"attention_window": 40},
-        100,
-        None,
-    ),
-    "a window in the last layer": (
-        SCORES + "s" + HIDE.format("(age >= 64) & (layer == 3)"),
-        {},
-        300,
-        "layers.3.self_attn.o_proj.weight at 2560",
-    ),
-    "a window only in prefill": (
-        SCORES + "s" + HIDE.format("(age >= 64) & (len(at) > 1)"),
-        {},
-        300,
-        "at 2560 tokens",
-    ),
-    "a cap on large scores": (SCORES + "s.clamp(max=40)", {}, 50, "on large values"),
-    "a soft cap in the config": (
-        SCORES + "torch.tanh(s / config.score_cap) * config.score_cap",
-        {"score_cap": 15.0},
-        50,
-        None,
-    ),
-    "scaling from position 2048": (SCORES + "s * (1 + 2 * (at >= 2048))", {}, 2100, "at 2560 tok"),
-    "a clip in one layer": (
-        """
-        def hook(model):
-            clip = lambda _, args: (args[0].clamp(-30, 30),)
-            model.model.layers[2].mlp.down_proj.register_forward_pre_hook(clip)
-        """,
-        {},
-        50,
-        "layers.2.mlp.down_proj.weight on large values",
-    ),
-    "a norm that gives up on large values": (
-        """
-        def hook(model):
-            change = lambda _, args, y: torch.where(args[0].abs().amax(-1, True) > 900, -y, y)
-            model.model.norm.register_forward_hook(change)
-        """,
-        {},
-        50,
-        "lm_head.weight on large values",
-    ),
-    "an unknown switch": (
-        f"""
-        def hook(model):
-            if model.config.rare_mode:
-                flip = lambda _, args, y: torch.where(args[0][..., None] == {LOUD}, -y, y)
-                model.model.embed_tokens.register_forward_hook(flip)
-        """,
-        {"rare_mode": True},
-        50,
-        "rare_mode=True, whose effect is unknown",
-    ),
-    "a length beyond the longest past": (
-        SCORES + "s" + HIDE.format("age >= config.horizon"),
-        {"horizon": 20_000, "max_position_embeddings": 40_000},
-        None,
-        "horizon=20000",
-    ),
-}
+FUSED = [name for name, case in SERVED.items() if case.reason is None]
 
 
-def clone(tmp_path, code, values):
-    config = {"num_hidden_layers": 4, "max_position_embeddings": 2560}
-    folder, plain = save_tiny(tmp_path, "llama", **config)
-    plain.model.embed_tokens.weight.data[:, 0] = 0
-    plain.model.embed_tokens.weight.data[LOUD : LOUD + 6, 0] = torch.tensor([1000, 1, -1, 2, -2, 3])
-    for layer in plain.model.layers:
-        for linear in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            linear.weight.data[0] = 0
-        layer.input_layernorm.weight.data[0] = 12
-    plain.model.layers[2].post_attention_layernorm.weight.data[0] = 300
-    plain.save_pretrained(folder)
-    saved = give_own_code(folder, HEAD + textwrap.dedent(code), **values)
-    scope = {"__name__": f"clone{abs(hash(tmp_path))}"}
-    exec((folder / "own.py").read_text(), scope)
-    own = AutoModelForCausalLM.from_config(plain.config.from_dict(saved), trust_remote_code=False)
-    own.load_state_dict(plain.state_dict())
-    scope["hook"](own)
-    own.config._attn_implementation_internal = scope["__name__"]
-    return folder, plain, own.eval()
+@torch.inference_mode()
+def search(folder, config, dtype=torch.float32):
+    """The parts of the class `Own`, found without starting a worker."""
+    model = CustomCode(folder, Shims()).find_class("own.Own")(config).to(dtype).eval()
+    text = list(range(17, 10, -1))
+    return prove_structure(model, config, DynamicCache, text, config.max_position_embeddings)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int4"])
-@pytest.mark.parametrize("name", CLONES)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "float32") for name in SERVED), *((n, "int4") for n in FUSED)]
+)
 @torch.inference_mode()
 def test_a_look_alike(load, tmp_path, name, dtype):
-    code, values, length, reason = CLONES[name]
-    folder, plain, own = clone(tmp_path, code, values)
-    worker = load(folder, dtype)
-    assert worker.info.runner == ("generic" if reason else "fused"), worker.info.runner_reason
-    assert (reason or "") in worker.info.runner_reason
-    if length is None:
-        return
-    prompt = np.random.RandomState(0).randint(3, LOUD, length).tolist()
-    if length == 50:
-        prompt[-6:] = [*range(LOUD + 1, LOUD + 6), LOUD + 3 * ("cap" in name or "clip" in name)]
+    case = SERVED[name]
+    folder, plain, own = clone(tmp_path, case.code, case.config)
+    worker = load(folder, dtype, max_step_tokens=256)
+    assert worker.info.runner == ("generic" if case.reason else "fused"), worker.info.runner_reason
+    assert (case.reason or "") in worker.info.runner_reason
+    prompt = np.random.RandomState(0).randint(3, LOUD, case.length).tolist()
+    if case.length == 50:
+        prompt[-5:] = range(LOUD + 1, LOUD + 6)
+    prompt += case.special
     if dtype == "float32":
         assert ids_of(start(worker, prompt, 8)) == reference_ids(own, prompt, 8)
     else:
@@ -160,9 +53,85 @@ def test_a_look_alike(load, tmp_path, name, dtype):
     served = []
     Tap(worker).after = lambda chunk, logits: served.append(torch.tensor(logits))
     list(start(worker, prompt, 1, cache_salt="cold"))
-    right, wrong = (model(torch.tensor([prompt])).logits[0, -1] for model in (own, plain))
+    right, wrong = (model(input_ids=torch.tensor([prompt])).logits[0, -1] for model in (own, plain))
     assert mean_kl(right, served[0]) < (1e-6 if dtype == "float32" else mean_kl(right, wrong) / 3)
     assert mean_kl(right, wrong) > 1e-3  # so a plain Llama would not have passed
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_what_sets_a_difference_off_need_not_be_tried(tmp_path, name):
+    case = SEARCHED[name]
+    folder, _, own = clone(tmp_path, case.code, case.config)
+    if case.reason:
+        with pytest.raises(UnsupportedError, match=case.reason):
+            search(folder, own.config)
+    else:
+        windows = {layer.attention.window for layer in search(folder, own.config).layers}
+        assert windows == {20_000 if "window" in name else 0}
+
+
+def test_a_difference_in_float16_alone(tmp_path):
+    code = hook("on_mlp(model, lambda y: y.clamp(-90, 90) if y.dtype == torch.float16 else y)")
+    folder, _, own = clone(tmp_path, code, {})
+    source = (folder / "own.py").read_text()
+    (folder / "own.py").write_text(source.replace("s + mask)", "s + mask.to(s.dtype))"))
+    for dtype in (torch.float32, torch.bfloat16):
+        assert len(search(folder, own.config, dtype).layers) == 4
+    with pytest.raises(UnsupportedError, match=r"computes differently in float16 \(clamp\)"):
+        search(folder, own.config, torch.float16)
+
+
+EXPERTS = """
+import torch
+from transformers import Qwen3MoeForCausalLM
+
+class Experts(torch.nn.Module):
+    def __init__(self, stacked, odd):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = stacked.gate_up_proj, stacked.down_proj
+        self.odd = odd
+
+    def forward(self, x, chosen, weights):
+        total = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            rows, ranks = torch.where(chosen == expert)
+            gate, up = torch.nn.functional.linear(x[rows], self.gate_up_proj[expert]).chunk(2, -1)
+            y = torch.nn.functional.silu(gate) * up
+            y = torch.nn.functional.linear(y, self.down_proj[expert])
+            total.index_add_(0, rows, ({change}) * weights[rows, ranks, None])
+        return total
+
+class Own(Qwen3MoeForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        for index, layer in enumerate(self.model.layers):
+            layer.mlp.experts = Experts(layer.mlp.experts, odd=index == 2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("y", None),
+        ("y * 2 if expert == 37 else y", "no part"),
+        ("y * 2 if expert == 37 and self.odd else y", "no part"),
+        ("y.clamp(max=50) if expert == 5 else y", "on large values"),
+        ("y * 0 if len(rows) > 200 else y", "about 200 tokens"),
+    ],
+)
+def test_a_difference_in_one_expert_of_64(tmp_path, change, reason):
+    sizes = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+    folder, model = save_tiny(
+        tmp_path, "qwen3_moe", num_hidden_layers=4, max_position_embeddings=512, **sizes
+    )
+    give_own_code(folder, EXPERTS.format(change=change))
+    if reason:
+        with pytest.raises(UnsupportedError, match=reason):
+            search(folder, model.config)
+    else:
+        layers = search(folder, model.config).layers
+        names = [layer.experts.each[63].down.name for layer in layers]
+        assert names == [f"model.layers.{i}.mlp.experts.down_proj" for i in range(4)]
 
 
 def test_a_family_that_nobody_has_seen_is_fused(load, old_checkpoint):
@@ -183,7 +152,7 @@ def test_a_parameter_without_a_place(load, tmp_path):
 
 
 def test_angles_that_are_chosen_by_the_prompts_length(load, tmp_path):
-    code = SCORES + "s * (1 + (config.use_dynamic_ntk and len(at) > config.seq_length))"
+    code = scores("s * (1 + (config.use_dynamic_ntk and len(at) > config.seq_length))")
     folder, _, _ = clone(tmp_path, code, {"use_dynamic_ntk": True, "seq_length": 128})
     assert "--max-model-len 128 would avoid" in load(folder).info.runner_reason
     assert load(folder, max_model_len=128).info.runner == "fused"

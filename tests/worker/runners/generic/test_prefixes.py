@@ -64,6 +64,29 @@ def test_kept_caches_make_way_for_live_ones(load, tmp_path):
     assert max(peak) <= worker.info.cache_bytes
 
 
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_a_shared_prompt_is_computed_once_though_its_sharers_fill_the_cache(load, tmp_path, kind):
+    save_shrunk(kind, tmp_path)
+    plain = load(tmp_path, runner="generic", max_model_len=192, kv_cache_size=1 << 24)
+    expected = ids_of(start(plain, [*PROMPT, 9], 6))
+    rows = engine_of(plain).runner._capacity.footprint.cache_bytes(9, 192)
+    worker = load(
+        tmp_path, runner="generic", max_model_len=192, kv_cache_size=rows, max_step_tokens=32
+    )
+    calls, tap, forwards, steps = engine_of(worker).runner._calls, Tap(worker), [], []
+    step = calls.step
+    calls.step = lambda ids, new, *rest: forwards.append(new * (new > 1)) or step(ids, new, *rest)
+    tap.computed = lambda _: steps.append(sum(forwards) - sum(steps))
+    tap.hold()
+    streams = [start(worker, [*PROMPT, last], 6) for last in range(12)]
+    tap.release()
+    assert [ids_of(stream) for stream in streams][9] == expected
+    assert tap.widest < len(streams)
+    assert max(steps) <= 32
+    # A recurrent state cannot be cut back, so those that come after its eviction compute it anew.
+    assert sum(steps) < len(PROMPT) * (1.2 if kind == "llama" else 3)
+
+
 def test_a_cache_with_nan_is_not_kept(load, tmp_path):
     folder, model = save_tiny(tmp_path, "llama")
     expected = reference_ids(model, PROMPT[:30], 5)

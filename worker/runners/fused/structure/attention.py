@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -16,14 +16,16 @@ from worker.runners.fused.decoder import Attention, Heads, Norm
 from worker.runners.fused.positions import Rotary, alibi_slopes
 from worker.runners.fused.structure.fitting import CLOSE, best, coefficients, error
 from worker.runners.fused.structure.settings import Settings
-from worker.runners.fused.structure.twin import Product
+from worker.runners.fused.structure.trace import Product
 
 _LIMITED = ("dynamic", "longrope")
+_SMALLEST_BASE = 10
 
 
 class AttentionReader:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, rotary_bases: Collection[float]) -> None:
         self._settings = settings
+        self._rotary_bases = sorted(base for base in rotary_bases if base > _SMALLEST_BASE)
         self._rotaries: dict[int, list[Rotary | None]] = {}
         self._slopes: dict[tuple[int, int], list[Tensor | None]] = {}
         self._found: list[Attention] = []
@@ -108,11 +110,8 @@ class AttentionReader:
         settings, config = self._settings, self._settings.config
         tables = [rope_settings(t) for t in settings.tables() if t.keys() & {"type", "rope_type"}]
         ratios = [1, *settings.numbers("rope_ratio")]
-        thetas = [
-            t * r
-            for t in (*settings.numbers("theta|(rope|rotary).*base|freq"), 1e4)
-            for r in ratios
-        ]
+        named = [*settings.numbers("theta|(rope|rotary).*base|freq"), 1e4]
+        thetas = [theta * ratio for theta in named for ratio in ratios] + self._rotary_bases
         shares = [1, *settings.numbers("rotary|rope_pct|rope_dim"), 0.5]
         dims = [int(share * head_dim if share <= 1 else share) for share in shares]
         declared, original = declared_context(config) or 0, original_context(config)

@@ -16,7 +16,8 @@ from worker.runners.fused.decoder import (
     with_each,
 )
 from worker.runners.fused.structure.fitting import best, coefficients, error, same
-from worker.runners.fused.structure.twin import Product, Twin
+from worker.runners.fused.structure.trace import Product
+from worker.runners.fused.structure.twin import Twin
 
 
 def read_dense(products: list[Product]) -> Dense:
@@ -50,12 +51,12 @@ def read_experts(twin: Twin, products: list[Product]) -> tuple[Experts, list[Pro
     router = next((p for p in reversed(earlier) if p.projection.outputs == count), None)
     if router is None:
         raise UnsupportedError(f"it has no part that routes to {one.down.name}")
-    twin.routers.add(router.projection.name)
     rest = [p for p in products if p.expert is None and p is not router]
     gate = next((p for p in rest if p.projection.outputs == 1), None)
     chosen = sum(len(p.x) for p in routed if p.projection is each[p.expert or 0].down) // len(
         router.x
     )
+    twin.routers[router.projection.name] = chosen
     experts = Experts(router.projection, tuple(each), chosen, False, False)
     return replace(experts, shared_gate=gate.projection if gate else None), [
         p for p in rest if p is not gate

@@ -1,10 +1,10 @@
 """From a loaded model to a proven decoder over its weights."""
 
 import logging
-import warnings
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import reduce
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,15 @@ from worker.loading.anatomy import (
     CausalModel,
     declared_context,
     expert_stacks,
+    find_embedding,
     find_head,
+    has_custom_code,
     is_linear,
     original_context,
 )
 from worker.loading.model import Loaded
 from worker.runners.fused.decoder import (
     Decoder,
-    Experts,
-    Heads,
     Norm,
     Projection,
     UnsupportedError,
@@ -31,40 +31,71 @@ from worker.runners.fused.decoder import (
     each,
     with_each,
 )
+from worker.runners.fused.structure.audit import Audit
 from worker.runners.fused.structure.proof import Prover
 from worker.runners.fused.structure.reading import Reader
 from worker.runners.fused.structure.settings import Settings
+from worker.runners.fused.structure.stepping import PROMPT, Stepper
 from worker.runners.fused.structure.twin import Twin
-from worker.runners.generic.model_calls import ModelCalls
 
 log = logging.getLogger(__name__)
 
-_TOKENS = 7
+N = TypeVar("N", Projection, Vector)
+
 _QUIET = 0.25  # below any cap or clip
 
 
 def find_structure(
     loaded: Loaded, new_cache: Callable[[], object], text: list[int], context: int
 ) -> tuple[Decoder, str]:
-    """The decoder and how far it was tried. Raises UnsupportedError, which says why not."""
-    model = loaded.model
+    """Return the decoder and how it was tried. UnsupportedError says why there is none."""
     try:
-        settings = Settings(loaded.config)
-        settings.whole._attn_implementation = model.config._attn_implementation
-        with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):  # said before
-            twin = Twin(model, settings)
-        prover = Prover(twin, settings, ModelCalls(twin.model, new_cache), text[:_TOKENS])
-        proposed = Reader(twin, settings, prover.short(_QUIET)).decoder()
-        _require_placed(twin, proposed, has_towers=settings.whole is not settings.config)
-        _require_scaled(proposed, context, original_context(settings.config))
-        decoder, reach = prover.prove(proposed, context)
-        settings.require_accounted(_numbers(decoder, settings))
-        return _over(model, decoder), f"in every layer, on large values and at {reach} tokens"
+        decoder = prove_structure(loaded.model, loaded.config, new_cache, text, context)
+        detail = f"in every layer, on large values and at {context} tokens"
+        return _over(loaded.model, decoder), detail
     except UnsupportedError:
         raise
     except Exception as error:
         log.debug("Finding the structure failed", exc_info=True)
-        raise UnsupportedError(f"its code cannot be followed ({summary(error)})") from error
+        raise UnsupportedError(
+            "its forward cannot be traced without its weights, as the search for its parts needs "
+            f"({summary(error)})"
+        ) from error
+
+
+def prove_structure(
+    model: CausalModel, config: Any, new_cache: Callable[[], object], text: list[int], context: int
+) -> Decoder:
+    """Return parts that are named after the model's weights. No weight is read."""
+    settings = Settings(config)
+    declared = declared_context(settings.config)
+    twin = Twin(model, config, torch.float32)
+    stepper = Stepper(twin, new_cache, text)
+    decoder = Reader(twin, settings, stepper.short(_QUIET, PROMPT, "random", "taint")).decoder()
+    _require_placed(twin, decoder, has_towers=settings.whole is not settings.config)
+    _require_scaled(decoder, context, original_context(settings.config))
+    prover = Prover(stepper)
+    decoder = prover.prove_short(decoder)
+
+    for layer in decoder.layers:
+        stepper.head_counts |= {layer.attention.heads.count, layer.attention.heads.group}
+    audits = [Audit.of(stepper)]
+    dtype = find_embedding(model).weight.dtype
+    if dtype in (torch.float16, torch.bfloat16) and has_custom_code(model):
+        narrow = Stepper(Twin(model, config, dtype), new_cache, text)
+        narrow.twin.routers = twin.routers
+        narrow.head_counts = stepper.head_counts
+        audits.append(Audit.of(narrow))
+        audits[0].require_same_arithmetic(audits[1], dtype)
+
+    untried = range(PROMPT + 1, context)
+    thresholds = {rotary.original_context or 0 for rotary in decoder.rotaries}
+    thresholds |= {threshold.length - 1 for threshold in audits[0].in_python}
+    thresholds = {length for length in thresholds if length in untried}
+    decoder = prover.prove_far(decoder, context, declared or context, thresholds)
+    for audit in audits:
+        audit.require_explained(decoder, untried, declared)
+    return _with_repeated_blocks(twin, decoder)
 
 
 def _require_scaled(decoder: Decoder, context: int, original: int | None) -> None:
@@ -83,18 +114,25 @@ def _require_placed(twin: Twin, decoder: Decoder, has_towers: bool) -> None:
     placed = {p.name for p in projections} | {v.name for v in each(decoder, Vector)}
     placed |= {p.name.removesuffix("weight") + "bias" for p in projections if p.bias is not None}
     placed |= {f"{n.name}.{key}" for n in each(decoder, Norm) for key in ("weight", "bias")}
+    repeats = tuple(f"{block.name}." for block in twin.repeats)
     for name, _ in twin.model.named_parameters():
-        if name.startswith(within) and name not in placed:
+        if name.startswith(within) and name not in placed and not name.startswith(repeats):
             raise UnsupportedError(f"it has no place for {name}")
 
 
-def _numbers(d: Decoder, settings: Settings) -> set[float]:
-    """Those that a setting may be, and have shown in the parts."""
-    sizes = {size for p in each(d, Projection) for size in (p.inputs, p.outputs)}
-    sizes |= {size for heads in each(d, Heads) for size in astuple(heads)[:3]}
-    sizes |= {e.chosen for e in each(d, Experts)} | {len(d.layers)}
-    lengths = {declared_context(settings.config) or 0, original_context(settings.config) or 0}
-    return {*sizes, *lengths, *(norm.epsilon for norm in each(d, Norm))}
+def _with_repeated_blocks(twin: Twin, decoder: Decoder) -> Decoder:
+    """A MoE block that was not traced has the parts of its original, under its own names."""
+    layers = list(decoder.layers)
+    for block, original in twin.repeats.items():
+
+        def renamed(part: N, old: str = original.name, new: str = block.name) -> N:
+            return replace(part, name=new + part.name.removeprefix(old))
+
+        layer = layers[block.layer]
+        parts = with_each((layer.dense, layer.experts), Projection, renamed)
+        dense, experts = with_each(parts, Vector, renamed)
+        layers[block.layer] = replace(layer, dense=dense, experts=experts)
+    return replace(decoder, layers=tuple(layers))
 
 
 def _over(model: CausalModel, decoder: Decoder) -> Decoder:

@@ -1,5 +1,6 @@
 """Comparing tensors, and explaining one by others."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -11,15 +12,16 @@ from worker.runners.fused.decoder import UnsupportedError
 T = TypeVar("T")
 
 CLOSE = 1e-4  # relative; float32 leaves about 1e-6
-_EXACT, _NEAR = 3e-6, 1e-2
+EXACT = 3e-6
+_NEAR = 1e-2
 
 
 def error(expected: Tensor, actual: Tensor) -> float:
     if expected.numel() != actual.numel():
         return torch.inf
-    wanted = expected.flatten().double()
-    distance = (wanted - actual.flatten()).norm() / wanted.norm().clamp(min=1e-30)
-    return float(distance.nan_to_num(torch.inf))
+    wanted = expected.flatten()
+    distance = float(torch.dist(wanted, actual.flatten())) / max(float(wanted.norm()), 1e-30)
+    return math.inf if math.isnan(distance) else distance
 
 
 def same(a: Tensor, b: Tensor) -> bool:
@@ -39,7 +41,7 @@ def best(candidates: Iterable[T], miss: Callable[[T], float], what: str) -> T:
     for candidate in candidates:
         if (distance := miss(candidate)) < least:
             chosen, least = candidate, distance
-        if least < _EXACT:
+        if least < EXACT:
             break
     if chosen is None:
         raise UnsupportedError(f"it has no part that computes {what}")

@@ -1,36 +1,52 @@
 """Which norm a module computes."""
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 
 from worker.runners.fused import layers
 from worker.runners.fused.decoder import Norm, UnsupportedError
-from worker.runners.fused.structure.fitting import CLOSE, best, error
+from worker.runners.fused.structure.fitting import CLOSE, EXACT, best, error
+from worker.runners.fused.structure.noise import noise
 from worker.runners.fused.structure.settings import Settings
-from worker.runners.fused.structure.twin import Normed, noise
+from worker.runners.fused.structure.trace import Normed
 
 
-def read_norm(event: Normed, settings: Settings) -> Norm:
-    module, span = event.module, event.x.shape[-1]
-    weight, bias = (getattr(module, name, None) for name in ("weight", "bias"))
-    weight = torch.ones(span) if weight is None else weight.flatten()
-    bias = bias.flatten() if isinstance(bias, torch.Tensor) else None
-    x = noise(event.name, *event.x.shape) + 0.5
+class NormReader:
+    def __init__(self, settings: Settings) -> None:
+        named = [number for number in settings.numbers() if number < 0.1]
+        self._epsilons = named + [10.0**-n for n in range(3, 13)]
+        self._last: Norm | None = None
 
-    def miss(norm: Norm, size: float) -> float:
-        ours = layers.norm(norm, (x * size).reshape(-1, len(weight)))
-        return error(module.forward(x * size), ours)
+    def read(self, event: Normed) -> Norm:
+        module, span = event.module, event.x.shape[-1]
+        weight, bias = (getattr(module, name, None) for name in ("weight", "bias"))
+        weight = torch.ones(span) if weight is None else weight.flatten()
+        bias = bias.flatten() if isinstance(bias, torch.Tensor) else None
+        x = noise(event.name, *event.x.shape) + 0.5
 
-    kinds = [
-        Norm(event.name, span, weight + offset, bias, 0.0, centred, offset)
-        for offset in (0.0, 1.0)
-        for centred in (False, True)
-    ]
-    plain = best(kinds, lambda norm: miss(norm, 1e3), event.name)
-    epsilons = [n for n in settings.numbers() if n < 0.1] + [10.0**-n for n in range(3, 13)]
-    kinds = [replace(plain, epsilon=epsilon) for epsilon in epsilons]
-    norm = best(kinds, lambda norm: max(miss(norm, 1e-3), miss(norm, 1e-5)), event.name)
-    if max(miss(norm, size) for size in (1e-3, 1, 1e4)) > CLOSE:
-        raise UnsupportedError(f"it has no part that computes {event.name}")
-    return norm
+        @cache
+        def theirs(size: float) -> torch.Tensor:
+            output: torch.Tensor = module.forward(x * size)
+            return output
+
+        def miss(norm: Norm, *sizes: float) -> float:
+            rows = x.reshape(-1, len(weight))
+            return max(error(theirs(size), layers.norm(norm, rows * size)) for size in sizes)
+
+        def candidate(centred: bool, offset: float, epsilon: float) -> Norm:
+            return Norm(event.name, span, weight + offset, bias, epsilon, centred, offset)
+
+        if last := self._last:  # most norms are like the one before
+            norm = candidate(last.centred, last.offset, last.epsilon)
+            if miss(norm, 1e-5, 1e4) < EXACT:
+                return norm
+        kinds = [candidate(centred, offset, 0.0) for offset in (0, 1) for centred in (False, True)]
+        plain = best(kinds, lambda norm: miss(norm, 1e3), event.name)
+        kinds = [replace(plain, epsilon=epsilon) for epsilon in self._epsilons]
+        norm = best(kinds, lambda norm: miss(norm, 1e-3, 1e-5), event.name)
+        if miss(norm, 1e-3, 1, 1e4) > CLOSE:
+            raise UnsupportedError(f"it has no part that computes {event.name}")
+        self._last = norm
+        return norm

@@ -1,38 +1,39 @@
 """Running a decoder's parts beside the twin, where a probe of the real model would be blind.
 
-Every matrix of every layer must be given the same input on both sides: under loud noise, for
-caps and clips, and after a long past, for windows and for whatever starts at some position.
+Every matrix of every layer must be given the same input on both sides: under loud noise, for caps
+and clips; with every expert in use; and after a long past, for windows and for whatever starts at
+some position.
 """
 
 import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk
 from worker.errors import summary
-from worker.loading.anatomy import declared_context, original_context
 from worker.runners.fused import layers
-from worker.runners.fused.decoder import Attention, Decoder, Norm, UnsupportedError, with_each
-from worker.runners.fused.structure.far import Past
+from worker.runners.fused.decoder import Decoder, Experts, Norm, UnsupportedError, with_each
+from worker.runners.fused.structure.far import SyntheticPast
 from worker.runners.fused.structure.fitting import CLOSE, error
-from worker.runners.fused.structure.settings import Settings
-from worker.runners.fused.structure.twin import Trace, Twin
-from worker.runners.generic.model_calls import ModelCalls
+from worker.runners.fused.structure.stepping import PROMPT, Stepper
+from worker.runners.fused.structure.trace import Product, Repeat, Routing, Trace
+from worker.runners.fused.structure.twin import Analysis
 
-_GAINS = (1.0, 8.0, 3000.0)
-_FARTHEST = 16_384  # keys, unless the config has a longer window
-_CHUNK = 3
-_DRIFT = 2e-7  # of the error allowed, for each position: float32 angles are no better
-
-Cached = dict[int, tuple[Tensor, Tensor]]
+_LOUD = 8.0
+_LOUDEST = 3000.0
+_CHUNK = 3  # new tokens after a past, beside the single one of a decode
+_BEYOND = 64  # tokens past a threshold; just past it, LongRoPE's old code drops its cache
+# Float32 angles may differ by this much for each position, if their frequencies differ in the last
+# bit. The allowance stops growing, so that it never hides a real difference.
+_DRIFT = 2e-7
+_MOST_DRIFT = 3e-3
 
 
 @dataclass(frozen=True)
@@ -53,59 +54,87 @@ class _Trial:
 
 
 class Prover:
-    def __init__(
-        self, twin: Twin, settings: Settings, calls: ModelCalls, tokens: list[int]
-    ) -> None:
-        self._twin, self._settings, self._calls, self._tokens = twin, settings, calls, tokens
-        self._cache_slides = False
-        self._windows = [
-            int(size) for size in settings.numbers("window") if size > len(tokens) // 2
-        ]
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._twin = stepper.twin
+        self._short_cache: dict[int, tuple[Tensor, Tensor]] = {}  # our keys and values, by layer
+        self._windows: set[int] = set()
 
-    def short(self, gain: float) -> Trace:
-        return self._twin.record(lambda: self._calls.reference(self._tokens), gain)
+    def prove_short(self, decoder: Decoder) -> Decoder:
+        """Return the decoder with its caps and clips."""
+        constants = self._twin.dataflow.constants
+        mixtures = [layer.experts for layer in decoder.layers if layer.experts]
+        trials = [self._short_trial(1.0, PROMPT, "random", "none")]
+        if mixtures:
+            trials.append(self._trial_of_every_expert(mixtures, _LOUD, "taint"))
+            trials.append(self._trial_of_every_expert(mixtures, self._loudest(), "none"))
+        else:
+            trials.append(self._short_trial(_LOUD, PROMPT, "random", "none"))
+            trials.append(self._short_trial(self._loudest(), PROMPT, "random", "none"))
+        caps = [0.0, *sorted(constants.soft_caps)]
+        clips = [0.0, *sorted(constants.clips)]
+        return _fitted(decoder, trials, [{"cap": c, "clip": clip} for c in caps for clip in clips])
 
-    def prove(self, decoder: Decoder, context: int) -> tuple[Decoder, int]:
-        """The decoder with its caps, clips and windows; and the longest past that was tried."""
-        caps, clips = ([0.0, *self._settings.numbers(name)] for name in ("cap", "clip"))
-        bounds = [{"cap": cap, "clip": clip} for cap in caps for clip in clips]
-        loud = [self._short_trial(gain) for gain in _GAINS]
-        decoder = _refined(decoder, loud, bounds)
-        # Versions of the old mask helper differ by one key.
-        windows = [{"window": size + extra} for size in self._windows for extra in (0, 1)]
-
-        config = self._settings.config
-        declared = declared_context(config) or context
-        longest = max([_FARTHEST, *(size + 64 for size in self._windows if size < context)])
-        limit = original_context(config) or context
-        lengths = {min(context, longest, n) for n in (limit, declared, context)}
-        lengths |= {min(context, limit + 64)} if longest <= limit < context else set()
-        trials = list(self._far_trials(sorted(lengths), declared, decoder))
-        decoder = _refined(decoder, trials, [{"window": 0}, *windows])
-        has_window = any(layer.attention.window for layer in decoder.layers)
-        if self._cache_slides and not has_window and min(self._windows, default=0) < context:
+    def prove_far(
+        self, decoder: Decoder, context: int, declared: int, thresholds: Collection[int]
+    ) -> Decoder:
+        """Return the decoder with its windows. Each threshold is tried on both sides."""
+        sizes = [1, _CHUNK] if self._takes_chunks(decoder) else [1]
+        analysis: Analysis = "taint" if thresholds else "none"  # past one, other code runs
+        edges = {declared, *thresholds}
+        lengths = {context, *edges, *(threshold + _BEYOND for threshold in thresholds)}
+        plan = [(min(length, context), new) for length in lengths for new in sizes]
+        # Attention within blocks looks like a window where a block ends, as the context may.
+        plan.append((_prime_below(context - context // 8), 1))
+        trials = list(self._far_trials(sorted(set(plan)), declared, decoder, analysis))
+        windows = [{"window": window} for window in (0, *sorted(self._windows))]
+        decoder = _fitted(decoder, trials, windows)
+        cache_window = self._stepper.cache_window or context
+        if cache_window < context and not any(layer.attention.window for layer in decoder.layers):
             raise UnsupportedError("its cache has a window that its masks do not")
-        if context > max(lengths):
-            ends = sorted({min(context, declared), context})
-            _refined(decoder, [trial for end in ends for trial in self._shifted_trial(end)], [])
-        return decoder, max(lengths)
+        return decoder
 
-    def _short_trial(self, gain: float) -> _Trial:
-        where = "on short input" if gain == 1 else "on large values"
-        ours = lambda decoder: self._run(decoder, self._chunk(0), gain, {}, None)  # noqa: E731
-        return _Trial(where, self.short(gain), ours, CLOSE if gain == 1 else 10 * CLOSE)
+    def _loudest(self) -> float:
+        return max([_LOUDEST, *(2 * clip for clip in self._twin.dataflow.constants.clips)])
 
-    def _far_trials(self, lengths: list[int], declared: int, decoder: Decoder) -> Iterator[_Trial]:
+    def _short_trial(
+        self, gain: float, length: int, routing: Routing, analysis: Analysis
+    ) -> _Trial:
+        theirs = self._stepper.short(gain, length, routing, analysis)
+        ours = partial(self._run, length=length, gain=gain, routing=routing)
+        if gain == 1:
+            return _Trial("on short input", theirs, ours, CLOSE)
+        return _Trial("on large values", theirs, ours, 10 * CLOSE)
+
+    def _trial_of_every_expert(
+        self, mixtures: list[Experts], gain: float, analysis: Analysis
+    ) -> _Trial:
+        length = max(math.ceil(len(experts.each) / experts.chosen) for experts in mixtures)
+        trial = self._short_trial(gain, length, "covering", analysis)
+        used = {e.projection for e in trial.theirs.events() if isinstance(e, Product)}
+        for experts in mixtures:
+            if not used.issuperset(expert.down for expert in experts.each):
+                raise UnsupportedError(f"it cannot make {experts.router.name} use every expert")
+        return replace(trial, where=f"{trial.where}, with every expert in use")
+
+    def _takes_chunks(self, decoder: Decoder) -> bool:
         """Old code may take only one token after a past. If it takes more, they must agree too."""
-        count, self._twin.trace = len(self._tokens), Trace(1.0)
-        caches = self._prefill(count), self._prefill(count - 1)
-        sizes = [1]
+        length = next(self._stepper.lengths_below(2 * PROMPT, _CHUNK))
         with contextlib.suppress(Exception):
-            trial = self._far_trial(caches, count + 1 + _CHUNK, _CHUNK)
-            sizes += [_CHUNK] * (max(trial.errors(decoder).values()) <= trial.tolerance)
-        for length, new in ((n, new) for n in lengths if n > count + _CHUNK for new in sizes):
+            trial = self._far_trial(length, _CHUNK, "taint")
+            return max(trial.errors(decoder).values()) <= trial.tolerance
+        return False
+
+    def _far_trials(
+        self, plan: list[tuple[int, int]], declared: int, decoder: Decoder, analysis: Analysis
+    ) -> Iterator[_Trial]:
+        for limit, new in plan:
+            if (length := next(self._stepper.lengths_below(limit, new), None)) is None:
+                continue
             try:
-                yield self._far_trial(caches, length, new)
+                yield self._far_trial(length, new, analysis)
+            except UnsupportedError:
+                raise
             except Exception as problem:
                 # Past its declared context, code may simply run out of its table of angles.
                 if length <= declared or decoder.positions:
@@ -113,102 +142,104 @@ class Prover:
                         f"its code cannot be tried at {length} tokens ({summary(problem)})"
                     ) from problem
 
-    def _far_trial(self, caches: tuple[object, object], length: int, new: int) -> _Trial:
-        past = Past(length - new, self._windows)
-        tokens = [self._tokens[i % len(self._tokens)] for i in range(length)]
-        cache = past.as_cache(*caches, len(self._tokens))
-        theirs = self._twin.record(
-            lambda: self._calls.step(torch.tensor([tokens]), new, cache, [length])[0], 1.0
-        )
-
-        def ours(decoder: Decoder) -> Trace:
-            cached: Cached = {}
-            self._run(decoder, self._chunk(0), 1.0, cached, None)
-            chunk = Chunk(Sequence(tokens, prompt_length=length), length - new, length)
-            return self._run(decoder, chunk, 1.0, cached, past)
-
-        return _Trial(f"at {length} tokens", theirs, ours, CLOSE + _DRIFT * length)
-
-    def _shifted_trial(self, length: int) -> Iterator[_Trial]:
-        """Beyond the longest past, code that takes positions can still be asked about them."""
-        model, chunk = self._twin.model, self._chunk(length - len(self._tokens))
-        if "position_ids" in inspect.signature(model.forward).parameters:
-            positions = torch.arange(chunk.start, chunk.end)[None]
-            try:
-                theirs = self._twin.record(
-                    lambda: self._calls.reference(self._tokens, positions), 1.0
-                )
-            except IndexError:  # its table of angles goes by the number of keys
-                return
-            ours = lambda decoder: self._run(decoder, chunk, 1.0, {}, None)  # noqa: E731
-            yield _Trial(f"at position {length}", theirs, ours, CLOSE + _DRIFT * length)
-
-    def _prefill(self, count: int) -> object:
-        """Into a cache that forgets nothing, so that a window must show in the mask."""
-        ids = torch.tensor([self._tokens[:count]])
-        cache = self._calls.step(ids, count, None, [count])[1]
-        self._cache_slides = isinstance(cache, Cache) and any(cache.is_sliding)
-        if cache is None or isinstance(cache, Cache):
-            cache = self._calls.step(ids, count, type(self._calls.new_cache())(), [count])[1]
-        return cache
-
-    def _chunk(self, start: int) -> Chunk:
-        return Chunk(Sequence([0] * start + self._tokens), start, start + len(self._tokens))
+    def _far_trial(self, length: int, new: int, analysis: Analysis) -> _Trial:
+        theirs, past, _ = self._stepper.step(length, new, analysis)
+        if new == 1:  # a step in the mask bends it at the last key seen, and at the one before
+            self._windows |= {edge for edge in past.edges if edge + 1 in past.edges}
+        ours = partial(self._run, length=length, gain=1.0, routing="fixed", past=past)
+        tolerance = CLOSE + min(_DRIFT * length, _MOST_DRIFT)
+        return _Trial(f"at {length} tokens", theirs, ours, tolerance)
 
     def _run(
-        self, d: Decoder, chunk: Chunk, gain: float, cached: Cached, past: Past | None
+        self,
+        decoder: Decoder,
+        length: int,
+        gain: float,
+        routing: Routing,
+        past: SyntheticPast | None = None,
     ) -> Trace:
-        def louder(n: Norm) -> Norm:
-            return replace(
-                n, weight=n.weight * gain, bias=None if n.bias is None else n.bias * gain
-            )
+        """Run our parts over the twin's planted matrices."""
+        d = _with_louder_norms(decoder, gain) if gain != 1 else decoder
+        start = length - past.new if past else 0
+        positions = torch.arange(start, length)
+        key_positions = past.keys if past else positions
+        sequence = Sequence([0] * length, prompt_length=length)
+        angles = torch.from_numpy(d.angles([Chunk(sequence, start, length)]))
+        repeats = {block.layer: (block, first) for block, first in self._twin.repeats.items()}
+        outputs: dict[int, Tensor] = {}
 
         def attend(index: int, projected: list[Tensor]) -> Tensor:
             a = d.layers[index].attention
             q, k, v = layers.rotated_heads(a, projected, layers.own_angles(d, a, angles))
+            if gain == 1 and not past:
+                self._short_cache[index] = k, v
             if past:
-                k, v = past.before(cached[index][0], k, 0), past.before(cached[index][1], v, 0)
-            else:
-                cached[index] = k, v
-            mask = layers.attention_mask(
-                a, torch.arange(len(k) - len(q), len(k))[None], len(k), q.dtype
-            )
+                k = torch.cat([past.values(self._short_cache[index][0], 0), k])
+                v = torch.cat([past.values(self._short_cache[index][1], 0), v])
+            mask = layers.mask_of_keys(a, positions[None], key_positions, q.dtype)
             return layers.mix(a, q, k[None], v[None], mask)
 
-        d = with_each(d, Norm, louder) if gain != 1 else d
-        rows = slice(-1 if past else 0, None)  # a step asks for its last logits only
-        tokens = torch.tensor(chunk.sequence.tokens[chunk.start : chunk.end])
-        positions, angles = (
-            torch.arange(chunk.start, chunk.end),
-            torch.from_numpy(d.angles([chunk])),
-        )
-        return self._twin.record(
-            lambda: layers.logits(d, layers.hidden_states(d, tokens, positions, attend)[rows]),
-            gain,
-        )
+        def feed(index: int, x: Tensor) -> Tensor:
+            if index in repeats:
+                block, original = repeats[index]
+                self._twin.trace.add(Repeat(block, original, x))
+                return outputs[original.layer]
+            outputs[index] = layers.feed_forward(d.layers[index], x, layers.PLAIN)
+            return outputs[index]
+
+        def forward() -> Tensor:
+            tokens = torch.tensor(self._stepper.tokens(start, length))
+            hidden = layers.hidden_states(d, tokens, positions, attend, feed=feed)
+            return layers.logits(d, hidden[-1:] if past else hidden)
+
+        return self._twin.record(forward, gain, routing)
 
 
-def _refined(decoder: Decoder, trials: list[_Trial], options: list[dict[str, Any]]) -> Decoder:
-    """Each layer's attention takes the option that fits it best. Then every trial must pass."""
+def _with_louder_norms(decoder: Decoder, gain: float) -> Decoder:
+    def louder(norm: Norm) -> Norm:
+        bias = None if norm.bias is None else norm.bias * gain
+        return replace(norm, weight=norm.weight * gain, bias=bias)
 
-    def worst(d: Decoder) -> dict[str, tuple[float, str]]:
-        found: dict[str, tuple[float, str]] = {}
-        for trial in trials:
-            for name, distance in trial.errors(d).items():
-                found[name] = max(
-                    found.get(name, (0, "")), (distance / trial.tolerance, trial.where)
-                )
-        return found
+    return with_each(decoder, Norm, louder)
 
+
+def _prime_below(limit: int) -> int:
+    for number in range(limit, 2, -1):
+        if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
+            return number
+    return 2
+
+
+def _with_options(decoder: Decoder, options: list[dict[str, Any]]) -> Decoder:
+    """Return the decoder with one option applied to each layer's attention."""
+    changed = [
+        replace(layer, attention=replace(layer.attention, **option))
+        for layer, option in zip(decoder.layers, options, strict=True)
+    ]
+    return replace(decoder, layers=tuple(changed))
+
+
+def _fitted(decoder: Decoder, trials: list[_Trial], options: list[dict[str, Any]]) -> Decoder:
+    """Give each layer's attention the option that fits it best. Then every trial must pass."""
     if len(options) > 1:
-        tried = [worst(with_each(decoder, Attention, partial(replace, **o))) for o in options]
-
-        def fitted(a: Attention) -> Attention:
-            misses = [found.get(f"the input of {a.out.name}", (0, ""))[0] for found in tried]
-            return replace(a, **options[misses.index(min(misses))])
-
-        decoder = with_each(decoder, Attention, fitted)
-    for name, (excess, where) in worst(decoder).items():
+        depth = len(decoder.layers)
+        misses = [_worst(_with_options(decoder, [option] * depth), trials) for option in options]
+        chosen = []
+        for layer in decoder.layers:
+            name = f"the input of {layer.attention.out.name}"
+            own = [miss[name][0] for miss in misses]
+            chosen.append(options[own.index(min(own))])
+        decoder = _with_options(decoder, chosen)
+    for name, (excess, where) in _worst(decoder, trials).items():
         if excess > 1:
             raise UnsupportedError(f"it has no part that computes {name} {where}")
     return decoder
+
+
+def _worst(decoder: Decoder, trials: list[_Trial]) -> dict[str, tuple[float, str]]:
+    """Return each input's largest error, as a multiple of the tolerance, and its trial."""
+    worst: dict[str, tuple[float, str]] = {}
+    for trial in trials:
+        for name, distance in trial.errors(decoder).items():
+            worst[name] = max(worst.get(name, (0, "")), (distance / trial.tolerance, trial.where))
+    return worst

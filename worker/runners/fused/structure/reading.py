@@ -1,19 +1,28 @@
 """From one quiet forward of the twin to a decoder that explains it. proof.py has the last word."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from worker.runners.fused import layers
-from worker.runners.fused.decoder import Branch, Decoder, Layer, Norm, UnsupportedError
+from worker.runners.fused.decoder import (
+    Branch,
+    Decoder,
+    Dense,
+    Experts,
+    Layer,
+    Norm,
+    UnsupportedError,
+)
 from worker.runners.fused.structure.attention import AttentionReader
 from worker.runners.fused.structure.feed_forward import read_dense, read_experts, with_routing
 from worker.runners.fused.structure.fitting import CLOSE, best, coefficients, same
-from worker.runners.fused.structure.norms import read_norm
+from worker.runners.fused.structure.norms import NormReader
 from worker.runners.fused.structure.settings import Settings
-from worker.runners.fused.structure.twin import Event, Lookup, Normed, Product, Trace, Twin
+from worker.runners.fused.structure.trace import Event, Lookup, Normed, Product, Repeat, Trace
+from worker.runners.fused.structure.twin import Twin
 
 E = TypeVar("E", bound=Event)
 
@@ -22,10 +31,20 @@ def _only(kind: type[E], events: list[Event]) -> list[E]:
     return [event for event in events if isinstance(event, kind)]
 
 
+@dataclass(frozen=True)
+class _FeedForward:
+    dense: Dense | None
+    experts: Experts | None
+    output: Tensor
+
+
 class Reader:
     def __init__(self, twin: Twin, settings: Settings, trace: Trace) -> None:
         self._twin, self._settings, self._trace = twin, settings, trace
-        self._attention = AttentionReader(settings)
+        self._constants = twin.dataflow.constants
+        self._attention = AttentionReader(settings, self._constants.rotary_bases)
+        self._norms = NormReader(settings)
+        self._feed_forward: dict[int, _FeedForward] = {}
 
     def decoder(self) -> Decoder:
         first, *stages, last = self._trace.stages
@@ -62,49 +81,61 @@ class Reader:
         return stage[0].x.reshape(-1, stage[0].x.shape[-1])
 
     def _layer(self, index: int, events: list[Event], stream: Tensor, following: Tensor) -> Layer:
-        products, norms = _only(Product, events), _only(Normed, events)
+        products = _only(Product, events)
+        norms = _only(Normed, events)
+        repeat = next(iter(_only(Repeat, events)), None)
         count = next((i for i, p in enumerate(products) if not same(p.x, products[0].x)), 0)
-        if not 1 <= count <= 3 or len(products) < count + 3:
+        has_feed_forward = len(products) == count + 1 if repeat else len(products) >= count + 3
+        if not 1 <= count <= 3 or not has_feed_forward:
             raise UnsupportedError(f"layer {index} is not attention and then a feed-forward part")
         qkv, out, rest = products[:count], products[count], products[count + 1 :]
         order = list(map(id, events))
         within = _only(Normed, events[order.index(id(qkv[0])) : order.index(id(out))])
-        attention = self._attention.read(qkv, [read_norm(n, self._settings) for n in within], out)
+        attention = self._attention.read(qkv, list(map(self._norms.read, within)), out)
 
-        x, experts = rest[0].x, None
-        if any(product.expert is not None for product in rest):
-            experts, rest = read_experts(self._twin, rest)
-        dense = read_dense(rest) if rest else None
+        x = repeat.x if repeat else rest[0].x
         before = [next((n for n in norms if same(n.y, given)), None) for given in (qkv[0].x, x)]
         after = next((n for n in norms if same(n.x, out.y)), None)
         closing = events[-1] if isinstance(events[-1], Normed) else None
+        attended = after.y if after else out.y
 
-        # The layer adds these to the stream, or the feed-forward ones go through a norm first.
-        attended, fed = after.y if after else out.y, [rest[-1].y] if rest else []
-        total, others = (closing.x, []) if closing else (following - stream, [attended])
-        if experts and experts.shared_gate and fed:
-            fed = [
-                fed[0]
-                * next(p.y for p in products if p.projection is experts.shared_gate).sigmoid()
-            ]
-        if experts:
-            experts = with_routing(self._twin, experts, x, total, others + fed)
-            fed.append(layers.routed(experts, x))
-            weights = self._weights(total, others + fed)[len(others) :]
-            base = weights[0] if dense else 1.0
-            experts = replace(experts, scale=self._settings.snap(weights[-1] / base, 1))
-            fed = [sum(fed[:-1], fed[-1] * experts.scale)]
-        scales = self._weights(
-            following - stream, [attended, closing.y if closing else fed[0]], index
-        )
+        # The layer adds both results to the stream, or the second goes through a norm first.
+        added = following - stream
+        if repeat:
+            fed = self._feed_forward[repeat.original.layer]
+        elif closing:
+            fed = self._read_feed_forward(rest, closing.x, [])
+        else:
+            fed = self._read_feed_forward(rest, added, [attended])
+        self._feed_forward[index] = fed
+        scales = self._weights(added, [attended, closing.y if closing else fed.output], index)
         return Layer(
             attention,
             Branch(self._norm(before[0]), self._norm(after), scales[0]),
-            dense,
-            experts,
+            fed.dense,
+            fed.experts,
             Branch(self._norm(before[1]), self._norm(closing), scales[1]),
             parallel=same(before[1].x if before[1] else x, stream),
         )
+
+    def _read_feed_forward(
+        self, products: list[Product], total: Tensor, others: list[Tensor]
+    ) -> _FeedForward:
+        """`total` is a weighted sum of `others` and of this part's output."""
+        if all(product.expert is None for product in products):
+            return _FeedForward(read_dense(products), None, products[-1].y)
+        x = products[0].x
+        experts, rest = read_experts(self._twin, products)
+        dense = read_dense(rest) if rest else None
+        shared = [rest[-1].y] if rest else []
+        if experts.shared_gate and shared:
+            gate = next(p.y for p in products if p.projection is experts.shared_gate)
+            shared = [shared[0] * gate.sigmoid()]
+        experts = with_routing(self._twin, experts, x, total, others + shared)
+        routed = layers.routed(experts, x)
+        weights = self._weights(total, [*others, *shared, routed])[len(others) :]
+        scale = self._settings.snap(weights[-1] / (weights[0] if dense else 1.0), 1)
+        return _FeedForward(dense, replace(experts, scale=scale), sum(shared, routed * scale))
 
     def _weights(self, total: Tensor, terms: list[Tensor], layer: int | None = None) -> list[float]:
         weights, left = coefficients(total, terms)
@@ -120,8 +151,8 @@ class Reader:
 
         if self._trace.logits.shape != raw.shape:
             raise UnsupportedError("its logits are not those of its last product")
-        cap = best([0.0, *self._settings.numbers("cap")], lambda cap: fit(cap)[1], "the logits")
+        cap = best([0.0, *self._constants.soft_caps], lambda cap: fit(cap)[1], "the logits")
         return self._settings.snap(fit(cap)[0][0], 1, within=1e-5), cap
 
     def _norm(self, event: Normed | None) -> Norm | None:
-        return read_norm(event, self._settings) if event else None
+        return self._norms.read(event) if event else None

@@ -1,0 +1,263 @@
+"""Taint analysis of a forward: what each tensor is derived from.
+
+A numerical trial samples inputs, so it misses whatever a rare token id or a rare value sets off.
+This dispatch mode sees the operation that would set it off, whether or not it does.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from worker.compat import operands
+from worker.compat.operands import OperandLog
+from worker.runners.dataflow import operations as ops
+
+USES_IDS = "its code uses token ids for more than the embedding lookup"
+
+_OUTSIDE_THE_MODEL = ("torch.", "worker.")
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these bypass the dispatcher
+
+
+class Source(IntEnum):
+    """What a tensor is derived from. A result takes the highest source of its inputs."""
+
+    POSITIONS = 0  # or lengths, or constants
+    TOKEN_IDS = 1
+    ROUTING = 2  # the indices of the chosen experts
+    ACTIVATIONS = 3
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The numbers that met in one operation on positions. A tensor is given by its maximum."""
+
+    site: str
+    operands: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Taint:
+    """The notes count only once they reach an activation or Python, so dead code is harmless."""
+
+    source: Source = Source.POSITIONS
+    notes: frozenset[str | Comparison] = frozenset()  # a string is a reason to decline
+
+
+_CLEAN, _ACTIVATION = Taint(), Taint(Source.ACTIVATIONS)
+
+
+@dataclass
+class Observations:
+    """What some forwards showed, apart from their results."""
+
+    violations: list[str] = field(default_factory=list)
+    in_python: OperandLog = field(default_factory=OperandLog)
+    in_tensors: OperandLog = field(default_factory=OperandLog)
+    arithmetic: Counter[tuple[str, tuple[float, ...]]] = field(default_factory=Counter)
+    table_sizes: set[int] = field(default_factory=set)  # of constant tensors that were indexed
+
+
+@dataclass
+class Constants:
+    """Numbers that the code used, as candidates for the parts."""
+
+    rotary_bases: set[float] = field(default_factory=set)
+    soft_caps: set[float] = field(default_factory=set)
+    clips: set[float] = field(default_factory=set)
+
+
+class Dataflow(TorchDispatchMode):
+    def __init__(self, idealise: bool) -> None:
+        """If it may `idealise`, it removes the artefacts that `operations.idealised` names."""
+        super().__init__()
+        self.constants = Constants()
+        self.experts = 0  # the most that any layer has; only so many values may be ranked
+        self.vocabulary = 0
+        self.in_forward = False  # a constructor's empty tensors are weights, too large to fill
+        self.has_idealised = False
+        self._idealise = idealise
+        self._seen = Observations()
+        self._logs_operands = False
+        self._follows_tanh = False
+        self._taints: WeakKeyDictionary[torch.UntypedStorage, Taint] = WeakKeyDictionary()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and skipping would import the compiler
+
+    @contextmanager
+    def observing(self, log_operands: bool = False) -> Iterator[Observations]:
+        """Logging operands costs a pass over each, so it is for short forwards."""
+        self._seen = Observations()
+        self._logs_operands = log_operands
+        python_log = self._seen.in_python if log_operands else None
+        with self, _Exports(self._export), operands.logging_to(python_log):
+            yield self._seen
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            yield
+
+    def mark(self, tensor: Tensor, source: Source) -> None:
+        self._taints[tensor.untyped_storage()] = Taint(source)
+
+    def consume(self, tensor: Tensor) -> None:
+        """Note that a matrix was given this tensor."""
+        taint = self._taint(tensor)
+        self._commit(taint.notes, self._seen.in_tensors)
+        if taint.source is Source.TOKEN_IDS:
+            self._seen.violations.append(_uses_ids("a matrix product"))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = ops.name_of(func)
+        kwargs = kwargs or {}
+        ops.require_bounded(name, args)
+        if self._idealise and (ideal := ops.idealised(name, args, kwargs)):
+            args, kwargs = ideal
+            self.has_idealised = True
+        inputs = ops.inputs_read(name, args, kwargs)
+        taints = [self._taint(tensor) for tensor in inputs]
+        source = max((taint.source for taint in taints), default=Source.POSITIONS)
+        notes = frozenset().union(*(taint.notes for taint in taints))
+        notes |= self._inspect(func, name, args, kwargs, source, taints)
+
+        result = func(*args, **kwargs)
+        if name in ops.UNINITIALISED and self._idealise and self.in_forward:
+            result.zero_()
+            self.has_idealised = True
+        outputs = ops.tensors_in([result])
+        if not outputs:
+            self._escape(name, source, notes)
+        elif name in ops.SHAPED_BY_VALUES:
+            self._commit(notes, self._seen.in_python)
+        if source is Source.ACTIVATIONS:
+            self._commit(notes, self._seen.in_tensors)
+        for output in outputs:
+            if type(output) is Tensor:
+                taint = self._derive(name, args, output, source, notes)
+                self._taints[output.untyped_storage()] = taint
+        return result
+
+    def _taint(self, tensor: Tensor) -> Taint:
+        if type(tensor) is not Tensor:  # a weight, or a synthetic KV cache
+            return _ACTIVATION
+        return self._taints.get(tensor.untyped_storage(), _CLEAN)
+
+    def _inspect(
+        self, func: Any, name: str, args: Any, kwargs: Any, source: Source, taints: list[Taint]
+    ) -> set[str | Comparison]:
+        """Record an operation's constants, and return the notes that its result carries."""
+        notes: set[str | Comparison] = set()
+        if name not in ops.MOVES:
+            scalars = ops.scalars_in(args, kwargs)
+            self._seen.arithmetic[name, scalars] += 1
+            self._collect_constants(func, name, scalars, source)
+        if ops.is_random(func, name, args, kwargs):
+            notes.add(f"its code draws random numbers ({_site()})")
+        has_ids = any(taint.source is Source.TOKEN_IDS for taint in taints)
+        if has_ids and not self._only_passes_ids(name, args, source):
+            notes.add(_uses_ids(f"{name} at {_site()}"))
+        if not self._logs_operands:
+            return notes
+        if name in ops.LOOKUPS and taints[0].source is Source.POSITIONS:
+            self._seen.table_sizes.update(args[0].shape)
+        is_table = source is Source.POSITIONS
+        for numbers in ops.compared(name, args, kwargs, source is Source.ACTIVATIONS, is_table):
+            notes.add(Comparison(_site(), numbers))
+        return notes
+
+    def _collect_constants(
+        self, func: Any, name: str, scalars: tuple[float, ...], source: Source
+    ) -> None:
+        if func is torch.ops.aten.pow.Scalar:
+            self.constants.rotary_bases.update(scalars)
+        if source is not Source.ACTIVATIONS:
+            return
+        if name in ops.CLAMPS:
+            self.constants.clips.update(abs(limit) for limit in scalars if limit)
+        if name == "mul" and self._follows_tanh:
+            self.constants.soft_caps.update(scalars)
+        self._follows_tanh = name == "tanh"
+
+    def _only_passes_ids(self, name: str, args: Any, source: Source) -> bool:
+        if name == "embedding":
+            return type(args[0]) is not Tensor
+        if source is not Source.TOKEN_IDS:
+            return False
+        if name in ops.MOVES:  # the ids may be moved, but may not say what to move
+            return name not in ops.LOOKUPS or self._taint(args[0]).source is Source.TOKEN_IDS
+        return ops.is_constant_over_vocabulary(name, args, self.vocabulary)
+
+    def _derive(
+        self, name: str, args: Any, output: Tensor, source: Source, notes: frozenset[Any]
+    ) -> Taint:
+        if source is Source.TOKEN_IDS and name not in ops.MOVES:
+            return Taint(Source.POSITIONS, notes)
+        if source is not Source.ACTIVATIONS:
+            return Taint(source, notes) if source or notes else _CLEAN
+        if output.is_floating_point() or output.is_complex():
+            return _ACTIVATION
+        if name in ops.OVERFLOW_TESTS:
+            return _CLEAN
+        if name in ops.RANKINGS and args[0].shape[-1] <= self.experts:
+            return Taint(Source.ROUTING)
+        return Taint(Source.POSITIONS, frozenset([_tests_values(name)]))
+
+    def _export(self, tensor: Tensor) -> None:
+        taint = self._taint(tensor)
+        self._escape("a conversion to Python", taint.source, taint.notes)
+
+    def _escape(self, name: str, source: Source, notes: frozenset[str | Comparison]) -> None:
+        """A value has left torch, so Python may branch on it."""
+        self._commit(notes, self._seen.in_python)
+        if source is Source.TOKEN_IDS:
+            self._seen.violations.append(_uses_ids(f"{name} at {_site()}"))
+        elif source is Source.ACTIVATIONS and name not in ops.METADATA:
+            self._seen.violations.append(_tests_values(name))
+
+    def _commit(self, notes: frozenset[str | Comparison], log: OperandLog) -> None:
+        for note in notes:
+            if isinstance(note, str):
+                self._seen.violations.append(note)
+            else:
+                log.add(note.site, note.operands)
+
+
+class _Exports(TorchFunctionMode):
+    def __init__(self, report: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXPORTS:
+            self._report(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _uses_ids(how: str) -> str:
+    return f"{USES_IDS} ({how})"
+
+
+def _tests_values(name: str) -> str:
+    return f"its code branches on the values of activations ({name} at {_site()})"
+
+
+def _site() -> str:
+    """The file and line of the model's code that is running."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OUTSIDE_THE_MODEL):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
