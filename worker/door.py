@@ -7,7 +7,6 @@ from streaming import TokenStreamer
 from worker.engine.loop import Engine
 from worker.engine.observer import Life, Load, Observer, Outcome
 from worker.errors import UnavailableError, UnknownModelError
-from worker.intake.formats import Format
 from worker.intake.prepared import Prepared, Terms
 from worker.intake.request import Order, Prompt
 
@@ -41,9 +40,7 @@ class Door:
     def submit(self, prepared: Prepared) -> list[TokenStreamer]:
         return self._engine.submit(prepared.jobs)
 
-    def tokenize(
-        self, prompt: Prompt, add_special_tokens: bool = True, answer: Format | None = None
-    ) -> list[int]:
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         """The ids that generation would use, whether or not they fit the context."""
         return self._intake.encode(prompt, add_special_tokens)
 

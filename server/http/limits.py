@@ -11,7 +11,8 @@ from worker.intake.json_values import parts
 from worker.intake.request import Order, SamplingFields
 
 B = TypeVar("B", bound=Body)
-_SECONDS_PER_ITEM = 1e-4  # to render and tokenise a message or a tool, beyond its text
+# The work of preparing one item of each of these lists, apart from compiling a grammar.
+_SECONDS_PER_ITEM = {"messages": 1e-4, "input": 1e-4, "tools": 5e-4}
 
 
 def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
@@ -46,9 +47,13 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
 
 
 def rendering_seconds(request: Body) -> float:
-    """Estimate the work of a chat template, which a small body with many turns can make long."""
-    values = [getattr(request, name, None) for name in ("messages", "input", "tools")]
-    return _SECONDS_PER_ITEM * sum(len(value) for value in values if isinstance(value, list))
+    """Estimate the work of a chat template, which many short turns or tools can make long."""
+    seconds = 0.0
+    for field, seconds_per_item in _SECONDS_PER_ITEM.items():
+        items = getattr(request, field, None)
+        if isinstance(items, list):
+            seconds += seconds_per_item * len(items)
+    return seconds
 
 
 def require_few_sequences(settings: Settings, order: Order) -> None:

@@ -79,3 +79,12 @@ def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, mo
     assert len(compiled) == 4 * 60 + 1
     chat(server, tools=body["tools"], cache_salt="a")
     assert len(waiting) == 4  # with its grammars in the cache, it is a quick request
+
+
+def test_very_many_tools_are_rendered_in_the_slow_lane(server, monkeypatch):
+    lane, moved = server.server.state.slow_lane, []
+    submit = lane.submit
+    monkeypatch.setattr(lane, "submit", lambda *a: moved.append(1) or submit(*a))
+    for count, moves in [(128, 0), (400, 1)]:
+        assert server.post("/tokenize", messages=ASK, tools=strict_tools(count)).status_code == 200
+        assert len(moved) == moves
