@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from worker.errors import LoadError, RequestError, summary
 from worker.intake.codec import Codec
-from worker.intake.formats import Format
 from worker.intake.json_values import Json, parts, walk
 from worker.intake.legacy_chat import ChatFormat
 from worker.intake.messages import Conversation, Message
@@ -22,14 +21,13 @@ from worker.intake.turns import (
     result_as_text,
     with_instruction,
 )
-from worker.replies.shapes import HERMES, Style, dumps
+from worker.replies.shapes import HERMES, Style
 
 # A noncharacter, put inside each control token that a message spells. The prompt is tokenised
 # in pieces cut at these marks, so no tokenizer of any kind can see such a token whole.
 _CUT = "\ufdd0"
 _RESERVED = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
 _ONLY_CALLS = "You cannot reply in text. Give even your final response as a tool call."
-_FINAL_ANSWER = "Once you need no more tool calls, answer with only JSON that fits this schema:"
 T = TypeVar("T")
 
 
@@ -101,9 +99,7 @@ class Chat:
     def style(self, tools: bool) -> Style:
         return self._for[tools].style if self._for else Style()
 
-    def encode(
-        self, conversation: Conversation, context: int | None, answer: Format | None = None
-    ) -> list[int]:
+    def encode(self, conversation: Conversation, context: int | None) -> list[int]:
         field = conversation.messages_field
         if self.source == "none":
             raise RequestError(
@@ -119,8 +115,6 @@ class Chat:
         # call again, for ever.
         if len(tools) > 1 and conversation.tool_choice == "required":
             turns = with_instruction(turns, _ONLY_CALLS)
-        elif tools and answer and isinstance(answer.value, dict):
-            turns = with_instruction(turns, f"{_FINAL_ANSWER}\n{dumps(answer.value)}")
         texts = parts([turns, tools, variables], str)
         self._codec.require_plausible_length(texts, context, field)
         turns = [

@@ -39,7 +39,7 @@ def _count(exchange: Exchange, request: CountRequest) -> int:
     require_little_text(exchange.state.settings, request, "messages")
     chat = request.conversation()
     require_few_messages(exchange.state.settings, chat.messages, "messages")
-    return len(exchange.door.tokenize(chat, answer=request.format()))
+    return len(exchange.door.tokenize(chat))
 
 
 class _Encoder:
