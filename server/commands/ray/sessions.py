@@ -10,6 +10,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from worker.intake.json_values import Json, parts
+from worker.intake.messages import without_billing_line
 
 _HEADER = b"x-session-id"
 _LARGEST = 1_000_000  # bytes of a body; the proxy's other requests wait while it is parsed
@@ -43,7 +44,7 @@ def prefix_names(body: Json) -> list[str]:
 def _texts(value: object) -> list[str]:
     """Clients send a turn back with other fields and forms than it first had."""
     found = (node.get(key) for node in parts(value, dict) for key in ("content", "text", "output"))
-    return [text for text in (value, *found) if isinstance(text, str)]
+    return [without_billing_line(text) for text in (value, *found) if isinstance(text, str)]
 
 
 class NameSessions:

@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -30,6 +31,8 @@ from tests.old_code import recipes
 from tests.support import PATIENCE, ROOT, wait_for
 
 TOKEN = secrets.token_hex(32)  # of the tests' own clusters
+CLUSTER_METRICS = "http://127.0.0.1:9464/metrics"
+SCENARIO_SECONDS = 400
 ISOLATED = [
     "unshare",
     "--net",
@@ -96,17 +99,36 @@ def test_a_conversation_stays_unless_its_replica_is_much_busier():
     assert {choose({"prompt": "well " * 30 + more * 99}) for more in "abc"} == {home}
 
 
-@pytest.mark.parametrize("scenario", ["two_replicas", "autoscaling"])
-def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
+def test_a_billing_line_does_not_rename_a_conversation():
+    def names(checksum, instructions):
+        texts = [f"x-anthropic-billing-header: cch={checksum};", instructions]
+        system = [{"type": "text", "text": text} for text in texts]
+        return prefix_names({"system": system, "messages": [{"content": "Hi"}]})
+
+    assert names(1, "Be brief.") == names(2, "Be brief.") != names(1, "Be kind.")
+
+
+def run_isolated(module, *arguments):
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs the ray extra")
     if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a network namespace")
-    run = [sys.executable, "-m", __name__, scenario, old_checkpoint("glm4"), tmp_path / "log"]
+    run = [sys.executable, "-m", module, *arguments]
+    subprocess.run([*ISOLATED, *run], cwd=ROOT, check=True, timeout=SCENARIO_SECONDS + 2 * PATIENCE)
+
+
+def test_a_conversation_outlasts_a_missed_probe():
+    run_isolated(f"{__package__}.missed_probes")
+
+
+@pytest.mark.parametrize("scenario", ["two_replicas", "autoscaling"])
+def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
+    log = tmp_path / "log"
+    log.touch()
     try:
-        subprocess.run([*ISOLATED, *run], cwd=ROOT, check=True, timeout=400)
+        run_isolated(__name__, scenario, old_checkpoint("glm4"), log)
     finally:
-        print((tmp_path / "log").read_text()[-3000:])
+        print(log.read_text()[-3000:])
 
 
 @contextlib.contextmanager
@@ -157,9 +179,7 @@ def converse(client, log):
     assert sum(hits) >= 0.9 * len(hits)
 
     def generated():
-        found = samples(
-            client, "http://127.0.0.1:9464/metrics", "ray_tokenwell_generated_tokens_total"
-        )
+        found = samples(client, CLUSTER_METRICS, "ray_tokenwell_generated_tokens_total")
         return {sample.labels["replica"]: sample.value for sample in found}
 
     def all_counted():
@@ -226,10 +246,10 @@ def two_replicas(folder, log):
             return response.json()["token_ids"] if response.status_code == 200 else None
 
         def running():
-            lines = (line for _ in range(20) for line in client.get("/metrics").text.splitlines())
-            return {
-                float(x.split()[-1]) for x in lines if x.startswith("vllm:num_requests_running")
-            }
+            """Return each replica's count. /metrics would show only the one that answers."""
+            found = samples(client, CLUSTER_METRICS, "ray_vllm_num_requests_running")
+            time.sleep(0.2)  # a scrape is costly, and the counts are exported once a second
+            return [sample.value for sample in found]
 
         expected = recipes.recorded()["glm4"]["outputs"]
         with ThreadPoolExecutor(12) as pool:
@@ -238,17 +258,18 @@ def two_replicas(folder, log):
         body = {"prompt": "a", "max_new_tokens": 59000, **greedy}
         request = client.build_request("POST", "/generate_stream", json=body)
         streams = [client.send(request, stream=True) for _ in range(16)]
-        assert max(running()) > 5  # batched, beyond Ray's default limit
+        wait_for(lambda: max(running(), default=0) > 5)  # batched, beyond Ray's default limit
         for response in streams:
             response.close()
-        wait_for(lambda: running() == {0})
+        wait_for(lambda: running() == [0, 0])
 
-        body["max_new_tokens"] = 3000
-        request = client.build_request("POST", "/generate_stream", json=body)
-        streams = [client.send(request, stream=True) for _ in range(8)]
+        # These are found first, so that no stream has the time to finish before the kill.
         family = psutil.Process(child.pid).children(recursive=True)
         replicas = replicas_of(child)
         assert len(replicas) == 2
+        body["max_new_tokens"] = 1000
+        request = client.build_request("POST", "/generate_stream", json=body)
+        streams = [client.send(request, stream=True) for _ in range(8)]
         replicas[0].kill()
         with ThreadPoolExecutor(8) as pool:
             assert set(pool.map(finishes, streams)) == {True, False}
@@ -265,4 +286,7 @@ def finishes(response):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))
+    # An exception stops the cluster. If the test killed this process, the cluster would live on.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(SCENARIO_SECONDS)
+    globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
