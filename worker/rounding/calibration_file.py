@@ -58,8 +58,8 @@ def _document(record: object, tokenizer: Any) -> str:
     match record:
         case str(text) | {"text": str(text)}:
             return text
-        case {"messages": list(messages)}:
-            return _chat(messages, record.get("tools"), tokenizer)
+        case {"messages": list(messages), **others}:
+            return _chat(messages, others.get("tools"), tokenizer)
         case dict():
             found = f"it has {', '.join(map(ascii, record)) or 'no keys'}"
         case _:
