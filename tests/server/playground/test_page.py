@@ -328,3 +328,10 @@ def test_a_killed_server_and_its_successor_with_no_chat_template(blank, tiny_lla
         page.reload()
         expect(notice).to_be_visible()
         expect(choice(page, "Raw prompt")).to_be_checked()
+
+
+def test_a_tab_that_was_hidden_during_a_restart_asks_again(page, server):
+    info = {**server.client.get("/info").json(), "model": "successor"}
+    page.route("**/info", lambda route: route.fulfill(json=info))
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    expect(page.locator("#model")).to_have_text("successor")
