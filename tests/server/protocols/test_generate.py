@@ -214,4 +214,4 @@ def test_info_and_unknown_routes(server):
     assert info["context_length"] == 2048
     assert info["kernels"] != "torch"
     assert server.client.get("/generate").json() == {"text": "Method Not Allowed.", "error_code": 1}
-    assert "/docs lists them" in server.client.get("/v1/embeddings").json()["error"]["message"]
+    assert "/docs lists them" in server.client.get("/nothing").json()["error"]["message"]
