@@ -99,7 +99,8 @@ def instrument(tree: ast.Module, filename: str) -> None:
                 operands = _noted([node.left, *node.comparators], site, expression)
                 if isinstance(node.ops[-1], ast.In | ast.NotIn):
                     operands[-1].keywords = [ast.keyword("is_container", ast.Constant(True))]
-                node.left, *node.comparators = operands
+                node.left = operands[0]
+                node.comparators = [*operands[1:]]
             case ast.BinOp() if isinstance(node.op, _OPERATORS):
                 node.left, node.right = _noted([node.left, node.right], site, expression)
             case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS:

@@ -81,7 +81,7 @@ class Constants:
 class Dataflow(TorchDispatchMode):
     def __init__(self, idealise: bool) -> None:
         """If it may `idealise`, it removes the artefacts that `operations.idealised` names."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.constants = Constants()
         self.experts = 0  # the most that any layer has; only so many values may be ranked
         self.vocabulary = 0

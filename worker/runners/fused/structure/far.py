@@ -20,6 +20,7 @@ from worker.runners.generic.cache_tree import Path, map_leaves
 
 aten = torch.ops.aten
 
+_CONCATENATIONS = (aten.cat.default, aten.concatenate.default, aten.concat.default)
 _SAMPLE = 109  # keys; a prime, so that its axis is not taken for another
 _ENDS = 8  # keys at each end that are always in the sample
 _MOST_EDGES = 32
@@ -72,11 +73,13 @@ class SyntheticPast:
     def _in_static_cache(self, leaf: Tensor, tokens: int) -> Tensor:
         """A cache that is allocated once has an axis along which only the first keys are filled."""
         for axis, size in enumerate(leaf.shape):
-            if size >= self.length and leaf.narrow(axis, tokens - 1, 1).any():
-                if not leaf.narrow(axis, tokens, size - tokens).any():
-                    values = self.values(leaf.narrow(axis, 0, tokens), axis)
-                    room = torch.zeros_like(leaf.narrow(axis, 0, self.new))
-                    return _Sampled(self, torch.cat([values, room], axis), axis, self.keys, size)
+            if size < self.length:
+                continue
+            filled, rest = leaf.split([tokens, size - tokens], axis)
+            if filled.select(axis, -1).any() and not rest.any():
+                room = torch.zeros_like(leaf.narrow(axis, 0, self.new))
+                values = torch.cat([self.values(filled, axis), room], axis)
+                return _Sampled(self, values, axis, self.keys, size)
         return leaf.clone()
 
     def note_mask(self, mask: Tensor, axis: int) -> None:
@@ -136,9 +139,8 @@ class _Sampled(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = next(t for t in tensors_in([*args, *kwargs.values()]) if isinstance(t, cls))
-        if func in (aten.cat.default, aten.concatenate.default, aten.concat.default):
-            if (args[1] if len(args) > 1 else 0) % first.dim() == first.axis:
-                return first._concatenate([part for part in args[0] if part.numel()])
+        if func in _CONCATENATIONS and (*args, 0)[1] % first.dim() == first.axis:
+            return first._concatenate([part for part in args[0] if part.numel()])
         if func is aten.slice.Tensor and args[1] % first.dim() == first.axis:
             return first._slice(slice(*args[2:]))
         if func is aten.narrow.default and args[1] % first.dim() == first.axis:
@@ -152,10 +154,12 @@ class _Sampled(Tensor):
     def _concatenate(self, parts: list[Tensor]) -> Tensor:
         samples, keys, size = [], [], 0
         for part in parts:
-            is_sampled = isinstance(part, _Sampled)
-            samples.append(part.sample if isinstance(part, _Sampled) else part)
-            own = part.keys if is_sampled else torch.arange(part.shape[self.axis])  # type: ignore[attr-defined]
-            keys.append(own + size)
+            if isinstance(part, _Sampled):
+                samples.append(part.sample)
+                keys.append(part.keys + size)
+            else:
+                samples.append(part)
+                keys.append(torch.arange(part.shape[self.axis]) + size)
             size += part.shape[self.axis]
         return _Sampled(self.past, torch.cat(samples, self.axis), self.axis, torch.cat(keys), size)
 

@@ -4,7 +4,6 @@ Two modules run the same operations if their classes, attributes, hooks and buff
 and so are those of their children. A block that knows its layer's index is a kind of its own.
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -24,7 +23,7 @@ class MoeBlock:
 
 def find_moe_blocks(layers_name: str, layers: nn.ModuleList) -> dict[MoeBlock, MoeBlock]:
     """Return each block with the first one of its kind, which may be itself."""
-    first_of_kind: dict[Hashable, MoeBlock] = {}
+    first_of_kind: dict[object, MoeBlock] = {}
     originals = {}
     for index, layer in enumerate(layers):
         for name, child in layer.named_children():
@@ -47,7 +46,7 @@ def _expert_count(module: nn.Module) -> int:
     return 0
 
 
-def _fingerprint(value: object, name: str = "") -> Hashable:
+def _fingerprint(value: object, name: str = "") -> object:
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, nn.Module):

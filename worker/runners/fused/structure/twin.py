@@ -140,7 +140,7 @@ class Twin:
             self._plant(name, module)
             if is_norm(module):
                 module.register_forward_hook(partial(self._note_norm, name))
-            elif module is head and not is_linear(module):  # it may do anything with its weight
+            elif head is not None and module is head and not is_linear(module):  # it may do anything with its weight
                 plain = self.projections[f"{name}.weight", None]
                 module.forward = partial(nn.functional.linear, weight=plain.weight, bias=plain.bias)
 
@@ -165,7 +165,8 @@ class Twin:
     ) -> Any:
         """Answer for a block with the output of the first of its kind."""
         has_one_input = len(args) == 1 and all(value is None for value in kwargs.values())
-        if not has_one_input and self.repeats.pop(block, None):
+        if not has_one_input and block in self.repeats:
+            del self.repeats[block]
             with self.dataflow.paused():  # it may be told which layer it is in, so it must run
                 for name, module in block.module.named_modules(prefix=block.name):
                     self._plant(name, module)
