@@ -26,7 +26,7 @@ TOKEN_BYTES = 512  # of the tiny model's KV cache
 REQUESTS = 24
 LEAVERS = 4
 SYSTEMS = ["You draw water from the well behind the farm. " * 6, "你是井边的一位老人。" * 3, ""]
-QUESTIONS = ["How deep is it?", "¿Qué tal, señor? 🙂", "井有多深？", "Is it dry? " * 5]  # noqa: RUF001
+QUESTIONS = ["How deep is it?", "¿Qué tal, señor? 🙂", "井有多深？", "Is it dry? " * 5]
 # Biased towards these, a random model repeats itself, so that drafts and stops both match.
 FAVOURED = " the well é深🙂"
 SCHEMA = {

@@ -15,10 +15,11 @@ def _names(text: str) -> frozenset[str]:
 
 
 LOOKUPS = _names("slice narrow select index index_select gather embedding take_along_dim")
+VIEWS = _names("view t transpose permute unsqueeze squeeze expand")  # these never copy
 # These copy, cast or rearrange values, and compute nothing.
-MOVES = LOOKUPS | _names(
-    "view _unsafe_view reshape view_as reshape_as flatten unflatten squeeze unsqueeze expand"
-    " expand_as t transpose permute contiguous clone detach alias lift_fresh to _to_copy type_as"
+MOVES = (LOOKUPS | VIEWS) | _names(
+    "_unsafe_view reshape view_as reshape_as flatten unflatten expand_as"
+    " contiguous clone detach alias lift_fresh to _to_copy type_as"
     " copy cat stack split chunk unbind masked_fill index_put where resolve_conj resolve_neg"
 )
 CLAMPS = _names("clamp clamp_min clamp_max clip hardtanh")

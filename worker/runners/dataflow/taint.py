@@ -112,7 +112,8 @@ class Dataflow(TorchDispatchMode):
             yield
 
     def mark(self, tensor: Tensor, source: Source) -> None:
-        self._taints[tensor.untyped_storage()] = Taint(source)
+        taint = _ACTIVATION if source is Source.ACTIVATIONS else Taint(source)
+        self._taints[tensor.untyped_storage()] = taint
 
     def consume(self, tensor: Tensor) -> None:
         """Note that a matrix was given this tensor."""
@@ -130,6 +131,8 @@ class Dataflow(TorchDispatchMode):
             self.has_idealised = True
         inputs = ops.inputs_read(name, args, kwargs)
         taints = [self._taint(tensor) for tensor in inputs]
+        if name in ops.VIEWS and taints[0] is _ACTIVATION:  # a third of all operations
+            return func(*args, **kwargs)
         source = max((taint.source for taint in taints), default=Source.POSITIONS)
         notes = frozenset().union(*(taint.notes for taint in taints))
         notes |= self._inspect(func, name, args, kwargs, source, taints)

@@ -12,7 +12,7 @@ from worker.engine.sequence import Sequence
 from worker.engine.step import Chunk
 from worker.loading.anatomy import declared_context, original_context, rope_settings
 from worker.runners.fused import layers
-from worker.runners.fused.decoder import Attention, Heads, Norm
+from worker.runners.fused.decoder import Attention, Heads, Norm, Projection
 from worker.runners.fused.positions import Rotary, alibi_slopes
 from worker.runners.fused.structure.fitting import CLOSE, best, coefficients, error
 from worker.runners.fused.structure.settings import Settings
@@ -29,6 +29,7 @@ class AttentionReader:
         self._rotaries: dict[int, list[Rotary | None]] = {}
         self._slopes: dict[tuple[int, int], list[Tensor | None]] = {}
         self._found: list[Attention] = []
+        self._last: tuple[Attention, list[Projection], list[Norm]] | None = None
 
     def read(self, qkv: list[Product], norms: list[Norm], out: Product) -> Attention:
         outputs = {product.projection: product.y for product in qkv}
@@ -45,6 +46,7 @@ class AttentionReader:
             return error(out.x, layers.mix(a, q, k[None], v[None], mask))
 
         def candidates() -> Iterator[Attention]:
+            yield from self._like_the_last(qkv, norms, out)
             shapes = []
             for a in self._shapes(qkv, norms, out):
                 # The first token sees only itself, so it gets its own value.
@@ -61,7 +63,27 @@ class AttentionReader:
         found = best(candidates(), miss, f"the attention before {out.projection.name}")
         if not any(a.rotary is found.rotary and a.heads == found.heads for a in self._found):
             self._found.append(found)
+        self._last = found, [product.projection for product in qkv], norms
         return found
+
+    def _like_the_last(
+        self, qkv: list[Product], norms: list[Norm], out: Product
+    ) -> Iterator[Attention]:
+        """Most layers are like the one before, with other weights."""
+        if self._last is None:
+            return
+        last, projections, last_norms = self._last
+        sizes = [p.outputs for p in projections], [len(norm.weight) for norm in last_norms]
+        if sizes != ([p.projection.outputs for p in qkv], [len(norm.weight) for norm in norms]):
+            return
+        own = dict(zip(last_norms, norms, strict=True))
+        yield replace(
+            last,
+            qkv=tuple(qkv[projections.index(p)].projection for p in last.qkv),
+            out=out.projection,
+            q_norm=own[last.q_norm] if last.q_norm else None,
+            k_norm=own[last.k_norm] if last.k_norm else None,
+        )
 
     def _shapes(self, qkv: list[Product], norms: list[Norm], out: Product) -> Iterator[Attention]:
         queries, total = out.projection.inputs, sum(p.projection.outputs for p in qkv)

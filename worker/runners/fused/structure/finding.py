@@ -51,7 +51,7 @@ def find_structure(
     """Return the decoder and how it was tried. UnsupportedError says why there is none."""
     try:
         decoder = prove_structure(loaded.model, loaded.config, new_cache, text, context)
-        detail = f"in every layer, on large values and at {context} tokens"
+        detail = f"in every kind of layer, on large values and at {context} tokens"
         return _over(loaded.model, decoder), detail
     except UnsupportedError:
         raise
@@ -68,26 +68,27 @@ def prove_structure(
 ) -> Decoder:
     """Return parts that are named after the model's weights. No weight is read."""
     settings = Settings(config)
-    declared = declared_context(settings.config)
     twin = Twin(model, config, torch.float32)
     stepper = Stepper(twin, new_cache, text)
-    decoder = Reader(twin, settings, stepper.short(_QUIET, PROMPT, "random", "taint")).decoder()
-    _require_placed(twin, decoder, has_towers=settings.whole is not settings.config)
-    _require_scaled(decoder, context, original_context(settings.config))
-    prover = Prover(stepper)
-    decoder = prover.prove_short(decoder)
+    quiet = stepper.short(_QUIET, PROMPT, "random", "taint")
+    whole = Reader(twin, settings, quiet).decoder()
+    _require_placed(twin, whole, has_towers=settings.whole is not settings.config)
+    _require_scaled(whole, context, original_context(settings.config))
+    stepper.learn_heads(whole)
 
-    for layer in decoder.layers:
-        stepper.head_counts |= {layer.attention.heads.count, layer.attention.heads.group}
+    prover = Prover(stepper)
+    decoder = replace(whole, layers=whole.layers[: twin.keep_one_of_each_kind()])
+    decoder = prover.prove_short(decoder)
     audits = [Audit.of(stepper)]
     dtype = find_embedding(model).weight.dtype
     if dtype in (torch.float16, torch.bfloat16) and has_custom_code(model):
         narrow = Stepper(Twin(model, config, dtype), new_cache, text)
         narrow.twin.routers = twin.routers
-        narrow.head_counts = stepper.head_counts
+        narrow.learn_heads(whole)
         audits.append(Audit.of(narrow))
         audits[0].require_same_arithmetic(audits[1], dtype)
 
+    declared = declared_context(settings.config)
     untried = range(PROMPT + 1, context)
     thresholds = {rotary.original_context or 0 for rotary in decoder.rotaries}
     thresholds |= {threshold.length - 1 for threshold in audits[0].in_python}
@@ -95,7 +96,20 @@ def prove_structure(
     decoder = prover.prove_far(decoder, context, declared or context, thresholds)
     for audit in audits:
         audit.require_explained(decoder, untried, declared)
-    return _with_repeated_blocks(twin, decoder)
+
+    whole = _with_options_of_each_kind(whole, decoder, twin.first_layers)
+    prover.confirm(whole, quiet)
+    return _with_repeated_blocks(twin, whole)
+
+
+def _with_options_of_each_kind(whole: Decoder, proven: Decoder, first_layers: list[int]) -> Decoder:
+    """Give each layer the cap, the clip and the window of the first layer of its kind."""
+    layers = []
+    for layer, first in zip(whole.layers, first_layers, strict=True):
+        found = proven.layers[first].attention
+        attention = replace(layer.attention, cap=found.cap, clip=found.clip, window=found.window)
+        layers.append(replace(layer, attention=attention))
+    return replace(whole, layers=tuple(layers))
 
 
 def _require_scaled(decoder: Decoder, context: int, original: int | None) -> None:
@@ -110,6 +124,13 @@ def _require_scaled(decoder: Decoder, context: int, original: int | None) -> Non
 def _require_placed(twin: Twin, decoder: Decoder, has_towers: bool) -> None:
     """Towers for images or sound lie outside the language model, and text does not reach them."""
     within = twin.layers_name.rpartition(".")[0] if has_towers else ""
+    # The layers of a repeated MoE block share its original's parts, which need only one visit.
+    repeated = {block.layer for block in twin.repeats}
+    layers = [
+        replace(layer, experts=None) if index in repeated else layer
+        for index, layer in enumerate(decoder.layers)
+    ]
+    decoder = replace(decoder, layers=tuple(layers))
     projections = each(decoder, Projection)
     placed = {p.name for p in projections} | {v.name for v in each(decoder, Vector)}
     placed |= {p.name.removesuffix("weight") + "bias" for p in projections if p.bias is not None}

@@ -60,16 +60,21 @@ class Prover:
         self._short_cache: dict[int, tuple[Tensor, Tensor]] = {}  # our keys and values, by layer
         self._windows: set[int] = set()
 
+    def confirm(self, decoder: Decoder, quiet: Trace) -> None:
+        """Run the parts beside the forward that they were read from."""
+        ours = partial(self._run, length=PROMPT, gain=quiet.gain, routing="random")
+        _fitted(decoder, [_Trial("on short input", quiet, ours, CLOSE)], [])
+
     def prove_short(self, decoder: Decoder) -> Decoder:
         """Return the decoder with its caps and clips."""
         constants = self._twin.dataflow.constants
         mixtures = [layer.experts for layer in decoder.layers if layer.experts]
-        trials = [self._short_trial(1.0, PROMPT, "random", "none")]
+        trials = [self._short_trial(_LOUD, PROMPT, "random", "none")]
         if mixtures:
-            trials.append(self._trial_of_every_expert(mixtures, _LOUD, "taint"))
+            trials.append(self._trial_of_every_expert(mixtures, 1.0, "taint"))
             trials.append(self._trial_of_every_expert(mixtures, self._loudest(), "none"))
         else:
-            trials.append(self._short_trial(_LOUD, PROMPT, "random", "none"))
+            trials.append(self._short_trial(1.0, PROMPT, "random", "none"))
             trials.append(self._short_trial(self._loudest(), PROMPT, "random", "none"))
         caps = [0.0, *sorted(constants.soft_caps)]
         clips = [0.0, *sorted(constants.clips)]
@@ -79,13 +84,15 @@ class Prover:
         self, decoder: Decoder, context: int, declared: int, thresholds: Collection[int]
     ) -> Decoder:
         """Return the decoder with its windows. Each threshold is tried on both sides."""
+        self._run(decoder, PROMPT, 1.0, "fixed")  # which fills `_short_cache`
         sizes = [1, _CHUNK] if self._takes_chunks(decoder) else [1]
         analysis: Analysis = "taint" if thresholds else "none"  # past one, other code runs
         edges = {declared, *thresholds}
         lengths = {context, *edges, *(threshold + _BEYOND for threshold in thresholds)}
-        plan = [(min(length, context), new) for length in lengths for new in sizes]
+        plan = [(min(length, context), 1) for length in lengths]
+        plan += [(length, new) for length in thresholds for new in sizes]
         # Attention within blocks looks like a window where a block ends, as the context may.
-        plan.append((_prime_below(context - context // 8), 1))
+        plan.append((_prime_below(context - context // 8), sizes[-1]))
         trials = list(self._far_trials(sorted(set(plan)), declared, decoder, analysis))
         windows = [{"window": window} for window in (0, *sorted(self._windows))]
         decoder = _fitted(decoder, trials, windows)
@@ -159,7 +166,7 @@ class Prover:
         past: SyntheticPast | None = None,
     ) -> Trace:
         """Run our parts over the twin's planted matrices."""
-        d = _with_louder_norms(decoder, gain) if gain != 1 else decoder
+        d = _with_louder_norms(decoder, gain) if gain > 1 else decoder
         start = length - past.new if past else 0
         positions = torch.arange(start, length)
         key_positions = past.keys if past else positions

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache
 
 from worker.runners.dataflow.taint import Observations, Source
-from worker.runners.fused.decoder import UnsupportedError
+from worker.runners.fused.decoder import Decoder, UnsupportedError
 from worker.runners.fused.structure.far import SyntheticPast
 from worker.runners.fused.structure.trace import Routing, Trace
 from worker.runners.fused.structure.twin import Analysis, Twin
@@ -25,11 +25,15 @@ class Stepper:
     def __init__(self, twin: Twin, new_cache: Callable[[], object], text: list[int]) -> None:
         self.twin = twin
         self.cache_window: int | None = None  # the smallest of the model's own cache
-        self.head_counts: set[int] = set()
         self.edges: set[int] = set()  # distances from a query at which a mask changes
         self._calls = ModelCalls(twin.model, new_cache)
         self._text = text[:PROMPT]
         self._caches: list[object] = []
+        self._head_counts: set[int] = set()
+
+    def learn_heads(self, decoder: Decoder) -> None:
+        for layer in decoder.layers:
+            self._head_counts |= {layer.attention.heads.count, layer.attention.heads.group}
 
     def tokens(self, start: int, end: int) -> list[int]:
         return [self._text[position % len(self._text)] for position in range(start, end)]
@@ -87,7 +91,7 @@ class Stepper:
         assert self.prefills
         tensors = Parts.of(self._caches[0]).tensors.values()
         sizes = {size for tensor in tensors for size in tensor.shape if size <= _LARGEST_HEAD}
-        return sizes | self.head_counts
+        return sizes | self._head_counts
 
     def _prefill(self, length: int, cache: object) -> Observations:
         ids = torch.tensor([self.tokens(0, length)])

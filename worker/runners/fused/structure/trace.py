@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from worker.runners.fused.decoder import Projection
-from worker.runners.fused.structure.moe_blocks import MoeBlock
+from worker.runners.fused.structure.kinds import MoeBlock
 
 # What the routers return: noise; the same for every token; or scores that use every expert in turn.
 Routing = Literal["random", "fixed", "covering"]
@@ -56,6 +56,11 @@ class Trace:
     routing: Routing = "random"
     stages: list[list[Event]] = field(default_factory=lambda: [[]])
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    @property
+    def is_complete(self) -> bool:
+        """True for the quiet forward that is read. A trial needs only the matrices' inputs."""
+        return self.gain < 1
 
     def add(self, event: Event) -> None:
         self.stages[-1].append(event)

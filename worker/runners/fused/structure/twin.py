@@ -25,11 +25,17 @@ from worker.loading.anatomy import (
     find_embedding,
     find_head,
     find_layers,
+    has_custom_code,
     is_linear,
 )
 from worker.runners.dataflow.taint import Dataflow, Observations, Source
 from worker.runners.fused.decoder import Projection, UnsupportedError
-from worker.runners.fused.structure.moe_blocks import MoeBlock, find_moe_blocks, is_routing_bias
+from worker.runners.fused.structure.kinds import (
+    MoeBlock,
+    find_first_layers,
+    find_moe_blocks,
+    is_routing_bias,
+)
 from worker.runners.fused.structure.noise import noise
 from worker.runners.fused.structure.trace import Lookup, Normed, Product, Repeat, Routing, Trace
 
@@ -70,6 +76,11 @@ class Twin:
             for block, original in originals.items()
             if block is not original and _is_whole_feed_forward(original, layers[original.layer])
         }
+        # For each layer, the first that runs the same operations.
+        self.first_layers = list(range(len(layers)))
+        if not has_custom_code(real):
+            self.first_layers = find_first_layers(layers, self.model.config.get_text_config())
+        self._layers = layers
         self._plant_all()
         self._add_hooks(layers)
 
@@ -98,6 +109,12 @@ class Twin:
         finally:
             self.trace = Trace(gain, routing)
         return trace
+
+    def keep_one_of_each_kind(self) -> int:
+        """Drop the layers after the last new kind, and return how many are left."""
+        depth = max(self.first_layers) + 1
+        del self._layers[depth:]
+        return depth
 
     def expert_of(self, name: str) -> re.Match[str] | None:
         """Old code has a list of modules within a layer. The match's group is the number."""
@@ -140,7 +157,9 @@ class Twin:
             self._plant(name, module)
             if is_norm(module):
                 module.register_forward_hook(partial(self._note_norm, name))
-            elif head is not None and module is head and not is_linear(module):  # it may do anything with its weight
+            elif (
+                head is not None and module is head and not is_linear(module)
+            ):  # it may do anything with its weight
                 plain = self.projections[f"{name}.weight", None]
                 module.forward = partial(nn.functional.linear, weight=plain.weight, bias=plain.bias)
 
@@ -206,8 +225,10 @@ class Twin:
 
     def _note_norm(self, name: str, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
         with self.dataflow.paused():
-            y = y * max(1.0, self.trace.gain)
-            self.trace.add(Normed(name, module, args[0].clone(), y.clone()))
+            if self.trace.gain > 1:
+                y = y * self.trace.gain
+            if self.trace.is_complete:
+                self.trace.add(Normed(name, module, args[0].clone(), y.clone()))
         self.dataflow.mark(y, Source.ACTIVATIONS)
         return y
 
@@ -248,8 +269,7 @@ class _Planted:
             rows = x.reshape(-1, self.shape[1]).float()
             y = self._output(rows) if self._expert is None else self._expert_output(rows)
             if len(rows):
-                whole = y.clone() if projection.bias is None else y + projection.bias
-                self._twin.trace.add(Product(projection, rows.clone(), whole, self._expert))
+                self._note(projection, rows, y)
             y = y.view(*x.shape[:-1], self.shape[0])
         dataflow.mark(y, Source.ACTIVATIONS)
         return y
@@ -268,6 +288,14 @@ class _Planted:
 
     def assign(self, weight: Tensor) -> None:
         raise UnsupportedError(f"its code changes {self._key[0]}")
+
+    def _note(self, projection: Projection, x: Tensor, y: Tensor) -> None:
+        """Copies are kept, since the model's code may go on to change either in place."""
+        trace = self._twin.trace
+        output = torch.empty(0)
+        if trace.is_complete:
+            output = y.clone() if projection.bias is None else y + projection.bias
+        trace.add(Product(projection, x.clone(), output, self._expert))
 
     def _output(self, rows: Tensor) -> Tensor:
         trace = self._twin.trace

@@ -1,10 +1,11 @@
-"""Which layers have the same MoE block, so that only one of each kind has to be traced.
+"""Which modules are of one kind, so that only the first of each kind has to be examined.
 
 Two modules run the same operations if their classes, attributes, hooks and buffers are the same,
-and so are those of their children. A block that knows its layer's index is a kind of its own.
+and so are those of their children. A module that knows its layer's index is a kind of its own.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -33,6 +34,20 @@ def find_moe_blocks(layers_name: str, layers: nn.ModuleList) -> dict[MoeBlock, M
     return originals
 
 
+def find_first_layers(layers: nn.ModuleList, config: Any) -> list[int]:
+    """Return, for each layer of one of transformers' own models, the first layer of its kind.
+
+    Such a layer uses `layer_idx` only to find its place in the KV cache, and is given its mask by
+    the config's `layer_types`. A checkpoint's own code may do anything with its index.
+    """
+    types = getattr(config, "layer_types", None) or [None] * len(layers)
+    first_of_kind: dict[object, int] = {}
+    return [
+        first_of_kind.setdefault((types[index], _fingerprint(layer, ignored="layer_idx")), index)
+        for index, layer in enumerate(layers)
+    ]
+
+
 def is_routing_bias(name: str, buffer: Tensor) -> bool:
     """True for a buffer that is a weight in all but name, such as `e_score_correction_bias`."""
     return buffer.dim() == 1 and name.endswith("bias") and buffer.is_floating_point()
@@ -46,13 +61,14 @@ def _expert_count(module: nn.Module) -> int:
     return 0
 
 
-def _fingerprint(value: object, name: str = "") -> object:
+def _fingerprint(value: object, name: str = "", ignored: str = "") -> object:
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, nn.Module):
-        return type(value), _fingerprint(vars(value))
+        return type(value), _fingerprint(vars(value), name, ignored)
     if isinstance(value, dict):
-        return tuple((key, _fingerprint(item, str(key))) for key, item in value.items())
+        kept = (key for key in value if key != ignored)
+        return tuple((key, _fingerprint(value[key], str(key), ignored)) for key in kept)
     if isinstance(value, list | tuple | set):
         return tuple(map(_fingerprint, value))
     if isinstance(value, Tensor):
