@@ -157,9 +157,8 @@ class Twin:
             self._plant(name, module)
             if is_norm(module):
                 module.register_forward_hook(partial(self._note_norm, name))
-            elif (
-                head is not None and module is head and not is_linear(module)
-            ):  # it may do anything with its weight
+            elif head is not None and module is head and not is_linear(module):
+                # It may do anything with its weight, and the fused runner will call it as it is.
                 plain = self.projections[f"{name}.weight", None]
                 module.forward = partial(nn.functional.linear, weight=plain.weight, bias=plain.bias)
 
