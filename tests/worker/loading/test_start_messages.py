@@ -40,10 +40,18 @@ def test_a_wrong_value_in_the_config_is_named(folder, tmp_path, values, message)
         start(WorkerOptions(model_path=tmp_path, device="cpu"))
 
 
-def test_each_stage_is_logged_in_order(load, folder, caplog):
+@pytest.mark.parametrize(
+    ("runner", "own_stages"),
+    [
+        ("fused", ["Finding the model's structure", "Setting up the fused runner"]),
+        ("generic", ["Checking what the model's own forward can"]),
+    ],
+)
+def test_each_stage_is_logged_in_order(load, folder, caplog, runner, own_stages):
     with caplog.at_level("INFO", "worker"):
-        load(folder, "int8", runner="generic", startup_checks=False)
-    stages = ["Loading the tokenizer", "Loading the weights", "Packing", "Learning", "Warming up"]
+        load(folder, "int8", runner=runner)
+    stages = ["Loading the tokenizer", "Loading the weights", "Packing", "Running the model's own"]
+    stages += [*own_stages, "Learning", "Warming up"]
     logged = [stage for line in caplog.messages for stage in stages if line.startswith(stage)]
     assert logged == stages
 

@@ -209,6 +209,8 @@ class Dataflow(TorchDispatchMode):
     ) -> Taint:
         if source is Source.TOKEN_IDS and name not in ops.MOVES:
             return Taint(Source.POSITIONS, notes)
+        if source is Source.TOKEN_IDS and output.dtype not in (torch.int32, torch.int64):
+            notes |= {_uses_ids(f"a cast at {_site()}")}
         if source is not Source.ACTIVATIONS:
             return Taint(source, notes) if source or notes else _CLEAN
         if output.is_floating_point() or output.is_complex():

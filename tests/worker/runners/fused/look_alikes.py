@@ -121,6 +121,28 @@ class Rotary(torch.nn.Module):
         return self.table[position_ids].cos(), self.table[position_ids].sin()
 """ + hook("model.model.rotary_emb = Rotary()")
 
+STATIC_CACHE = """
+from transformers.cache_utils import Cache, DynamicLayer
+
+class Layer(DynamicLayer):
+    filled = 0
+
+    def update(self, k, v, *_, **__):
+        if not self.filled:
+            self.keys, self.values = torch.empty(1, 2, 2560, 16), torch.empty(1, 2, 2560, 16)
+        start, self.filled = self.filled, self.filled + k.shape[2]
+        self.keys[:, :, start : self.filled] = k
+        self.values[:, :, start : self.filled] = v
+        return self.keys[:, :, : self.filled], self.values[:, :, : self.filled]
+
+    def get_seq_length(self):
+        return self.filled
+
+def allocate(inputs, ids):
+    if inputs.get("cache") is None:
+        inputs["cache"] = Cache(layers=[Layer() for _ in range(4)])
+""" + hook("on_inputs(model, allocate)")
+
 # These are served, and their output is compared with their own `generate`.
 SERVED = {
     "a window in the code": LookAlike(hidden("age >= 512"), None, length=800),
@@ -183,6 +205,27 @@ SEARCHED = {
         hook("assert model.config.mystery"), None, {"mystery": 77}
     ),
     "a table of angles that grows": LookAlike(GROWING_TABLE, None),
+    "a cache that is allocated once": LookAlike(STATIC_CACHE, None),
+    "a mask of -10,000": LookAlike(
+        hook("on_mask = model.model.layers[0].self_attn.register_forward_pre_hook")
+        + "    on_mask(weaken, with_kwargs=True)\n"
+        + "def weaken(_, args, inputs):\n"
+        + "    hidden = inputs['attention_mask'] < 0\n"
+        + "    return args, {**inputs, 'attention_mask': hidden * -10000.0}\n",
+        None,
+    ),
+    "angles that are cast to float16": LookAlike(
+        hook(
+            "narrow = lambda _, args, angles: tuple(part.half() for part in angles)",
+            "model.model.rotary_emb.register_forward_hook(narrow)",
+        ),
+        None,
+    ),
+    "an id that is replaced": LookAlike(
+        "def swap(inputs, ids): inputs['input_ids'] = torch.where(ids.bool(), ids, 5)\n"
+        + hook("on_inputs(model, swap)"),
+        IDS,
+    ),
     "a window of 20,000": LookAlike(hidden("age >= 20_000"), None, LONG),
     "blocks of 8,192": LookAlike(hidden("at // 8192 != (at - age) // 8192"), "tokens", LONG),
     "a query scale from 16,384": LookAlike(

@@ -151,6 +151,13 @@ def test_a_parameter_without_a_place(load, tmp_path):
     assert "no place for model.layers.1.spare" in load(folder).info.runner_reason
 
 
+def test_code_that_needs_its_weights_is_declined_in_plain_words(load, tmp_path):
+    code = hook("on_mlp(model, lambda y: y + 0 // divisor(model))")
+    code += "def divisor(model): return isinstance(model.model.norm.weight, torch.nn.Parameter)"
+    reason = load(clone(tmp_path, code, {})[0]).info.runner_reason
+    assert "its forward cannot be traced without its weights" in reason
+
+
 def test_angles_that_are_chosen_by_the_prompts_length(load, tmp_path):
     code = scores("s * (1 + (config.use_dynamic_ntk and len(at) > config.seq_length))")
     folder, _, _ = clone(tmp_path, code, {"use_dynamic_ntk": True, "seq_length": 128})
