@@ -21,7 +21,7 @@ T = TypeVar("T")
 HOOK = "_tokenwell_operand"  # the name of `note` among the builtins of a checkpoint's code
 
 _OPERATORS = (ast.Div, ast.FloorDiv, ast.Mod, ast.Sub, ast.RShift, ast.BitAnd)
-_FUNCTIONS = ("min", "max", "range", "divmod")
+_FUNCTIONS = ("min", "max", "range", "divmod", "log")
 _MOST_MEMBERS = 8  # of a container on the right of `in`
 
 
@@ -103,7 +103,7 @@ def instrument(tree: ast.Module, filename: str) -> None:
                 node.comparators = [*operands[1:]]
             case ast.BinOp() if isinstance(node.op, _OPERATORS):
                 node.left, node.right = _noted([node.left, node.right], site, expression)
-            case ast.Call(func=ast.Name(id=name)) if name in _FUNCTIONS:
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in _FUNCTIONS:
                 if not any(isinstance(argument, ast.Starred) for argument in node.args):
                     node.args = [*_noted(node.args, site, expression)]
     ast.fix_missing_locations(tree)

@@ -92,7 +92,12 @@ def find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
 
 def has_custom_code(model: nn.Module) -> bool:
     """True if a checkpoint brought any of the model's classes, rather than transformers."""
-    return any(type(module).__module__.startswith(PACKAGE_PREFIX) for module in model.modules())
+    return any(is_custom_code(type(module)) for module in model.modules())
+
+
+def is_custom_code(definition: object) -> bool:
+    """True for a class or a function that a checkpoint's own files define."""
+    return str(getattr(definition, "__module__", "")).startswith(PACKAGE_PREFIX)
 
 
 def setting(config: Any, *names: str, default: Any = None) -> Any:

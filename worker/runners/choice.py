@@ -41,6 +41,12 @@ class Choice:
 
 def choose_runner(loaded: Loaded, calls: ModelCalls, probes: Probes, budget: Budget) -> Choice:
     options = budget.options
+    if overrides := calls.skipped_overrides():
+        log.warning(
+            "The model's code overrides %s. The server has its own decoding loop, so whatever "
+            "that adds is not applied, and replies may differ from those of its generate().",
+            ", ".join(overrides),
+        )
     reference = calls.reference if options.startup_checks else None
     if reference:
         log.info("Running the model's own forward, as the reference for the checks")

@@ -23,6 +23,8 @@ MOVES = (LOOKUPS | VIEWS) | _names(
     " copy cat stack split chunk unbind masked_fill index_put where resolve_conj resolve_neg"
 )
 CLAMPS = _names("clamp clamp_min clamp_max clip hardtanh")
+CASTS = _names("to _to_copy")
+ROUNDINGS = _names("round floor ceil trunc sign sgn")
 RANKINGS = _names("topk sort argsort argmax max")
 OVERFLOW_TESTS = _names("isinf isnan isfinite")
 SHAPED_BY_VALUES = _names("nonzero nonzero_numpy argwhere masked_select index where _unique2")
@@ -44,7 +46,7 @@ _DISCONTINUOUS = frozenset(_RELATIONS) | _names(
 _OFFSETS = _names("add sub rsub")
 _ONLY_READ_THE_FIRST = _names("to type_as expand_as view_as reshape_as")
 _FILLS = _names("full full_like new_full fill masked_fill where mul")
-_CASTS = _names("to _to_copy")
+_LOGIC = _names("__and_ __iand_ __or_ __ior_ bitwise_and bitwise_or logical_and logical_or")
 _NARROW = (torch.float16, torch.bfloat16)
 _ALLOCATIONS = _names("ones zeros full")
 _MOST_ELEMENTS = 1 << 30
@@ -92,18 +94,24 @@ def require_bounded(name: str, args: Any) -> None:
         raise MemoryError(f"it makes a tensor of shape {list(args[0])}")
 
 
-def idealised(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """Return the arguments without an artefact of old code, or None if they have none.
+def without_narrowing(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Return the arguments of a cast to a 16-bit type as those of a cast to float32."""
+    if not any(map(_is_narrow, (*args, *kwargs.values()))):
+        return None
+    wide = {key: torch.float32 if _is_narrow(value) else value for key, value in kwargs.items()}
+    return [torch.float32 if _is_narrow(value) else value for value in args], wide
 
-    One artefact is a hard-wired cast to a 16-bit type. The other is a mask of -10,000, which stands
-    for minus infinity and would leak only under the trials' loudest noise.
-    """
-    if name in _CASTS and any(map(_is_narrow, (*args, *kwargs.values()))):
-        wide = {key: torch.float32 if _is_narrow(value) else value for key, value in kwargs.items()}
-        return [torch.float32 if _is_narrow(value) else value for value in args], wide
-    if name in _FILLS and any(map(_is_weak_mask, args)):
-        return [_STRONG_MASK if _is_weak_mask(value) else value for value in args], kwargs
-    return None
+
+def with_strong_mask(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A mask of -10,000 stands for minus infinity, and would leak only under the loudest noise."""
+    if name not in _FILLS or not any(map(_is_weak_mask, args)):
+        return None
+    return [_STRONG_MASK if _is_weak_mask(value) else value for value in args], kwargs
+
+
+def combines_choices(name: str, routed_inputs: int) -> bool:
+    """True if an operation joins tests of which experts were chosen, or changes the choice."""
+    return routed_inputs > 1 and (name in _LOGIC or name == "where")
 
 
 def is_random(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:

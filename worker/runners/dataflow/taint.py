@@ -6,14 +6,14 @@ This dispatch mode sees the operation that would set it off, whether or not it d
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -24,10 +24,9 @@ from worker.compat import operands
 from worker.compat.operands import OperandLog
 from worker.runners.dataflow import operations as ops
 
-USES_IDS = "its code uses token ids for more than the embedding lookup"
-
 _OUTSIDE_THE_MODEL = ("torch.", "worker.")
-_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # these bypass the dispatcher
+_KERNELS = ("worker.kernels.", "bitsandbytes.")
+_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 class Source(IntEnum):
@@ -80,7 +79,7 @@ class Constants:
 
 class Dataflow(TorchDispatchMode):
     def __init__(self, idealise: bool) -> None:
-        """If it may `idealise`, it removes the artefacts that `operations.idealised` names."""
+        """To `idealise` is to undo two habits of old code: weak masks and 16-bit cosines."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.constants = Constants()
         self.experts = 0  # the most that any layer has; only so many values may be ranked
@@ -91,6 +90,7 @@ class Dataflow(TorchDispatchMode):
         self._seen = Observations()
         self._logs_operands = False
         self._follows_tanh = False
+        self._sinusoids: WeakSet[torch.UntypedStorage] = WeakSet()
         self._taints: WeakKeyDictionary[torch.UntypedStorage, Taint] = WeakKeyDictionary()
 
     @classmethod
@@ -103,7 +103,7 @@ class Dataflow(TorchDispatchMode):
         self._seen = Observations()
         self._logs_operands = log_operands
         python_log = self._seen.in_python if log_operands else None
-        with self, _Exports(self._export), operands.logging_to(python_log):
+        with self, _Calls(self), operands.logging_to(python_log):
             yield self._seen
 
     @contextmanager
@@ -126,7 +126,7 @@ class Dataflow(TorchDispatchMode):
         name = ops.name_of(func)
         kwargs = kwargs or {}
         ops.require_bounded(name, args)
-        if self._idealise and (ideal := ops.idealised(name, args, kwargs)):
+        if self._idealise and (ideal := self._idealised(name, args, kwargs)):
             args, kwargs = ideal
             self.has_idealised = True
         inputs = ops.inputs_read(name, args, kwargs)
@@ -152,7 +152,23 @@ class Dataflow(TorchDispatchMode):
             if type(output) is Tensor:
                 taint = self._derive(name, args, output, source, notes)
                 self._taints[output.untyped_storage()] = taint
+        keeps_sinusoid = (name == "mul" or name in ops.MOVES) and self._are_sinusoids(inputs)
+        if name in ("cos", "sin") or keeps_sinusoid:
+            self._sinusoids.update(output.untyped_storage() for output in outputs)
         return result
+
+    def _are_sinusoids(self, tensors: list[Tensor]) -> bool:
+        plain = [tensor for tensor in tensors if type(tensor) is Tensor]
+        count = sum(tensor.untyped_storage() in self._sinusoids for tensor in plain)
+        return 0 < count == len(tensors)
+
+    def _idealised(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Rounding a cosine is harmless, but rounding a position or a frequency changes angles."""
+        if name not in ops.CASTS:
+            return ops.with_strong_mask(name, args, kwargs)
+        if self._are_sinusoids([args[0]]):
+            return ops.without_narrowing(args, kwargs)
+        return None
 
     def _taint(self, tensor: Tensor) -> Taint:
         if type(tensor) is not Tensor:  # a weight, or a synthetic KV cache
@@ -170,6 +186,11 @@ class Dataflow(TorchDispatchMode):
             self._collect_constants(func, name, scalars, source)
         if ops.is_random(func, name, args, kwargs):
             notes.add(f"its code draws random numbers ({_site()})")
+        if source is Source.ACTIVATIONS and name in ops.ROUNDINGS and not _in_a_kernel():
+            notes.add(_tests_values(name))
+        routed = sum(taint.source is Source.ROUTING for taint in taints)
+        if ops.combines_choices(name, routed):
+            notes.add(f"its code singles out certain choices of experts ({name} at {_site()})")
         has_ids = any(taint.source is Source.TOKEN_IDS for taint in taints)
         if has_ids and not self._only_passes_ids(name, args, source):
             notes.add(_uses_ids(f"{name} at {_site()}"))
@@ -215,13 +236,14 @@ class Dataflow(TorchDispatchMode):
             return Taint(source, notes) if source or notes else _CLEAN
         if output.is_floating_point() or output.is_complex():
             return _ACTIVATION
-        if name in ops.OVERFLOW_TESTS:
+        if name in ops.OVERFLOW_TESTS or _in_a_kernel():
             return _CLEAN
         if name in ops.RANKINGS and args[0].shape[-1] <= self.experts:
             return Taint(Source.ROUTING)
         return Taint(Source.POSITIONS, frozenset([_tests_values(name)]))
 
-    def _export(self, tensor: Tensor) -> None:
+    def export(self, tensor: Tensor) -> None:
+        """Note that a tensor's values were handed to Python."""
         taint = self._taint(tensor)
         self._escape("a conversion to Python", taint.source, taint.notes)
 
@@ -230,7 +252,7 @@ class Dataflow(TorchDispatchMode):
         self._commit(notes, self._seen.in_python)
         if source is Source.TOKEN_IDS:
             self._seen.violations.append(_uses_ids(f"{name} at {_site()}"))
-        elif source is Source.ACTIVATIONS and name not in ops.METADATA:
+        elif source is Source.ACTIVATIONS and name not in ops.METADATA and not _in_a_kernel():
             self._seen.violations.append(_tests_values(name))
 
     def _commit(self, notes: frozenset[str | Comparison], log: OperandLog) -> None:
@@ -241,23 +263,36 @@ class Dataflow(TorchDispatchMode):
                 log.add(note.site, note.operands)
 
 
-class _Exports(TorchFunctionMode):
-    def __init__(self, report: Callable[[Tensor], None]) -> None:
+class _Calls(TorchFunctionMode):
+    """Sees what bypasses the dispatcher: conversions to Python, and products made in C."""
+
+    def __init__(self, dataflow: Dataflow) -> None:
         super().__init__()
-        self._report = report
+        self._dataflow = dataflow
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _EXPORTS:
-            self._report(args[0])
-        return func(*args, **(kwargs or {}))
+            self._dataflow.export(args[0])
+        result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.linear:
+            self._dataflow.mark(result, Source.ACTIVATIONS)
+        return result
 
 
 def _uses_ids(how: str) -> str:
-    return f"{USES_IDS} ({how})"
+    return f"its code uses token ids for more than the embedding lookup ({how})"
 
 
 def _tests_values(name: str) -> str:
     return f"its code branches on the values of activations ({name} at {_site()})"
+
+
+def _in_a_kernel() -> bool:
+    """True within a quantised product, which may look at values without the model knowing."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith(_KERNELS):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _site() -> str:

@@ -68,6 +68,11 @@ class Parts:
         )
 
 
+def cloned(_: Path, leaf: object) -> object:
+    """Copy a leaf, as a `change` for `Parts.joined`."""
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
 def zeros(like: Tensor, shape: list[int]) -> Tensor:
     """Caches of ever new sizes would fragment the heap far beyond the budget."""
     size = math.prod(shape) * like.element_size()

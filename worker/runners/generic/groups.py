@@ -10,7 +10,7 @@ from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.sequence import Sequence
 from worker.loading.hardware import trim_heap
 from worker.runners.generic.cache_layout import CacheLayout, Source
-from worker.runners.generic.cache_tree import Parts
+from worker.runners.generic.cache_tree import Parts, cloned
 from worker.runners.generic.module_state import ModuleState
 
 
@@ -71,7 +71,7 @@ class Groups:
         """Give a sequence a copy of a kept cache, which stands for `ids` once it is cut."""
         group = self.of[sequence] = Group([sequence], [ids.shape[1]], ids, None)
         if self._layout is None:
-            group.cache = parts.joined(_cloned)
+            group.cache = parts.joined(cloned)
             return
         own = (
             self._layout.cut(parts, ids.shape[1]) if cut else Parts(parts.frame, {**parts.tensors})
@@ -82,7 +82,7 @@ class Groups:
         group = self.of[sequence]
         parts = Parts.of(group.cache)
         if self._layout is None:
-            return Parts.of(parts.joined(_cloned))
+            return Parts.of(parts.joined(cloned))
         source = Source(parts, [group.rows.index(sequence)], len(group.rows))
         return Parts.of(self._layout.combine([source], self.length(sequence), None))
 
@@ -92,7 +92,3 @@ class Groups:
         trim_heap()
         spare = group.room - width if self._in_place else None
         group.cache = self._layout.combine(sources, width, spare)
-
-
-def _cloned(_: object, leaf: object) -> object:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf

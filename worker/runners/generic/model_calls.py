@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from worker.engine.step import SCORE_ROWS
-from worker.loading.anatomy import CausalModel, find_embedding, find_head
+from worker.loading.anatomy import (
+    CausalModel,
+    find_embedding,
+    find_head,
+    has_custom_code,
+    is_custom_code,
+)
 from worker.runners.adapters import Adapters
 from worker.runners.transfer import upload_ints
 
@@ -18,6 +24,13 @@ from worker.runners.transfer import upload_ints
 Padding = Literal["mask", "own positions"]
 PADDINGS: tuple[Padding, ...] = ("mask", "own positions")
 
+_GENERATE_STEPS = (
+    "generate",
+    "_sample",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_update_model_kwargs_for_generation",
+)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
@@ -28,7 +41,6 @@ class ModelCalls:
         self.model = model
         self.adapters = adapters
         self.new_cache = new_cache
-        self.always_gives_positions = False  # some models do not count them from their cache
         self.device: torch.device = find_embedding(model).weight.device
         self._head = find_head(model)
         self._head_is_last = False
@@ -37,8 +49,21 @@ class ModelCalls:
         self._modern = (
             "next_sequence_length" in self._prepare_takes or "cache" in self._forward_takes
         )
+        # Today's `generate` always passes positions, and a checkpoint's own code may change them.
+        self.expects_positions = self._modern and has_custom_code(model)
+        self.always_gives_positions = self.expects_positions  # some do not count from their cache
         names = [name for name in _CACHE_NAMES if name in self._forward_takes]
         self._cache_name = names[0] if names else "cache"
+
+    def skipped_overrides(self) -> list[str]:
+        """Return the steps of today's `generate` that the checkpoint's code replaces.
+
+        Old code is left out: it replaces some of them only to repeat what they did in its day.
+        """
+        if not self.expects_positions:
+            return []
+        methods = {name: getattr(self.model, name, None) for name in _GENERATE_STEPS}
+        return [name for name, method in methods.items() if is_custom_code(method)]
 
     def adapted(self, ids: list[int]) -> contextlib.AbstractContextManager[None]:
         return self.adapters.applied(ids) if self.adapters else contextlib.nullcontext()

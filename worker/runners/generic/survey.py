@@ -18,7 +18,7 @@ from worker.runners.capacity import Capacity, Footprint
 from worker.runners.checks import Check, Checker, Probes
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.cache_tree import Parts, Path
-from worker.runners.generic.dependence import find_dependence
+from worker.runners.generic.dependence import Dependence, find_dependence
 from worker.runners.generic.footprint import peaks
 from worker.runners.generic.model_calls import PADDINGS, ModelCalls
 from worker.runners.generic.runner import SNAPSHOT_MARGIN, Abilities, GenericRunner
@@ -32,6 +32,17 @@ _WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mas
 _ODD_LENGTH = 19  # no width of any model
 
 
+def _shared_up_to(declared: int | None, dependence: Dependence) -> int | None:
+    """Return the length past which a sequence runs as under `generate`, with nothing shared."""
+    if dependence.hazard:
+        return 1
+    found = dependence.threshold
+    if found is None or (declared is not None and found + 1 >= declared):
+        return declared
+    log.info("The model's code tests for a length, so sequences over %d tokens run alone", found)
+    return found
+
+
 class Survey:
     def __init__(self, calls: ModelCalls, probes: Probes, checker: Checker, context: int) -> None:
         self._calls = calls
@@ -40,25 +51,22 @@ class Survey:
         config = calls.model.config.get_text_config()
         window = setting(config, "sliding_window", "attention_chunk_size", default=0)
         self._slides = isinstance(window, int) and 0 < window < context
-        self._dependence = find_dependence(calls, probes.prompt, context)
-        limit = original_context(config)
-        found = self._dependence.threshold
-        if found and (limit is None or found + 1 < limit):
-            log.info(
-                "The model's code tests for a length, so past %d tokens each runs alone", found
-            )
-            limit = found
-        self.can = Abilities(original_context=limit)
+        dependence = find_dependence(calls, probes.prompt, context)
+        self.can = Abilities(original_context=_shared_up_to(original_context(config), dependence))
         self._why = ""
 
         for positions, own_cache in itertools.product((False, True), repeat=2):
-            calls.always_gives_positions = positions
+            calls.always_gives_positions = positions or calls.expects_positions
             if self._adopt(_CACHED, self._cached, needs_cache_object=own_cache):
                 break
         else:
-            calls.always_gives_positions, self.can = False, replace(self.can, cached=False)
+            calls.always_gives_positions = calls.expects_positions
+            self.can = replace(self.can, cached=False)
         calls.learn_head(probes.prompt(3))
-        if self.can.cached:
+        if self.can.cached and dependence.hazard:
+            checker.note(Check(_BATCHED, False, dependence.hazard))
+            self._why = dependence.hazard
+        elif self.can.cached:
             self._survey_cache()
         if not self.can.padding:
             slower = "one sequence per forward" if self.can.cached else "without a cache, slowly"
@@ -105,9 +113,6 @@ class Survey:
             self._survey_batching(grows=len(layout.state) < len(Parts.of(caches[0]).tensors))
         if self._slides_only_in_cache():
             self._checker.note(Check(_CHUNKED, False, "its cache has a window that its masks lack"))
-            return
-        if self._dependence.id_use:  # a forward sees only the ids of its own chunk
-            self._checker.note(Check(_CHUNKED, False, self._dependence.id_use))
             return
         self._adopt(_CHUNKED, self._chunked, chunked=True)
         whole = self.can.layout is not None and not self.can.layout.state and not self._slides

@@ -221,6 +221,16 @@ SEARCHED = {
         ),
         None,
     ),
+    "positions that are cast to bfloat16": LookAlike(
+        hook(
+            "narrow = lambda _, args, inputs: ((args[0], inputs['position_ids'].bfloat16()), {})",
+            "model.model.rotary_emb.register_forward_pre_hook(narrow, with_kwargs=True)",
+        ),
+        "tokens",
+    ),
+    "a prompt's length, by its logarithm": LookAlike(
+        hook("on_mlp(model, lambda y: y * 2 if y.shape[1].bit_length() == 9 else y)"), "tokens on"
+    ),
     "an id that is replaced": LookAlike(
         "def swap(inputs, ids): inputs['input_ids'] = torch.where(ids.bool(), ids, 5)\n"
         + hook("on_inputs(model, swap)"),

@@ -116,6 +116,7 @@ class Own(Qwen3MoeForCausalLM):
         ("y * 2 if expert == 37 else y", "no part"),
         ("y * 2 if expert == 37 and self.odd else y", "no part"),
         ("y.clamp(max=50) if expert == 5 else y", "on large values"),
+        ("y * ~((chosen[rows, :1] == 5) & (chosen[rows, 1:2] == 3))", "certain choices of experts"),
         ("y * 0 if len(rows) > 200 else y", "about 200 tokens"),
     ],
 )

@@ -17,7 +17,7 @@ from worker.runners.generic.cache_tree import Parts
 from worker.runners.generic.model_calls import ModelCalls
 
 PROMPT = 7  # tokens
-_SHORTER_PROMPT = 5
+_SHORTER_PROMPT = 3  # less than half, so that even a rounded logarithm of the length differs
 _LARGEST_HEAD = 512
 
 
