@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test test-quick test-gpu lint
+.PHONY: run test test-all test-quick test-gpu lint
 
 run: .venv/installed
 	$(BIN)/python -m server $(ARGS)
@@ -10,12 +10,15 @@ run: .venv/installed
 test: lint
 	$(PYTEST) $(ARGS)
 
+test-all: lint
+	$(PYTEST) --all-cases $(ARGS)
+
 test-quick: lint
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
-	$(BIN)/python -m pytest tests/worker/gpu $(ARGS)
+	$(BIN)/python -m pytest tests/worker/gpu --all-cases $(ARGS)
 	$(BIN)/python -m bench.gpu
 
 lint: .venv/installed-dev

@@ -122,6 +122,7 @@ def test_a_conversation_outlasts_a_missed_probe():
 
 
 @pytest.mark.parametrize("scenario", ["two_replicas", "autoscaling"])
+@pytest.mark.sweep(every=2)
 def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
     log = tmp_path / "log"
     log.touch()

@@ -166,6 +166,7 @@ def test_streams_pass_nginx_token_by_token(server, tmp_path):
 
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
+@pytest.mark.sweep(every=2)
 def test_a_short_soak(tiny_llama, runner):
     report = soak(str(tiny_llama), requests=300, clients=64, runner=runner)
     assert report.problems == []

@@ -55,6 +55,7 @@ def wait_for_drawing(page):
 def wait_for_reply(page):
     wait_for_drawing(page)
     expect(buttons(page, "Send")).to_be_enabled()
+    wait_for_drawing(page)
 
 
 def exchange(page, server, text, reply):

@@ -255,6 +255,7 @@ def test_copying_over_plain_http_and_curl_with_a_key(blank, guarded):
     expect(page.get_by_role("alert")).to_contain_text("needs a key")
     enter_key(page, "secret")
     exchange(page, guarded, "Hi", "```\none\n  two\n```")
+    expect(page.locator("pre code")).to_contain_text("two")
 
     def copy_and_paste(name):
         press(page, name)

@@ -67,6 +67,7 @@ def test_gives_the_ids_of_its_era(load, old_checkpoint, name, runner):
 
 @pytest.mark.parametrize("name", [name for name, r in RECIPES.items() if r.runner == "fused"])
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.sweep(every=3)
 def test_fused_paths_give_the_same_ids(load, old_checkpoint, name, kernels):
     worker = load(old_checkpoint(name), kernels=kernels, runner="fused", max_step_tokens=7)
     for _ in ("cold and in chunks", "from the prefix cache"):
@@ -116,6 +117,7 @@ def with_nf4_values(folder):
 
 @pytest.mark.parametrize("dtype", ROUNDING)
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sweep(every=3)
 def test_serves_in_every_dtype(load, old_checkpoint, name, dtype):
     worker = load(old_checkpoint(name), dtype, **RECIPES[name].options)
     assert (worker.info.dtype, worker.info.runner) == (dtype, RECIPES[name].runner)

@@ -43,6 +43,7 @@ def draws(rows_of):
     "fields",
     [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_k": 40, "top_p": 0.9, "min_p": 0.02}],
 )
+@pytest.mark.sweep(every=2)
 def test_the_distribution_is_that_of_transformers(rows_of, fields):
     warpers = {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     scores = torch.tensor(LOGITS)[None] / 0.8

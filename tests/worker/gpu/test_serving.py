@@ -85,6 +85,7 @@ def assert_plain_step(worker, gpus, *prompts):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int4", "int8"])
 @pytest.mark.parametrize("runner", ["fused", "generic"])
+@pytest.mark.sweep(every=4)
 def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     folder, model = save_tiny(tmp_path, "llama", attention_bias=True, **NARROW)
     worker = load(folder, dtype, GPU, runner=runner, **SMALL)
@@ -123,6 +124,7 @@ def test_float32_matches_generate(load, gpus, tmp_path, name):
         ("mixtral", {"num_local_experts": 4}),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_every_matrix_is_quantised_as_planned(load, tmp_path, caplog, kind, values, dtype):
     folder, model = save_tiny(tmp_path, kind, **values)
     worker = load(folder, dtype, GPU, runner="generic", **SMALL)
@@ -185,6 +187,7 @@ def test_old_code_on_two_gpus(load, gpus, old_checkpoint, name, runner):
 @pytest.mark.parametrize(
     ("kind", "runner"), [("olmo", "fused"), ("bloom", "fused"), ("llama", "generic")]
 )
+@pytest.mark.sweep(every=2)
 def test_two_gpus_in_the_order_given(load, tmp_path, kind, runner):
     """OLMo's norms have no weights to tell their device by, and Bloom's layers share slopes."""
     folder, model = save_tiny(tmp_path, kind, **NARROW)

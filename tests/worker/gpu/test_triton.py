@@ -28,6 +28,7 @@ def test_the_small_operations(seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sweep(every=3)
 def test_attention(seed, monkeypatch):
     dice = random.Random(seed)
     cores = dice.choice([1, 4, 16])  # so that keys are split in many ways, and not at all
@@ -40,6 +41,7 @@ def test_attention(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])
+@pytest.mark.sweep(every=3)
 def test_every_kernel_compiles_and_fits(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     arguments = [sys.executable, "-m", "tests.worker.gpu.compiling", str(capability)]

@@ -62,6 +62,7 @@ def test_products_agree_with_torch(name, kind, rows, cols, count, size):
 
 
 @pytest.mark.parametrize("cols", [32, 64, 65, 72, 96, 160])
+@torch.compiler.set_stance("force_eager")  # or bitsandbytes compiles for a minute at an odd size
 def test_nf4_blocks_that_cross_rows_keep_their_own_scales(cols):
     torch.manual_seed(0)
     weight, x = torch.randn(33, cols) * torch.rand(33, 1).mul(3).exp(), torch.randn(8, cols)

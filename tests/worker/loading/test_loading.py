@@ -198,6 +198,7 @@ def test_faulty_weights_are_refused(load, tmp_path, fault, message, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize(("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "fused")])
+@pytest.mark.sweep(every=3)
 def test_good_models_pass_every_check(load, path, runner, dtype):
     info = load(path, dtype, runner=runner).info
     assert [check for check in info.checks if not check.passed] == []
@@ -274,6 +275,7 @@ def test_every_way_to_a_quantised_model_agrees(load, tmp_path, monkeypatch, capl
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int4"])
 @pytest.mark.parametrize("dropped", ["position_ids", "attention_mask"])
+@pytest.mark.sweep(every=3)
 def test_narrow_types_still_show_a_batching_fault_in_real_weights(
     load, monkeypatch, dropped, dtype
 ):

@@ -17,6 +17,7 @@ MB = 10**6
     ("runner", "requests", "prompt"),
     [("fused", 36, 190), ("generic", 36, 190), ("generic", 4, 1900)],
 )
+@pytest.mark.sweep(every=2)
 def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt):
     save_cache_heavy_model(str(tmp_path), layers=8)
     flags = ["--runner", runner, "--max-memory", "300MB", "--kv-cache-size", "220MB"]

@@ -103,6 +103,7 @@ def assert_matches(worker, model, prompts=PROMPTS):
 @pytest.mark.parametrize(
     ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic"), (GPT2, "fused")]
 )
+@pytest.mark.sweep(every=3)
 def test_real_models_match_generate(load, path, runner):
     worker = load(path, runner=runner)
     assert [check for check in worker.info.checks if not check.passed] == []
@@ -125,7 +126,8 @@ def test_generic_runner_matches_generate(load, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        *itertools.product(FUSED, ["auto", "torch"]),
+        *itertools.product(FUSED, ["auto"]),
+        *(pytest.param(name, "torch", marks=pytest.mark.sweep(every=3)) for name in FUSED),
         # The kernels' own driver holds every part of the other sets against the portable one.
         *itertools.product(["odd", "gemma", "bloom", "sigmoid"], ["portable"]),
     ],

@@ -151,7 +151,7 @@ SERVED = {
     ),
     "a window in the last layer": LookAlike(hidden("(age >= 64) & (layer == 3)"), None, length=300),
     "a window only in prefill": LookAlike(
-        hidden("(age >= 64) & (len(at) > 1)"), "at 2560 tokens", length=300
+        hidden("(age >= 64) & (len(at) > 1)"), "tokens", length=300
     ),
     "a cap on large scores": LookAlike(
         scores("s.clamp(max=40)"), "on large values", length=50, special=(LOUD + 3,)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import initialization
+from transformers import PreTrainedModel, initialization
 from transformers.pytorch_utils import Conv1D
 
 from worker.kernels.tensor import PackedStack, PackedTensor
@@ -164,6 +164,9 @@ class Twin:
 
     def _add_hooks(self, layers: nn.ModuleList) -> None:
         self.model.register_forward_pre_hook(self._mark_ids, with_kwargs=True)
+        for module in self.model.modules():
+            if isinstance(module, PreTrainedModel):  # this looks at the ids only to log a warning
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         for layer in layers:
             layer.register_forward_pre_hook(lambda *_: self.trace.stages.append([]))
         layers[-1].register_forward_hook(lambda *_: self.trace.stages.append([]))
