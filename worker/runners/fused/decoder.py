@@ -184,6 +184,8 @@ def _parts(whole: object, kind: type) -> dict[str, object]:
         return {}
     if isinstance(whole, Experts) and kind not in _IN_FEED_FORWARD:
         return {}
+    if isinstance(whole, Dense) and kind is not Projection:
+        return {}
     values = {field.name: getattr(whole, field.name) for field in fields(whole)}
     holders = (kind, tuple, *_COMPOSITES)
     return {name: value for name, value in values.items() if isinstance(value, holders)}

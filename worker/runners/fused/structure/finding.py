@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,8 @@ from worker.loading.anatomy import (
 from worker.loading.model import Loaded
 from worker.runners.fused.decoder import (
     Decoder,
+    Dense,
+    Layer,
     Norm,
     Projection,
     UnsupportedError,
@@ -39,8 +41,6 @@ from worker.runners.fused.structure.stepping import PROMPT, Stepper
 from worker.runners.fused.structure.twin import Twin
 
 log = logging.getLogger(__name__)
-
-N = TypeVar("N", Projection, Vector)
 
 _QUIET = 0.25  # below any cap or clip
 
@@ -145,15 +145,30 @@ def _with_repeated_blocks(twin: Twin, decoder: Decoder) -> Decoder:
     """A MoE block that was not traced has the parts of its original, under its own names."""
     layers = list(decoder.layers)
     for block, original in twin.repeats.items():
-
-        def renamed(part: N, old: str = original.name, new: str = block.name) -> N:
-            return replace(part, name=new + part.name.removeprefix(old))
-
-        layer = layers[block.layer]
-        parts = with_each((layer.dense, layer.experts), Projection, renamed)
-        dense, experts = with_each(parts, Vector, renamed)
-        layers[block.layer] = replace(layer, dense=dense, experts=experts)
+        layers[block.layer] = _renamed(layers[block.layer], original.name, block.name)
     return replace(decoder, layers=tuple(layers))
+
+
+def _renamed(layer: Layer, old: str, new: str) -> Layer:
+    def projection(p: Projection) -> Projection:
+        name = new + p.name.removeprefix(old)
+        return Projection(name, p.index, p.inputs, p.outputs, p.weight, p.bias)
+
+    def dense(part: Dense) -> Dense:
+        up = tuple(map(projection, part.up))
+        return Dense(up, projection(part.down), part.activation, part.activated)
+
+    experts = layer.experts
+    assert experts is not None
+    bias = experts.bias
+    experts = replace(
+        experts,
+        router=projection(experts.router),
+        each=tuple(map(dense, experts.each)),
+        bias=Vector(new + bias.name.removeprefix(old), bias.values) if bias else None,
+        shared_gate=projection(experts.shared_gate) if experts.shared_gate else None,
+    )
+    return replace(layer, dense=dense(layer.dense) if layer.dense else None, experts=experts)
 
 
 def _over(model: CausalModel, decoder: Decoder) -> Decoder:

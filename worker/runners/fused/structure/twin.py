@@ -9,7 +9,7 @@ import copy
 import re
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -312,8 +312,13 @@ class _Planted:
             return 0.3 * y + torch.full_like(y, -_LOUDEST_ROUTER).scatter(1, turns, _LOUDEST_ROUTER)
         return y * min(trace.gain, _LOUDEST_ROUTER)
 
+    @cached_property
+    def _picks(self) -> tuple[Tensor, Tensor]:
+        picks = noise(self._key, self.shape[0])
+        return (picks * 1e6).long() % self.shape[1], picks.sign()
+
     def _expert_output(self, rows: Tensor) -> Tensor:
         """An expert gets some of the tokens, in any order, so its output must follow its input."""
-        picks = noise(self._key, self.shape[0])
-        y = rows[:, (picks * 1e6).long() % self.shape[1]] * picks.sign()
+        columns, signs = self._picks
+        y = rows.index_select(1, columns) * signs
         return y * self._twin.trace.gain / y.square().mean(1, keepdim=True).sqrt().clamp(min=1e-9)
