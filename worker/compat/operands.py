@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import Tensor
 
 T = TypeVar("T")
+# A container follows `in`. Operands of `-`, `min` and `max` count only if they are integers.
+Role = Literal["number", "container", "integer"]
 
 HOOK = "_tokenwell_operand"  # the name of `note` among the builtins of a checkpoint's code
 
@@ -81,9 +83,13 @@ def logging_to(log: OperandLog | None) -> Iterator[None]:
         _log.reset(token)
 
 
-def note(site: str, expression: int, is_first: bool, value: T, is_container: bool = False) -> T:
+def note(site: str, expression: int, is_first: bool, value: T, role: Role) -> T:
     if (log := _log.get()) is not None:
-        numbers = _members(value) if is_container else _numbers(value)
+        numbers = _members(value) if role == "container" else _numbers(value)
+        if role == "integer":
+            # A fraction in `max(alpha - 1, 1)` comes of a division or a logarithm, which has the
+            # exact threshold. Extrapolating it would only give a wrong one.
+            numbers = [number for number in numbers if float(number).is_integer()]
         log.add_operand(site, expression, is_first, numbers)
     return value
 
@@ -96,24 +102,26 @@ def instrument(tree: ast.Module, filename: str) -> None:
         site = f"{filename}:{getattr(node, 'lineno', 0)}"
         match node:
             case ast.Compare():
-                operands = _noted([node.left, *node.comparators], site, expression)
+                operands = _noted([node.left, *node.comparators], site, expression, "number")
                 if isinstance(node.ops[-1], ast.In | ast.NotIn):
-                    operands[-1].keywords = [ast.keyword("is_container", ast.Constant(True))]
+                    operands[-1].args[-1] = ast.Constant("container")
                 node.left = operands[0]
                 node.comparators = [*operands[1:]]
             case ast.BinOp() if isinstance(node.op, _OPERATORS):
-                node.left, node.right = _noted([node.left, node.right], site, expression)
+                role: Role = "integer" if isinstance(node.op, ast.Sub) else "number"
+                node.left, node.right = _noted([node.left, node.right], site, expression, role)
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in _FUNCTIONS:
                 if not any(isinstance(argument, ast.Starred) for argument in node.args):
-                    node.args = [*_noted(node.args, site, expression)]
+                    role = "integer" if name in ("min", "max") else "number"
+                    node.args = [*_noted(node.args, site, expression, role)]
     ast.fix_missing_locations(tree)
 
 
-def _noted(operands: list[ast.expr], site: str, expression: int) -> list[ast.Call]:
+def _noted(operands: list[ast.expr], site: str, expression: int, role: Role) -> list[ast.Call]:
     calls = []
     for index, operand in enumerate(operands):
         labels = [ast.Constant(site), ast.Constant(expression), ast.Constant(index == 0)]
-        call = ast.Call(ast.Name(HOOK, ast.Load()), [*labels, operand], [])
+        call = ast.Call(ast.Name(HOOK, ast.Load()), [*labels, operand, ast.Constant(role)], [])
         calls.append(ast.copy_location(call, operand))
     return calls
 

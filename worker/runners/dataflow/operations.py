@@ -83,7 +83,7 @@ def inputs_read(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 def scalars_in(args: Any, kwargs: dict[str, Any]) -> tuple[float, ...]:
     """The numbers given to an operation, without those that depend on the type's range."""
     values = (*args, *kwargs.values())
-    numbers = [value for value in values if type(value) in (int, float)]
+    numbers = [v for v in values if type(v) in (int, float) and not _is_weak_mask(v)]
     is_power = bool(numbers) and numbers[0] is args[0]
     return tuple(number for number in numbers if is_power or abs(number) < _OVERFLOW)
 

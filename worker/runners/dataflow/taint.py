@@ -182,7 +182,8 @@ class Dataflow(TorchDispatchMode):
         notes: set[str | Comparison] = set()
         if name not in ops.MOVES:
             scalars = ops.scalars_in(args, kwargs)
-            self._seen.arithmetic[name, scalars] += 1
+            if source is Source.ACTIVATIONS:
+                self._seen.arithmetic[name, scalars] += 1
             self._collect_constants(func, name, scalars, source)
         if ops.is_random(func, name, args, kwargs):
             notes.add(f"its code draws random numbers ({_site()})")

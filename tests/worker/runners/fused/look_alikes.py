@@ -205,6 +205,11 @@ SEARCHED = {
         hook("assert model.config.mystery"), None, {"mystery": 77}
     ),
     "a table of angles that grows": LookAlike(GROWING_TABLE, None),
+    "an NTK factor that starts beyond the context": LookAlike(
+        "import math\n"
+        + scores("s * max(2 ** math.ceil(math.log(s.shape[-1] / 2560, 2) + 1) - 1, 1)"),
+        None,
+    ),
     "a cache that is allocated once": LookAlike(STATIC_CACHE, None),
     "a mask of -10,000": LookAlike(
         hook("on_mask = model.model.layers[0].self_attn.register_forward_pre_hook")

@@ -20,6 +20,7 @@ from worker.compat.shims import Shims
 from worker.runners.checks import mean_kl
 from worker.runners.fused.decoder import UnsupportedError
 from worker.runners.fused.structure.finding import prove_structure
+from worker.runners.fused.structure.kinds import find_first_layers
 
 FUSED = [name for name, case in SERVED.items() if case.reason is None]
 
@@ -79,6 +80,22 @@ def test_a_difference_in_float16_alone(tmp_path):
         assert len(search(folder, own.config, dtype).layers) == 4
     with pytest.raises(UnsupportedError, match=r"computes differently in float16 \(clamp\)"):
         search(folder, own.config, torch.float16)
+
+
+def test_code_that_takes_its_type_from_a_buffer(tmp_path):
+    code = hook(
+        "model.register_buffer('example', torch.ones(1), persistent=False)",
+        "cast = lambda _, args, angles: tuple(a.to(model.example.dtype) for a in angles)",
+        "model.model.rotary_emb.register_forward_hook(cast)",
+    )
+    folder, _, own = clone(tmp_path, code, {})
+    assert len(search(folder, own.config, torch.bfloat16).layers) == 4
+
+
+def test_layers_of_one_kind_are_tried_once(tmp_path):
+    _, model = save_tiny(tmp_path, "gemma2", num_hidden_layers=6, sliding_window=9)
+    model.to("meta")
+    assert find_first_layers(model.model.layers, model.config) == [0, 1] * 3
 
 
 EXPERTS = """

@@ -4,9 +4,12 @@ Two modules run the same operations if their classes, attributes, hooks and buff
 and so are those of their children. A module that knows its layer's index is a kind of its own.
 """
 
+import zlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from worker.loading.anatomy import expert_stacks, is_linear
@@ -74,5 +77,7 @@ def _fingerprint(value: object, name: str = "", ignored: str = "") -> object:
     if isinstance(value, Tensor):
         if value.is_meta or is_routing_bias(name, value):
             return value.shape
-        return value.shape, tuple(value.flatten().tolist())
+        return value.shape, zlib.crc32(value.flatten().view(torch.uint8).numpy().tobytes())
+    if isinstance(value, partial):
+        return _fingerprint([value.func, value.args, value.keywords])
     return id(value)  # a config or a function, which is the same only if it is shared

@@ -145,7 +145,10 @@ class Twin:
                 buffer.copy_(0.1 * noise(name, len(buffer)))
             elif other is not None and other.shape == buffer.shape and not other.is_meta:
                 is_narrowed = other.dtype != buffer.dtype and name not in saved
-                if not is_narrowed:
+                if self._dtype != torch.float32:  # code may take its type from a buffer
+                    path, _, key = name.rpartition(".")
+                    self.model.get_submodule(path)._buffers[key] = other.to("cpu", copy=True)
+                elif not is_narrowed:
                     buffer.copy_(other)
 
     def _plant_all(self) -> None:
