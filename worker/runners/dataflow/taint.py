@@ -171,7 +171,9 @@ class Dataflow(TorchDispatchMode):
         return None
 
     def _taint(self, tensor: Tensor) -> Taint:
-        if type(tensor) is not Tensor:  # a weight, or a synthetic KV cache
+        if type(tensor) is torch.nn.Parameter and tensor.dim() < 2:  # the same for every input
+            return _CLEAN
+        if type(tensor) is not Tensor:  # a matrix, or a synthetic KV cache
             return _ACTIVATION
         return self._taints.get(tensor.untyped_storage(), _CLEAN)
 

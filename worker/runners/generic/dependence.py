@@ -10,6 +10,7 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +27,14 @@ log = logging.getLogger(__name__)
 # Three, since the number of tokens that an expert gets may happen to differ between two.
 _TEXT_LENGTHS = (3, 6, 12)
 _LEAST_THRESHOLD = 8  # tokens; the start-up checks try both sides of a smaller one
+_SETATTR = nn.Module.__setattr__.__code__
 
 
 @dataclass(frozen=True)
 class Dependence:
     threshold: int | None = None  # the longest sequence that the code treats like a short one
     hazard: str | None = None  # why no sequence may share a forward, a cache or module state
+    prefill_hazard: str | None = None  # why a prompt must be whole, though decodes may be batched
 
 
 def find_dependence(
@@ -59,7 +62,13 @@ def find_dependence(
     thresholds |= {found for each in in_tensors for found in each if found.site not in shared}
     # `>=` acts at the threshold itself, so the last safe length is the one before.
     lengths = [found.length - 1 for found in thresholds if found.length < context - 1]
-    return Dependence(min(lengths, default=None), next(iter(probe.hazards), None))
+    in_prefill = [reason for seen in probe.prefills.values() for reason in seen.violations]
+    hazards = [reason for seen in probe.decodes.values() for reason in seen.violations]
+    hazards += probe.counters
+    if probe.sets_attributes:  # what it saw in one prompt may then act on another's decodes
+        hazards += in_prefill
+    threshold = min(lengths, default=None)
+    return Dependence(threshold, next(iter(hazards), None), next(iter(in_prefill), None))
 
 
 def _confirmed(logs: dict[int, OperandLog]) -> set[Threshold]:
@@ -81,7 +90,8 @@ class _Probe:
     def __init__(self, calls: ModelCalls) -> None:
         self.prefills: dict[int, Observations] = {}
         self.decodes: dict[int, Observations] = {}
-        self.hazards: list[str] = []
+        self.counters: list[str] = []
+        self.sets_attributes = False
         self._calls = calls
         self._dataflow = Dataflow(idealise=False)
         self._dataflow.vocabulary = len(find_embedding(calls.model).weight)
@@ -99,16 +109,25 @@ class _Probe:
             states.append(_plain_attributes(self._calls.model))
         changed = [name for name, value in states[1].items() if states[0].get(name) != value]
         if changed:
-            self.hazards.append(f"its code keeps state between forwards ({changed[0]})")
+            self.counters.append(f"its code keeps state between forwards ({changed[0]})")
 
     def _step(self, tokens: list[int], new: int, cache: object) -> tuple[Observations, object]:
         ids = torch.tensor([tokens], device=self._calls.device)
         # `prepare_inputs_for_generation` always gets all of a row's ids, so it may look at them.
         hook = self._calls.model.register_forward_pre_hook(self._mark_ids, with_kwargs=True)
-        with hook, self._dataflow.observing(log_operands=True) as seen:
-            cache = self._calls.step(ids, new, cache, [len(tokens)])[1]
-        self.hazards += seen.violations
+        profiler = sys.getprofile()
+        sys.setprofile(self._note_call)
+        try:
+            with hook, self._dataflow.observing(log_operands=True) as seen:
+                cache = self._calls.step(ids, new, cache, [len(tokens)])[1]
+        finally:
+            sys.setprofile(profiler)
         return seen, cache
+
+    def _note_call(self, frame: FrameType, event: str, _: object) -> None:
+        """An assignment shows here even when it gives an attribute the value that it had."""
+        if frame.f_code is _SETATTR:
+            self.sets_attributes = True
 
     def _mark_ids(self, _: nn.Module, args: object, kwargs: dict[str, Tensor]) -> None:
         self._dataflow.mark(kwargs["input_ids"], Source.TOKEN_IDS)

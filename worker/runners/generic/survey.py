@@ -67,7 +67,7 @@ class Survey:
             checker.note(Check(_BATCHED, False, dependence.hazard))
             self._why = dependence.hazard
         elif self.can.cached:
-            self._survey_cache()
+            self._survey_cache(dependence.prefill_hazard)
         if not self.can.padding:
             slower = "one sequence per forward" if self.can.cached else "without a cache, slowly"
             log.warning("Serving %s (%s)", slower, self._why)
@@ -98,7 +98,7 @@ class Survey:
             per_pair,
         )
 
-    def _survey_cache(self) -> None:
+    def _survey_cache(self, prefill_hazard: str | None) -> None:
         short, long = self._probes.prompt(1), self._probes.prompt(3)
         try:
             caches = [self._prefill(rows) for rows in ([short], [short, short], [long])]
@@ -111,6 +111,9 @@ class Survey:
         else:
             self.can = replace(self.can, layout=layout)
             self._survey_batching(grows=len(layout.state) < len(Parts.of(caches[0]).tensors))
+        if prefill_hazard:
+            self._checker.note(Check(_CHUNKED, False, prefill_hazard))
+            return
         if self._slides_only_in_cache():
             self._checker.note(Check(_CHUNKED, False, "its cache has a window that its masks lack"))
             return
