@@ -1,4 +1,4 @@
-"""Which keys of a checkpoint's `quantization_config` are known to be safe.
+"""This module lists the keys of a `quantization_config` that are known to be safe.
 
 A quantiser may store ordinary-looking codes that are right only with some extra arithmetic at
 inference time. GPTQModel's `rotation`, for example, needs a Hadamard transform of the activations.

@@ -1,4 +1,4 @@
-"""Which modules are of one kind, so that only the first of each kind has to be examined.
+"""Modules are sorted into kinds, so that only the first of each kind has to be examined.
 
 Two modules run the same operations if their classes, attributes, hooks and buffers are the same,
 and so are those of their children. A module that knows its layer's index is a kind of its own.
