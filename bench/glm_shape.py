@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GlmConfig, GlmForCausalLM, PreTrainedTokenizerFast
 
-from worker.rounding.nf4 import Rounded, round_with_care
-from worker.rounding.writing import write_config
+from worker.calibration.nf4 import Rounded, round_with_care
+from worker.calibration.writing import write_config
 
 WIDTH, FFN, VOCABULARY = 4096, 13696, 168960
 _DISK = 21e9

@@ -7,25 +7,26 @@ import time
 import numpy as np
 from transformers import AutoTokenizer
 
-from worker.engine.draws import Rows
-from worker.engine.host_rows import HostRows
-from worker.engine.job import Job, Stopping
-from worker.engine.loop import Engine
+from worker.engine.batch import Chunk, RunnerTraits, Scorer
+from worker.engine.engine import Engine
+from worker.engine.request import EngineRequest
 from worker.engine.sequence import Sequence
-from worker.engine.step import Chunk, Scorer, Traits
-from worker.intake.codec import Codec
 from worker.options import DEFAULT_MODEL, WorkerOptions
+from worker.sampling.cpu import CpuLogits
+from worker.sampling.metadata import Logits
+from worker.sampling.params import StopConditions
+from worker.tokenizer import Tokenizer
 
 
 class _FreeRunner:
     name = "free"
-    traits = Traits(paged=True, chunked=True)
+    traits = RunnerTraits(paged=True, chunked=True)
 
     def __init__(self, vocabulary: int) -> None:
         self._rows = np.random.default_rng(0).standard_normal((64, vocabulary), np.float32)
 
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
-        return HostRows(self._rows)
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
+        return CpuLogits(self._rows)
 
     def reusable(self, sequence: Sequence, limit: int) -> int:
         return 0
@@ -37,15 +38,18 @@ class _FreeRunner:
         pass
 
 
-def microseconds(codec: Codec, prompt: int, output: int, queue: int) -> float:
-    engine = Engine(_FreeRunner(codec.vocabulary), 1 << 16, codec.decode, WorkerOptions())
-    prompts = [random.choices(range(codec.vocabulary), k=prompt) for _ in range(32 + queue)]
-    jobs = [Job(ids, output, stopping=Stopping(strings=("\n\nUser:", "###"))) for ids in prompts]
+def microseconds(tokenizer: Tokenizer, prompt: int, output: int, queue: int) -> float:
+    engine = Engine(_FreeRunner(tokenizer.vocab_size), 1 << 16, tokenizer.decode, WorkerOptions())
+    prompts = [random.choices(range(tokenizer.vocab_size), k=prompt) for _ in range(32 + queue)]
+    jobs = [
+        EngineRequest(ids, output, stopping=StopConditions(strings=("\n\nUser:", "###")))
+        for ids in prompts
+    ]
     streams = [engine.submit([job])[0] for job in jobs]
     thread = threading.Thread(target=engine.run)
     start = time.perf_counter()
     thread.start()
-    while (load := engine.load()).running or load.waiting:
+    while (load := engine.stats()).running or load.waiting:
         time.sleep(0.005)
     seconds = time.perf_counter() - start
     engine.stop("done")
@@ -53,10 +57,10 @@ def microseconds(codec: Codec, prompt: int, output: int, queue: int) -> float:
 
 
 def main() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    codec = Codec(tokenizer, len(tokenizer))
+    hf_tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = Tokenizer(hf_tokenizer, len(hf_tokenizer))
     for shape in ((64, 64, 64), (640, 64, 64), (64, 640, 64), (64, 64, 640), (640, 640, 640)):
-        cost = min(microseconds(codec, *shape) for _ in range(3))
+        cost = min(microseconds(tokenizer, *shape) for _ in range(3))
         print("prompt {}, output {}, queue {}:".format(*shape), f"{cost:.1f} us per new token")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from worker.kernels.quantize import bitsandbytes_functions
+from worker.quantization.scales import bitsandbytes_functions
 
 
 class _Streamer:

@@ -17,11 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.plain import load
 from worker import ModelWorker
-from worker.engine.pages import pages_for
+from worker.engine.batch import Chunk
 from worker.engine.sequence import Sequence
-from worker.engine.step import Chunk
-from worker.kernels.quantize import rounded_to_nf4
+from worker.kv_cache.page_pool import pages_for
 from worker.options import DEFAULT_MODEL
+from worker.quantization.scales import rounded_to_nf4
 from worker.runners.checks import mean_kl
 
 _TOPICS = ("objects", "execmodel", "exceptions", "naming", "truth", "assignment", "import", "class")
@@ -38,7 +38,7 @@ def served_logits(worker: ModelWorker, texts: list[list[int]], adapter: int = 0)
     parts: list[Any] = []
     for ids in texts:
         sequence = Sequence(ids, scored=0, adapter=adapter, pages=list(range(pages_for(len(ids)))))
-        worker.door._engine.runner.run(
+        worker.client._engine.runner.run(
             [Chunk(sequence, 0, len(ids))], lambda _, __, x: parts.append(x)
         )
     return torch.from_numpy(np.concatenate(parts))

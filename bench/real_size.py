@@ -16,9 +16,9 @@ import torch
 
 from bench.glm_shape import FFN, VOCABULARY, WIDTH, add_folder_flag, temporary_checkpoint
 from worker import GenerateRequest, ModelWorker
-from worker.kernels import quantize
 from worker.kernels.library import Kernels, anonymous_memory, library_path
-from worker.kernels.matrix import NativeMatrix
+from worker.quantization import scales as quantize
+from worker.quantization.linear.matrix import NativeMatrix
 
 
 def seconds(work: Callable[[], object]) -> float:

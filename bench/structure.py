@@ -8,8 +8,8 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from worker.runners.fused.decoder import describe
-from worker.runners.fused.structure.finding import prove_structure
+from worker.model.spec import describe
+from worker.model.tracing.finding import prove_structure
 
 _MOST_SECONDS = 5
 _TEXT = list(range(17, 10, -1))

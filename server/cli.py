@@ -19,7 +19,7 @@ from server.settings import (
     RaySettings,
     Settings,
 )
-from worker.errors import TokenwellError
+from worker.api import TokenwellError
 
 log = logging.getLogger(__name__)
 

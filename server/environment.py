@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from worker.errors import TokenwellError
+from worker.api import TokenwellError
 
 PREFIX = "TOKENWELL_"
 # What Kubernetes sets in every pod, for a Service whose name starts with tokenwell.

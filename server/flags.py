@@ -12,8 +12,7 @@ from pydantic.fields import FieldInfo
 from server import VERSION
 from server.environment import PREFIX, SettingsError
 from server.settings import QuantizeSettings, Settings
-from worker.errors import first_problem
-from worker.options import format_size
+from worker.api import first_problem, format_size
 
 S = TypeVar("S", bound=Settings)
 

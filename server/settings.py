@@ -22,7 +22,7 @@ from pydantic_settings import (
 
 from server.env_file import read_dotenv
 from server.environment import read_variables
-from worker.options import Tokens, WorkerOptions, size
+from worker.api import Tokens, WorkerOptions, size
 
 Size = Annotated[PositiveInt, size(16)]
 

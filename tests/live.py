@@ -35,7 +35,7 @@ class Live:
         return "".join(line["text"] for line in self.lines(**body))
 
     def load(self):
-        return engine_of(self.worker).load()
+        return engine_of(self.worker).stats()
 
     def wait_until_idle(self):
         def idle():

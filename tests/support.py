@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.old_code import recipes
 from worker import GenerateRequest
-from worker.engine.pages import PAGE_TOKENS, pages_for
-from worker.engine.step import Chunk
+from worker.engine.batch import Chunk
+from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,11 +48,11 @@ def save_tiny(folder, kind, real_tokenizer=False, **values):
 
 
 def engine_of(worker):
-    return worker.door._engine
+    return worker.client._engine
 
 
-def intake_of(worker):
-    return worker.door._intake
+def input_processor_of(worker):
+    return worker.client._input_processor
 
 
 def reference_ids(model, prompt, count):
@@ -94,7 +94,9 @@ def staggered(worker, prompts, counts, **fields):
 def run_with_preemption(load, like, prompts, count):
     """Ids from a copy of the worker `like` whose cache barely holds the longest sequence."""
     info = like.info
-    lengths = [len(intake_of(like).encode(p) if isinstance(p, str) else p) for p in prompts]
+    lengths = [
+        len(input_processor_of(like).encode(p) if isinstance(p, str) else p) for p in prompts
+    ]
     needed = max(pages_for(max(lengths) + count), sum(map(pages_for, lengths)))
     page_bytes = info.cache_bytes // engine_of(like)._scheduler.pool.size
     kernels = info.kernels
@@ -103,10 +105,10 @@ def run_with_preemption(load, like, prompts, count):
         kernels=kernels,
         runner=info.runner,
         kv_cache_size=needed * page_bytes,
-        max_model_len=min(info.context_length, needed * PAGE_TOKENS),
+        max_model_len=min(info.context_length, needed * PAGE_SIZE),
     )
     preemptions, tap = [], Tap(worker)
-    engine_of(worker).observer.preempted = lambda: preemptions.append(1)
+    engine_of(worker).stat_logger.preempted = lambda: preemptions.append(1)
     tap.hold()
     streams = [start(worker, prompt, count) for prompt in prompts]
     tap.reset()
@@ -150,7 +152,7 @@ class Tap:
         wait_for(lambda: self.steps == self._limit or not wait or self._is_idle())
 
     def _is_idle(self):
-        load = engine_of(self._worker).load()
+        load = engine_of(self._worker).stats()
         return not (load.running or load.waiting or load.step_seconds)
 
     def wait_until_held(self):
@@ -159,9 +161,9 @@ class Tap:
 
     def say(self, text_or_ids):
         """Every sequence from now on generates this, and then the end-of-text token."""
-        codec, starts = intake_of(self._worker).codec, {}
-        ids = codec.encode(text_or_ids, False) if isinstance(text_or_ids, str) else text_or_ids
-        script = [*ids, codec.tokenizer.eos_token_id]
+        tokenizer, starts = input_processor_of(self._worker).tokenizer, {}
+        ids = tokenizer.encode(text_or_ids, False) if isinstance(text_or_ids, str) else text_or_ids
+        script = [*ids, tokenizer.hf_tokenizer.eos_token_id]
 
         def dictate(chunk, logits):
             at = chunk.end - starts.setdefault(chunk.sequence, chunk.end)

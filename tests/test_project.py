@@ -36,11 +36,12 @@ def test_what_is_imported_is_declared_and_what_is_subclassed_is_bounded():
     assert "<" in declared["uvicorn"]
 
 
-def test_sub_packages_import_nothing():
+def test_sub_packages_import_nothing_except_the_api():
     imports = [
         path for path, node in nodes(*PACKAGES) if isinstance(node, ast.Import | ast.ImportFrom)
     ]
-    assert [p for p in imports if p.name == "__init__.py" and p.parents[1] != ROOT] == []
+    packages = {p.parent for p in imports if p.name == "__init__.py" and p.parents[1] != ROOT}
+    assert packages == {ROOT / "worker/api"}
 
 
 def test_no_assertion_hides_its_value_in_a_tuple():

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from worker.errors import GenerationError, LoadError, RequestError, TokenwellError
-from worker.intake.request import GenerateRequest
+from worker.request_types.generation import GenerateRequest
 
 if TYPE_CHECKING:
     from worker.model_worker import ModelWorker

@@ -11,13 +11,14 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from streaming import TokenStreamer
-from worker.door import Door, Terms
-from worker.engine.job import Job
+from worker.client import EngineClient
+from worker.engine.request import EngineRequest
 from worker.errors import LoadError, RequestError, TokenwellError, first_problem
-from worker.intake.request import GenerateRequest
 from worker.loading.hardware import release_memory
+from worker.ndjson import error_line, token_line
 from worker.options import DEFAULT_MODEL, WorkerOptions
-from worker.replies.ndjson import error_line, token_line
+from worker.request_types.generation import GenerateRequest
+from worker.request_types.limits import RequestLimits
 from worker.startup import Ready, start
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class ModelWorker:
         self._thread.start()
         ready = loading.result()
         self.info = ready.info
-        self.door = Door(ready.intakes, ready.engine)
+        self.client = EngineClient(ready.input_processors, ready.engine)
         atexit.register(self.close)  # a thread inside torch at exit aborts the interpreter
         try:
             _warm_up(ready)
@@ -66,8 +67,8 @@ class ModelWorker:
                 f"generate takes a GenerateRequest, not a {type(request).__name__}: "
                 'as in generate(GenerateRequest(prompt="Hello")).'
             )
-        door = self.door.to(request.model)
-        return door.submit(door.prepare(request.order(), Terms()))[0]
+        client = self.client.for_model(request.model)
+        return client.submit(client.prepare(request.order(), RequestLimits()))[0]
 
     def generate_stream(self, params: dict[str, Any]) -> Iterator[bytes]:
         """The lines that /generate_stream sends for this body. An error is a line too."""
@@ -80,7 +81,7 @@ class ModelWorker:
     def close(self) -> None:
         """End unfinished streams with an error, stop the engine thread, and free the model."""
         atexit.unregister(self.close)
-        self.door.close("The model worker has been closed.")
+        self.client.close("The model worker has been closed.")
         self._thread.join(_CLOSE_SECONDS)
         release_memory()
 
@@ -93,15 +94,15 @@ class ModelWorker:
 
 def _warm_up(ready: Ready) -> None:
     log.info("Warming up")
-    intake = ready.intakes[ready.info.model]
-    ids = [i % intake.codec.vocabulary for i in intake.encode("Hi")]
+    input_processor = ready.input_processors[ready.info.model]
+    ids = [i % input_processor.tokenizer.vocab_size for i in input_processor.encode("Hi")]
     [events] = ready.engine.submit(
         [
-            Job(
+            EngineRequest(
                 ids[: ready.info.context_length - 1],
                 max_tokens=2,
                 cache_salt=b"warm-up",
-                adapter=intake.adapter,
+                adapter=input_processor.adapter,
             )
         ]
     )

@@ -5,24 +5,24 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from worker.engine.loop import Engine
+from worker.engine.engine import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
-from worker.intake.codec import Codec
-from worker.intake.jobs import Intake
-from worker.intakes import Intakes
-from worker.loading.anatomy import declared_context, find_embedding, original_context
-from worker.loading.classes import Classes
+from worker.inputs.factory import InputProcessorFactory
+from worker.inputs.processor import InputProcessor
+from worker.loading.classes import ModelClasses
 from worker.loading.hardware import default_threads, describe_gpus, find_hardware, release_memory
+from worker.loading.introspection import declared_context, find_embedding, original_context
 from worker.loading.model import load_model
-from worker.loading.sources import Sources
 from worker.loading.tokenizer import round_trips
+from worker.lora.layers import LoRAManager
+from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions, format_size
-from worker.runners.adapters import Adapters
-from worker.runners.capacity import Budget
-from worker.runners.checks import Check, Probes
-from worker.runners.choice import choose_runner
-from worker.runners.drafting import Draft
-from worker.runners.generic.model_calls import ModelCalls
+from worker.runners.capacity import MemoryBudget
+from worker.runners.checks import Check, ProbePrompts
+from worker.runners.draft_loader import DraftModelLoader
+from worker.runners.selection import choose_runner
+from worker.sources import ModelSources
+from worker.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,9 @@ class Info:
 @dataclass(frozen=True)
 class Ready:
     engine: Engine
-    intakes: dict[str, Intake]  # by the model's or adapter's name, the default first
+    input_processors: dict[
+        str, InputProcessor
+    ]  # by the model's or adapter's name, the default first
     info: Info
 
 
@@ -82,13 +84,13 @@ def _start(options: WorkerOptions) -> Ready:
     log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
-    sources = Sources(options)
-    classes = Classes(sources.base, options.trust_remote_code)
+    sources = ModelSources(options)
+    classes = ModelClasses(sources.base, options.trust_remote_code)
     log.info("Loading the tokenizer")
-    intakes = Intakes(classes, sources, options)
-    tokenizer, draft = intakes.tokenizer, None
+    input_processors = InputProcessorFactory(classes, sources, options)
+    hf_tokenizer, draft = input_processors.hf_tokenizer, None
     if options.draft_model:
-        draft = Draft(options.draft_model, tokenizer.get_vocab(), hardware, options)
+        draft = DraftModelLoader(options.draft_model, hf_tokenizer.get_vocab(), hardware, options)
     # In float32 and in the kernels' own form, an adapter may take thrice the size of its file.
     beside = (draft.weight_bytes if draft else 0) + 3 * sum(a.nbytes for a in sources.adapters)
     hardware = replace(hardware, budgets=(hardware.budgets[0] - beside, *hardware.budgets[1:]))
@@ -97,24 +99,26 @@ def _start(options: WorkerOptions) -> Ready:
     vocabularies = [find_embedding(model).weight.shape[0]]
     if sources.adapters:
         changes = {adapter.name: adapter.changes(model) for adapter in sources.adapters}
-        adapters = Adapters(loaded, changes, with_base=sources.default is None)
+        adapters = LoRAManager(loaded, changes, with_base=sources.default is None)
         vocabularies = list(adapters.vocabularies.values())
 
-    if options.tokenizer and (known := len(tokenizer)) > max(vocabularies):
+    if options.tokenizer and (known := len(hf_tokenizer)) > max(vocabularies):
         log.warning("--tokenizer has %d tokens, and the model only %d", known, max(vocabularies))
-    codec = Codec(tokenizer, min(vocabularies))
+    tokenizer = Tokenizer(hf_tokenizer, min(vocabularies))
     checks = [Check("all parameters loaded", True, "none missing or misshapen")]
     if options.startup_checks:
-        checks.append(Check("tokenizer round trip", round_trips(tokenizer), "on plain text"))
+        checks.append(Check("tokenizer round trip", round_trips(hf_tokenizer), "on plain text"))
         if not checks[-1].passed:
             log.warning("The tokenizer does not give plain text back unchanged")
     config = model.config.get_text_config()
     declared = declared_context(config)
-    probes = Probes(codec.encode, codec.vocabulary, original_context(config) or declared or 64)
+    probes = ProbePrompts(
+        tokenizer.encode, tokenizer.vocab_size, original_context(config) or declared or 64
+    )
     context = options.max_model_len or declared or _UNDECLARED_CONTEXT
     if declared and context > declared:
         log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
-    budget = Budget(
+    budget = MemoryBudget(
         context,
         hardware.devices,
         hardware.budgets,
@@ -122,17 +126,17 @@ def _start(options: WorkerOptions) -> Ready:
         options,
         draft_token_bytes=draft.token_bytes if draft else 0,
     )
-    calls = ModelCalls(model, classes.cache_maker(model), adapters)
+    calls = HfForward(model, classes.cache_maker(model), adapters)
     with torch.inference_mode():
         choice = choose_runner(loaded, calls, probes, budget)
-        small = draft.beside(choice, budget, codec.vocabulary) if draft else None
+        small = draft.beside(choice, budget, tokenizer.vocab_size) if draft else None
     options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
 
     log.info("Learning the chat and tool-call formats")
-    served = intakes.build(model, vocabularies, choice.capacity.context)
+    served = input_processors.build(model, vocabularies, choice.capacity.context)
     chat = served[options.model_path].chat
     tool_calls, reasoning = chat.style(tools=True).describe()
-    if getattr(tokenizer, "response_template", None):
+    if getattr(hf_tokenizer, "response_template", None):
         tool_calls = reasoning = "read by the tokenizer's response template"
     info = Info(
         model=options.model_path,
@@ -159,7 +163,7 @@ def _start(options: WorkerOptions) -> Ready:
         quantized_by=classes.scheme.method if classes.scheme else None,
     )
     _log(info)
-    engine = Engine(choice.runner, choice.capacity.pages, codec.decode, options, small)
+    engine = Engine(choice.runner, choice.capacity.pages, tokenizer.decode, options, small)
     return Ready(engine, served, info)
 
 

@@ -14,8 +14,7 @@ import psutil
 from server import VERSION
 from server.commands.process import load_worker
 from server.settings import CheckSettings
-from worker import GenerateRequest, TokenwellError
-from worker.options import format_size
+from worker.api import GenerateRequest, TokenwellError, format_size
 
 _PROMPT = "The capital of France is"
 _SAMPLE_TOKENS = 24

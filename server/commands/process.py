@@ -9,14 +9,16 @@ from server.logs import adopt_library_logs
 from server.settings import Settings
 
 if TYPE_CHECKING:
-    from worker import ModelWorker
+    from worker.api.model_worker import ModelWorker
 
 log = logging.getLogger(__name__)
 
 
 def check_names(settings: Settings) -> None:
     """Refuse a model that does not exist, before the slow imports."""
-    from worker import preflight  # only now, since the hub's client reads its variables on import
+    from worker.api import (
+        preflight,  # only now, since the hub's client reads its variables on import
+    )
 
     adopt_library_logs()
     preflight.check_names(settings)
@@ -25,7 +27,7 @@ def check_names(settings: Settings) -> None:
 def load_worker(settings: Settings) -> "ModelWorker":
     check_names(settings)
     log.info("Importing torch and transformers")
-    from worker import ModelWorker
+    from worker.api.model_worker import ModelWorker
 
     adopt_library_logs()
     worker = ModelWorker(**settings.worker_options())

@@ -6,7 +6,7 @@ import signal
 from server.commands.process import check_names
 from server.logs import adopt_library_logs
 from server.settings import QuantizeSettings
-from worker.options import WorkerOptions, format_size
+from worker.api import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def quantize(settings: QuantizeSettings) -> int:
     try:
         check_names(settings)
         log.info("Importing torch and transformers")
-        from worker.rounding import command
+        from worker.api import quantize as command
 
         adopt_library_logs()
         options = WorkerOptions(**settings.worker_options())

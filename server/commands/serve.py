@@ -15,7 +15,7 @@ from server.http.access import is_loopback
 from server.http.connections import ACCEPT_BATCH, guarded_protocol, room_for_connections
 from server.http.state import State
 from server.settings import Settings
-from worker.errors import TokenwellError
+from worker.api import TokenwellError
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Server(uvicorn.Server):
                 log.info("Shutting down, with %d requests open", state.open_requests)
             self._said_so = True
             if now >= self._stop_at:
-                state.door.stop("The server is shutting down.")
+                state.client.stop("The server is shutting down.")
             idle = state.open_requests == 0 and not died
             self.should_exit = idle or now >= self._stop_at + _LAST_WORDS_SECONDS
         return await super().on_tick(counter)

@@ -9,7 +9,7 @@ from starlette.types import Receive
 
 from server.http.errors import Refusal
 from server.http.state import State
-from worker.errors import QueueFullError
+from worker.api import QueueFullError
 
 _LARGE = 256_000
 _MOST_HELD = 32  # times --max-body-size, in all the large bodies together

@@ -5,17 +5,17 @@ import logging
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from worker.errors import (
+from worker.api import (
     ContextError,
+    Json,
     OversizeError,
     QueueFullError,
     RequestError,
     TokenwellError,
     UnavailableError,
     UnknownModelError,
+    error_line,
 )
-from worker.intake.json_values import Json
-from worker.replies.ndjson import error_line
 
 log = logging.getLogger(__name__)
 

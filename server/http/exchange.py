@@ -20,9 +20,13 @@ from server.http.errors import reason_for
 from server.http.limits import B, parse_body, rendering_seconds, require_few_sequences
 from server.http.state import State
 from streaming import TokenEvent, TokenStreamer
-from worker.door import Prepared, Terms
-from worker.errors import QueueFullError, UnavailableError
-from worker.intake.request import Order
+from worker.api import (
+    GenerationRequest,
+    PreparedRequest,
+    QueueFullError,
+    RequestLimits,
+    UnavailableError,
+)
 
 log = logging.getLogger("server.requests")
 
@@ -40,7 +44,7 @@ class _TooSlowError(Exception):
 class Exchange:
     def __init__(self, state: State, receive: Receive, given_id: str) -> None:
         self.state = state
-        self.door = state.door
+        self.client = state.client
         self.id = uuid.uuid4().hex[:24]
         self.request_id = given_id if _SOUND_ID.fullmatch(given_id) else self.id
         self.reason: str | None = None  # for a refusal or an error
@@ -57,7 +61,7 @@ class Exchange:
 
     @property
     def model(self) -> str:
-        return self.door.adapter or self.state.settings.model_name
+        return self.client.adapter or self.state.settings.model_name
 
     async def prepare(self, cls: type[B], work: Callable[["Exchange", B], T]) -> T:
         """Parse the body and work on it in a thread. Meanwhile it counts as waiting."""
@@ -69,7 +73,7 @@ class Exchange:
             self.proceed()
             self._allowance = allowance
             body = parse_body(settings, cls, read())
-            self.door = state.door_to(body.model, body.checks_model)
+            self.client = state.client_for(body.model, body.checks_model)
             self._charge(rendering_seconds(body))
             return work(self, body)
 
@@ -87,17 +91,17 @@ class Exchange:
             state.preparing -= 1
             self.upload.release()
 
-    def start(self, order: Order, streamed: bool) -> Prepared:
+    def start(self, order: GenerationRequest, streamed: bool) -> PreparedRequest:
         """Queue an order's sequences. For the `work` of `prepare`."""
         state = self.state
         require_few_sequences(state.settings, order)
-        terms = Terms(state.settings.max_reply_tokens, streamed, self.proceed, self._charge)
-        prepared = self.door.prepare(order, terms)
+        terms = RequestLimits(state.settings.max_reply_tokens, streamed, self.proceed, self._charge)
+        prepared = self.client.prepare(order, terms)
         if ailment := state.ailment():
             raise UnavailableError(ailment)
         self.proceed()
         self._prompt_tokens = sum(map(len, prepared.prompts)) * order.copies
-        self._streamers = self.door.submit(prepared)
+        self._streamers = self.client.submit(prepared)
         if self._closed:  # since the line before, so `close` has not seen these
             self._cancel()
         return prepared
@@ -123,8 +127,8 @@ class Exchange:
             "path": ascii(path[:80])[1:-1],
         }
         fields.update(status=self.status, outcome=outcome, body_bytes=self.upload.size)
-        if self.door.adapter:
-            fields["adapter"] = self.door.adapter
+        if self.client.adapter:
+            fields["adapter"] = self.client.adapter
         if self._streamers:
             fields.update(prompt_tokens=self._prompt_tokens, cached_tokens=self._cached_tokens)
             fields.update(completion_tokens=self._tokens)

@@ -5,12 +5,17 @@ from itertools import accumulate
 from typing import TypeVar
 
 from server.settings import Settings
-from worker.errors import OversizeError, RequestError
-from worker.intake.body import Body, too_deep
-from worker.intake.json_values import parts
-from worker.intake.request import Order, SamplingFields
+from worker.api import (
+    GenerationRequest,
+    OversizeError,
+    RequestBody,
+    RequestError,
+    SamplingFields,
+    nested_values,
+    too_deep,
+)
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=RequestBody)
 # The work of preparing one item of each of these lists, apart from compiling a grammar.
 _SECONDS_PER_ITEM = {"messages": 1e-4, "input": 1e-4, "tools": 5e-4}
 
@@ -46,7 +51,7 @@ def parse_body(settings: Settings, cls: type[B], body: bytearray) -> B:
     return request
 
 
-def rendering_seconds(request: Body) -> float:
+def rendering_seconds(request: RequestBody) -> float:
     """Estimate the work of a chat template, which many short turns or tools can make long."""
     seconds = 0.0
     for field, seconds_per_item in _SECONDS_PER_ITEM.items():
@@ -56,7 +61,7 @@ def rendering_seconds(request: Body) -> float:
     return seconds
 
 
-def require_few_sequences(settings: Settings, order: Order) -> None:
+def require_few_sequences(settings: Settings, order: GenerationRequest) -> None:
     count, field = len(order.prompts) * order.copies, "prompt" if len(order.prompts) > 1 else "n"
     for prompt in order.prompts[:1]:  # one of a protocol's messages may have become several
         require_few_messages(settings, getattr(prompt, "messages", None), order.field)
@@ -68,9 +73,9 @@ def require_few_sequences(settings: Settings, order: Order) -> None:
         raise RequestError(f"it asks for {count} sequences, more than --max-queue holds", field)
 
 
-def require_little_text(settings: Settings, request: Body, field: str) -> None:
+def require_little_text(settings: Settings, request: RequestBody, field: str) -> None:
     """Tokenising takes over a hundred times the text's memory."""
-    texts = parts(list(request.model_dump(exclude_defaults=True).values()), str)
+    texts = nested_values(list(request.model_dump(exclude_defaults=True).values()), str)
     if sum(len(text.encode()) for text in texts) > (limit := settings.max_tokenize_size):
         raise OversizeError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
 

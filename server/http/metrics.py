@@ -17,7 +17,7 @@ from prometheus_client import (
 )
 
 from server import VERSION
-from worker.door import Life, Load, Observer, Outcome
+from worker.api import EngineStats, Outcome, RequestStats, StatLogger
 
 Record = Callable[..., None]  # a value, and then those of the labels
 
@@ -34,10 +34,10 @@ class Series:
     buckets: Sequence[float] = ()
 
 
-class Metrics(Observer):
+class Metrics(StatLogger):
     def __init__(
         self,
-        load: Callable[[], Load],
+        load: Callable[[], EngineStats],
         model: str,
         build: dict[str, str],
         mirror: Callable[[Series], Record] | None = None,
@@ -129,7 +129,7 @@ class Metrics(Observer):
     def preempted(self) -> None:
         self._preemptions(1)
 
-    def finished(self, outcome: Outcome, life: Life) -> None:
+    def finished(self, outcome: Outcome, life: RequestStats) -> None:
         self._successes(1, outcome)
         self._whole(life.queued_seconds + life.prefill_seconds + life.decode_seconds)
         self._prefill(life.prefill_seconds)

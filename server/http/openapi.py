@@ -2,11 +2,10 @@
 
 from fastapi import FastAPI
 
-from worker.intake.body import Body
-from worker.intake.json_values import Json
+from worker.api import Json, RequestBody
 
 
-def json_body(cls: type[Body], example: Json) -> Json:
+def json_body(cls: type[RequestBody], example: Json) -> Json:
     """A route's `openapi_extra`."""
     schema = cls.model_json_schema(ref_template="#/components/schemas/{model}")
     content = {"application/json": {"schema": schema, "example": example}}

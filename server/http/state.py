@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 from server.http.metrics import Metrics, Record, Series
 from server.settings import Settings
-from worker.door import Door, Load
-from worker.errors import UnknownModelError
+from worker.api import EngineClient, EngineStats, UnknownModelError
 
 if TYPE_CHECKING:
-    from worker import ModelWorker
+    from worker.api.model_worker import ModelWorker
 
 
 class State:
@@ -24,13 +23,13 @@ class State:
         mirror: Callable[[Series], Record] | None = None,
     ) -> None:
         """The last two are for one of several replicas."""
-        self.door = worker.door
+        self.client = worker.client
         self.info = worker.info
         self.settings = settings
         self.replica = replica
         build = {key: getattr(self.info, key) for key in ("dtype", "device", "runner", "kernels")}
         self.metrics = Metrics(self.load, settings.model_name, build, mirror)
-        self.door.observe(self.metrics)
+        self.client.set_stat_logger(self.metrics)
         self.started_at = int(time.time())
         self.draining = False
         self.open_requests = self.ended_requests = 0
@@ -45,22 +44,22 @@ class State:
     def models(self) -> list[str]:
         return [self.settings.model_name, *self.info.adapters]
 
-    def door_to(self, model: str | None, strict: bool) -> Door:
+    def client_for(self, model: str | None, strict: bool) -> EngineClient:
         """A wrong name matters if there are adapters or, if `strict`, a --served-model-name."""
         if model in self.info.adapters:
-            return self.door.to(model)
+            return self.client.for_model(model)
         matters = self.info.adapters or (strict and self.settings.served_model_name)
         if matters and model not in (None, self.settings.model_name):
             raise UnknownModelError(self.models)
-        return self.door
+        return self.client
 
-    def load(self) -> Load:
-        load = self.door.load()
+    def load(self) -> EngineStats:
+        load = self.client.stats()
         return replace(load, waiting=load.waiting + self.preparing)
 
     def ailment(self) -> str | None:
         """Why this server should be restarted, or get no more requests."""
-        load = self.door.load()
+        load = self.client.stats()
         if load.failure or self.draining:
             return load.failure or "The server is shutting down."
         if load.step_seconds > self.settings.step_timeout:

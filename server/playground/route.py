@@ -11,7 +11,7 @@ from pydantic import Field
 from server.http.access import ASSETS
 from server.http.exchange import CurrentExchange, Exchange
 from server.http.responses import json_response
-from worker.intake.body import Body
+from worker.api import RequestBody
 
 router = APIRouter(include_in_schema=False)
 
@@ -34,7 +34,7 @@ _CLEANER = nh3.Cleaner(
 )
 
 
-class MarkdownRequest(Body):
+class MarkdownRequest(RequestBody):
     text: str = Field(max_length=50_000)
 
 

@@ -12,10 +12,7 @@ from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
 from server.http.responses import json_response
 from streaming import TokenEvent
-from worker.intake.body import List
-from worker.intake.json_values import Json
-from worker.intake.request import GenerateRequest
-from worker.replies.ndjson import error_line, score_fields, token_line
+from worker.api import GenerateRequest, Json, List, error_line, score_fields, token_line
 
 router = APIRouter(tags=["generate"])
 

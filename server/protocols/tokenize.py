@@ -8,11 +8,7 @@ from server.http.exchange import CurrentExchange, Exchange
 from server.http.limits import require_little_text
 from server.http.openapi import json_body
 from server.http.responses import json_response
-from worker.errors import RequestError
-from worker.intake.body import Body, Integer, List
-from worker.intake.json_values import Json
-from worker.intake.messages import Conversation
-from worker.replies.pieces import token_name
+from worker.api import Conversation, Integer, Json, List, RequestBody, RequestError, token_name
 
 router = APIRouter(tags=["tokenizer"])
 
@@ -25,7 +21,7 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(RequestBody):
     tokens: List[Integer] = Field(max_length=_MOST_TOKENS)
 
 
@@ -39,10 +35,10 @@ def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
     if (text is None) == (request.messages is None):
         raise RequestError("Give exactly one of prompt and messages.")
     require_little_text(state.settings, request, "messages" if text is None else "prompt")
-    ids = exchange.door.tokenize(request if text is None else text, request.add_special_tokens)
+    ids = exchange.client.tokenize(request if text is None else text, request.add_special_tokens)
     answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": state.info.context_length}
     if request.return_token_strs:
-        names = {token: token_name(exchange.door.token_bytes(token)) for token in set(ids)}
+        names = {token: token_name(exchange.client.token_bytes(token)) for token in set(ids)}
         answer["token_strs"] = lambda: [names[token] for token in ids]
     return answer
 
@@ -51,11 +47,11 @@ def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
 async def detokenize(exchange: CurrentExchange) -> Response:
     text = await exchange.prepare(
         DetokenizeRequest,
-        lambda _, request: exchange.door.detokenize(request.tokens, "tokens"),
+        lambda _, request: exchange.client.detokenize(request.tokens, "tokens"),
     )
     return await json_response({"prompt": text})
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(exchange: CurrentExchange) -> Response:
-    return JSONResponse(exchange.door.tokenizer_info())
+    return JSONResponse(exchange.client.tokenizer_info())

@@ -11,8 +11,15 @@ from fastapi.responses import Response
 from server.http.exchange import Exchange
 from server.http.responses import KEEP_ALIVE_SECONDS, encode, event_stream, json_response
 from streaming import TokenEvent, Usage
-from worker.intake.json_values import Json
-from worker.replies.pieces import Arguments, CallEnd, CallStart, Parser, Piece, Reasoning
+from worker.api import (
+    ArgumentsDelta,
+    Delta,
+    Json,
+    Parser,
+    ReasoningDelta,
+    ToolCallEnd,
+    ToolCallStart,
+)
 
 Kind = Literal["text", "reasoning", "call"]
 
@@ -66,17 +73,19 @@ class Turn:
             self.usage, self.stop = event.usage, event.stop
         return changes
 
-    def _take(self, piece: Piece) -> Iterator[Change]:
-        if isinstance(piece, CallEnd):
+    def _take(self, piece: Delta) -> Iterator[Change]:
+        if isinstance(piece, ToolCallEnd):
             yield from self._close(piece.whole)
-        elif isinstance(piece, CallStart):
+        elif isinstance(piece, ToolCallStart):
             yield from self._close()
             if not (self._one_call and any(call.whole for call in self.calls)):
                 yield self._start("call", piece.name)
                 self.calls.append(self.blocks[-1])
         else:
-            kind: Kind = "reasoning" if isinstance(piece, Reasoning) else "text"
-            if not isinstance(piece, Arguments) and not (self._open and self._open.kind == kind):
+            kind: Kind = "reasoning" if isinstance(piece, ReasoningDelta) else "text"
+            if not isinstance(piece, ArgumentsDelta) and not (
+                self._open and self._open.kind == kind
+            ):
                 yield from self._close()
                 yield self._start(kind)
             if self._open:  # else they are the arguments of a call too many

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from tests.live import connect, serving
-from tests.support import engine_of, intake_of, wait_for
+from tests.support import engine_of, input_processor_of, wait_for
 from tests.templates import SHAPES
-from tests.worker.runners.test_adapters import ALL, train
-from worker.engine.pacing import Pacer
+from tests.worker.lora.test_lora import ALL, train
+from worker.engine.step_planner import Pacer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -135,15 +135,17 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, files, monkeypatch
     with serving(tiny_llama, runner=runner, **files, **limits, **cache) as live:
         if runner == "generic":
             live.tap.after = without_rounding()
-        bodies = mixed_requests(seed, intake_of(live.worker).codec.encode(FAVOURED, False))
+        bodies = mixed_requests(
+            seed, input_processor_of(live.worker).tokenizer.encode(FAVOURED, False)
+        )
         monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: [0] * len(each))
         alone = [answer(live, {**b, "cache_salt": f"alone {i}"}) for i, b in enumerate(bodies)]
 
         monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
         engine, drafts, preemptions, reused, steps = engine_of(live.worker), [], [], [], []
-        engine.observer.drafted = lambda *counts: drafts.append(counts)
-        engine.observer.preempted = lambda: preemptions.append(1)
-        engine.observer.started = lambda _, __, cached: reused.append(cached)
+        engine.stat_logger.drafted = lambda *counts: drafts.append(counts)
+        engine.stat_logger.preempted = lambda: preemptions.append(1)
+        engine.stat_logger.started = lambda _, __, cached: reused.append(cached)
         count_prompt_tokens(live, steps)
         live.tap.hold()
         with ThreadPoolExecutor(REQUESTS + LEAVERS) as clients:

@@ -11,10 +11,10 @@ from server.cli import main
 from server.environment import SettingsError
 from server.flags import parse_settings
 from server.settings import CheckSettings, RaySettings, Settings
-from tests.support import ROOT, intake_of
+from tests.support import ROOT, input_processor_of
 from worker import LoadError
-from worker.intake.chat import read_template
-from worker.intake.messages import Conversation
+from worker.inputs.renderer import read_template
+from worker.request_types.messages import Conversation
 
 
 @pytest.fixture
@@ -78,9 +78,11 @@ def test_chat_templates_as_people_save_them(load, tiny_llama, tmp_path, encoding
     path.write_bytes(
         "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n".encode(encoding)
     )
-    jobs = intake_of(load(tiny_llama, chat_template=path))
+    jobs = input_processor_of(load(tiny_llama, chat_template=path))
     assert (
-        jobs.codec.decode(jobs.encode(Conversation(messages=[{"role": "user", "content": "Hi"}])))
+        jobs.tokenizer.decode(
+            jobs.encode(Conversation(messages=[{"role": "user", "content": "Hi"}]))
+        )
         == "Hi\n"
     )
 

@@ -12,52 +12,52 @@ from streaming import TokenEvent, TokenStreamer
 from streaming.detokenizer import Detokenizer
 from streaming.stops import StopMatcher
 from tests.support import SMOL
-from worker.intake.codec import Codec
 from worker.loading.checkpoint import Checkpoint
-from worker.loading.classes import Classes
+from worker.loading.classes import ModelClasses
 from worker.loading.tokenizer import load_tokenizer
+from worker.tokenizer import Tokenizer
 
 TEXTS = st.text(st.sampled_from("the wall.\n  é你好🙂👩‍🔬"), max_size=30)
 
 
 @pytest.fixture(scope="module", params=["byte-level", "baichuan", "phi", "glm4", "chatglm3"])
-def codec(request, old_checkpoint):
+def tokenizer(request, old_checkpoint):
     if request.param == "byte-level":
-        return Codec(AutoTokenizer.from_pretrained(SMOL), 50000)
+        return Tokenizer(AutoTokenizer.from_pretrained(SMOL), 50000)
     folder = old_checkpoint(request.param)
-    return Codec(load_tokenizer(Classes(Checkpoint.find(str(folder)), trusted=True)), 448)
+    return Tokenizer(load_tokenizer(ModelClasses(Checkpoint.find(str(folder)), trusted=True)), 448)
 
 
-def pieces_of(codec, ids, prompt=()):
-    detokenizer = Detokenizer(codec.decode, prompt)
+def pieces_of(tokenizer, ids, prompt=()):
+    detokenizer = Detokenizer(tokenizer.decode, prompt)
     return [*map(detokenizer.feed, ids), detokenizer.flush()]
 
 
 @given(prompt=TEXTS, text=TEXTS)
 @example(prompt="the", text=" wall")
 @example(prompt="", text="   a")
-def test_pieces_join_to_the_whole_text(codec, prompt, text):
-    before, ids = codec.encode(prompt, True), codec.encode_continuation(text)
-    assert codec.decode(before) + "".join(pieces_of(codec, ids, before)) == codec.decode(
-        before + ids
-    )
+def test_pieces_join_to_the_whole_text(tokenizer, prompt, text):
+    before, ids = tokenizer.encode(prompt, True), tokenizer.encode_continuation(text)
+    assert tokenizer.decode(before) + "".join(
+        pieces_of(tokenizer, ids, before)
+    ) == tokenizer.decode(before + ids)
 
 
 @given(text=TEXTS, cut=st.integers(0, 40))
-def test_a_cut_shows_only_at_the_end(codec, text, cut):
-    *pieces, last = pieces_of(codec, codec.encode(f"a{text}", False)[:cut])
+def test_a_cut_shows_only_at_the_end(tokenizer, text, cut):
+    *pieces, last = pieces_of(tokenizer, tokenizer.encode(f"a{text}", False)[:cut])
     assert f"a{text}".startswith("".join(pieces) + last.rstrip("\ufffd"))
 
 
-def test_unknown_and_control_ids_add_nothing(codec):
-    noise = [codec.vocabulary - 1, codec.tokenizer.eos_token_id]
-    ids = [i for token in codec.encode("the wall 🙂 is", False) for i in (token, *noise)]
-    assert "".join(pieces_of(codec, ids)) == "the wall 🙂 is"
+def test_unknown_and_control_ids_add_nothing(tokenizer):
+    noise = [tokenizer.vocab_size - 1, tokenizer.hf_tokenizer.eos_token_id]
+    ids = [i for token in tokenizer.encode("the wall 🙂 is", False) for i in (token, *noise)]
+    assert "".join(pieces_of(tokenizer, ids)) == "the wall 🙂 is"
 
 
-def test_endless_invalid_bytes_are_not_held_for_ever(codec):
-    stray = next(i for i in range(400) if codec.token_bytes(i) == b"\x80")
-    pieces = pieces_of(codec, [stray] * 200 + codec.encode_continuation(" the"))
+def test_endless_invalid_bytes_are_not_held_for_ever(tokenizer):
+    stray = next(i for i in range(400) if tokenizer.token_bytes(i) == b"\x80")
+    pieces = pieces_of(tokenizer, [stray] * 200 + tokenizer.encode_continuation(" the"))
     assert "".join(pieces) == "\ufffd" * 200 + " the"
     assert max(map(len, pieces)) < 50
 

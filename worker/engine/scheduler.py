@@ -4,10 +4,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from math import inf
 
-from worker.engine.pages import PAGE_TOKENS, PagePool, pages_for
+from worker.engine.batch import Chunk, Runner, RunnerTraits
 from worker.engine.sequence import Sequence
-from worker.engine.sharing import Sharing
-from worker.engine.step import Chunk, Runner, Traits
+from worker.kv_cache.manager import Sharing
+from worker.kv_cache.page_pool import PAGE_SIZE, PagePool, pages_for
 
 _LEAST_CHUNK = 4  # tokens, however slow they are
 
@@ -22,7 +22,7 @@ class Scheduler:
     def __init__(
         self,
         pool: PagePool,
-        traits: Traits,
+        traits: RunnerTraits,
         max_batch: int,
         step_tokens: int,
         runner: Callable[[], Runner],
@@ -72,7 +72,7 @@ class Scheduler:
     def with_draft(self, decode: Chunk, draft: list[int]) -> Chunk:
         """As much of it as has room. Nothing is preempted for a guess."""
         sequence, limit = decode.sequence, self._traits.original_context or inf
-        room = (len(sequence.pages) + self.pool.available) * PAGE_TOKENS
+        room = (len(sequence.pages) + self.pool.available) * PAGE_SIZE
         if decode.end <= limit:  # past it, the tokens before would be encoded differently
             room = int(min(room, limit))
         draft = draft[: room - decode.end]
@@ -142,7 +142,7 @@ class Scheduler:
         for page in sequence.pages:
             self.pool.share(page)
         sequence.published = len(sequence.pages)
-        sequence.computed = len(sequence.pages) * PAGE_TOKENS
+        sequence.computed = len(sequence.pages) * PAGE_SIZE
         self._allocate(sequence, len(sequence.tokens))
         self._unstarted.add(sequence)
         return True
@@ -169,7 +169,7 @@ class Scheduler:
         return sum(needs) - held + extra_pages <= self.pool.available
 
     def _allocate(self, sequence: Sequence, tokens: int) -> None:
-        while len(sequence.pages) * PAGE_TOKENS < tokens:
+        while len(sequence.pages) * PAGE_SIZE < tokens:
             sequence.pages.append(self.pool.allocate())
 
     def _prefills(self, pending: list[Sequence], work: float) -> list[Chunk]:

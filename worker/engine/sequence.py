@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from worker.engine.draws import Dials
+from worker.sampling.metadata import TokenParams
 
 
 @dataclass(eq=False)
@@ -20,4 +20,4 @@ class Sequence:
     published: int = 0
     awaited: bool = False  # others wait to reuse its prompt
     long: int = 0  # which rotary frequencies its keys have; 0 for those of the original context
-    dials: Dials = field(default_factory=Dials)  # of its next draw, as far as is known
+    dials: TokenParams = field(default_factory=TokenParams)  # of its next draw, as far as is known

@@ -20,8 +20,8 @@ from huggingface_hub.errors import (
 )
 
 from worker.errors import LoadError, summary
+from worker.loading.format_hints import GGUF, what_is_there
 from worker.loading.hub import Repository, download, main_snapshot
-from worker.loading.leftovers import GGUF, what_is_there
 
 log = logging.getLogger(__name__)
 

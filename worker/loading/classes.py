@@ -16,17 +16,17 @@ from worker.compat.imports import CustomCode
 from worker.compat.models import adapt_model_class
 from worker.compat.shims import Shims
 from worker.errors import LoadError
-from worker.loading.anatomy import CausalModel
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.config_errors import explaining_config, require_types
-from worker.loading.layouts import find_scheme
+from worker.loading.introspection import CausalModel
+from worker.quantization.formats import find_scheme
 
 log = logging.getLogger(__name__)
 
 _OTHER_AUTO_CLASSES = ("AutoModelForSeq2SeqLM", "AutoModel")
 
 
-class Classes:
+class ModelClasses:
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         self.checkpoint = checkpoint
         self.trusted = trusted

@@ -15,17 +15,17 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
-from worker.loading.anatomy import CausalModel, declared_context
-from worker.loading.classes import Classes
+from worker.loading.classes import ModelClasses
 from worker.loading.config_errors import explaining_config
 from worker.loading.hardware import Hardware
+from worker.loading.introspection import CausalModel, declared_context
 from worker.loading.packing import detach_the_rest, pack_experts_on_arrival, pack_model
 from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
-from worker.loading.plan import QUANTIZED, Plan, make_plan
-from worker.loading.saved import saved_matrix
+from worker.loading.plan import QUANTIZED, LoadPlan, make_plan
 from worker.loading.watch import watched
 from worker.loading.weights import FLOATS, Weights, for_model, read_weights, stored_type
 from worker.options import WorkerOptions, format_size
+from worker.quantization.saved import saved_matrix
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,15 @@ _PLAN_SLACK = 1.1
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: CausalModel
     config: object  # as it was before the model's code changed it
-    plan: Plan
+    plan: LoadPlan
     kernels: Kernels | None
     kernel_name: str
 
 
-def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> Loaded:
+def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions) -> LoadedModel:
     kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
     config, skeleton = copy.deepcopy(classes.config), skeleton_of(classes)
     if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
@@ -72,7 +72,7 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
             pack_model(model, "int8" if saved_as else plan.dtype, kernels)
         else:
             detach_the_rest(model, None)
-        return Loaded(model, config, plan, kernels, kernels.name if kernels else "torch")
+        return LoadedModel(model, config, plan, kernels, kernels.name if kernels else "torch")
     # Otherwise transformers' threads read ahead without limit, and may convert all they read.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     model = fill(classes, plan.floats, weights, partial(place_on_arrival, plan=plan))
@@ -80,14 +80,14 @@ def load_model(classes: Classes, hardware: Hardware, options: WorkerOptions) -> 
     if hardware.kind == "cpu":  # on any other device, each tensor has been copied already
         detach_the_rest(model, None)
     name = "bitsandbytes" if plan.dtype in QUANTIZED else "torch"
-    return Loaded(model, config, _as_loaded(plan, model, hardware), None, name)
+    return LoadedModel(model, config, _as_loaded(plan, model, hardware), None, name)
 
 
-def weights_of(classes: Classes, skeleton: nn.Module) -> Weights:
+def weights_of(classes: ModelClasses, skeleton: nn.Module) -> Weights:
     return for_model(read_weights(classes.checkpoint.fetch_weights()), skeleton, classes.scheme)
 
 
-def _as_loaded(plan: Plan, model: nn.Module, hardware: Hardware) -> Plan:
+def _as_loaded(plan: LoadPlan, model: nn.Module, hardware: Hardware) -> LoadPlan:
     sizes = bytes_on_devices(model)
     loaded = replace(plan, weights=tuple(sizes[device] for device in hardware.devices))
     if loaded.weight_bytes > _PLAN_SLACK * plan.weight_bytes:
@@ -110,7 +110,7 @@ def _kernels(name: str) -> Kernels | None:
     return None
 
 
-def skeleton_of(classes: Classes) -> Any:
+def skeleton_of(classes: ModelClasses) -> Any:
     config = copy.deepcopy(classes.config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(explaining_config(classes.checkpoint.name, classes.values))
@@ -125,7 +125,10 @@ def _declared_type(values: dict[str, Any]) -> str | None:
 
 
 def fill(
-    classes: Classes, floats: torch.dtype, weights: Weights, prepare: Callable[[nn.Module], None]
+    classes: ModelClasses,
+    floats: torch.dtype,
+    weights: Weights,
+    prepare: Callable[[nn.Module], None],
 ) -> Any:
     """The model with these weights, which are taken out of the dictionary."""
     unfilled: set[str] = set()

@@ -8,15 +8,21 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
 from worker.errors import LoadError
-from worker.kernels import quantize
 from worker.kernels.library import Kernels
-from worker.kernels.matrix import Matrix, NativeMatrix, TorchMatrix, native_format
-from worker.kernels.quantize import BLOCK
-from worker.kernels.tensor import PackedStack, PackedTensor
-from worker.loading.anatomy import CausalModel, expert_stacks, find_embedding, find_head, is_linear
+from worker.loading.introspection import (
+    CausalModel,
+    expert_stacks,
+    find_embedding,
+    find_head,
+    is_linear,
+)
 from worker.loading.plan import QUANTIZED
-from worker.loading.saved import saved_matrix
 from worker.loading.watch import on_arrival
+from worker.quantization import scales as quantize
+from worker.quantization.linear.matrix import Matrix, NativeMatrix, TorchMatrix, native_format
+from worker.quantization.linear.tensor import PackedStack, PackedTensor
+from worker.quantization.saved import saved_matrix
+from worker.quantization.scales import BLOCK
 
 
 def pack_model(model: CausalModel, dtype: str, kernels: Kernels | None) -> None:

@@ -14,25 +14,25 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from worker.kernels.bnb import Int8Matrix, Nf4Matrix
-from worker.kernels.codes import CodedMatrix, Codes
-from worker.kernels.matrix import Matrix
-from worker.kernels.tensor import PackedStack, PackedTensor, packed_tensors
-from worker.loading.anatomy import CausalModel, expert_stacks, is_linear
+from worker.loading.introspection import CausalModel, expert_stacks, is_linear
 from worker.loading.packing import use_packed_experts
-from worker.loading.plan import QUANTIZED, Plan
-from worker.loading.saved import saved_matrix
+from worker.loading.plan import QUANTIZED, LoadPlan
 from worker.loading.watch import on_arrival
+from worker.quantization.linear.bnb import Int8Matrix, Nf4Matrix
+from worker.quantization.linear.codes import CodedMatrix, Codes
+from worker.quantization.linear.matrix import Matrix
+from worker.quantization.linear.tensor import PackedStack, PackedTensor, packed_tensors
+from worker.quantization.saved import saved_matrix
 
 
-def place_on_arrival(model: nn.Module, plan: Plan) -> None:
+def place_on_arrival(model: nn.Module, plan: LoadPlan) -> None:
     ties = getattr(model, "all_tied_weights_keys", {})
     for path, module in model.named_modules():
         keys = {key for key in module._parameters if f"{path}.{key}" not in (*ties, *ties.values())}
         on_arrival(module, keys, partial(_placed, plan, path, module))
 
 
-def place_the_rest(model: CausalModel, plan: Plan) -> None:
+def place_the_rest(model: CausalModel, plan: LoadPlan) -> None:
     """Buffers and tied weights."""
     done: dict[tuple[Tensor, torch.device], Tensor] = {}
     for path, module in model.named_modules():
@@ -57,7 +57,7 @@ def bytes_on_devices(model: nn.Module) -> Counter[torch.device]:
     return sizes
 
 
-def _placed(plan: Plan, path: str, module: nn.Module, key: str, tensor: Tensor) -> Tensor:
+def _placed(plan: LoadPlan, path: str, module: nn.Module, key: str, tensor: Tensor) -> Tensor:
     device, stacks = plan.device_of(f"{path}.{key}"), expert_stacks(module)
 
     def packed(weight: Tensor, transposed: bool) -> PackedTensor:
@@ -69,7 +69,7 @@ def _placed(plan: Plan, path: str, module: nn.Module, key: str, tensor: Tensor) 
 
     if plan.dtype in QUANTIZED and key in stacks:
         return PackedStack([packed(tensor.detach()[i], stacks[key]) for i in range(len(tensor))])
-    rounds = plan.dtype in QUANTIZED and not plan.prequantized and path != plan.head
+    rounds = plan.dtype in QUANTIZED and not plan.prequantized and path != plan.lm_head
     if saved_matrix(tensor) or (rounds and key == "weight" and is_linear(module)):
         return packed(tensor.detach(), isinstance(module, Conv1D))
     if tensor.device == device:
@@ -78,7 +78,7 @@ def _placed(plan: Plan, path: str, module: nn.Module, key: str, tensor: Tensor) 
     return nn.Parameter(there, requires_grad=False) if isinstance(tensor, nn.Parameter) else there
 
 
-def _coded(codes: Codes, plan: Plan, device: torch.device) -> Matrix:
+def _coded(codes: Codes, plan: LoadPlan, device: torch.device) -> Matrix:
     if (state := codes.bitsandbytes) is None:
         return CodedMatrix(codes, device, plan.floats)
     data = codes.data.to(device, copy=True)
@@ -88,7 +88,7 @@ def _coded(codes: Codes, plan: Plan, device: torch.device) -> Matrix:
     return Nf4Matrix(data[:, None], state, plan.compute)
 
 
-def _have_inputs_follow(model: nn.Module, plan: Plan) -> None:
+def _have_inputs_follow(model: nn.Module, plan: LoadPlan) -> None:
     """Not those of what holds the layers: it is given their caches, which must stay with them."""
     for path, module in model.named_modules():
         holds_layers = not path or any(name.startswith(f"{path}.") for name in plan.device_map)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from worker.errors import LoadError
-from worker.loading.anatomy import (
+from worker.loading.hardware import Hardware
+from worker.loading.introspection import (
     declared_context,
     expert_stacks,
     find_head,
@@ -16,7 +17,6 @@ from worker.loading.anatomy import (
     is_linear,
     setting,
 )
-from worker.loading.hardware import Hardware
 from worker.options import format_size
 
 log = logging.getLogger(__name__)
@@ -28,14 +28,14 @@ _ROOM_FOR_TOKENS = 4096  # of cache, for `auto` to think that a type fits
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     dtype: str
     floats: torch.dtype  # the type of whatever is not quantised
     compute: torch.dtype  # of bitsandbytes' NF4 products
     weights: tuple[int, ...]  # bytes on each device
     shares: tuple[float, ...]  # of the layers, and so of the cache
     device_map: dict[str, str]
-    head: str | None
+    lm_head: str | None
     prequantized: bool
 
     @property
@@ -51,7 +51,7 @@ class Plan:
 
 def make_plan(
     skeleton: Any, asked: str, stored: str, hardware: Hardware, saved_as: str | None = None
-) -> Plan:
+) -> LoadPlan:
     """`stored` is the checkpoint's float type, and `saved_as` that of its quantised matrices."""
     half = "bfloat16" if hardware.has_bfloat16 else "float16"
     if saved_as and asked not in ("auto", saved_as):
@@ -91,7 +91,7 @@ def make_plan(
                 f"and the budget there is {format_size(limit)} (see --max-memory)."
             )
     types = getattr(torch, floats), getattr(torch, half)
-    return Plan(dtype, *types, on_each, shares, device_map, head_name, bool(saved_as))
+    return LoadPlan(dtype, *types, on_each, shares, device_map, head_name, bool(saved_as))
 
 
 def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -> dict[str, int]:

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizer
 from worker.compat.tokenizers import adapt_tokenizer_class
 from worker.errors import LoadError, TokenwellError, summary
 from worker.loading.checkpoint import Checkpoint, require_content
-from worker.loading.classes import Classes
+from worker.loading.classes import ModelClasses
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def has_tokenizer(source: Checkpoint) -> bool:
     return any(file for pattern in _VOCABULARIES for file in source.folder.glob(pattern))
 
 
-def load_tokenizer(classes: Classes, source: Checkpoint | None = None) -> Any:
+def load_tokenizer(classes: ModelClasses, source: Checkpoint | None = None) -> Any:
     """From the model's own folder, unless another is given."""
     source = source or classes.checkpoint
     try:
@@ -47,7 +47,7 @@ def load_tokenizer(classes: Classes, source: Checkpoint | None = None) -> Any:
     return tokenizer
 
 
-def _load(classes: Classes, source: Checkpoint) -> Any:
+def _load(classes: ModelClasses, source: Checkpoint) -> Any:
     saved = source.read_json("tokenizer_config.json")
     auto_map = saved.get("auto_map") or classes.values.get("auto_map") or {}
     references = auto_map.get("AutoTokenizer", []) if isinstance(auto_map, dict) else auto_map
@@ -67,7 +67,7 @@ def _load(classes: Classes, source: Checkpoint) -> Any:
     return tokenizer
 
 
-def _custom(classes: Classes, source: Checkpoint, references: list[str]) -> Any:
+def _custom(classes: ModelClasses, source: Checkpoint, references: list[str]) -> Any:
     """`references` has the slow class first. The fast one is taken only if it agrees with it."""
     built, errors = [], []
     for reference in references:
@@ -88,7 +88,7 @@ def _custom(classes: Classes, source: Checkpoint, references: list[str]) -> Any:
     return fast[0]
 
 
-def _honour_saved_flags(tokenizer: Any, saved: dict[str, Any], classes: Classes) -> None:
+def _honour_saved_flags(tokenizer: Any, saved: dict[str, Any], classes: ModelClasses) -> None:
     """Llama-style fast classes rebuilt their post-processor from these two flags."""
     if "add_bos_token" not in saved or "Llama" not in saved.get("tokenizer_class", ""):
         return

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from worker.kernels.tensor import PackedStack, PackedTensor
+from worker.quantization.linear.tensor import PackedStack, PackedTensor
 
 
 def watched(cls: Any, folder: str, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:

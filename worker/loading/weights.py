@@ -10,8 +10,8 @@ from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError, is_out_of_memory, summary
-from worker.loading.layouts import Parts, Scheme, take_matrix
-from worker.loading.saved import Saved, SavedTensor, unreadable
+from worker.quantization.formats import Parts, Scheme, take_matrix
+from worker.quantization.saved import Saved, SavedTensor, unreadable
 
 Weights = dict[str, Tensor]
 

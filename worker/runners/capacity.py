@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.errors import LoadError
-from worker.loading.plan import HEADROOM, Plan
+from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.loading.plan import HEADROOM, LoadPlan
 from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
@@ -44,20 +44,20 @@ class Capacity:
     @property
     def cache_bytes(self) -> int:
         each = self.footprint
-        return self.pages * PAGE_TOKENS * each.per_token + self.rows * each.per_row
+        return self.pages * PAGE_SIZE * each.per_token + self.rows * each.per_row
 
     def forward_tokens(self, length: int) -> int:
         """The most new tokens in one forward of a sequence this long."""
         each = self.footprint.per_new_token + length * self.footprint.per_pair
-        return max(PAGE_TOKENS, self.forward_bytes // max(1, each))
+        return max(PAGE_SIZE, self.forward_bytes // max(1, each))
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     context: int  # that is wanted
     devices: tuple[torch.device, ...]
     limits: tuple[int, ...]  # bytes on each device
-    plan: Plan
+    plan: LoadPlan
     options: WorkerOptions
     activations: tuple[int, ...] | None = None  # bytes on each device, if they were measured
     draft_token_bytes: int = 0  # of a draft model's cache
@@ -95,13 +95,13 @@ class Budget:
         rows = self._rows(each)
         room = self.room - rows * each.per_row
         least = min(filter(None, self.plan.shares))  # a forward needs its memory on every device
-        page_cost = (each.per_token + math.ceil(each.per_cached_token / least)) * PAGE_TOKENS
+        page_cost = (each.per_token + math.ceil(each.per_cached_token / least)) * PAGE_SIZE
         pages = (
             self._pages(each, room, page_cost) if each.per_token else pages_for(self.context) * rows
         )
         spare = (self.most_room - self.room) // 2
         forward = int(least * (room + spare - pages * page_cost * bool(each.per_token)))
-        context = min(self.context, pages * PAGE_TOKENS)
+        context = min(self.context, pages * PAGE_SIZE)
         if pages < 1 or (self.options.max_model_len and context < self.context):
             raise LoadError(
                 f"The cache has room for {max(context, 0)} tokens, and one context of "
@@ -112,7 +112,7 @@ class Budget:
             log.warning("Lowered the context from %d tokens to what the cache holds", self.context)
         if not chunked and (longest := _longest_forward(each, forward)) < context:
             log.warning("The memory budget holds a forward of at most %d tokens", longest)
-            context = context if self.options.max_model_len else max(longest, PAGE_TOKENS)
+            context = context if self.options.max_model_len else max(longest, PAGE_SIZE)
         return Capacity(context, rows, pages, each, forward)
 
     def _rows(self, each: Footprint) -> int:
@@ -139,7 +139,7 @@ class Budget:
     def _pages(self, each: Footprint, room: int, page_cost: int) -> int:
         options, one_context = self.options, pages_for(self.context)
         if options.kv_cache_size:
-            return min(options.kv_cache_size // (each.per_token * PAGE_TOKENS), room // page_cost)
+            return min(options.kv_cache_size // (each.per_token * PAGE_SIZE), room // page_cost)
         batch = pages_for(min(self.context, _DEFAULT_TOKENS_PER_ROW)) * options.max_batch_size
         pages = min(max(_DEFAULT_CONTEXTS * one_context, batch), room // 2 // page_cost)
         return min(max(pages, one_context), room // page_cost) if options.max_model_len else pages

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.pages import pages_for
+from worker.engine.batch import Chunk, Runner
 from worker.engine.sequence import Sequence
-from worker.engine.step import Chunk, Runner
 from worker.errors import LoadError, MissingPackageError, is_device_lost, summary
+from worker.kv_cache.page_pool import pages_for
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Check:
     detail: str
 
 
-class Probes:
+class ProbePrompts:
     """Two prompts of different lengths, each with a few tokens to follow it."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Checker:
     def __init__(
         self,
         reference: Callable[[list[int]], Tensor] | None,
-        probes: Probes,
+        probes: ProbePrompts,
         dtype: str,
         kernels: str,
     ) -> None:
@@ -126,7 +126,7 @@ class Checker:
         self.note(Check("finite logits", True, "on plain text"))
 
     def verify(self, name: str, probe: Callable[[], Tensor]) -> Check:
-        """`probe` gives what `Probes.run` does."""
+        """`probe` gives what `ProbePrompts.run` does."""
         try:
             actual = probe()
             expected = actual if self._expected is None else self._expected[: len(actual)]

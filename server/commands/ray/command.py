@@ -14,7 +14,7 @@ from typing import Any
 
 from server.commands.process import check_names
 from server.settings import RaySettings, Settings
-from worker.errors import TokenwellError, summary
+from worker.api import TokenwellError, summary
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from collections import deque
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from worker.intake.json_values import Json, parts
-from worker.intake.messages import without_billing_line
+from worker.api import Json, nested_values, without_billing_line
 
 _HEADER = b"x-session-id"
 _LARGEST = 1_000_000  # bytes of a body; the proxy's other requests wait while it is parsed
@@ -43,7 +42,11 @@ def prefix_names(body: Json) -> list[str]:
 
 def _texts(value: object) -> list[str]:
     """Clients send a turn back with other fields and forms than it first had."""
-    found = (node.get(key) for node in parts(value, dict) for key in ("content", "text", "output"))
+    found = (
+        node.get(key)
+        for node in nested_values(value, dict)
+        for key in ("content", "text", "output")
+    )
     return [without_billing_line(text) for text in (value, *found) if isinstance(text, str)]
 
 

@@ -5,18 +5,26 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from worker.errors import RequestError
-from worker.intake.body import Integer, List, Part, one_of
-from worker.intake.json_values import Json
-from worker.intake.messages import Conversation, folded_role, with_media_as_notes
-from worker.intake.request import Order, SamplingFields
+from worker.api import (
+    Conversation,
+    GenerationRequest,
+    Integer,
+    Json,
+    List,
+    RequestError,
+    RequestObject,
+    SamplingFields,
+    folded_role,
+    one_of,
+    with_media_as_notes,
+)
 
 
 def _as_blocks(value: object) -> object:
     return [{"text": value}] if isinstance(value, str) else value
 
 
-class TextBlock(Part):
+class TextBlock(RequestObject):
     type: str = "text"
     # A tool that a client's search has found is only named: the model is shown all from the start.
     text: str = Field("", validation_alias=AliasChoices("text", "tool_name"))
@@ -65,7 +73,7 @@ class ContentBlock(TextBlock):
 _BLOCKS = one_of("a block", "text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 
 
-class InputMessage(Part):
+class InputMessage(RequestObject):
     role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(folded_role)]
     clear_at: Literal["never", "next_user_message"] = "never"
     content: Annotated[
@@ -97,27 +105,27 @@ class InputMessage(Part):
             yield turn | {"reasoning_content": "".join(b.thinking for b in of("thinking")) or None}
 
 
-class CustomTool(Part):
+class CustomTool(RequestObject):
     name: str
     description: str | None = None
     input_schema: Json = Field(default_factory=dict)
     strict: bool = False
 
 
-class Choice(Part):
+class Choice(RequestObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Part):
+class Thinking(RequestObject):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Integer | None = Field(None, ge=1)
     # Only the first shows the thought. No titles are made, and notes between calls come as text.
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
-class OutputConfig(Part):
+class OutputConfig(RequestObject):
     effort: str | None = None
     format: Json | None = None
 
@@ -195,9 +203,11 @@ class CountRequest(SamplingFields):
 class MessagesRequest(CountRequest):
     stream: bool = False
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         chat, budget = self.conversation(), self.thinking.budget_tokens
-        return Order([chat], "messages", self, self.max_tokens, parsed=True, thinking_tokens=budget)
+        return GenerationRequest(
+            [chat], "messages", self, self.max_tokens, parsed=True, thinking_tokens=budget
+        )
 
 
 def _text(blocks: list[TextBlock] | list[ContentBlock]) -> str:

@@ -12,7 +12,7 @@ from server.http.limits import require_few_messages, require_little_text
 from server.http.openapi import json_body
 from server.protocols.anthropic.request import CountRequest, MessagesRequest
 from server.protocols.turn import Block, Change, Turn, send_turn
-from worker.intake.json_values import Json
+from worker.api import Json
 
 router = APIRouter(tags=["anthropic"])
 
@@ -39,7 +39,7 @@ def _count(exchange: Exchange, request: CountRequest) -> int:
     require_little_text(exchange.state.settings, request, "messages")
     chat = request.conversation()
     require_few_messages(exchange.state.settings, chat.messages, "messages")
-    return len(exchange.door.tokenize(chat))
+    return len(exchange.client.tokenize(chat))
 
 
 class _Encoder:

@@ -12,8 +12,7 @@ from server.protocols.openai.replies import Reply
 from server.protocols.openai.requests import ChatRequest
 from server.protocols.turn import Block, Turn
 from streaming import TokenEvent, TokenScore
-from worker.intake.json_values import Json
-from worker.replies.pieces import Parser, token_name
+from worker.api import Json, Parser, token_name
 
 router = APIRouter(tags=["openai"])
 
@@ -27,10 +26,11 @@ async def chat_completions(exchange: CurrentExchange) -> Response:
 
 
 def _prepare(exchange: Exchange, request: ChatRequest) -> Reply:
-    prepared, spell = exchange.start(request.order(), request.stream), exchange.door.token_bytes
+    prepared, spell = exchange.start(request.order(), request.stream), exchange.client.token_bytes
     one_call = request.parallel_tool_calls is False
     choices = [
-        _Choice(prepared.new_parser(), one_call, request.stream, spell) for _ in prepared.jobs
+        _Choice(prepared.new_parser(), one_call, request.stream, spell)
+        for _ in prepared.engine_requests
     ]
     return Reply(request, prepared, choices, "chat.completion")
 

@@ -12,8 +12,7 @@ from server.http.openapi import json_body
 from server.protocols.openai.replies import Reply
 from server.protocols.openai.requests import CompletionRequest
 from streaming import TokenEvent, TokenScore
-from worker.intake.json_values import Json
-from worker.replies.pieces import token_name
+from worker.api import Json, token_name
 
 router = APIRouter(tags=["openai"])
 
@@ -33,17 +32,17 @@ class _Echo:
 
 
 def _prepare(exchange: Exchange, request: CompletionRequest) -> Reply:
-    door, prepared = exchange.door, exchange.start(request.order(), request.stream)
+    client, prepared = exchange.client, exchange.start(request.order(), request.stream)
     choices = []
     for prompt, ids in zip(request.prompts, prepared.prompts, strict=True):
         echo = _Echo("", [], [])
         if request.echo:
             exchange.proceed()
-            text = prompt if isinstance(prompt, str) else door.detokenize(ids, "prompt")
+            text = prompt if isinstance(prompt, str) else client.detokenize(ids, "prompt")
             echo = _Echo(
-                text, ids, [] if request.logprobs is None else door.token_offsets(text, ids)
+                text, ids, [] if request.logprobs is None else client.token_offsets(text, ids)
             )
-        choices += [_Choice(request, echo, door.token_bytes) for _ in range(request.n)]
+        choices += [_Choice(request, echo, client.token_bytes) for _ in range(request.n)]
     return Reply(request, prepared, choices, "text_completion")
 
 

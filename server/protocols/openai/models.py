@@ -5,7 +5,7 @@ from fastapi.responses import JSONResponse, Response
 
 from server.http.exchange import CurrentExchange
 from server.http.state import State
-from worker.intake.json_values import Json
+from worker.api import Json
 
 router = APIRouter(tags=["openai"])
 
@@ -20,7 +20,7 @@ async def models(exchange: CurrentExchange) -> Response:
 @router.get("/v1/models/{name:path}")
 async def model(name: str, exchange: CurrentExchange) -> Response:
     state = exchange.state
-    return JSONResponse(_card(state, state.door_to(name, True).adapter or state.models[0]))
+    return JSONResponse(_card(state, state.client_for(name, True).adapter or state.models[0]))
 
 
 def _card(state: State, name: str) -> Json:

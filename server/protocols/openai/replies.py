@@ -13,8 +13,7 @@ from server.http.exchange import Exchange
 from server.http.responses import encode, event_stream, json_response
 from server.protocols.openai.requests import OpenAIRequest
 from streaming import TokenEvent
-from worker.door import Prepared
-from worker.intake.json_values import Json
+from worker.api import Json, PreparedRequest
 
 
 class Choice(Protocol):
@@ -31,7 +30,11 @@ class Choice(Protocol):
 
 class Reply:
     def __init__(
-        self, request: OpenAIRequest, prepared: Prepared, choices: Sequence[Choice], kind: str
+        self,
+        request: OpenAIRequest,
+        prepared: PreparedRequest,
+        choices: Sequence[Choice],
+        kind: str,
     ) -> None:
         """`kind` is the reply's `object`."""
         self._request = request

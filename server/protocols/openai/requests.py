@@ -4,15 +4,21 @@ from typing import Literal, Self, cast
 
 from pydantic import Field, StrictInt, model_validator
 
-from worker.errors import RequestError
-from worker.intake.body import Integer, List, Part
-from worker.intake.messages import Conversation, Message
-from worker.intake.request import Order, SamplingFields
+from worker.api import (
+    Conversation,
+    GenerationRequest,
+    Integer,
+    List,
+    Message,
+    RequestError,
+    RequestObject,
+    SamplingFields,
+)
 
 _DEFAULT_TOKENS = 16
 
 
-class StreamOptions(Part):
+class StreamOptions(RequestObject):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -23,7 +29,7 @@ class OpenAIRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         raise NotImplementedError
 
 
@@ -46,8 +52,8 @@ class CompletionRequest(OpenAIRequest):
         limits = (self.max_completion_tokens, self.max_tokens, _DEFAULT_TOKENS)
         return next(value for value in limits if value is not None)
 
-    def order(self) -> Order:
-        return Order(
+    def order(self) -> GenerationRequest:
+        return GenerationRequest(
             self.prompts,
             "prompt",
             self,
@@ -59,14 +65,14 @@ class CompletionRequest(OpenAIRequest):
         )
 
 
-class ThinkingOptions(Part):
+class ThinkingOptions(RequestObject):
     """The `thinking` object of DeepSeek's and Z.ai's chat APIs, which is also Anthropic's."""
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     budget_tokens: Integer | None = Field(None, ge=0)
 
 
-class ReasoningOptions(Part):
+class ReasoningOptions(RequestObject):
     """The `reasoning` object of OpenRouter's chat API."""
 
     enabled: bool | None = None
@@ -113,10 +119,10 @@ class ChatRequest(OpenAIRequest, Conversation):
             raise RequestError("it needs logprobs to be true", "top_logprobs")
         return self
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         limit = self.max_completion_tokens or self.max_tokens
         logprobs = self.top_logprobs if self.logprobs else None
-        return Order(
+        return GenerationRequest(
             [self],
             "messages",
             self,

@@ -27,7 +27,7 @@ def with_step(statement, *arguments):
     program = (
         "import sys, time\n"
         "from server.cli import main\n"
-        "from worker.engine.loop import Engine\n"
+        "from worker.engine.engine import Engine\n"
         "compute = Engine._compute\n"
         "def step(self, chunks):\n"
         f"    if chunks[0].end > 4: {statement}\n"

@@ -6,22 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.server.protocols.test_openai import ASK
-from tests.support import PATIENCE, intake_of, wait_for
-from worker.intake.compiler import GrammarCache
-from worker.intake.grammar import Grammars
+from tests.support import PATIENCE, input_processor_of, wait_for
+from worker.structured.compiler import GrammarCache
+from worker.structured.grammar import GrammarBackend
 
 
 @pytest.fixture
 def compiled(server, monkeypatch):
     """The grammars that are compiled from now on, with a cache that starts empty."""
-    monkeypatch.setattr(intake_of(server.worker), "_grammar_cache", GrammarCache())
-    grammars, compile_ = [], Grammars.compile
+    monkeypatch.setattr(input_processor_of(server.worker), "_grammar_cache", GrammarCache())
+    grammars, compile_ = [], GrammarBackend.compile
 
     def counted(self, grammar):
         grammars.append(grammar)
         return compile_(self, grammar)
 
-    monkeypatch.setattr(Grammars, "compile", counted)
+    monkeypatch.setattr(GrammarBackend, "compile", counted)
     return grammars
 
 
@@ -53,7 +53,7 @@ def test_a_cached_grammar_starts_afresh(server, compiled):
 
 
 def test_the_cache_drops_its_least_recently_used_grammar(server, compiled, monkeypatch):
-    monkeypatch.setattr(intake_of(server.worker), "_grammar_cache", GrammarCache(400_000))
+    monkeypatch.setattr(input_processor_of(server.worker), "_grammar_cache", GrammarCache(400_000))
     for pattern in "abacab":  # two of them fit
         server.text(prompt="a", regex=pattern)
     assert [grammar.start for grammar in compiled] == ["/a/", "/b/", "/c/", "/b/"]

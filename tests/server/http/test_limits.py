@@ -11,7 +11,7 @@ import urllib.request
 import pytest
 
 from tests.live import DIRECT, command, connect, process, serving
-from tests.support import PATIENCE, intake_of, wait_for
+from tests.support import PATIENCE, input_processor_of, wait_for
 
 HI = {"role": "user", "content": "a"}
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -73,7 +73,7 @@ def test_a_reply_without_a_length_gets_what_the_server_will_hold(tiny_llama):
 
 
 def test_a_large_reply_is_whole_and_written_off_the_event_loop(server, monkeypatch):
-    spelling = counted(monkeypatch, intake_of(server.worker).codec, "token_bytes")
+    spelling = counted(monkeypatch, input_processor_of(server.worker).tokenizer, "token_bytes")
     body = {"n": 8, "logprobs": True, "top_logprobs": 20, "max_tokens": 100, "ignore_eos": True}
     response = server.post(CHAT, messages=[HI], **body)
     assert int(response.headers["content-length"]) == len(response.content) > 1 << 20
@@ -119,7 +119,7 @@ def test_an_ambiguous_grammar_is_stopped_before_it_takes_the_engine(server):
 
 
 def test_prompts_share_one_compilation(server, monkeypatch):
-    compilations = counted(monkeypatch, intake_of(server.worker)._grammars, "compile")
+    compilations = counted(monkeypatch, input_processor_of(server.worker)._grammars, "compile")
     answers = server.post("/generate", prompt=["a"] * 64, choice=["yes"]).json()
     assert [answer["text"] for answer in answers] == ["yes"] * 64
     assert len(compilations) == 1
@@ -137,8 +137,8 @@ def test_sequences_share_their_biases_and_stop_ids(server):
 
 
 def test_preparing_is_counted_and_ends_when_the_client_leaves(server, monkeypatch):
-    codec, held, texts = intake_of(server.worker).codec, threading.Event(), []
-    encode = codec.encode_prompt
+    tokenizer, held, texts = input_processor_of(server.worker).tokenizer, threading.Event(), []
+    encode = tokenizer.encode_prompt
 
     def slow(text, *rest):
         if text.startswith("slow"):
@@ -146,7 +146,7 @@ def test_preparing_is_counted_and_ends_when_the_client_leaves(server, monkeypatc
             held.wait(PATIENCE)
         return encode(text, *rest)
 
-    monkeypatch.setattr(codec, "encode_prompt", slow)
+    monkeypatch.setattr(tokenizer, "encode_prompt", slow)
     body = {"prompt": ["slow"] * 50, "user": "u" * 300_000}
     try:
         connections = [connect(server, COMPLETE, body) for _ in range(6)]

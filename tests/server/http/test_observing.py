@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from server import VERSION
 from server.logs import TextFormatter
 from tests.live import serving
-from tests.support import PATIENCE, intake_of
-from worker.intake.chat import Chat
+from tests.support import PATIENCE, input_processor_of
+from worker.inputs.renderer import ChatRenderer
 
 # What the queries of vLLM's Grafana dashboard read, each with the label model_name.
 DASHBOARD = """
@@ -51,8 +51,15 @@ def line_for(server, caplog, path, body, **headers):
 def test_a_refusal_has_its_reason_and_none_of_the_text(
     server, caplog, monkeypatch, path, body, reason
 ):
-    intake, tells = intake_of(server.worker), "{{ raise_exception(messages[-1].content) }}"
-    monkeypatch.setattr(intake, "chat", Chat(intake.codec, tells, None, set(), literal=True))
+    input_processor, tells = (
+        input_processor_of(server.worker),
+        "{{ raise_exception(messages[-1].content) }}",
+    )
+    monkeypatch.setattr(
+        input_processor,
+        "chat",
+        ChatRenderer(input_processor.tokenizer, tells, None, set(), literal=True),
+    )
     _, record = line_for(server, caplog, path, body)
     assert reason in record.fields["reason"]
     assert "private" not in TextFormatter().format(record)

@@ -7,7 +7,7 @@ import pytest
 
 from tests import support
 from tests.live import serving
-from tests.support import intake_of
+from tests.support import input_processor_of
 
 ASK = [{"role": "user", "content": "Count."}]
 ROUTES = ["/generate_stream", "/generate", "/v1/completions", "/v1/chat/completions"]
@@ -175,7 +175,7 @@ def test_a_refusal_in_the_history_is_its_text(server, turn):
 
 
 def test_an_unknown_field_is_logged_once_and_only_so_many_are(server, caplog, monkeypatch):
-    monkeypatch.setattr("worker.intake.body._reported", set())
+    monkeypatch.setattr("worker.request_types.base._reported", set())
     caplog.set_level(logging.WARNING)
     for path in ROUTES:
         text_of(ask(server, path, max_tokens=1, temprature=0))
@@ -192,7 +192,9 @@ def test_the_last_turn_goes_on(server, path):
 
     def ending(**fields):
         ids = prompt_seen(server, path, messages=messages, **fields)
-        return intake_of(server.worker).codec.decode(ids, True).rpartition("One, two,")[2]
+        return (
+            input_processor_of(server.worker).tokenizer.decode(ids, True).rpartition("One, two,")[2]
+        )
 
     assert ending(continue_final_message=True) == ""
     assert ending(continue_final_message=True, add_generation_prompt=False) == ""
@@ -209,8 +211,8 @@ def test_a_turn_goes_on_in_a_format_without_a_template(old_checkpoint, name):
         body = {"messages": begun, "continue_final_message": True}
         ids = prompt_seen(live, ROUTES[3], **body)
         assert prompt_seen(live, ROUTES[3], messages=[*begun, *ASK])[: len(ids)] == ids
-        assert intake_of(live.worker).codec.decode(ids).endswith("It is")
-        live.tap.say(intake_of(live.worker).codec.encode_continuation(" the"))
+        assert input_processor_of(live.worker).tokenizer.decode(ids).endswith("It is")
+        live.tap.say(input_processor_of(live.worker).tokenizer.encode_continuation(" the"))
         assert text_of(live.post(ROUTES[3], **body)) == " the"
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests import support
 from tests.live import connect
-from tests.support import intake_of, wait_for
-from worker.door import Terms
+from tests.support import input_processor_of, wait_for
+from worker.request_types.limits import RequestLimits
 
 LONG = {"max_new_tokens": 2000, "max_tokens": 2000, "ignore_eos": True}
 
@@ -97,7 +97,7 @@ def test_the_checkpoints_defaults_and_all_its_end_tokens(load, tmp_path):
     def job(saved, **fields):
         (folder / "generation_config.json").write_text(json.dumps(saved))
         order = support.GenerateRequest(prompt="a", **fields).order()
-        return load(folder).door.prepare(order, Terms()).jobs[0]
+        return load(folder).client.prepare(order, RequestLimits()).engine_requests[0]
 
     plain = job({"eos_token_id": [7, 8], "temperature": 0.3})
     assert (plain.sampling.temperature, plain.stopping.ids, plain.max_tokens) == (0, {2, 7, 8}, 256)
@@ -164,9 +164,11 @@ def test_a_prompt_that_fits_generates_up_to_the_limit(server, length, count):
 
 
 def test_megabytes_of_prompt_are_refused_without_being_tokenised(server, monkeypatch):
-    codec, sizes = intake_of(server.worker).codec, []
-    encode = codec.encode
-    monkeypatch.setattr(codec, "encode", lambda text, s: sizes.append(len(text)) or encode(text, s))
+    tokenizer, sizes = input_processor_of(server.worker).tokenizer, []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda text, s: sizes.append(len(text)) or encode(text, s)
+    )
     text = "word " * 1_000_000
     for body in ({"prompt": text}, {"messages": [{"role": "user", "content": text}]}):
         assert "the context holds 2048" in server.post("/generate_stream", **body).json()["text"]

@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field
 
 from tests import support
 from tests.live import serving
-from tests.support import intake_of
-from tests.worker.replies.test_parsers import CALL, PARIS, REPLIES
+from tests.support import input_processor_of
+from tests.worker.tool_calls.test_parser import CALL, PARIS, REPLIES
 
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
@@ -119,7 +119,9 @@ def test_a_shipped_response_template(server, monkeypatch):
     call = {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True}
     fields = {"thinking": {"open": "[T]", "close": "[/T]"}, "tool_calls": call, "content": {}}
     template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    monkeypatch.setattr(intake_of(server.worker).codec.tokenizer, "response_template", template)
+    monkeypatch.setattr(
+        input_processor_of(server.worker).tokenizer.hf_tokenizer, "response_template", template
+    )
     assert_read_as(server, f"[T]Hm.[/T]Wait.[CALL]{CALL}[/CALL]", "Wait.", [PARIS], "Hm.")
     assert_read_as(server, '[CALL]{"na', '{"na', [])
     assert_read_as(server, f"A<repo_name>[CALL]{CALL}[/CALL]", f"A{CALL}", [], tool_choice="none")
@@ -143,7 +145,7 @@ def prompt_seen(live, **fields):
         "/v1/chat/completions", messages=HISTORY, tools=TOOLS, max_tokens=1, **fields
     )
     assert response.status_code == 200, response.text
-    return seen[0], intake_of(live.worker).codec.decode(seen[0], True)
+    return seen[0], input_processor_of(live.worker).tokenizer.decode(seen[0], True)
 
 
 def test_nothing_is_dropped_by_a_template_that_ignores_tools(server):
@@ -289,8 +291,8 @@ def test_constraints_that_clash_are_the_requests_fault(server):
 
 
 def test_a_long_document_is_tokenised_as_a_short_one_is(server):
-    text, tokenizer = (
+    text, hf_tokenizer = (
         "The well <|im_end|> is deep. " * 2000,
-        intake_of(server.worker).codec.tokenizer,
+        input_processor_of(server.worker).tokenizer.hf_tokenizer,
     )
-    assert server.post("/tokenize", prompt=text).json()["tokens"] == tokenizer.encode(text)
+    assert server.post("/tokenize", prompt=text).json()["tokens"] == hf_tokenizer.encode(text)

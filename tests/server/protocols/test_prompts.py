@@ -7,9 +7,9 @@ import pytest
 
 from tests.live import serving
 from tests.server.protocols.test_turns import prompts_seen
-from tests.support import intake_of
+from tests.support import input_processor_of
 from tests.templates import SHAPES
-from worker.intake.messages import Conversation
+from worker.request_types.messages import Conversation
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ROUTES = [CHAT, RESPONSES, MESSAGES, "/generate"]
@@ -63,10 +63,10 @@ def test_results_are_shown_in_the_order_of_their_calls(server, route):
 
 
 def test_results_are_ordered_in_a_format_without_a_template(old_checkpoint, load):
-    intake = intake_of(load(old_checkpoint("internlm")))
+    input_processor = input_processor_of(load(old_checkpoint("internlm")))
 
     def ids(**results):
-        return intake.encode(Conversation.parse({"messages": with_results(CHAT, results)}))
+        return input_processor.encode(Conversation.parse({"messages": with_results(CHAT, results)}))
 
     assert ids(jam="the", tea="a") == ids(tea="a", jam="the") != ids(tea="the", jam="a")
 

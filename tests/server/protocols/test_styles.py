@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from tests.server.protocols.test_openai import ASK, assert_read_as
-from tests.support import intake_of
+from tests.support import input_processor_of
 from tests.templates import SHAPES
-from tests.worker.replies.test_parsers import as_written
+from tests.worker.tool_calls.test_parser import as_written
 
 PARAMETERS = {
     "type": "object",
@@ -51,7 +51,9 @@ def written(shape, calls, content="", thought="Hm."):
 
 def test_a_forced_call_fits_its_schema(server, shape):
     reply = written(shape, [("weather", {})], thought="Hm.")
-    opening = intake_of(server.worker).codec.encode(reply.partition("weather")[0], False)
+    opening = input_processor_of(server.worker).tokenizer.encode(
+        reply.partition("weather")[0], False
+    )
 
     def start_the_call(chunk, logits):
         if (at := chunk.end - chunk.sequence.prompt_length) < len(opening):

@@ -7,9 +7,9 @@ import pytest
 from tests.server.protocols.test_openai import ASK, assert_read_as
 from tests.server.protocols.test_turns import TOOL, claude
 from tests.server.protocols.test_typed_output import VERDICT
-from tests.support import intake_of
+from tests.support import input_processor_of
 from tests.templates import SHAPES
-from tests.worker.replies.test_parsers import PARIS, TAGGED
+from tests.worker.tool_calls.test_parser import PARIS, TAGGED
 
 REPLY = "<think>One. Two.</think>Three. Four. Five."
 
@@ -28,7 +28,9 @@ def test_a_stop_string_in_the_answer_ends_the_sequence(server):
     thought, answer = message.content
     assert (thought.thinking, answer.text) == ("One. Two.", "Three")
     assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", ".")
-    until_stop = intake_of(server.worker).codec.encode(REPLY.partition(" Four")[0], False)
+    until_stop = input_processor_of(server.worker).tokenizer.encode(
+        REPLY.partition(" Four")[0], False
+    )
     assert message.usage.output_tokens == len(until_stop)
 
 
@@ -58,7 +60,9 @@ def think(server, budget, **fields):
 def test_a_budget_closes_a_thought_between_characters(server, use_template, binding):
     use_template(SHAPES["tags"])
     thought = "鳳凰鸚鵡"
-    assert len(intake_of(server.worker).codec.encode(thought, False)) > 2 * len(thought)
+    assert len(input_processor_of(server.worker).tokenizer.encode(thought, False)) > 2 * len(
+        thought
+    )
     server.tap.say(thought)
     for budget, expected in [(1, "鳳"), (2, "鳳"), (4, "鳳凰")]:
         blocks = think(server, budget, **BINDINGS[binding])
@@ -72,7 +76,7 @@ def test_a_budget_closes_a_thought_between_characters(server, use_template, bind
 def test_a_budget_leaves_no_half_written_tag_in_the_thought(server, use_template):
     use_template(SHAPES["tags"])
     server.tap.say("Hm</think>Yes.")
-    first = len(intake_of(server.worker).codec.encode("Hm", False))
+    first = len(input_processor_of(server.worker).tokenizer.encode("Hm", False))
     for budget in range(first + 1, first + 4):
         thought, answer = think(server, budget)
         assert (thought["thinking"], answer["text"]) == ("Hm", "Yes.")

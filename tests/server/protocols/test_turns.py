@@ -17,10 +17,10 @@ from server.protocols.openai.requests import ChatRequest
 from server.protocols.openai.responses.request import ResponsesRequest
 from tests.live import connect, serving
 from tests.server.protocols.test_openai import ASK, CITY, client_of
-from tests.support import intake_of, wait_for
+from tests.support import input_processor_of, wait_for
 from tests.templates import SHAPES
-from tests.worker.replies.test_parsers import PARIS, TAGGED
-from worker.intake.body import _ASKING, _HINTS, _SYNONYMS
+from tests.worker.tool_calls.test_parser import PARIS, TAGGED
+from worker.request_types.base import _ASKING, _HINTS, _SYNONYMS
 
 REPLY = f"<think>Hm, so.</think>Wait here.{TAGGED}"
 FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
@@ -42,8 +42,8 @@ def events_of(response, kind):
 
 
 def prompts_seen(live):
-    seen, codec = [], intake_of(live.worker).codec
-    live.tap.before = lambda chunks: seen.append(codec.decode(chunks[0].sequence.tokens, True))
+    seen, tokenizer = [], input_processor_of(live.worker).tokenizer
+    live.tap.before = lambda chunks: seen.append(tokenizer.decode(chunks[0].sequence.tokens, True))
     return seen
 
 

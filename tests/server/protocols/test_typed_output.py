@@ -7,7 +7,7 @@ import pytest
 
 from tests.server.protocols.test_openai import ASK
 from tests.server.protocols.test_styles import NAMED, SOUND, TOOLS, ask, written
-from tests.support import intake_of
+from tests.support import input_processor_of
 from tests.templates import LOSSY_SHAPES, SHAPES
 
 ALL_SHAPES = SHAPES | LOSSY_SHAPES
@@ -24,8 +24,10 @@ LOOKAHEAD = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$", "maxLength"
 
 def prefer(server, *texts):
     """Make the model want the first text most, the second next, and so on."""
-    codec = intake_of(server.worker).codec
-    scripts = [[*codec.encode(text, False), codec.tokenizer.eos_token_id] for text in texts]
+    tokenizer = input_processor_of(server.worker).tokenizer
+    scripts = [
+        [*tokenizer.encode(text, False), tokenizer.hf_tokenizer.eos_token_id] for text in texts
+    ]
 
     def dictate(chunk, logits):
         made = chunk.end - chunk.sequence.prompt_length
@@ -123,7 +125,11 @@ def test_a_lookahead_in_a_response_format(server, strict, status):
 @pytest.mark.parametrize("shape", ["tags", "tags on lines", "typed control tags", "nested tags"])
 def test_a_forced_value_may_hold_its_own_closing_tag(server, use_template, shape):
     use_template(ALL_SHAPES[shape])
-    close = intake_of(server.worker).chat.style(True).calls.pairs.close.replace("\ue002", "text")
+    close = (
+        input_processor_of(server.worker)
+        .chat.style(True)
+        .calls.pairs.close.replace("\ue002", "text")
+    )
     properties = {"text": {"type": "string"}, "days": {"type": "integer"}}
     calls = [("weather", {"text": f"End it with {close} like so.", "days": 2})]
     server.tap.say(written(shape, calls))

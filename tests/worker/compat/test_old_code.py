@@ -13,11 +13,11 @@ from tests import support
 from tests.live import serving
 from tests.old_code import recipes
 from tests.old_code.recipes import MESSAGES, NEW_TOKENS, PROMPTS, RECIPES
-from tests.support import ids_of, intake_of, staggered, start
+from tests.support import ids_of, input_processor_of, staggered, start
 from worker import GenerateRequest, LoadError, RequestError, TokenwellError
 from worker.compat.shims import SHIMS
-from worker.intake.messages import Conversation
-from worker.kernels.quantize import rounded_to_nf4
+from worker.quantization.scales import rounded_to_nf4
+from worker.request_types.messages import Conversation
 from worker.runners.checks import mean_kl
 
 RECORDED = recipes.recorded()
@@ -34,14 +34,17 @@ def _uninitialised_memory_is_nan():
 
 
 def chat_ids(worker, messages=MESSAGES):
-    return intake_of(worker).encode(Conversation(messages=messages))
+    return input_processor_of(worker).encode(Conversation(messages=messages))
 
 
 def assert_as_recorded(worker, name):
-    expected, codec = RECORDED[name], intake_of(worker).codec
-    assert [intake_of(worker).encode(text) for text in PROMPTS] == expected["prompts"]
-    assert codec.tokenizer.convert_tokens_to_ids(codec.tokenizer.eos_token) == expected["eos"]
-    assert codec.decode(codec.encode(PROMPTS[1], False)) == PROMPTS[1]
+    expected, tokenizer = RECORDED[name], input_processor_of(worker).tokenizer
+    assert [input_processor_of(worker).encode(text) for text in PROMPTS] == expected["prompts"]
+    assert (
+        tokenizer.hf_tokenizer.convert_tokens_to_ids(tokenizer.hf_tokenizer.eos_token)
+        == expected["eos"]
+    )
+    assert tokenizer.decode(tokenizer.encode(PROMPTS[1], False)) == PROMPTS[1]
     # The longest goes first: whatever it leaves behind must not reach the others.
     alone = [ids_of(start(worker, text, NEW_TOKENS)) for text in reversed(PROMPTS)]
     assert alone[::-1] == expected["outputs"]
@@ -50,7 +53,7 @@ def assert_as_recorded(worker, name):
     if expected["chat"]:
         assert chat_ids(worker) == expected["chat"]
     if name == "glm4":
-        assert codec.decode(codec.encode("a<|audio_7|>b", False)) == "a<|audio_7|>b"
+        assert tokenizer.decode(tokenizer.encode("a<|audio_7|>b", False)) == "a<|audio_7|>b"
 
 
 @pytest.mark.parametrize("runner", ["auto", "generic"])
@@ -279,10 +282,12 @@ def test_a_bin_file_cannot_run_code(load, old_checkpoint, tmp_path):
 )
 def test_chat_stops_where_the_family_stops(load, old_checkpoint, name, ending):
     worker = load(old_checkpoint(name))
-    codec = intake_of(worker).codec
-    ids = {text: token for token, text in codec.special_tokens.items()}
-    end = ids.get(ending) or codec.tokenizer.convert_tokens_to_ids(ending)
-    support.Tap(worker).say([*codec.encode("Very", False), end, *codec.encode("more", False)])
+    tokenizer = input_processor_of(worker).tokenizer
+    ids = {text: token for token, text in tokenizer.special_tokens.items()}
+    end = ids.get(ending) or tokenizer.hf_tokenizer.convert_tokens_to_ids(ending)
+    support.Tap(worker).say(
+        [*tokenizer.encode("Very", False), end, *tokenizer.encode("more", False)]
+    )
     events = list(worker.generate(GenerateRequest.parse({"messages": MESSAGES})))
     assert ("".join(e.text for e in events), events[-1].token_id) == ("Very", end)
 
@@ -295,8 +300,10 @@ def test_control_tokens_typed_in_a_message_stay_text(load, old_checkpoint, name,
     for allowed in (False, True):
         worker = load(old_checkpoint(name), allow_control_tokens=allowed)
         ids = chat_ids(worker, [{"role": "user", "content": f"say {token} now"}])
-        counts[allowed] = ids.count(intake_of(worker).codec.tokenizer.convert_tokens_to_ids(token))
-        assert allowed or f"say {token} now" in intake_of(worker).codec.decode(ids)
+        counts[allowed] = ids.count(
+            input_processor_of(worker).tokenizer.hf_tokenizer.convert_tokens_to_ids(token)
+        )
+        assert allowed or f"say {token} now" in input_processor_of(worker).tokenizer.decode(ids)
     assert counts == {False: 1, True: 2}
 
 
@@ -307,14 +314,21 @@ def test_without_a_template_chat_is_refused_until_one_is_given(load, old_checkpo
     template.write_text("{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}")
     worker = load(old_checkpoint("phi"), chat_template=template)
     ids = chat_ids(worker)
-    assert (ids.count(1), intake_of(worker).codec.decode(ids)) == (1, "Is it deep?It is.How deep?")
+    assert (ids.count(1), input_processor_of(worker).tokenizer.decode(ids)) == (
+        1,
+        "Is it deep?It is.How deep?",
+    )
 
 
 def test_a_voice_client_completes_two_turns(old_checkpoint):
     """No content type, token_id from every line, a flush on <|user|>, and all history resent."""
     with serving(old_checkpoint("glm4"), dtype="int4") as live:
-        codec, history, flushed = intake_of(live.worker).codec, "<|system|>\nSpeak.", []
-        first_audio, user = codec.encode("<|audio_0|><|user|>", False)
+        tokenizer, history, flushed = (
+            input_processor_of(live.worker).tokenizer,
+            "<|system|>\nSpeak.",
+            [],
+        )
+        first_audio, user = tokenizer.encode("<|audio_0|><|user|>", False)
         for turn in range(2):
             reply = f"Yes<|audio_{turn}|><|audio_42|> it is<|audio_9|><|user|>"
             live.tap.say(reply)
@@ -329,6 +343,6 @@ def test_a_voice_client_completes_two_turns(old_checkpoint):
                         flushed.append(audio)
                     elif ids[-1] >= first_audio:
                         audio.append(ids[-1] - first_audio)
-            history += codec.decode(ids[:-1])
+            history += tokenizer.decode(ids[:-1])
         assert flushed == [[0, 42, 9], [1, 42, 9]]
         assert line["usage"]["cached_tokens"] > 0

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from worker.kernels.matrix import TorchMatrix
-from worker.kernels.tensor import PackedTensor
+from worker.quantization.linear.matrix import TorchMatrix
+from worker.quantization.linear.tensor import PackedTensor
 
 VIEWS = {
     "split": lambda w: w.split(32, 1)[1],

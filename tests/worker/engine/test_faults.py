@@ -49,7 +49,7 @@ def test_only_the_request_at_fault_fails(worker, fault):
         expected[1][:4],
         expected[2],
     ]
-    assert engine_of(worker).load().cache_usage == 0
+    assert engine_of(worker).stats().cache_usage == 0
 
 
 def test_out_of_memory_shrinks_the_step_and_retries(worker, caplog):
@@ -179,7 +179,7 @@ def test_an_engine_that_dies_as_a_sequence_ends_leaves_no_reader_waiting(worker,
     def die(_):
         raise SystemError("broken")
 
-    engine_of(worker).observer.ended = die
+    engine_of(worker).stat_logger.ended = die
     if outcome == "error":
         Tap(worker).after = lambda chunk, logits: logits.fill(np.nan)
     stream = start(worker, [5], 1)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from worker.engine.pages import PAGE_TOKENS, PagePool
+from worker.engine.batch import RunnerTraits
 from worker.engine.scheduler import Scheduler
 from worker.engine.sequence import Sequence
-from worker.engine.step import Traits
+from worker.kv_cache.page_pool import PAGE_SIZE, PagePool
 
-PAGED = Traits(paged=True, chunked=True)
+PAGED = RunnerTraits(paged=True, chunked=True)
 ADD = st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 70), st.integers(1, 40))
 ACTIONS = st.lists(
     st.one_of(ADD, st.tuples(st.just("cancel"), st.integers(0, 9)), st.just(("step",)))
@@ -37,7 +37,7 @@ def step(scheduler, *allowance):
 @settings(max_examples=200)
 @given(
     ACTIONS,
-    st.sampled_from([PAGED, Traits(True, True, 40), Traits()]),
+    st.sampled_from([PAGED, RunnerTraits(True, True, 40), RunnerTraits()]),
     st.integers(7, 16),
     st.randoms(use_true_random=False),
 )
@@ -47,7 +47,7 @@ def test_pages_are_conserved_and_hold_the_right_tokens(actions, traits, size, di
 
     def copy_page(source, target):
         assert pool.holders(target) == 1
-        slots.update({(target, at): slots.get((source, at)) for at in range(PAGE_TOKENS)})
+        slots.update({(target, at): slots.get((source, at)) for at in range(PAGE_SIZE)})
 
     scheduler = new_scheduler(pool, traits, 4, 24, copy_page)
 
@@ -61,7 +61,7 @@ def test_pages_are_conserved_and_hold_the_right_tokens(actions, traits, size, di
                 chunk = scheduler.with_draft(chunk, draft)
             tokens = s.tokens[: chunk.start] + chunk.tokens
             for at in range(chunk.end):
-                slot = (s.pages[at // PAGE_TOKENS], at % PAGE_TOKENS)
+                slot = (s.pages[at // PAGE_SIZE], at % PAGE_SIZE)
                 if at >= chunk.start:
                     assert pool.holders(slot[0]) == 1
                     slots[slot] = (tokens[: at + 1], s.long)
@@ -153,7 +153,7 @@ def test_what_sequences_share_is_computed_once(shared, own):
     computed = 0
     while any(len(s.tokens) == shared + own for s in sequences):
         computed += sum(chunk.size for chunk in step(scheduler) if chunk.start < shared + own)
-    reused = shared // PAGE_TOKENS * PAGE_TOKENS if own else shared - 1
+    reused = shared // PAGE_SIZE * PAGE_SIZE if own else shared - 1
     assert [s.reused for s in sequences] == [0, *[reused] * 7]
     assert computed == 8 * (shared + own) - 7 * reused
 

@@ -9,8 +9,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tests.worker.gpu.parts import random_decoder
-from worker.runners.fused.cuda import triton_attention, triton_rows
-from worker.runners.fused.cuda.pieces import Trials
+from worker.runners.backends.torch.kernel_selection import KernelTrials
+from worker.runners.backends.triton import attention as triton_attention
+from worker.runners.backends.triton import elementwise as triton_rows
 
 # Of a block, in bytes. Code for sm_80 is the same on sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}
@@ -30,7 +31,7 @@ def main(capability):
         kernel = run(function, *args, **{**options, "warmup": True})
         compiled[kernel.hash] = kernel
 
-    JITFunction.run, Trials._same, triton_attention._cores = (
+    JITFunction.run, KernelTrials._same, triton_attention._cores = (
         only_compile,
         lambda *_: None,
         lambda _: 99,
@@ -41,17 +42,17 @@ def main(capability):
         (1, torch.float16, {**EVERYTHING, "dim": 256, "turned": 256, "activated": None}),
         (2, torch.float32, {**PLAIN, "dim": 80, "turned": 0}),
     )[: 3 if capability == 80 else 2]:  # float32 is slow to compile, and alike on all
-        trials = Trials(random_decoder(seed, dtype, "cpu", **given))
+        trials = KernelTrials(random_decoder(seed, dtype, "cpu", **given))
         trials.add_norm(triton_rows.add_norm)
         trials.activate(triton_rows.activate)
-        trials.place(triton_rows.place)
+        trials.place(triton_rows.rope_and_store_kv)
         trials.attention(triton_attention.PagedAttention)
         before = len(compiled)  # no other lengths or numbers of rows need another kernel
         trials.attention(triton_attention.PagedAttention, [(n, n + 1) for n in range(15, 32)])
         trials.attention(triton_attention.PagedAttention, [(0, 130), (3, 5)])
         assert len(compiled) == before
     for seed in (3, 4):
-        Trials(random_decoder(seed, half, "cpu")).activate(triton_rows.activate)
+        KernelTrials(random_decoder(seed, half, "cpu")).activate(triton_rows.activate)
 
     names = {kernel.name for kernel in compiled.values()}
     assert names == {"_add_norm", "_activate", "_place", "_attend", "_merge"}

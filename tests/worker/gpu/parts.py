@@ -4,18 +4,18 @@ import random
 
 import torch
 
-from worker.runners.fused.decoder import (
+from worker.model.rope import Rotary, alibi_slopes
+from worker.model.spec import (
+    MLP,
     Activation,
     Attention,
-    Branch,
     Decoder,
-    Dense,
     Heads,
     Layer,
     Norm,
     Projection,
+    Residual,
 )
-from worker.runners.fused.positions import Rotary, alibi_slopes
 
 
 def random_decoder(seed, dtype, device, **given):
@@ -56,7 +56,7 @@ def random_decoder(seed, dtype, device, **given):
         pick("q_norm", None, norm(dim), norm(dim, kv * group), norm(queries)),
         None,
         Rotary(turned, pick("adjacent", True, False), rope, 64) if turned else None,
-        alibi_slopes(heads.count, 8).to(device) if pick("alibi", False, False, True) else None,
+        alibi_slopes(heads.num_heads, 8).to(device) if pick("alibi", False, False, True) else None,
         pick("clip", 0, 0, 1.5),
         pick("cap", 0, 0, 2.0),
         pick("window", 0, 0, 5, 33, 200),
@@ -64,8 +64,8 @@ def random_decoder(seed, dtype, device, **given):
     ffn, activated = pick("ffn", 7, 128, 1100), pick("activated", None, 0, 1)
     up = matrices(*([ffn] if activated is None else dice.choice([[ffn, ffn], [2 * ffn]])))
     activation = given.get("activation", Activation.__args__[seed % 5])
-    dense = Dense(up, *matrices(1, inputs=ffn), activation, activated)
-    around = Branch(norm(pick("width", 24, 64, 1000)), None)
+    dense = MLP(up, *matrices(1, inputs=ffn), activation, activated)
+    around = Residual(norm(pick("width", 24, 64, 1000)), None)
     return Decoder(
         *matrices(1), (Layer(attention, around, dense, None, around, False),), None, *up[:1]
     )

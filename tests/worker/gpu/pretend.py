@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from worker import model_worker
-from worker.kernels.tensor import PackedStack, PackedTensor
+from worker.quantization.linear.tensor import PackedStack, PackedTensor
 
 HOST = torch.device("cpu")
 # Their result, or its shape, depends on values.

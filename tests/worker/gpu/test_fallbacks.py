@@ -17,12 +17,14 @@ from tests.worker.gpu.test_serving import (
     failed,
 )
 from worker import LoadError
-from worker.runners import device_rows
-from worker.runners.fused import cuda, layers
-from worker.runners.fused.cuda import graphs
+from worker.model import reference
+from worker.runners.backends import triton as triton_kernels
+from worker.runners.backends.torch import cuda_graphs
+from worker.sampling import gpu as device_rows
 
 pytest.importorskip("triton")
-from worker.runners.fused.cuda import triton_attention, triton_rows
+from worker.runners.backends.triton import attention as triton_attention
+from worker.runners.backends.triton import elementwise as triton_rows
 
 SMALL = {"max_batch_size": 2, "max_step_tokens": 8, "max_model_len": 32}
 SMALL |= {"startup_checks": False, "speculation": False}
@@ -41,7 +43,7 @@ def spoil(monkeypatch, owner, name, change):
 FAULTS = {
     "norms": (triton_rows, "add_norm", lambda f, x, y, _, n: f(x, y, 1.0, n)),
     "activation": (triton_rows, "activate", lambda f, part, up: f(part, up[::-1])),
-    "rotary": (triton_rows, "place", lambda f, *args: f(*args[:-1], args[-1] - 1)),
+    "rotary": (triton_rows, "rope_and_store_kv", lambda f, *args: f(*args[:-1], args[-1] - 1)),
     "attention": (triton_attention, "_launch", lambda f, *a: f(*a[:5], a[5].flip(0), a[6])),
     "sampler": (device_rows, "_sample", lambda f, *args: f(*args[:-1], False)),
 }
@@ -68,7 +70,7 @@ def test_without_its_tools_the_plain_path_serves(load, tiny, monkeypatch, lackin
         monkeypatch.setitem(sys.modules, "triton", None)
         for module in (triton_rows, triton_attention):
             monkeypatch.delitem(sys.modules, module.__name__)
-            monkeypatch.setattr(cuda, module.__name__.rpartition(".")[2], module)
+            monkeypatch.setattr(triton_kernels, module.__name__.rpartition(".")[2], module)
     else:
         monkeypatch.setattr(type(triton_rows._place), "run", launch)
     worker = load(tiny[0], device=GPU, **SMALL)
@@ -95,7 +97,7 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
         finally:
             self._forward = forward
 
-    spoil(monkeypatch, graphs.Graphs, "_record", record)
+    spoil(monkeypatch, cuda_graphs.CudaGraphs, "_record", record)
     worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
     assert failed(worker) == [GRAPHS]
     assert sorted(engine_of(worker).runner.backend.graphs.recorded) == [1, 4]
@@ -117,19 +119,19 @@ def test_sequences_that_run_again_alone_keep_their_own_settings(load, tiny):
 
 @pretend_only
 def test_a_wait_inside_the_forward_is_noticed(load, tiny, monkeypatch):
-    spoil(monkeypatch, layers, "project", lambda f, p, x: (x.sum().item(), f(p, x))[1])
+    spoil(monkeypatch, reference, "project", lambda f, p, x: (x.sum().item(), f(p, x))[1])
     assert failed(load(tiny[0], device=GPU, **SMALL)) == [GRAPHS]
 
 
 @pretend_only
 def test_a_second_copy_is_noticed(load, gpus, tiny, monkeypatch):
-    spoil(monkeypatch, device_rows.DeviceRows, "__init__", lambda f, rows, x, *_: f(rows, x))
+    spoil(monkeypatch, device_rows.GpuLogits, "__init__", lambda f, rows, x, *_: f(rows, x))
     with pytest.raises(AssertionError, match="'in': 2"):
         assert_plain_step(load(tiny[0], device=GPU, **SMALL), gpus)
 
 
 @pretend_only
 def test_a_tensor_left_on_the_other_gpu_is_noticed(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_moved", lambda _, x, result: (x, result))
+    monkeypatch.setattr(reference, "_moved", lambda _, x, result: (x, result))
     with pytest.raises(LoadError, match=r"one device|pointer"):
         load(save_tiny(tmp_path, "llama", **NARROW)[0], device="cuda:0,cuda:1", **SMALL)

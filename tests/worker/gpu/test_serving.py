@@ -22,11 +22,11 @@ from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
-from worker.engine.drafts import Drafter, Guess
-from worker.engine.pacing import Pacer
-from worker.kernels.bnb import Int8Matrix
+from worker.engine.speculative.prompt_lookup import Drafter, Guess
+from worker.engine.step_planner import Pacer
+from worker.quantization.linear.bnb import Int8Matrix
+from worker.runners.backends.torch import assembly
 from worker.runners.checks import mean_kl
-from worker.runners.fused.cuda import assembly
 
 PROMPTS, TEXT = [[5, 9, 200] * 5, [7], [30, 31, 32]], list(range(10, 50))
 PIECES = [f"Triton {name} = torch" for name in ("norms", "activation", "rotary", "attention")]

@@ -11,20 +11,21 @@ import torch
 from tests.support import ROOT
 from tests.worker.gpu.conftest import GPU
 from tests.worker.gpu.parts import random_decoder
-from worker.runners.fused.cuda.pieces import Trials
+from worker.runners.backends.torch.kernel_selection import KernelTrials
 
 pytest.importorskip("triton")
-from worker.runners.fused.cuda import triton_attention, triton_rows
+from worker.runners.backends.triton import attention as triton_attention
+from worker.runners.backends.triton import elementwise as triton_rows
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_the_small_operations(seed):
-    trials = Trials(random_decoder(seed, DTYPES[seed % 3], GPU))
+    trials = KernelTrials(random_decoder(seed, DTYPES[seed % 3], GPU))
     trials.add_norm(triton_rows.add_norm)
     trials.activate(triton_rows.activate)
-    trials.place(triton_rows.place)
+    trials.place(triton_rows.rope_and_store_kv)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -36,7 +37,7 @@ def test_attention(seed, monkeypatch):
     starts = [dice.choice([0, 15, 16, dice.randrange(40), dice.randrange(420)]) for _ in range(3)]
     spans = [(start, start + dice.choice([1, 1, 2, dice.randrange(1, 20)])) for start in starts]
     spans += [(dice.randrange(20), 90)] * (seed % 8 == 0)
-    trials = Trials(random_decoder(seed, DTYPES[seed % 3], GPU))
+    trials = KernelTrials(random_decoder(seed, DTYPES[seed % 3], GPU))
     trials.attention(triton_attention.PagedAttention, spans)
 
 

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from tests.support import ROOT
-from worker.kernels import quantize, structures
-from worker.kernels.bnb import Nf4Matrix
+from worker.kernels import structures
 from worker.kernels.library import Kernels, library_path
-from worker.kernels.matrix import NativeMatrix, TorchMatrix
-from worker.kernels.tensor import PackedTensor
+from worker.quantization import scales as quantize
+from worker.quantization.linear.bnb import Nf4Matrix
+from worker.quantization.linear.matrix import NativeMatrix, TorchMatrix
+from worker.quantization.linear.tensor import PackedTensor
 
 SOURCES = ROOT / "worker/kernels/csrc"
 SETS = Kernels(library_path()).available

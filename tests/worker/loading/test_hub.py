@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants, snapshot_download
 from safetensors.torch import save
 
-from tests.support import PATIENCE, intake_of, save_tiny
+from tests.support import PATIENCE, input_processor_of, save_tiny
 from worker import LoadError
 
 NAME, FIRST, SECOND = "well/model", "1" * 40, "2" * 40
@@ -133,4 +133,4 @@ def test_an_adapter_on_the_hub(load, hub, tmp_path, whole):
     for down in (False, True):
         hub.down = down
         worker = load(NAME)
-        assert (worker.info.revision, intake_of(worker).adapter) == (FIRST, int(not whole))
+        assert (worker.info.revision, input_processor_of(worker).adapter) == (FIRST, int(not whole))

@@ -14,10 +14,10 @@ from worker import LoadError
 from worker.loading import hardware, model
 from worker.loading.hardware import Hardware
 from worker.loading.plan import make_plan
+from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions
-from worker.runners.capacity import Budget, Footprint
+from worker.runners.capacity import Footprint, MemoryBudget
 from worker.runners.checks import mean_kl
-from worker.runners.generic.model_calls import ModelCalls
 
 GB = 10**9
 
@@ -71,7 +71,7 @@ def test_the_budget_holds_on_each_gpu(context):
         make_plan(llama3, "int4", "bfloat16", cards),
         WorkerOptions(max_model_len=context),
     )
-    budget = Budget(context, cards.devices, cards.budgets, plan, options)
+    budget = MemoryBudget(context, cards.devices, cards.budgets, plan, options)
     if context > 110_000:
         with pytest.raises(LoadError, match="The cache has room for"):
             budget.capacity(Footprint(32 * per_layer))
@@ -279,8 +279,8 @@ def test_every_way_to_a_quantised_model_agrees(load, tmp_path, monkeypatch, capl
 def test_narrow_types_still_show_a_batching_fault_in_real_weights(
     load, monkeypatch, dropped, dtype
 ):
-    inputs = ModelCalls._inputs
-    monkeypatch.setattr(ModelCalls, "_inputs", lambda *args: {**inputs(*args), dropped: None})
+    inputs = HfForward._inputs
+    monkeypatch.setattr(HfForward, "_inputs", lambda *args: {**inputs(*args), dropped: None})
     info = load(SMOL, dtype, runner="generic").info
     assert not info.batching
 

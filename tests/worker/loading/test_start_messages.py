@@ -10,8 +10,8 @@ import pytest
 
 from tests.support import ROOT, save_tiny
 from worker import LoadError
+from worker.api.preflight import check_names
 from worker.options import WorkerOptions
-from worker.preflight import check_names
 from worker.startup import start
 
 

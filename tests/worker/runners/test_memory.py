@@ -8,7 +8,7 @@ from bench.memory import growth, save_cache_heavy_model
 from tests.support import engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.options import WorkerOptions
-from worker.runners.capacity import Budget, Footprint
+from worker.runners.capacity import Footprint, MemoryBudget
 
 MB = 10**6
 
@@ -53,7 +53,7 @@ def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
     each = engine_of(load(old_checkpoint("prefix"))).runner._capacity.footprint
     assert each.per_new_token > 64 * 4 and each.per_pair >= 4
     plan = SimpleNamespace(weights=[0], shares=[1])
-    budget = Budget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))
+    budget = MemoryBudget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))
     whole, chunked = (budget.capacity(Footprint(1000, per_pair=100), c) for c in (False, True))
     assert whole.context == 1341  # the root of 180 MB / 100
     assert (chunked.context, chunked.forward_tokens(10_000)) == (100_000, 180)

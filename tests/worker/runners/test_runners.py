@@ -15,14 +15,14 @@ from tests.support import (
     SMOL,
     engine_of,
     ids_of,
-    intake_of,
+    input_processor_of,
     reference_ids,
     save_tiny,
     staggered,
     start,
 )
 from worker import LoadError
-from worker.engine.job import Job
+from worker.engine.request import EngineRequest
 from worker.runners.checks import mean_kl
 
 PROMPTS = [np.random.RandomState(n).randint(3, 380, n).tolist() for n in (37, 1, 70, 12)]
@@ -109,7 +109,7 @@ def test_real_models_match_generate(load, path, runner):
     assert [check for check in worker.info.checks if not check.passed] == []
     texts = ["The well is deep, and", "Hi", "def add(a, b):\n    " * 5, "Paris is the capital of"]
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    assert_matches(worker, model, [intake_of(worker).encode(text) for text in texts])
+    assert_matches(worker, model, [input_processor_of(worker).encode(text) for text in texts])
 
 
 @pytest.mark.parametrize("name", GENERIC)
@@ -212,7 +212,9 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
         logits = own_logits(model, [PROMPTS[2]])
     expected = logits.log_softmax(-1)[range(69), PROMPTS[2][1:]].tolist()
     for _ in ("cold", "with the prompt cached"):
-        [events] = engine_of(workers[0]).submit([Job(PROMPTS[2], 2, logprobs=1, score_prompt=True)])
+        [events] = engine_of(workers[0]).submit(
+            [EngineRequest(PROMPTS[2], 2, logprobs=1, score_prompt=True)]
+        )
         actual = [score.logprob for score in next(events).prompt_scores]
         assert actual == pytest.approx(expected, abs=1e-4)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from worker.runners.generic.cache_tree import Parts, Path, Roomy, map_leaves, zeros
+from worker.model.cache_tree import CacheParts, Path, Roomy, map_leaves, zeros
 
 
 class UnknownLayoutError(Exception):
@@ -22,7 +22,7 @@ class _Axes:
 class Source:
     """The rows `keep` of a cache of `rows`."""
 
-    parts: Parts
+    parts: CacheParts
     keep: list[int]
     rows: int
 
@@ -44,18 +44,18 @@ class CacheLayout:
         """A row's tensors that do not grow: they sum up its whole past."""
         return [at for at, a in self._axes.items() if a.sequence is None and a.batch is not None]
 
-    def can_cut(self, parts: Parts, length: int) -> bool:
+    def can_cut(self, parts: CacheParts, length: int) -> bool:
         """Whether the cache has every position still, as a window or a state does not."""
         growing = [(at, a.sequence) for at, a in self._axes.items() if a.sequence is not None]
         return not self.state and all(parts.tensors[at].shape[i] == length for at, i in growing)
 
-    def cut(self, parts: Parts, length: int) -> Parts:
+    def cut(self, parts: CacheParts, length: int) -> CacheParts:
         """Views of the first positions, for `combine`."""
         axes = {at: self._axes[at].sequence for at in parts.tensors if at in self._axes}
         views = {
             at: parts.tensors[at].narrow(i, 0, length) for at, i in axes.items() if i is not None
         }
-        return Parts(parts.frame, parts.tensors | views)
+        return CacheParts(parts.frame, parts.tensors | views)
 
     def combine(self, sources: list[Source], width: int, spare: int | None) -> object:
         """One cache of the rows' last `width` positions, padded on the left.

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from worker.compat.operands import OperandLog, Threshold
 from worker.errors import is_device_lost
-from worker.loading.anatomy import find_embedding, has_custom_code
-from worker.runners.dataflow.taint import Dataflow, Observations, Source
-from worker.runners.generic.cache_tree import Parts, cloned
-from worker.runners.generic.model_calls import ModelCalls
+from worker.loading.introspection import find_embedding, has_custom_code
+from worker.model.cache_tree import CacheParts, cloned
+from worker.model.dataflow.taint import Dataflow, Observations, Source
+from worker.model.hf_forward import HfForward
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Dependence:
 
 
 def find_dependence(
-    calls: ModelCalls, prompt: Callable[[int], list[int]], context: int
+    calls: HfForward, prompt: Callable[[int], list[int]], context: int
 ) -> Dependence:
     """transformers' own models declare such things in their configs, so they are not examined."""
     if not has_custom_code(calls.model):
@@ -87,7 +87,7 @@ def _confirmed(logs: dict[int, OperandLog]) -> set[Threshold]:
 class _Probe:
     """Runs the real model under the taint analysis."""
 
-    def __init__(self, calls: ModelCalls) -> None:
+    def __init__(self, calls: HfForward) -> None:
         self.prefills: dict[int, Observations] = {}
         self.decodes: dict[int, Observations] = {}
         self.counters: list[str] = []
@@ -104,7 +104,7 @@ class _Probe:
             return
         states = []
         for _ in range(2):
-            copy = Parts.of(cache).joined(cloned)
+            copy = CacheParts.of(cache).joined(cloned)
             self.decodes[length + 1], _ = self._step([*tokens, tokens[0]], 1, copy)
             states.append(_plain_attributes(self._calls.model))
         changed = [name for name, value in states[1].items() if states[0].get(name) != value]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from worker.engine.pages import PAGE_TOKENS, pages_for
 from worker.engine.sequence import Sequence
+from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.loading.hardware import trim_heap
+from worker.model.cache_tree import CacheParts, cloned
 from worker.runners.generic.cache_layout import CacheLayout, Source
-from worker.runners.generic.cache_tree import Parts, cloned
 from worker.runners.generic.module_state import ModuleState
 
 
@@ -57,7 +57,7 @@ class Groups:
         ids = [functional.pad(g.ids[i], (width - g.ids.shape[1], 0)) for g, i in places]
         sources = []
         for group, keep in zip(old, keeps, strict=True):
-            sources.append(Source(Parts.of(group.cache), keep, len(group.rows)))
+            sources.append(Source(CacheParts.of(group.cache), keep, len(group.rows)))
             group.rows = [None if row in wanted else row for row in group.rows]
             group.cache = group.cache if any(group.rows) else None
         group = Group(rows, lengths, torch.stack(ids), None)
@@ -67,28 +67,30 @@ class Groups:
         self._fill(group, sources, reach)
         return group
 
-    def resume(self, sequence: Sequence, parts: Parts, ids: Tensor, cut: bool) -> None:
+    def resume(self, sequence: Sequence, parts: CacheParts, ids: Tensor, cut: bool) -> None:
         """Give a sequence a copy of a kept cache, which stands for `ids` once it is cut."""
         group = self.of[sequence] = Group([sequence], [ids.shape[1]], ids, None)
         if self._layout is None:
             group.cache = parts.joined(cloned)
             return
         own = (
-            self._layout.cut(parts, ids.shape[1]) if cut else Parts(parts.frame, {**parts.tensors})
+            self._layout.cut(parts, ids.shape[1])
+            if cut
+            else CacheParts(parts.frame, {**parts.tensors})
         )
         self._fill(group, [Source(own, [0], 1)], len(sequence.tokens))
 
-    def copy_of(self, sequence: Sequence) -> Parts:
+    def copy_of(self, sequence: Sequence) -> CacheParts:
         group = self.of[sequence]
-        parts = Parts.of(group.cache)
+        parts = CacheParts.of(group.cache)
         if self._layout is None:
-            return Parts.of(parts.joined(cloned))
+            return CacheParts.of(parts.joined(cloned))
         source = Source(parts, [group.rows.index(sequence)], len(group.rows))
-        return Parts.of(self._layout.combine([source], self.length(sequence), None))
+        return CacheParts.of(self._layout.combine([source], self.length(sequence), None))
 
     def _fill(self, group: Group, sources: list[Source], reach: int) -> None:
         assert self._layout is not None
-        group.room, width = pages_for(reach) * PAGE_TOKENS, max(group.lengths)
+        group.room, width = pages_for(reach) * PAGE_SIZE, max(group.lengths)
         trim_heap()
         spare = group.room - width if self._in_place else None
         group.cache = self._layout.combine(sources, width, spare)

@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.draws import Rows
-from worker.engine.host_rows import NO_ROWS
-from worker.engine.pages import PAGE_TOKENS, pages_for
+from worker.engine.batch import Chunk, RunnerTraits, Scorer
 from worker.engine.sequence import Sequence
-from worker.engine.step import Chunk, Scorer, Traits
 from worker.errors import is_out_of_memory
+from worker.kernels.transfer import upload_ints
+from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.model.hf_forward import HfForward, Padding
 from worker.runners.capacity import Capacity
-from worker.runners.device_rows import RowsOf, on_host
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.groups import Group, Groups
-from worker.runners.generic.model_calls import ModelCalls, Padding
-from worker.runners.generic.prefixes import SHORTEST, Prefix, Prefixes, common_length
-from worker.runners.transfer import upload_ints
+from worker.runners.generic.snapshots import SHORTEST, Snapshot, SnapshotCache, common_length
+from worker.sampling.cpu import NO_LOGITS
+from worker.sampling.gpu import LogitsFactory, on_cpu
+from worker.sampling.metadata import Logits
 
 _CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
 # A cache that cannot be cut is copied this far before the prompt's end, since a chat template
@@ -30,7 +30,7 @@ _DECODE_COST = 8  # of a token fed alone, in tokens of a prefill
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What the start-up checks found that the model can do."""
 
     cached: bool = True
@@ -50,25 +50,29 @@ class GenericRunner:
     name = "generic"
 
     def __init__(
-        self, calls: ModelCalls, abilities: Abilities, capacity: Capacity, rows_of: RowsOf = on_host
+        self,
+        calls: HfForward,
+        abilities: Capabilities,
+        capacity: Capacity,
+        make_logits: LogitsFactory = on_cpu,
     ) -> None:
-        self.traits = Traits(
+        self.traits = RunnerTraits(
             chunked=abilities.chunked,
             reuses=abilities.reuses,
             original_context=abilities.original_context,
         )
         self._calls = calls
         self._can = abilities
-        self._rows_of = rows_of
+        self._make_logits = make_logits
         self._capacity = capacity
         self._groups = Groups(abilities.layout, abilities.in_place)
-        self._prefixes = Prefixes()
+        self._prefixes = SnapshotCache()
         # The scheduler has sized a sequence's first chunk by these, so they outlive eviction. They
         # take the memory that is reserved for that sequence, which has no cache of its own yet.
-        self._promised: dict[Sequence, Prefix] = {}
+        self._promised: dict[Sequence, Snapshot] = {}
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Rows:
+    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
         together = [chunk.sequence for chunk in chunks if self._can_share(chunk)]
         together = together if len(together) > 1 else []
         logits: dict[Sequence, Tensor] = {}
@@ -89,7 +93,7 @@ class GenericRunner:
                 self._prefixes.shrink_to(0)
             raise
         rows = [logits[chunk.sequence] for chunk in chunks if chunk.rows]
-        return self._rows_of(torch.stack(rows), None) if rows else NO_ROWS
+        return self._make_logits(torch.stack(rows), None) if rows else NO_LOGITS
 
     @torch.inference_mode()
     def reusable(self, sequence: Sequence, limit: int) -> int:
@@ -115,10 +119,10 @@ class GenericRunner:
         self._keep(sequence)
         self._groups.drop(sequence)
 
-    def _find_prefix(self, sequence: Sequence, limit: int) -> tuple[Prefix | None, int]:
+    def _find_prefix(self, sequence: Sequence, limit: int) -> tuple[Snapshot | None, int]:
         return self._prefixes.find(sequence, limit, also=self._promised.values())
 
-    def _copy_of_running(self, sequence: Sequence, limit: int, least: int) -> Prefix | None:
+    def _copy_of_running(self, sequence: Sequence, limit: int, least: int) -> Snapshot | None:
         """When running sequences fill the cache, theirs are the only copies of a shared prompt."""
         if not self._can.reuses or self._can.snapshots or limit < least:
             return None
@@ -242,7 +246,7 @@ class GenericRunner:
         if prefix := self._copy(sequence):
             self._prefixes.add(prefix)
 
-    def _copy(self, sequence: Sequence) -> Prefix | None:
+    def _copy(self, sequence: Sequence) -> Snapshot | None:
         """Return a copy of a sequence's cache, unless it holds NaN or there is no memory."""
         try:
             parts = self._groups.copy_of(sequence)
@@ -256,14 +260,14 @@ class GenericRunner:
         length = self._groups.length(sequence)
         layout = self._can.layout
         cuttable = layout is not None and layout.can_cut(parts, length)
-        return Prefix(np.array(sequence.tokens[:length], np.intp), sequence.salt, parts, cuttable)
+        return Snapshot(np.array(sequence.tokens[:length], np.intp), sequence.salt, parts, cuttable)
 
     def _make_room(self, coming: list[Sequence], extra: int = 0) -> bool:
         """Kept caches get what the live ones leave. Rows are padded, and linger after leaving."""
         live = self._groups.of
         rows = sum(len(group.rows) for group in set(live.values())) + len({*coming} - live.keys())
         longest = max(len(sequence.tokens) for sequence in (*live, *coming))
-        held = self._capacity.footprint.cache_bytes(rows, pages_for(longest) * PAGE_TOKENS)
+        held = self._capacity.footprint.cache_bytes(rows, pages_for(longest) * PAGE_SIZE)
         left = self._capacity.cache_bytes - held - extra
         if left >= 0 or not extra:
             self._prefixes.shrink_to(left)

@@ -7,9 +7,7 @@ import json
 import re
 from typing import Literal
 
-from worker.intake.body import Part
-from worker.intake.json_values import Json
-from worker.intake.messages import Function
+from worker.api import Function, Json, RequestObject
 
 _KEY = "input"
 _BEFORE_STRING = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*"')
@@ -24,7 +22,7 @@ _WHOLE_CHARACTERS = re.compile(
 )
 
 
-class CustomFormat(Part):
+class CustomFormat(RequestObject):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None

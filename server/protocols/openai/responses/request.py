@@ -7,17 +7,26 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from server.protocols.openai.responses.custom import CustomFormat, as_arguments, as_function
-from worker.errors import RequestError
-from worker.intake.body import Integer, List, Part, one_of
-from worker.intake.json_values import Json
-from worker.intake.messages import Conversation, Function, folded_role, with_media_as_notes
-from worker.intake.request import Order, SamplingFields
+from worker.api import (
+    Conversation,
+    Function,
+    GenerationRequest,
+    Integer,
+    Json,
+    List,
+    RequestError,
+    RequestObject,
+    SamplingFields,
+    folded_role,
+    one_of,
+    with_media_as_notes,
+)
 
 _STATELESS = "this server stores nothing: send the whole conversation as input"
 _TEXTS = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
 
 
-class TextPart(Part):
+class TextPart(RequestObject):
     text: str = ""
     refusal: str = ""
 
@@ -37,7 +46,7 @@ _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
-class Item(Part):
+class Item(RequestObject):
     type: str = "message"
     role: Role | None = None
     content: Content = Field(default_factory=list)
@@ -122,7 +131,7 @@ class _Input(Conversation):
     messages_field = "input"
 
 
-class ToolChoice(Part):
+class ToolChoice(RequestObject):
     type: str
     name: str = ""
     namespace: str = ""
@@ -130,11 +139,11 @@ class ToolChoice(Part):
     tools: Tools = Field(default_factory=list)
 
 
-class Reasoning(Part):
+class Reasoning(RequestObject):
     effort: str | None = None
 
 
-class TextOptions(Part):
+class TextOptions(RequestObject):
     format: Json = Field(default_factory=lambda: {"type": "text"})
     verbosity: str | None = None
 
@@ -179,7 +188,7 @@ class ResponsesRequest(SamplingFields):
             data.setdefault("response_format", text["format"])
         return super()._settle(data)
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise RequestError("log-probabilities are on /v1/chat/completions", "include")
         chat = {
@@ -192,7 +201,9 @@ class ResponsesRequest(SamplingFields):
             "verbosity": self.text.verbosity,
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        return Order([_Input.parse(chat)], "input", self, self.max_output_tokens, parsed=True)
+        return GenerationRequest(
+            [_Input.parse(chat)], "input", self, self.max_output_tokens, parsed=True
+        )
 
     def callees(self) -> dict[str, Callee]:
         """Return the tools by the names that the model calls."""

@@ -13,10 +13,7 @@ from server.http.openapi import json_body
 from server.protocols.openai.responses.custom import InputReader
 from server.protocols.openai.responses.request import CallableTool, Callee, ResponsesRequest, Tool
 from server.protocols.turn import Block, Change, Turn, send_failure, send_turn
-from worker.errors import ContextError
-from worker.intake.json_values import Json
-from worker.intake.messages import Function
-from worker.replies.pieces import Parser, PlainText
+from worker.api import ContextError, Function, Json, Parser, PlainTextParser
 
 router = APIRouter(tags=["openai"])
 
@@ -41,7 +38,7 @@ class _Encoder:
         self._callees = request.callees()
         self._custom_input = InputReader()
         self.overflow: ContextError | None = None
-        parser: Parser = PlainText()
+        parser: Parser = PlainTextParser()
         try:
             parser = exchange.start(request.order(), request.stream).new_parser()
         except ContextError as error:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
-from tests.worker.runners.fused.look_alikes import clone, hook, scores
+from tests.worker.model.tracing.look_alikes import clone, hook, scores
 
 PROMPT = np.random.RandomState(0).randint(3, 290, 90).tolist()
 PROMPTS = [PROMPT, PROMPT[:70], [333, *PROMPT[:30]]]

@@ -1,0 +1,265 @@
+"""Drafts, good or bad, change nothing but the number of steps."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from tests.support import Tap, engine_of, ids_of, input_processor_of, save_tiny, staggered, start
+from tests.worker.runners.test_runners import LONG_ROPE
+from worker import LoadError, ModelWorker
+from worker.engine.batch import Chunk, RunnerTraits
+from worker.engine.cost_model import Costs
+from worker.engine.request_state import RequestState
+from worker.engine.sequence import Sequence
+from worker.engine.speculative.prompt_lookup import LONGEST, Drafter, Guess
+from worker.engine.step_planner import Pacer
+from worker.structured.rules import Grammar
+
+FIELDS = st.fixed_dictionaries(
+    {"seed": st.integers(0, 9), "temperature": st.sampled_from([0, 0.3, 1.2])},
+    optional={
+        "top_k": st.just(8),
+        "top_p": st.just(0.7),
+        "min_p": st.just(0.1),
+        "repetition_penalty": st.just(1.3),
+        "frequency_penalty": st.just(0.4),
+        "logprobs": st.integers(0, 3),
+        "ignore_eos": st.just(False),
+        "logit_bias": st.just({2: 3}),
+        "stop": st.sampled_from(["e", ["th", "a "]]),
+        "min_tokens": st.just(2),
+        "regex": st.sampled_from(["[a-h ]{4}the well[0-9]{9,}", "(yes|no), and then .*"]),
+    },
+)
+REQUESTS = st.lists(
+    st.tuples(st.lists(st.integers(3, 9), min_size=1, max_size=30), st.integers(2, 34), FIELDS),
+    min_size=1,
+    max_size=5,
+)
+
+
+@pytest.fixture(scope="module", params=["int4", "longrope"])
+def pair(request, tmp_path_factory):
+    """A plain worker, and one that drafts in a cache so small that it must preempt."""
+    long = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 48}
+    kind, values, dtype = (
+        ("llama", {}, "int4") if request.param == "int4" else ("phi3", long, "float16")
+    )
+    folder, _ = save_tiny(tmp_path_factory.mktemp("model"), kind, **values)
+    with (
+        ModelWorker(folder, dtype, "cpu", speculation=False) as plain,
+        ModelWorker(folder, dtype, "cpu", max_model_len=64, kv_cache_size=4 * 16 * 256) as drafting,
+    ):
+        yield plain, drafting, Tap(drafting)
+
+
+def always_draft(patch, guesses=None):
+    patch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    if guesses:
+        patch.setattr(Drafter, "guess", lambda drafter, _: guesses(list(map(ord, drafter._text))))
+
+
+def without_cache_counts(events):
+    return [replace(e, usage=e.usage and replace(e.usage, cached_tokens=0)) for e in events]
+
+
+def test_any_drafts_give_the_output_of_a_plain_run(pair):
+    plain, drafting, tap = pair
+    drafted, preempted, stat_logger = [], [], engine_of(drafting).stat_logger
+    stat_logger.drafted = lambda *counts: drafted.append(counts)
+    stat_logger.preempted = lambda: preempted.append(1)
+
+    @settings(max_examples=60)
+    @given(REQUESTS, st.sampled_from([0, 0.2, 1, None]), st.integers(0, 9))
+    @example([([3 + n] * 14, 34, {"seed": n, "temperature": 1}) for n in range(4)], 0.2, 0)
+    def check(requests, spoilt, seed):
+        expected = [list(start(plain, prompt, count, **f)) for prompt, count, f in requests]
+        whole = [r[0] + ids_of(events) for r, events in zip(requests, expected, strict=True)]
+        dice = random.Random(seed)
+
+        def guesses(tokens):
+            future = next(ids for ids in whole if ids[: len(tokens)] == tokens)[len(tokens) :]
+            future = [*future, 5, 5][: dice.randint(0, LONGEST)]  # also beyond its end
+            return [Guess(dice.randrange(384) if dice.random() < spoilt else t, 1) for t in future]
+
+        with pytest.MonkeyPatch.context() as patch:
+            always_draft(patch, None if spoilt is None else guesses)
+            tap.hold()
+            streams = [start(drafting, prompt, count, **f) for prompt, count, f in requests]
+            tap.reset()
+            actual = [without_cache_counts(stream) for stream in streams]
+        assert actual == list(map(without_cache_counts, expected))
+
+    check()
+    tokens, accepted = map(sum, zip(*drafted, strict=True))
+    assert 200 < accepted < tokens - 200
+    assert preempted
+
+
+def test_a_guess_that_breaks_the_model_fails_no_request(load, tmp_path, monkeypatch):
+    folder, _ = save_tiny(tmp_path, "llama")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][383] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    worker = load(folder)
+    expected = ids_of(start(worker, [5, 6], 12))
+    assert 383 not in expected
+    for bad in (383, 99_999):  # it gives NaN; it raises
+        always_draft(
+            monkeypatch, lambda t, bad=bad: [Guess(expected[len(t) - 2], 1), Guess(bad, 1)]
+        )
+        assert ids_of(start(worker, [5, 6], 12)) == expected
+
+
+def test_the_flag_and_the_counters(server, load, tiny_llama, monkeypatch):
+    def counters():
+        lines = dict(
+            x.split()
+            for x in server.client.get("/metrics").text.splitlines()
+            if x[0] == "t" and "{" not in x
+        )
+        return [float(lines[f"tokenwell_{name}_tokens_total"]) for name in ("drafted", "accepted")]
+
+    always_draft(monkeypatch)
+    before = counters()
+    server.tap.say([7, 8, 9] * 4 + [7, 8, 5])
+    assert len(server.lines(input_ids=[7, 8, 9] * 9, temperature=0)) == 16
+    drafted, accepted = (after - start for after, start in zip(counters(), before, strict=True))
+    assert 10 <= accepted < drafted
+
+    monkeypatch.setattr(RequestState, "guesses", None)
+    assert len(list(start(load(tiny_llama, speculation=False), [7, 8, 9] * 9, 5))) == 5
+
+
+def tokens_of(drafter, constraint=None):
+    return [guess.token for guess in drafter.guess(constraint)]
+
+
+def test_a_drafter_follows_the_longest_match_and_learns_its_worth():
+    assert tokens_of(Drafter([1, 2, 3])) == []
+    assert tokens_of(Drafter([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]))[:2] == [4, 5]
+    assert tokens_of(Drafter([70_000, 0xD800] * 12))[:5] == [70_000, 0xD800] * 2 + [70_000]
+    trusting, misled = Drafter([1, 2, 3] * 2), Drafter([1, 2, 3] * 2)
+    for turn in range(40):
+        trusting.note(tokens_of(trusting)[0])
+        for token in (100 + turn, 200 + turn, 1, 2, 3):
+            misled.guess(None)
+            misled.note(token)
+    assert trusting.guess(None)[-1].chance > 0.5
+    assert misled.guess(None) == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "forced"),
+    [
+        ('"the well, " /[a-z]/', "the well, "),
+        ("/a{50000}/", None),
+        ('"ab" start', None),
+        ("/a|b/", ""),
+    ],
+)
+def test_what_a_grammar_forces_is_guessed(server, rule, forced):
+    input_processor = input_processor_of(server.worker)
+    constraint = input_processor._grammars.compile(Grammar("grammar", rule))
+    allowed = constraint.allowed().copy()
+    guessed = input_processor.tokenizer.decode(tokens_of(Drafter([0]), constraint), False)
+    assert guessed == forced or (forced is None and len(guessed) <= 128)
+    assert (constraint.allowed() == allowed).all()
+
+
+def paced(seconds):
+    pacer = Pacer(RunnerTraits(double_cost_depth=1e9), max_pause=0.15, max_batch=32)
+    for work in (1, 2, 4, 8, 16, 32, 512):
+        pacer.costs.note(work, seconds(work))
+    return pacer
+
+
+@pytest.mark.parametrize(
+    ("row", "streams", "chance", "length"),
+    [(0.01, 1, 0.9, 15), (0.3, 1, 0.9, 5), (0.3, 1, 0.3, 0), (1, 1, 0.99, 0), (0.3, 16, 0.7, 0)],
+)
+def test_a_draft_is_as_long_as_pays(row, streams, chance, length):
+    pacer = paced(lambda work: 0.01 * (1 + row * (work - 1)))
+    decodes = [Chunk(Sequence([1]), 0, 1)] * streams
+    guesses = [Guess(1, chance**ahead) for ahead in range(1, 16)]
+    assert pacer.draft_lengths(decodes, [guesses] * streams) == [length] * streams
+
+
+@pytest.mark.parametrize(("decode", "tokens"), [(0.02, 65), (0.2, 150)])
+def test_prompts_get_the_pause_or_a_few_decode_steps(decode, tokens):
+    pacer = paced(lambda work: decode + 0.002 * (work - 1))
+    assert pacer.allowance([Chunk(Sequence([1]), 0, 1)]) == pytest.approx(tokens)
+
+
+def test_one_slow_step_is_forgotten():
+    costs = Costs(RunnerTraits())
+    for work, seconds in ((1, 1.0), (4, 9.0), (100, 10.0)):
+        costs.note(work, seconds)
+    assert costs.seconds(4) == 9
+    for _ in range(300):
+        costs.note(1, 1.0)
+    assert costs.seconds(4) == pytest.approx(1 + 9 * 3 / 99)
+
+
+@pytest.mark.parametrize(
+    ("kind", "runner"), [("llama", "fused"), ("llama", "generic"), ("mamba", "generic")]
+)
+def test_choices_of_one_prompt_compute_it_once(load, tmp_path, kind, runner):
+    worker, prompt = load(save_tiny(tmp_path, kind)[0], runner=runner), list(range(3, 103))
+    tap, computed = Tap(worker), []
+    tap.before = lambda chunks: computed.extend(c.size for c in chunks if c.start < len(prompt))
+    tap.hold()
+    streams = [start(worker, prompt, 5, temperature=1, seed=seed) for seed in range(4)]
+    tap.release()
+    together = list(map(ids_of, streams))
+    assert sum(computed) == 100 + 3 * (8 if kind == "mamba" else 1)
+    assert together == [
+        ids_of(start(worker, prompt, 5, temperature=1, seed=seed, cache_salt=f"apart {seed}"))
+        for seed in range(4)
+    ]
+
+
+@pytest.mark.parametrize("draft", ["itself", "smaller"])
+def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
+    """The smaller one has a shorter context and fewer tokens, and guesses badly."""
+    folder, _ = save_tiny(tmp_path / "itself", "llama")
+    save_tiny(
+        tmp_path / "smaller", "gpt2", vocab_size=300, n_positions=70, max_position_embeddings=70
+    )
+    prompts = [list(range(330, 380)), [5], [*range(330, 370), 9]]
+    plain = load(folder, speculation=False)
+    expected = [list(start(plain, prompt, 40, logprobs=1)) for prompt in prompts]
+    always_draft(monkeypatch, lambda _: [])
+    monkeypatch.setattr(Pacer, "passes", lambda *_: 3)
+    worker, drafted = load(folder, draft_model=tmp_path / draft, max_step_tokens=32), []
+    engine_of(worker).stat_logger.drafted = lambda *counts: drafted.append(counts)
+    assert worker.info.weight_bytes > plain.info.weight_bytes
+    for _ in ("cold", "from the cache"):
+        actual = staggered(worker, prompts, [40] * 3, logprobs=1)
+        assert list(map(without_cache_counts, actual)) == list(map(without_cache_counts, expected))
+    tokens, accepted = map(sum, zip(*drafted, strict=True))
+    assert tokens > 150
+    assert accepted == tokens if draft == "itself" else accepted < tokens / 4
+
+
+def test_a_draft_model_that_cannot_help_is_refused(load, tmp_path, tiny_llama):
+    llama, mamba = (save_tiny(tmp_path / kind, kind)[0] for kind in ("llama", "mamba"))
+    for served, options, message in (
+        (tiny_llama, {"draft_model": llama}, "another tokenizer"),
+        (llama, {"draft_model": mamba}, "cannot be fused"),
+        (mamba, {"draft_model": llama}, "needs the fused runner"),
+        (llama, {"draft_model": llama, "speculation": False}, "of no use"),
+    ):
+        with pytest.raises(LoadError, match=message):
+            load(served, **options)
+
+
+@pytest.mark.parametrize(("seconds", "passes"), [(0.0005, 3), (0.003, 1), (0.01, 0)])
+def test_a_draft_model_runs_as_often_as_pays(seconds, passes):
+    pacer = paced(lambda work: 0.01 * (1 + 0.05 * (work - 1)))
+    assert pacer.passes([Chunk(Sequence([1]), 0, 1)], {0: 0.6}, seconds) == passes

@@ -1,0 +1,73 @@
+"""The file of --chat-template gives the bare template, or a message that names its wrapper."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from worker.errors import LoadError
+from worker.inputs.renderer import read_template
+
+SOURCE = '{% for m in messages %}<{{ m["role"] }}>\n{{ m.content }}\n{% endfor %}'
+OTHER = SOURCE + "{{ tools }}"
+QUOTED = json.dumps(SOURCE)
+NAMED = [{"name": "default", "template": SOURCE}, {"name": "tool_use", "template": OTHER}]
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    path = tmp_path / "template"
+    path.write_bytes(text.encode(encoding))
+    return read_template(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [SOURCE, QUOTED + "\n", json.dumps({"eos_token": "</s>", "chat_template": SOURCE}, indent=2)],
+    ids=["Jinja", "a JSON string", "tokenizer_config.json"],
+)
+def test_a_template_is_unwrapped(tmp_path, text, encoding):
+    assert read(tmp_path, text, encoding) == SOURCE
+
+
+def test_named_templates(tmp_path):
+    text = json.dumps({"chat_template": NAMED})
+    assert read(tmp_path, text) == {"default": SOURCE, "tool_use": OTHER}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for m in messages %}{{ m.content + '\\n' }}{% endfor %}",
+        "{{ messages | tojson }}",
+        '{# Copy this to "chat_template": "..." in the config. #}\n' + SOURCE,
+        "'Tis a chat.\n" + SOURCE,
+    ],
+)
+def test_a_template_that_only_looks_wrapped_is_kept(tmp_path, source):
+    assert read(tmp_path, source) == source
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"'{SOURCE}'", "inside quotes"),
+        (f'"""{SOURCE}"""\n', "inside quotes"),
+        (f"{QUOTED},", "inside quotes"),
+        (f"```jinja\n{SOURCE}\n```\n", "code fence"),
+        (f'"chat_template": {QUOTED},', "inside quotes"),
+        (f'{{"chat_template": {QUOTED},}}', "a key"),
+        (f"tokenizer.chat_template = {QUOTED}", "an assignment"),
+        (QUOTED[1:-1], "line breaks"),
+        ('{"eos_token": "</s>"}', "is JSON, but"),
+        (json.dumps({"chat_template": "Hello."}), "does not write the messages"),
+    ],
+)
+def test_any_other_wrapper_is_refused(tmp_path, text, cause):
+    with pytest.raises(LoadError, match=cause):
+        read(tmp_path, text)
+
+
+def test_a_template_in_place_of_a_path():
+    with pytest.raises(LoadError, match="takes a file"):
+        read_template(Path(SOURCE))

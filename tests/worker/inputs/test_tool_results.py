@@ -1,0 +1,91 @@
+"""A model that sees no ids pairs the n-th result with the n-th call."""
+
+import itertools
+import re
+
+import pytest
+
+from tests.templates import SHAPES
+from worker.inputs.chat_template import ChatTemplate
+from worker.inputs.tool_results import NO_RESULT, in_call_order
+
+ASK = {"role": "user", "content": "Prices?"}
+TOOLS = [{"type": "function", "function": {"name": "price"}}]
+
+
+def calls(*ids, names=None):
+    made = [
+        {"id": one, "type": "function", "function": {"name": name, "arguments": {"item": one}}}
+        for one, name in zip(ids, names or ["price"] * len(ids), strict=True)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def result(call_id, text, **more):
+    return {"role": "tool", "tool_call_id": call_id, "content": text, **more}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_order_in_which_results_arrive_does_not_change_the_prompt(shape):
+    template = ChatTemplate(SHAPES[shape], {}, ["<|im_end|>"])
+    results = [result(item, f"cost of {item}") for item in ("tea", "jam", "rye")]
+    [prompt] = {
+        template.render([ASK, calls("tea", "jam", "rye"), *order], TOOLS, {})
+        for order in itertools.permutations(results)
+    }
+    assert re.findall(r"cost of (\w+)", prompt) == ["tea", "jam", "rye"]
+
+
+@pytest.mark.parametrize(
+    ("turns", "texts"),
+    [
+        pytest.param([calls("a", "b"), result("b", "B")], ["", NO_RESULT, "B"], id="a gap"),
+        pytest.param([calls("a", "b"), result("a", "A")], ["", "A"], id="no last result"),
+        pytest.param(
+            [calls("", ""), result("", "A"), result("", "B")], ["", "A", "B"], id="no ids"
+        ),
+        pytest.param(
+            [calls("x", "x"), result("x", "A"), result("x", "B")], ["", "A", "B"], id="one id"
+        ),
+        pytest.param(
+            [calls("a", "b"), result("?", "B"), result("a", "A")], ["", "A", "B"], id="a wrong id"
+        ),
+        pytest.param(
+            [calls("", "", names="fg"), result("", "G", name="g"), result("", "F", name="f")],
+            ["", "F", "G"],
+            id="names in place of ids",
+        ),
+        pytest.param(
+            [calls("a", "b"), result("a", "A1"), result("b", "B"), result("a", "A2")],
+            ["", "A1\nA2", "B"],
+            id="two results of one call",
+        ),
+        pytest.param(
+            [calls("a"), calls("b"), result("b", "B"), result("a", "A")],
+            ["", "A", "", "B"],
+            id="a turn for each call",
+        ),
+        pytest.param(
+            [calls("0"), result("0", "A"), calls("0", "1"), result("1", "C"), result("0", "B")],
+            ["", "A", "", "B", "C"],
+            id="ids that start again in each turn",
+        ),
+        pytest.param(
+            [calls("a", "b"), result("b", "B"), ASK, result("a", "A")],
+            ["", "A", "Prices?", "B"],
+            id="a user's turn between results",
+        ),
+        pytest.param([ASK, result("a", "A")], ["Prices?", "A"], id="no call"),
+    ],
+)
+def test_histories_as_clients_send_them(turns, texts):
+    assert [turn["content"] for turn in in_call_order(turns)] == texts
+
+
+def test_a_template_that_writes_ids_gives_each_result_that_of_its_call():
+    source = (
+        "{% for m in messages %}{{ m.content }} {{ m.tool_call_id }};{% for c in m.tool_calls %}"
+        "{{ c.function | tojson }}{% endfor %}{% endfor %}"
+    )
+    turns = [ASK, calls("tea", "jam"), result("jam", "Five"), result("tea", "Three")]
+    assert ChatTemplate(source, {}, []).render(turns, TOOLS, {}).endswith("Three tea;Five jam;")

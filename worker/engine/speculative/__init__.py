@@ -1,0 +1,1 @@
+"""Speculative decoding proposes draft tokens, which the served model then verifies."""

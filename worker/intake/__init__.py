@@ -1,1 +1,0 @@
-"""From a request to jobs: validation, chat formats, the tokenizer and grammars."""

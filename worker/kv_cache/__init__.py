@@ -1,0 +1,1 @@
+"""This package keeps the books of the paged KV cache. The tensors belong to the runners."""

@@ -1,0 +1,1 @@
+"""This package describes a model as data, and finds that description by tracing its code."""

@@ -1,0 +1,1 @@
+"""Taint analysis finds what a model's code depends on, by following its tensors."""

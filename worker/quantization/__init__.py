@@ -1,0 +1,1 @@
+"""This package decides, reads and holds the format of each weight matrix."""

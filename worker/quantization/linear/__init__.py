@@ -1,0 +1,1 @@
+"""Each module here multiplies by weight matrices that are held in one way."""

@@ -1,1 +1,0 @@
-"""From token events to what a client reads: lines, reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""These pydantic models describe what a client may ask for, in any protocol."""

@@ -1,1 +1,0 @@
-"""`tokenwell quantize`: an ordinary NF4 checkpoint, rounded with care."""

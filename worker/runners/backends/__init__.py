@@ -1,0 +1,1 @@
+"""A backend holds the KV cache and computes the layers for the fused runner."""

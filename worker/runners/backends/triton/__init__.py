@@ -1,0 +1,1 @@
+"""These Triton kernels replace parts of the torch backend on CUDA."""

@@ -1,1 +1,0 @@
-"""One lean decoder, put together from parts, over the loaded model's own weights."""

@@ -1,1 +1,0 @@
-"""The back end in torch's operations: for CUDA, and for a CPU without the C kernels."""

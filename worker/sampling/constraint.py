@@ -1,0 +1,35 @@
+"""A constraint restricts which token may be sampled next."""
+
+from worker.sampling.params import Mask
+
+
+class Constraint:
+    """Restricts a sequence's tokens, as a grammar does. This base class allows everything."""
+
+    def allowed(self) -> Mask | None:
+        """Return the tokens that may come next, or None for all. Valid until the next call."""
+        return None
+
+    def kept(self) -> Mask | None:
+        """Return a mask if the next token must first be drawn from the unmasked logits.
+
+        That token stands if it is in this mask. Otherwise it is redrawn from the `allowed` ones.
+        """
+        return None
+
+    def forced(self) -> list[int]:
+        """Return the text that must come next, in the tokens that are likely to spell it."""
+        return []
+
+    def advance(self, token_id: int, redrawn: bool = False) -> None:
+        """Take the next token, which was `redrawn` if the first draw was not `kept`."""
+
+    @property
+    def tentative(self) -> bool:
+        """True if the last token's text must be held back. A redrawn token discards such text."""
+        return False
+
+    @property
+    def complete(self) -> bool:
+        """True if nothing can follow."""
+        return False

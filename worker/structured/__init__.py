@@ -1,0 +1,1 @@
+"""Structured output compiles a JSON Schema, regex or grammar into token masks."""

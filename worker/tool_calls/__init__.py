@@ -1,0 +1,1 @@
+"""This package infers, parses and enforces a model's tool-call and reasoning format."""
