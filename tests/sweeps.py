@@ -2,6 +2,8 @@
 
 `@pytest.mark.sweep(every=3)` keeps the first case and every third after it. With a table of two
 axes, choose a step that shares no factor with the inner axis, so that both vary.
+
+`@pytest.mark.extended` leaves a whole test to `make test-all`.
 """
 
 from collections import Counter
@@ -17,7 +19,9 @@ def pytest_collection_modifyitems(config, items):
     seen, kept, left_out = Counter(), [], []
     for item in items:
         marker = item.get_closest_marker("sweep")
-        if marker is None or seen[item.function] % marker.kwargs["every"] == 0:
+        if item.get_closest_marker("extended"):
+            left_out.append(item)
+        elif marker is None or seen[item.function] % marker.kwargs["every"] == 0:
             kept.append(item)
         else:
             left_out.append(item)
