@@ -76,7 +76,9 @@ class Prover:
             trials.append(self._short_trial(self._loudest(), PROMPT, "random", "none"))
         caps = [0.0, *sorted(constants.soft_caps)]
         clips = [0.0, *sorted(constants.clips)]
-        return _fitted(decoder, trials, [{"cap": c, "clip": clip} for c in caps for clip in clips])
+        return _fitted(
+            decoder, trials, [{"softcap": c, "clip_qkv": clip} for c in caps for clip in clips]
+        )
 
     def prove_far(
         self, decoder: Decoder, context: int, declared: int, thresholds: Collection[int]
@@ -92,7 +94,7 @@ class Prover:
         # Attention within blocks looks like a window where a block ends, as the context may.
         plan.append((_prime_below(context - context // 8), sizes[-1]))
         trials = list(self._far_trials(sorted(set(plan)), declared, decoder, analysis))
-        windows = [{"window": window} for window in (0, *sorted(self._windows))]
+        windows = [{"sliding_window": window} for window in (0, *sorted(self._windows))]
         decoder = _fitted(decoder, trials, windows)
         cache_window = self._stepper.cache_window or context
         if cache_window < context and not any(
