@@ -25,7 +25,7 @@ from worker.compat.operands import OperandLog
 from worker.model.dataflow import operations as ops
 
 _OUTSIDE_THE_MODEL = ("torch.", "worker.")
-_KERNELS = ("worker.kernels.", "bitsandbytes.")
+_KERNELS = ("worker.kernels.", "worker.quantization.", "bitsandbytes.")
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
