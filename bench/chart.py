@@ -8,7 +8,7 @@ _LEFT, _UNIT, _ROW = 290, 85, 24
 
 
 def main() -> None:
-    page = (_DOCS / "performance.md").read_text("utf-8").partition("\n## Speculation")[0]
+    page = (_DOCS / "performance.md").read_text("utf-8").partition("\n## Speculative decoding")[0]
     rows = re.findall(r"^\| (.+) \| [\d.]+ \| [\d.]+ \| ([\d.]+) \|$", page, re.MULTILINE)
     height, par = _ROW * len(rows) + 50, _LEFT + _UNIT
     parts = [f'<rect width="730" height="{height}" fill="#fff"/>']

@@ -1,49 +1,83 @@
-"""The docs' examples run, and their tables are complete."""
+"""The manual's examples run, its links resolve, and it documents every flag."""
 
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 
 from server.settings import QuantizeSettings, RaySettings
 from tests.support import ROOT
 
-API, LIBRARY = ((ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "library.md"))
-EXAMPLES = re.findall(
-    r"```(sh|python)\n(.*?)```(?:\n\n```json\n(.*?)```)?", API + LIBRARY, re.DOTALL
-)
+DOCS = ROOT / "docs"
+DOCUMENTED_URL = "http://127.0.0.1:10000"
+PAGES_WITH_EXAMPLES = ("api.md", "structured-output.md", "tool-calling.md", "library.md")
+PAGES_WITH_FLAGS = ("configuration.md", "ray.md", "quantization.md")
+
+# A fenced block of shell or Python, and the fenced block of JSON output that may follow it.
+EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```(?:\n\n```json\n(.*?)```)?", re.DOTALL)
+# The target of a link within the repository, such as `](models.md#custom-code)`.
+RELATIVE_LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+HEADING = re.compile(r"^#+ (.+)$", re.MULTILINE)
 
 
-@pytest.mark.parametrize(("language", "code", "shown"), EXAMPLES, ids=range(len(EXAMPLES)))
-def test_example(smol_server, language, code, shown):
-    code = code.replace("http://127.0.0.1:10000", smol_server.url)
-    shell = ["sh", "-ec", code.replace("curl ", "curl --fail --silent ")]
-    output = subprocess.check_output(
-        shell if language == "sh" else [sys.executable, "-c", code], cwd=ROOT
-    )
-    assert output.strip() and b'"error_code": 1' not in output
-    if shown:
-        assert list(map(json.loads, output.splitlines())) == list(
-            map(json.loads, shown.splitlines())
-        )
+def examples():
+    found = []
+    for page in PAGES_WITH_EXAMPLES:
+        blocks = EXAMPLE.findall((DOCS / page).read_text("utf-8"))
+        assert blocks, f"{page} has no example"
+        for number, block in enumerate(blocks):
+            found.append(pytest.param(*block, id=f"{page}-{number}"))
+    return found
 
 
-def test_the_openapi_examples(smol_server):
-    paths = smol_server.client.get("/openapi.json").json()["paths"]
-    for path in [path for path in paths if "post" in paths[path]]:
-        example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
-        assert smol_server.post(path, **example).status_code == 200
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives the headings of a Markdown file."""
+    headings = HEADING.findall(page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("language", "code", "documented_output"), examples())
+def test_example(smol_server, capsys, language, code, documented_output):
+    code = code.replace(DOCUMENTED_URL, smol_server.url)
+    if language == "sh":
+        script = code.replace("curl ", "curl --fail --silent ")
+        output = subprocess.check_output(["sh", "-ec", script], cwd=ROOT, encoding="utf-8")
+    else:
+        # An example runs in this process, which saves importing torch or an SDK again.
+        exec(code, {"__name__": "__main__"})
+        output = capsys.readouterr().out
+    assert output.strip()
+    assert '"error_code": 1' not in output
+    if documented_output:
+        assert json_lines(output) == json_lines(documented_output)
+
+
+def test_the_openapi_examples(server):
+    paths = server.client.get("/openapi.json").json()["paths"]
+    for path, operations in paths.items():
+        if "post" in operations:
+            example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
+            assert server.post(path, **example).status_code == 200
 
 
 def test_every_flag_is_documented():
-    text = "".join(
-        (ROOT / "docs" / name).read_text("utf-8")
-        for name in ("configuration.md", "deployment.md", "checkpoints.md")
-    )
-    assert [
-        name
-        for name in RaySettings.model_fields | QuantizeSettings.model_fields
-        if f"`--{name.replace('_', '-')}`" not in text
-    ] == []
+    text = "".join((DOCS / page).read_text("utf-8") for page in PAGES_WITH_FLAGS)
+    settings = RaySettings.model_fields | QuantizeSettings.model_fields
+    flags = [f"--{name.replace('_', '-')}" for name in settings]
+    assert [flag for flag in flags if f"`{flag}`" not in text] == []
+
+
+def test_every_link_resolves():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *DOCS.glob("*.md")]:
+        for path, anchor in RELATIVE_LINK.findall(page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
