@@ -1,4 +1,4 @@
-"""The C library, through ctypes."""
+"""This module loads the C kernels through ctypes, and allocates the memory that they work on."""
 
 import ctypes
 import mmap
@@ -19,83 +19,123 @@ from worker.kernels.structures import Batch, Codes, Context, Matrix, Model
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
 
-_HUGE_PAGE = 2 << 20
-_ARENA = 32 << 20
+_CACHE_LINE_BYTES = 64
+_HUGE_PAGE_BYTES = 2 << 20
+_MIN_ARENA_BYTES = 32 << 20
 
 
 def library_path() -> Path | None:
-    """Where the build left the library; nowhere if there was no compiler."""
-    built = (p for p in Path(__file__).parent.glob("_native.*") if p.suffix in (".so", ".pyd"))
-    return next(built, None)
+    """Return the path of the compiled library, or None if the build found no C compiler."""
+    for path in Path(__file__).parent.glob("_native.*"):
+        if path.suffix in (".so", ".pyd"):
+            return path
+    return None
 
 
 class Kernels:
-    """The library, set to one instruction set. ctypes releases the GIL for each call."""
+    """Kernels are the C library's functions, set to one instruction set and a number of threads.
+
+    csrc/tokenwell.h documents each function. ctypes releases the GIL during each call.
+    """
 
     def __init__(self, path: Path, name: str = "auto", threads: int = 1) -> None:
         self._library = ctypes.CDLL(str(path))
-        context, matrix = POINTER(Context), POINTER(Matrix)
-        model, batch = POINTER(Model), POINTER(Batch)
-        self.matrix_bytes = self._bind("matrix_bytes", c_size_t, matrix)
-        self.quantize = self._bind("quantize", None, context, matrix, c_int, c_int, *[c_void_p] * 4)
-        self.fill = self._bind("fill", None, context, matrix, POINTER(Codes))
-        self.unpack = self._bind("unpack", None, matrix, c_void_p, c_int, c_void_p)
-        self.linear_bytes = self._bind("linear_bytes", c_size_t, matrix, c_int)
-        self.linear = self._bind("linear", None, context, matrix, c_void_p, c_int, *[c_void_p] * 2)
-        self.step_bytes = self._bind("step_bytes", c_size_t, model, c_int)
-        self.step = self._bind("step", None, context, model, batch, c_void_p)
+        self._bind_functions()
 
-        isa_at = self._bind("isa_at", c_void_p, c_int)
-        isa_name = self._bind("isa_name", c_char_p, c_void_p)
-        sets: dict[str, int] = {}
-        while isa := isa_at(len(sets)):
-            sets[isa_name(isa).decode()] = isa
-        self.available = list(sets)
+        instruction_sets = self._detect_instruction_sets()
+        self.available = list(instruction_sets)
         self.name = self.available[0] if name == "auto" else name
-        if self.name not in sets:
-            choices = ", ".join([*sets, "torch", "bitsandbytes"])
+        if self.name not in instruction_sets:
+            choices = ", ".join([*instruction_sets, "torch", "bitsandbytes"])
             raise LoadError(f"--kernels {name} cannot run here: choose from {choices}.")
-        self.context = Context(isa=sets[self.name], launch=_torch_launcher(), threads=threads)
+        self.context = Context(
+            isa=instruction_sets[self.name], launch=_torch_openmp_launcher(), threads=threads
+        )
+
         self._arena: Bytes = np.empty(0, np.uint8)
-        self._workspace = self._workspace_size = 0
+        self._workspace: Bytes = np.empty(0, np.uint8)
+        self._workspace_address = 0
 
     def allocate(self, size: int) -> Bytes:
-        """Zeroed memory for weights, on huge pages where there are any: they stream faster."""
-        rounded = -(-size // 64) * 64
-        if rounded > len(self._arena):
-            self._arena = anonymous_memory(max(rounded, _ARENA) + _HUGE_PAGE, huge=True)
-            self._arena = self._arena[-self._arena.ctypes.data % _HUGE_PAGE :]
-        block, self._arena = self._arena[:size], self._arena[rounded:]
-        return block
+        """Return zeroed memory for weights. It is on huge pages if possible: they stream faster."""
+        padded_size = size + -size % _CACHE_LINE_BYTES
+        if padded_size > len(self._arena):
+            arena_size = max(padded_size, _MIN_ARENA_BYTES)
+            memory = anonymous_memory(arena_size + _HUGE_PAGE_BYTES, huge=True)
+            first_aligned_byte = -memory.ctypes.data % _HUGE_PAGE_BYTES
+            self._arena = memory[first_aligned_byte:]
+        allocation = self._arena[:size]
+        self._arena = self._arena[padded_size:]
+        return allocation
 
     def workspace(self, size: int) -> int:
-        """The address of scratch memory, valid until the next call. For one thread only."""
-        if size > self._workspace_size:
-            self._scratch = anonymous_memory(2 * size, huge=False)
-            self._workspace, self._workspace_size = self._scratch.ctypes.data, 2 * size
-        return self._workspace
+        """Return the address of scratch memory, which is valid until the next call.
 
-    def _bind(self, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-        function = self._library[f"tw_{name}"]
-        function.restype, function.argtypes = result, arguments
+        Only one thread may use it.
+        """
+        if size > len(self._workspace):
+            self._workspace = anonymous_memory(2 * size, huge=False)
+            self._workspace_address = self._workspace.ctypes.data
+        return self._workspace_address
+
+    def _bind_functions(self) -> None:
+        context = POINTER(Context)
+        matrix = POINTER(Matrix)
+        model = POINTER(Model)
+        address = c_void_p
+        self.matrix_bytes = self._bind("tw_matrix_bytes", [matrix], returns=c_size_t)
+        self.quantize = self._bind(
+            "tw_quantize", [context, matrix, c_int, c_int, address, address, address, address]
+        )
+        self.fill = self._bind("tw_pack_codes", [context, matrix, POINTER(Codes)])
+        self.unpack = self._bind("tw_unpack_rows", [matrix, address, c_int, address])
+        self.linear_bytes = self._bind(
+            "tw_linear_workspace_bytes", [matrix, c_int], returns=c_size_t
+        )
+        self.linear = self._bind("tw_linear", [context, matrix, address, c_int, address, address])
+        self.forward_workspace_bytes = self._bind(
+            "tw_forward_workspace_bytes", [model, c_int], returns=c_size_t
+        )
+        self.forward = self._bind("tw_forward", [context, model, POINTER(Batch), address])
+
+    def _detect_instruction_sets(self) -> dict[str, int]:
+        """Return the address of each instruction set that this CPU can run, by name, best first."""
+        isa_at = self._bind("tw_isa_at", [c_int], returns=c_void_p)
+        isa_name = self._bind("tw_isa_name", [c_void_p], returns=c_char_p)
+        instruction_sets: dict[str, int] = {}
+        while isa := isa_at(len(instruction_sets)):
+            instruction_sets[isa_name(isa).decode()] = isa
+        return instruction_sets
+
+    def _bind(
+        self, symbol: str, parameters: list[type], returns: type | None = None
+    ) -> Callable[..., Any]:
+        """Return a function of the library, with its C signature declared."""
+        function = self._library[symbol]
+        function.argtypes = parameters
+        function.restype = returns
         return function
 
 
 def anonymous_memory(size: int, huge: bool) -> Bytes:
-    """Zeros that take no memory until they are written."""
+    """Return zeroed bytes that take no physical memory until they are written.
+
+    On Linux, `huge` says whether they should lie on transparent huge pages.
+    """
     if sys.platform == "win32":
         region = mmap.mmap(-1, size)
     else:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if sys.platform == "linux":
-        with suppress(OSError):  # a kernel without transparent huge pages
+        with suppress(OSError):  # Linux may be built without transparent huge pages.
             region.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8)
 
 
-def _torch_launcher() -> int | None:
-    """GOMP_parallel of the OpenMP runtime that torch is linked to, if it has one."""
+def _torch_openmp_launcher() -> int | None:
+    """Return the address of GOMP_parallel in torch's OpenMP runtime, or None if it has none."""
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, c_void_p).value
+        launcher = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
+    return ctypes.cast(launcher, c_void_p).value

@@ -1,107 +1,171 @@
-"""csrc/tokenwell.h for ctypes. Fill these by name; a test compares every size and offset."""
+"""These ctypes structures mirror csrc/tokenwell.h, which documents their fields.
+
+Fill them by keyword. A test compares every size and offset with the header's.
+"""
 
 from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_void_p
-from typing import Any
 
 MAX_HEAD_DIM = 256
-MAX_RANK = 1024
+MAX_LORA_RANK = 1024
+NO_GATE = -1
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+class _StrictStructure(Structure):
+    """A strict structure refuses unknown keywords.
 
+    Plain ctypes takes a misspelled name for a new attribute, and leaves the field at zero.
+    """
 
-class _Strict(Structure):
     def __init__(self, **values: object) -> None:
-        """ctypes takes a misspelt name for a new attribute, and leaves the field at zero."""
-        if unknown := values.keys() - {field[0] for field in self._fields_}:
+        field_names = {field[0] for field in self._fields_}
+        unknown = values.keys() - field_names
+        if unknown:
             raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
         super().__init__(**values)
 
 
-class Delta(_Strict):
-    _fields_ = (*_fields(c_void_p, "a b"), *_fields(c_int32, "format rank"))
-
-
-class Matrix(_Strict):
+class LoRA(_StrictStructure):
     _fields_ = (
-        *_fields(c_void_p, "data bias"),
-        *_fields(c_int32, "format rows cols"),
+        ("a", c_void_p),
+        ("b", c_void_p),
+        ("format", c_int32),
+        ("rank", c_int32),
+    )
+
+
+class Matrix(_StrictStructure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("bias", c_void_p),
+        ("format", c_int32),
+        ("rows", c_int32),
+        ("cols", c_int32),
         ("scale", c_float),
         ("codebook", c_int8 * 16),
-        *_fields(c_void_p, "order deltas"),
+        ("order", c_void_p),
+        ("loras", c_void_p),
         ("span", c_int32),
     )
 
 
-class Codes(_Strict):
+class Codes(_StrictStructure):
     _fields_ = (
-        *_fields(c_void_p, "data row_at col_at scales zeros"),
-        *_fields(c_int32, "bits flip"),
+        ("data", c_void_p),
+        ("row_at", c_void_p),
+        ("col_at", c_void_p),
+        ("scales", c_void_p),
+        ("zeros", c_void_p),
+        ("bits", c_int32),
+        ("flip", c_int32),
     )
 
 
-class Context(_Strict):
-    _fields_ = (*_fields(c_void_p, "isa launch"), ("threads", c_int32))
-
-
-class Norm(_Strict):
+class Context(_StrictStructure):
     _fields_ = (
-        *_fields(c_void_p, "weight bias"),
-        *_fields(c_int32, "size span centred"),
+        ("isa", c_void_p),
+        ("launch", c_void_p),
+        ("threads", c_int32),
+    )
+
+
+class Norm(_StrictStructure):
+    _fields_ = (
+        ("weight", c_void_p),
+        ("bias", c_void_p),
+        ("size", c_int32),
+        ("group_size", c_int32),
+        ("subtract_mean", c_int32),
         ("epsilon", c_float),
     )
 
 
-class Attention(_Strict):
+class Attention(_StrictStructure):
     _fields_ = (
         ("qkv", Matrix * 3),
         ("out", Matrix),
-        *_fields(Norm, "q_norm k_norm"),
-        *_fields(c_void_p, "slopes cache"),
-        *_fields(c_int32, "count kv_count dim q_stride k_offset v_offset kv_stride"),
-        *_fields(c_int32, "rotary_dim rotary_adjacent first_angle window"),
-        *_fields(c_float, "scale cap clip"),
+        ("q_norm", Norm),
+        ("k_norm", Norm),
+        ("alibi_slopes", c_void_p),
+        ("cache", c_void_p),
+        ("num_pages", c_int32),
+        ("cache_group", c_int32),
+        ("num_heads", c_int32),
+        ("num_kv_heads", c_int32),
+        ("head_dim", c_int32),
+        ("q_stride", c_int32),
+        ("k_offset", c_int32),
+        ("v_offset", c_int32),
+        ("kv_stride", c_int32),
+        ("rotary_dim", c_int32),
+        ("rotary_interleaved", c_int32),
+        ("angles_offset", c_int32),
+        ("sliding_window", c_int32),
+        ("scale", c_float),
+        ("softcap", c_float),
+        ("clip_qkv", c_float),
     )
 
 
-class Dense(_Strict):
-    _fields_ = (("up", Matrix * 2), ("down", Matrix), *_fields(c_int32, "activation activated"))
-
-
-class Experts(_Strict):
+class MLP(_StrictStructure):
     _fields_ = (
-        *_fields(Matrix, "router shared_gate"),
-        *_fields(c_void_p, "each bias"),
-        *_fields(c_int32, "chosen sigmoid normalised"),
+        ("up", Matrix * 2),
+        ("down", Matrix),
+        ("activation", c_int32),
+        ("gate_half", c_int32),
+    )
+
+
+class MoE(_StrictStructure):
+    _fields_ = (
+        ("router", Matrix),
+        ("shared_gate", Matrix),
+        ("experts", c_void_p),
+        ("bias", c_void_p),
+        ("top_k", c_int32),
+        ("sigmoid", c_int32),
+        ("renormalize", c_int32),
         ("scale", c_float),
     )
 
 
-class Branch(_Strict):
-    _fields_ = (*_fields(Norm, "before after"), ("scale", c_float))
-
-
-class Layer(_Strict):
+class Residual(_StrictStructure):
     _fields_ = (
-        ("attention", Attention),
-        ("dense", Dense),
-        ("experts", Experts),
-        *_fields(Branch, "around_attention around_feed_forward"),
+        ("pre_norm", Norm),
+        ("post_norm", Norm),
+        ("scale", c_float),
+    )
+
+
+class Layer(_StrictStructure):
+    _fields_ = (
+        ("mixer", Attention),
+        ("mlp", MLP),
+        ("moe", MoE),
+        ("mixer_residual", Residual),
+        ("feed_forward_residual", Residual),
         ("parallel", c_int32),
     )
 
 
-class Model(_Strict):
+class Model(_StrictStructure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        *_fields(Norm, "first_norm final_norm"),
-        *_fields(c_int32, "cache_format pages depth width angles"),
+        ("embedding_norm", Norm),
+        ("final_norm", Norm),
+        ("cache_format", c_int32),
+        ("num_layers", c_int32),
+        ("hidden_size", c_int32),
+        ("angles_per_row", c_int32),
     )
 
 
-class Batch(_Strict):
+class Batch(_StrictStructure):
     _fields_ = (
-        *_fields(c_void_p, "hidden angles chunks page_tables"),
-        *_fields(c_int32, "rows chunk_count"),
+        ("hidden", c_void_p),
+        ("angles", c_void_p),
+        ("chunks", c_void_p),
+        ("page_tables", c_void_p),
+        ("page_table_stride", c_int32),
+        ("num_rows", c_int32),
+        ("num_chunks", c_int32),
     )

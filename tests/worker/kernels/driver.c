@@ -47,7 +47,7 @@ static tw_matrix matrix(const tw_context *c, int format, int rows, int cols) {
         for (int i = 0; i < cols; i++) col_at[i] = 8 * i, order[i] = cols - 1 - i;
         for (int i = 0; i < rows * cols; i++) data[i] = (uint8_t)below(256);
         tw_codes codes = {data, row_at, col_at, scales, zeros, 4, 4};
-        tw_fill(c, &m, &codes);
+        tw_pack_codes(c, &m, &codes);
         m.order = cols % 2 ? order : NULL;
     } else {
         float bounds[15];
@@ -65,62 +65,62 @@ static float *linear(const tw_context *c, int format, size_t *count) {
     tw_matrix m = matrix(c, format, 1 + below(150), 1 + below(200));
     float *x = noise((size_t)rows * m.cols, 0, 2), *y = get((*count = (size_t)rows * m.rows) * 4);
     int64_t last = m.rows - 1;
-    tw_unpack(&m, &last, 1, x);
-    tw_linear(c, &m, x, rows, y, get(tw_linear_bytes(&m, rows)));
+    tw_unpack_rows(&m, &last, 1, x);
+    tw_linear(c, &m, x, rows, y, get(tw_linear_workspace_bytes(&m, rows)));
     return y;
 }
 
 static void give_delta(tw_matrix *m) {
-    tw_delta *deltas = get(2 * sizeof *deltas), d = {.format = TW_F32, .rank = 1 + below(20)};
+    tw_lora *loras = get(2 * sizeof *loras), d = {.format = TW_F32, .rank = 1 + below(20)};
     d.a = (uint8_t *)noise((size_t)(d.rank + 15) / 16 * 16 * (m->cols + m->cols % 2), 0, 0.1f);
     d.b = (uint8_t *)noise((size_t)(m->rows + 15) / 16 * 16 * (d.rank + d.rank % 2), 0, 0.1f);
-    deltas[1] = d;
-    m->deltas = deltas;
+    loras[1] = d;
+    m->loras = loras;
 }
 
 static tw_norm norm(int size, int span) {
-    tw_norm none = {0}, n = {.size = size, .span = span, .epsilon = 1e-5f};
+    tw_norm none = {0}, n = {.size = size, .group_size = span, .epsilon = 1e-5f};
     n.weight = noise(size, 1, 0.2f);
     n.bias = below(2) ? noise(size, 0, 0.2f) : NULL;
-    n.centred = below(2);
+    n.subtract_mean = below(2);
     return below(4) ? n : none;
 }
 
-static tw_branch branch(int width) {
-    tw_branch b = {.scale = below(2) ? 1 : 0.5f};
-    b.before = norm(width, width);
-    if (below(2)) b.after = norm(width, width);
+static tw_residual branch(int width) {
+    tw_residual b = {.scale = below(2) ? 1 : 0.5f};
+    b.pre_norm = norm(width, width);
+    if (below(2)) b.post_norm = norm(width, width);
     return b;
 }
 
-static tw_dense dense(const tw_context *c, int format, int width) {
+static tw_mlp dense(const tw_context *c, int format, int width) {
     int ffn = 1 + below(100);
-    tw_dense d = {.activation = below(5)};
-    d.activated = below(3) - 1;
-    d.up[0] = matrix(c, format, d.activated < 0 ? ffn : 2 * ffn, width);
+    tw_mlp d = {.activation = below(5)};
+    d.gate_half = below(3) - 1;
+    d.up[0] = matrix(c, format, d.gate_half < 0 ? ffn : 2 * ffn, width);
     d.down = matrix(c, format, width, ffn);
     return d;
 }
 
-static tw_experts experts(const tw_context *c, int format, int width) {
+static tw_moe experts(const tw_context *c, int format, int width) {
     int count = 2 + below(4);
-    tw_dense *each = get(count * sizeof *each);
-    tw_experts e = {.each = each, .scale = 1.5f};
+    tw_mlp *each = get(count * sizeof *each);
+    tw_moe e = {.experts = each, .scale = 1.5f};
     for (int i = 0; i < count; i++) each[i] = dense(c, format, width);
     e.router = matrix(c, TW_F32, count, width);
     if (below(2)) e.shared_gate = matrix(c, format, 1, width);
     e.bias = below(2) ? noise(count, 0, 0.1f) : NULL;
     /* Where inputs are rounded, two sets could choose differently at a near tie. */
-    e.chosen = format == TW_F32 ? 1 + below(count) : count;
+    e.top_k = format == TW_F32 ? 1 + below(count) : count;
     e.sigmoid = below(2);
-    e.normalised = below(2);
+    e.renormalize = below(2);
     return e;
 }
 
 static tw_attention attention(const tw_context *c, int format, int width, int pages) {
     int kv = 1 + below(2), heads = kv * (1 + below(4)), dim = 2 + 2 * below(40), whole = below(2);
     size_t bytes = (size_t)kv * pages * 32 * ((dim + 15) / 16 * 16) * (format == TW_F32 ? 4 : 2);
-    tw_attention a = {.count = heads, .kv_count = kv, .dim = dim, .q_stride = heads / kv * dim,
+    tw_attention a = {.num_pages = pages, .num_heads = heads, .num_kv_heads = kv, .head_dim = dim, .q_stride = heads / kv * dim,
                       .k_offset = heads * dim, .v_offset = (heads + kv) * dim, .kv_stride = dim};
     a.cache = memset(get(bytes), 0xff, bytes); /* NaN, which nothing may read */
     a.qkv[0] = matrix(c, format, heads * dim, width);
@@ -128,40 +128,40 @@ static tw_attention attention(const tw_context *c, int format, int width, int pa
     a.out = matrix(c, format, width, heads * dim);
     a.q_norm = norm(heads * dim, whole ? heads * dim : dim);
     a.k_norm = whole ? norm(kv * dim, kv * dim) : norm(dim, dim);
-    a.slopes = below(2) ? noise(heads, 0.1f, 0.1f) : NULL;
+    a.alibi_slopes = below(2) ? noise(heads, 0.1f, 0.1f) : NULL;
     a.rotary_dim = 2 * below(dim / 2 + 1);
-    a.rotary_adjacent = below(2);
-    a.first_angle = 80 - a.rotary_dim;
-    a.window = below(2) ? below(80) : 0;
+    a.rotary_interleaved = below(2);
+    a.angles_offset = 80 - a.rotary_dim;
+    a.sliding_window = below(2) ? below(80) : 0;
     a.scale = 1 / sqrtf((float)dim);
-    a.cap = (float)below(3);
-    a.clip = (float)below(2);
+    a.softcap = (float)below(3);
+    a.clip_qkv = (float)below(2);
     return a;
 }
 
 static float *step(const tw_context *c, int format, size_t *count) {
     int width = 8 + below(70), first = 1 + below(90), second = 1 + below(20), rows = first + second;
     tw_layer *layers = get(2 * sizeof *layers);
-    tw_model m = {.layers = layers, .cache_format = format == TW_F32 ? TW_F32 : TW_F16, .pages = 8,
-                  .depth = format == TW_F32 ? 2 : 1, .width = width, .angles = 80};
-    for (tw_layer *l = layers; l < layers + m.depth; l++) {
+    tw_model m = {.layers = layers, .cache_format = format == TW_F32 ? TW_F32 : TW_F16,
+                  .num_layers = format == TW_F32 ? 2 : 1, .hidden_size = width, .angles_per_row = 80};
+    for (tw_layer *l = layers; l < layers + m.num_layers; l++) {
         int kind = below(3);
-        l->attention = attention(c, format, width, m.pages);
-        give_delta(l->attention.qkv + 1), give_delta(&l->attention.out);
-        if (kind != 0) l->dense = dense(c, format, width), give_delta(l->dense.up), give_delta(&l->dense.down);
-        if (kind != 1) l->experts = experts(c, format, width);
-        l->around_attention = branch(width);
-        l->around_feed_forward = branch(width);
+        l->mixer = attention(c, format, width, 8);
+        give_delta(l->mixer.qkv + 1), give_delta(&l->mixer.out);
+        if (kind != 0) l->mlp = dense(c, format, width), give_delta(l->mlp.up), give_delta(&l->mlp.down);
+        if (kind != 1) l->moe = experts(c, format, width);
+        l->mixer_residual = branch(width);
+        l->feed_forward_residual = branch(width);
         l->parallel = below(2);
     }
-    m.first_norm = norm(width, width);
+    m.embedding_norm = norm(width, width);
     m.final_norm = norm(width, width);
     int32_t tables[] = {7, 2, 5, 0, 4, 6, 1, 3};
     tw_chunk chunks[] = {{0, first, 0, 0, below(2)}, {first, second, 0, 6, 1}};
-    tw_batch b = {.chunks = chunks, .page_tables = tables, .rows = rows, .chunk_count = 2};
+    tw_batch b = {.chunks = chunks, .page_tables = tables, .num_rows = rows, .num_chunks = 2};
     b.hidden = noise(*count = (size_t)rows * width, 0, 1);
-    b.angles = noise((size_t)rows * m.angles, 0, 1);
-    tw_step(c, &m, &b, get(tw_step_bytes(&m, rows)));
+    b.angles = noise((size_t)rows * m.angles_per_row, 0, 1);
+    tw_forward(c, &m, &b, get(tw_forward_workspace_bytes(&m, rows)));
     return b.hidden;
 }
 

@@ -105,7 +105,7 @@ typedef struct tw_isa {
     void (*prepare)(const tw_matrix *m, const float *x, int row, void *inputs);
     void (*multiply)(const tw_product *p);
     /* Adds an adapter's part of a product to at most TW_THIN_ROWS rows. */
-    void (*adapt)(const tw_matrix *m, const tw_delta *d, const float *x, size_t x_stride, int rows,
+    void (*adapt)(const tw_matrix *m, const tw_lora *d, const float *x, size_t x_stride, int rows,
                   float *out, size_t stride);
     void (*attend)(const tw_queries *a);
     void (*norm)(const tw_norm *n, int first_weight, const float *x, float *out); /* one span */

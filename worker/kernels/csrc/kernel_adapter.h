@@ -29,9 +29,9 @@ TW_OUTLINE void add_thin(const uint8_t *w, int format, int outputs, int cols, co
 #undef CALL
 }
 
-static void adapt(const tw_matrix *m, const tw_delta *d, const float *x, size_t x_stride, int rows,
+static void adapt(const tw_matrix *m, const tw_lora *d, const float *x, size_t x_stride, int rows,
                   float *out, size_t stride) {
-    float low[TW_THIN_ROWS * TW_MAX_RANK];
+    float low[TW_THIN_ROWS * TW_MAX_LORA_RANK];
     int padded = TW_PAD(d->rank, TW_TILE);
     memset(low, 0, rows * padded * sizeof *low);
     add_thin(d->a, d->format, padded, m->cols, x, x_stride, rows, low, padded);

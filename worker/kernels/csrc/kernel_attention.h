@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     const uint8_t *page[SPAN_PAGES];
     const uint8_t *next[SPAN_PAGES]; /* to prefetch */
-    int start;
+    int start, first_key;
 } key_span;
 
 TW_INLINE vf load_cached(const uint8_t *page, const int format, int index) {
@@ -87,7 +87,7 @@ TW_INLINE void add_values(const key_span *span, const int format, const int rows
     TW_UNROLL for (int r = 0; r < rows; r++)
         TW_UNROLL for (int v = 0; v < vectors; v++)
             sum[r][v] = vf_mul(vf_load(state[r].out + d + 16 * v), vf_set(factor[r]));
-    for (int key = 0; key < keys; key++) {
+    for (int key = span->first_key; key < keys; key++) {
         const uint8_t *page = span->page[key / TW_PAGE];
         TW_UNROLL for (int v = 0; v < vectors; v++)
             values[v] = load_cached(page, format, (TW_PAGE + key % TW_PAGE) * dim + d + 16 * v);
@@ -121,8 +121,9 @@ TW_INLINE void attend_all(const tw_queries *a, const int format, softmax_state *
     int oldest = a->window ? TW_MAX(0, a->position[0] + 1 - a->window) : 0;
     key_span span;
     for (span.start = oldest / SPAN * SPAN; span.start <= newest; span.start += SPAN) {
+        span.first_key = TW_MAX(0, oldest - span.start);
         for (int i = 0, page = span.start / TW_PAGE; i < SPAN_PAGES; i++, page++) {
-            span.page[i] = a->pages + a->table[TW_MIN(page, last_page)] * page_bytes;
+            span.page[i] = a->pages + a->table[TW_MIN(TW_MAX(page, oldest / TW_PAGE), last_page)] * page_bytes;
             span.next[i] = a->pages + a->table[TW_MIN(page + SPAN_PAGES, last_page)] * page_bytes;
         }
         for (int q = 0; q < a->count; q += DENSE_ROWS) {

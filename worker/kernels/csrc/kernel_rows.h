@@ -52,8 +52,8 @@ TW_INLINE vf vf_gelu(vf x) {
 }
 
 static void norm(const tw_norm *part, int first_weight, const float *x, float *out) {
-    const int n = part->span;
-    if (part->centred) {
+    const int n = part->group_size;
+    if (part->subtract_mean) {
         vf sum = vf_set(0);
         for (int i = 0; i < n; i += 16) sum = vf_add(sum, load_some(x + i, n - i));
         vf mean = vf_set(vf_sum(sum) / (float)n);

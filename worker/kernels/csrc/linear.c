@@ -49,7 +49,7 @@ static void run_linear(tw_worker *w, const void *arg) {
     tw_multiply(w, j->context, m, 1, j->inputs, j->rows, j->y, (size_t)m->rows, 0);
 }
 
-size_t tw_linear_bytes(const tw_matrix *m, int rows) { return tw_input_bytes(m->cols, rows); }
+size_t tw_linear_workspace_bytes(const tw_matrix *m, int rows) { return tw_input_bytes(m->cols, rows); }
 
 void tw_linear(const tw_context *c, const tw_matrix *m, const float *x, int rows, float *y,
                void *workspace) {

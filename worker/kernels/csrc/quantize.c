@@ -119,7 +119,7 @@ static void run_fill(tw_worker *w, const void *arg) {
     }
 }
 
-void tw_fill(const tw_context *c, const tw_matrix *m, const tw_codes *codes) {
+void tw_pack_codes(const tw_context *c, const tw_matrix *m, const tw_codes *codes) {
     fill_job job = {m, codes};
     tw_parallel(c, run_fill, &job);
 }

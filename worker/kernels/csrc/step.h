@@ -50,7 +50,7 @@ typedef struct {
 #define EACH_OF(w, count, row)                                             \
     for (int group_; (group_ = tw_next(w, TW_CEIL(count, TW_GROUP))) >= 0;) \
         for (int row = group_ * TW_GROUP; row < TW_MIN(count, (group_ + 1) * TW_GROUP); row++)
-#define EACH_ROW(w, s, row) EACH_OF(w, (s)->batch->rows, row)
+#define EACH_ROW(w, s, row) EACH_OF(w, (s)->batch->num_rows, row)
 
 #define PROJECTED(s, row) ((s)->projected + (row) * (s)->projected_stride)
 #define MIXED(s, row) ((s)->mixed + (row) * (s)->mixed_stride)

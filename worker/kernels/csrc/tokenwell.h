@@ -1,8 +1,8 @@
-/* The CPU kernels' interface. structures.py mirrors these structures for ctypes.
+/* This header is the public interface of the CPU kernels. ../structures.py mirrors it for ctypes.
  *
- * Every kernel computes an output element by one fixed sequence of operations,
- * whatever the number of rows or threads. That is what makes a request's logits
- * independent of its neighbours: keep it so.
+ * The kernels are batch-invariant: each computes an output element by one fixed sequence of
+ * operations, whatever the number of rows or threads. That is what makes a request's logits
+ * independent of the other requests in its batch, and every change must keep it so.
  */
 #ifndef TOKENWELL_H
 #define TOKENWELL_H
@@ -17,175 +17,243 @@
 #endif
 
 enum {
-    TW_TILE = 16,  /* output rows stored side by side, one per vector lane */
-    TW_PANEL = 64, /* output rows are padded to a multiple of this */
-    TW_BLOCK = 64, /* inputs that share a scale; inputs are padded to a multiple */
-    TW_PAGE = 16,  /* tokens in a cache page */
+    TW_TILE = 16,  /* A tile is this many weight rows, stored side by side, one per vector lane. */
+    TW_PANEL = 64, /* A matrix's rows are padded to a multiple of this: a panel of four tiles. */
+    TW_BLOCK = 64, /* A block is this many columns. A matrix is padded to whole blocks. */
+    TW_PAGE = 16,  /* A page of the KV cache holds this many tokens. */
     TW_MAX_HEAD_DIM = 256,
-    TW_MAX_RANK = 1024
+    TW_MAX_LORA_RANK = 1024
 };
 
-/* A matrix is a run of tiles; a tile is a run of blocks. With w(r, k) the weight
- * of the tile's row r and the block's input k, one block holds:
+/* These are the weight formats. A matrix is stored tile after tile, and a tile block after block.
+ * With w(r, k) the weight in row r of the tile and column k of the block, one block holds:
  *
  *   F32, F16  for each k       | w(0,k) | w(1,k) | ... | w(15,k) |
  *
  *   BF16      for each even k  | w(0,k) w(0,k+1) | ... | w(15,k) w(15,k+1) |
  *
  *   INT8      16 float16 scales, one per row, then
- *             for k = 0, 4 ... | w(0,k..k+3) | ... | w(15,k..k+3) |    64 bytes
+ *             for k = 0, 4 ... | w(0,k..k+3) | ... | w(15,k..k+3) |    a line of 64 bytes
  *
- *   NIBBLE    16 float16 scales, then indices into the codebook:
- *             for k = 0, 8 ... | row 0 | ... | row 15 |                64 bytes
+ *   NIBBLE    16 float16 scales, then 4-bit indices into the codebook (as for NF4):
+ *             for k = 0, 8 ... | row 0 | ... | row 15 |                a line of 64 bytes
  *                                  |
  *                byte j of 4:  high nibble w(r,k+4+j), low nibble w(r,k+j)
  *
- * A quantised weight is its int8 value * its block's scale * the matrix's scale.
+ * An INT8 or NIBBLE weight is its int8 value * its block's scale * the matrix's scale.
  *
- * An AFFINE tile is a run of spans instead, each of 32 inputs or a multiple of 64. The last may
- * be shorter.
+ * AFFINE is 4-bit quantization with zero points (as for GPTQ and AWQ). Its tile is stored span
+ * after span. A span is a quantization group: 32 columns, or a multiple of 64. The last span may
+ * be shorter. One span holds:
  *
- *   AFFINE    16 float16 scales, 16 bytes of zero points, then nibbles as above
+ *   AFFINE    | 16 float16 scales | 16 uint8 zero points | lines of nibbles, as above |
  *
- * Its weight is (nibble - zero point) * its span's scale * the matrix's scale.
+ * An AFFINE weight is (nibble - zero point) * its span's scale * the matrix's scale.
  */
 enum { TW_F32, TW_F16, TW_BF16, TW_INT8, TW_NIBBLE, TW_AFFINE };
 
-/* What an adapter adds to a product: x times `a` transposed, times `b` transposed. Both are tiles
- * of F32 or F16, with no padding but that of their rows to 16 and of their inputs to 2. */
+/* A LoRA adapter adds x @ a.T @ b.T to the result of a matmul. Both matrices are stored as F32 or
+ * F16 tiles. Their rows are padded only to a multiple of 16, and their columns to one of 2. */
 typedef struct {
-    const uint8_t *a, *b;
-    int32_t format, rank; /* rank 0 adds nothing */
-} tw_delta;
+    const uint8_t *a;
+    const uint8_t *b;
+    int32_t format;
+    int32_t rank; /* A rank of 0 means that the adapter leaves this matrix alone. */
+} tw_lora;
 
+/* A matrix is the packed weight of a linear layer, with `rows` outputs and `cols` inputs. */
 typedef struct {
     uint8_t *data;
-    const float *bias; /* `rows` values, or NULL */
-    int32_t format, rows, cols;
+    const float *bias; /* The bias has `rows` values, or is NULL. */
+    int32_t format;
+    int32_t rows;
+    int32_t cols;
     float scale;
-    int8_t codebook[16];
-    const int32_t *order;   /* AFFINE: the input that each stored column takes, or NULL */
-    const tw_delta *deltas; /* one for each adapter, or NULL; only tw_step reads them */
-    int32_t span;           /* AFFINE */
+    int8_t codebook[16];  /* The codebook gives the int8 value of each NIBBLE index. */
+    const int32_t *order; /* If not NULL, AFFINE column k multiplies input order[k] (act-order). */
+    const tw_lora *loras; /* If not NULL, this is indexed by adapter. Only tw_forward reads it. */
+    int32_t span;         /* An AFFINE span has this many columns. */
 } tw_matrix;
 
-/* Codes as a checkpoint holds them: that of row r and column k is at bit
- * (row_at[r] + col_at[k]) ^ flip of `data`, and lies within one byte. */
+/* Codes are quantized weights as a checkpoint holds them. The code of row r and column k starts at
+ * bit (row_at[r] + col_at[k]) ^ flip of `data`, and lies within one byte. */
 typedef struct {
     const uint8_t *data;
-    const int64_t *row_at, *col_at;
-    const uint16_t *scales; /* float16 [rows][blocks or spans] */
-    const uint8_t *zeros;   /* the same shape; only for AFFINE */
-    int32_t bits, flip;
+    const int64_t *row_at;
+    const int64_t *col_at;
+    const uint16_t *scales; /* The scales are float16, shaped [rows][blocks or spans]. */
+    const uint8_t *zeros;   /* The zero points have the same shape. Only AFFINE reads them. */
+    int32_t bits;
+    int32_t flip;
 } tw_codes;
 
-/* GOMP_parallel's signature: runs `body` on a team of threads and waits for it. */
+/* A launcher runs `body` on a team of threads and waits for it. GOMP_parallel is one. */
 typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
 
+/* A context says which instruction set the kernels use, and on which threads they run. */
 typedef struct {
     const struct tw_isa *isa;
-    tw_launcher launch; /* the host's OpenMP runtime, or NULL for our own pool */
+    tw_launcher launch; /* This is the host's OpenMP runtime, or NULL to use our own pool. */
     int32_t threads;
 } tw_context;
 
-/* The decoder's parts. ../../runners/fused/decoder.py says what their fields mean. A part that is
- * all zeros is absent, as is a matrix with no rows. */
+/* The structures from here to tw_model mirror the classes of worker/model/spec.py, which says what
+ * their fields mean. A part that is all zeros is absent, and so is a matrix with no rows. */
 
+/* A norm is an RMSNorm or, with `subtract_mean`, a LayerNorm. */
 typedef struct {
-    const float *weight, *bias; /* `size` values each; the bias may be NULL */
-    int32_t size, span, centred;
+    const float *weight;
+    const float *bias;  /* The bias may be NULL. */
+    int32_t size;       /* The weight and the bias have this many values. */
+    int32_t group_size; /* This many values are normalized together. */
+    int32_t subtract_mean;
     float epsilon;
 } tw_norm;
 
-/* A layer's cache is [kv head][page], in float16 or float32. With `dim` the head
- * size rounded up to 16, a page holds its keys transposed, then its values:
+/* An attention layer's KV cache is shaped [KV head][page], in float16 or float32. With `dim` the
+ * head size rounded up to 16, a page holds its keys transposed, and then its values:
  *
- *   | dim x 16 tokens | 16 tokens x dim |
+ *   | keys: dim x 16 tokens | values: 16 tokens x dim |
  */
 typedef struct {
-    tw_matrix qkv[3], out;
-    tw_norm q_norm, k_norm;
-    const float *slopes; /* per head, or NULL */
+    tw_matrix qkv[3]; /* Their outputs lie side by side. A fused projection uses only the first. */
+    tw_matrix out;
+    tw_norm q_norm;
+    tw_norm k_norm;
+    const float *alibi_slopes; /* There is one slope for each head, or this is NULL. */
     uint8_t *cache;
-    int32_t count, kv_count, dim, q_stride, k_offset, v_offset, kv_stride;
-    int32_t rotary_dim, rotary_adjacent, first_angle, window;
-    float scale, cap, clip;
+    int32_t num_pages;   /* The cache has this many pages for each KV head. */
+    int32_t cache_group; /* The layer uses this row of tw_batch.page_tables. */
+    int32_t num_heads;
+    int32_t num_kv_heads;
+    int32_t head_dim;
+    int32_t q_stride;
+    int32_t k_offset;
+    int32_t v_offset;
+    int32_t kv_stride;
+    int32_t rotary_dim;
+    int32_t rotary_interleaved;
+    int32_t angles_offset; /* The layer's cosines, then its sines, start here in a row of angles. */
+    int32_t sliding_window;
+    float scale;
+    float softcap;
+    float clip_qkv;
 } tw_attention;
 
 enum { TW_SILU, TW_GELU, TW_GELU_TANH, TW_RELU, TW_RELU2 };
+enum { TW_NO_GATE = -1 };
 
+/* An MLP is a feed-forward network, with or without a gate. */
 typedef struct {
-    tw_matrix up[2], down;
-    int32_t activation, activated; /* which half gates the other; -1 if there is no gate */
-} tw_dense;
+    tw_matrix up[2]; /* Their outputs lie side by side. A fused projection uses only the first. */
+    tw_matrix down;
+    int32_t activation;
+    int32_t gate_half; /* This half (0 or 1) of the outputs gates the other, or TW_NO_GATE. */
+} tw_mlp;
 
+/* A mixture of experts routes each token to `top_k` MLPs. */
 typedef struct {
-    tw_matrix router, shared_gate;
-    const tw_dense *each; /* one for each of the router's rows */
+    tw_matrix router;
+    tw_matrix shared_gate;
+    const tw_mlp *experts; /* There is one expert for each row of the router. */
     const float *bias;
-    int32_t chosen, sigmoid, normalised;
+    int32_t top_k;
+    int32_t sigmoid;
+    int32_t renormalize;
     float scale;
-} tw_experts;
+} tw_moe;
 
+/* A residual connection computes `residual += scale * post_norm(sublayer(pre_norm(residual)))`. */
 typedef struct {
-    tw_norm before, after;
+    tw_norm pre_norm;
+    tw_norm post_norm;
     float scale;
-} tw_branch;
+} tw_residual;
 
+/* A decoder layer is a token mixer and a feed-forward sublayer. */
 typedef struct {
-    tw_attention attention;
-    tw_dense dense;
-    tw_experts experts;
-    tw_branch around_attention, around_feed_forward;
-    int32_t parallel;
+    tw_attention mixer;
+    tw_mlp mlp; /* In a layer with experts, this is the shared expert. */
+    tw_moe moe;
+    tw_residual mixer_residual;
+    tw_residual feed_forward_residual;
+    int32_t parallel; /* If this is set, both sublayers read the layer's input. */
 } tw_layer;
 
+/* A model is a decoder without its embedding and its lm_head. */
 typedef struct {
     const tw_layer *layers;
-    tw_norm first_norm, final_norm;
-    int32_t cache_format, pages, depth, width;
-    int32_t angles; /* in a row of tw_batch.angles */
+    tw_norm embedding_norm;
+    tw_norm final_norm;
+    int32_t cache_format; /* The KV cache is TW_F32 or TW_F16. */
+    int32_t num_layers;
+    int32_t hidden_size;
+    int32_t angles_per_row;
 } tw_model;
 
-/* Consecutive tokens of one sequence. `table` indexes tw_batch.page_tables. */
+/* A chunk is the consecutive tokens of one sequence in a batch. Each token is one row. */
 typedef struct {
-    int32_t row, count, position, table, adapter;
+    int32_t first_row;
+    int32_t num_tokens;
+    int32_t first_position;
+    int32_t table_offset; /* The sequence's page table starts here in each row of page_tables. */
+    int32_t adapter;      /* This indexes tw_matrix.loras. Zero means no adapter. */
 } tw_chunk;
 
+/* A batch is the input of one forward pass.
+ *
+ * Each KV cache group has one row of `page_tables`, in which the tables of the chunks follow one
+ * another. Position p of a chunk lies in this page:
+ *
+ *   page_tables[cache_group * page_table_stride + table_offset + p / TW_PAGE]
+ *
+ * A sliding-window layer reads no entry before that of position first_position - window + 1, so the
+ * earlier entries may hold anything.
+ */
 typedef struct {
-    float *hidden;       /* [rows][width]: embeddings in, normed final states out */
-    const float *angles; /* a layer finds its cosines, then its sines, at `first_angle` of a row */
+    float *hidden;       /* This is [num_rows][hidden_size]: embeddings in, final states out. */
+    const float *angles; /* This is [num_rows][angles_per_row]: the RoPE cosines and sines. */
     const tw_chunk *chunks;
     const int32_t *page_tables;
-    int32_t rows, chunk_count;
+    int32_t page_table_stride;
+    int32_t num_rows;
+    int32_t num_chunks;
 } tw_batch;
 
-/* The index-th instruction set that this CPU can run, best first, or NULL. */
+/* Returns the index-th instruction set that this CPU can run, best first, or NULL past the last. */
 TW_API const struct tw_isa *tw_isa_at(int index);
+
+/* Returns the name of an instruction set, as --kernels takes it. */
 TW_API const char *tw_isa_name(const struct tw_isa *isa);
 
-TW_API size_t tw_matrix_bytes(const tw_matrix *m);
+/* Returns the size of a matrix's packed data. */
+TW_API size_t tw_matrix_bytes(const tw_matrix *matrix);
 
-/* Quantises rows [first, first + count) into a zeroed INT8 or NIBBLE matrix.
- * `ranges` ([count][blocks]) is what each block is divided by, `scales` the
- * float16 bits stored with it, and `bounds` the 15 midpoints of the codebook. */
-TW_API void tw_quantize(const tw_context *c, const tw_matrix *m, int first, int count,
-                        const float *values, const float *ranges, const uint16_t *scales,
-                        const float *bounds);
+/* Quantizes `num_rows` rows, from `first_row` on, into a zeroed INT8 or NIBBLE matrix. Each block
+ * is divided by its entry in `ranges` and stored with its float16 entry in `scales`; both are
+ * shaped [num_rows][blocks]. `midpoints` holds the 15 midpoints between the codebook's levels. */
+TW_API void tw_quantize(const tw_context *context, const tw_matrix *matrix, int first_row,
+                        int num_rows, const float *weights, const float *ranges,
+                        const uint16_t *scales, const float *midpoints);
 
-/* Copies saved codes into a zeroed INT8, NIBBLE or AFFINE matrix. */
-TW_API void tw_fill(const tw_context *c, const tw_matrix *m, const tw_codes *codes);
+/* Repacks a checkpoint's codes into a zeroed INT8, NIBBLE or AFFINE matrix. */
+TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix, const tw_codes *codes);
 
-/* out[count][m->cols] = the given rows of m, which must exist. */
-TW_API void tw_unpack(const tw_matrix *m, const int64_t *ids, int count, float *out);
+/* Dequantizes the given rows, which must exist, into out[num_rows][matrix->cols]. */
+TW_API void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows, float *out);
 
-/* y[rows][m->rows] = x[rows][m->cols] times m transposed, plus the bias. */
-TW_API size_t tw_linear_bytes(const tw_matrix *m, int rows);
-TW_API void tw_linear(const tw_context *c, const tw_matrix *m, const float *x, int rows, float *y,
-                      void *workspace);
+/* Returns the size of the workspace that tw_linear needs. */
+TW_API size_t tw_linear_workspace_bytes(const tw_matrix *matrix, int num_rows);
 
-/* Runs every layer over a batch, writing its keys and values to the cache. */
-TW_API size_t tw_step_bytes(const tw_model *m, int rows);
-TW_API void tw_step(const tw_context *c, const tw_model *m, const tw_batch *b, void *workspace);
+/* Computes out[num_rows][matrix->rows] = x[num_rows][matrix->cols] @ matrix.T + bias. */
+TW_API void tw_linear(const tw_context *context, const tw_matrix *matrix, const float *x,
+                      int num_rows, float *out, void *workspace);
+
+/* Returns the size of the workspace that tw_forward needs. */
+TW_API size_t tw_forward_workspace_bytes(const tw_model *model, int num_rows);
+
+/* Runs every layer over a batch, and writes the batch's keys and values to the KV cache. */
+TW_API void tw_forward(const tw_context *context, const tw_model *model, const tw_batch *batch,
+                       void *workspace);
 
 #endif

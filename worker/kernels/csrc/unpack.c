@@ -21,7 +21,7 @@ static void unpack_span(const tw_matrix *m, const uint8_t *span, int lane, int f
     }
 }
 
-void tw_unpack(const tw_matrix *m, const int64_t *ids, int count, float *out) {
+void tw_unpack_rows(const tw_matrix *m, const int64_t *ids, int count, float *out) {
     for (int i = 0; i < count; i++, out += m->cols) {
         const uint8_t *span = tw_tile(m, (size_t)(ids[i] / TW_TILE));
         for (int k = 0; k < m->cols; k += tw_span(m), span += tw_span_bytes(m))
