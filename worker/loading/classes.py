@@ -17,7 +17,7 @@ from worker.compat.models import adapt_model_class
 from worker.compat.shims import Shims
 from worker.errors import LoadError
 from worker.loading.checkpoint import Checkpoint
-from worker.loading.config_errors import explaining_config, require_types
+from worker.loading.config_errors import explaining_config_errors, require_types
 from worker.loading.introspection import CausalModel
 from worker.quantization.formats import find_scheme
 
@@ -42,7 +42,7 @@ class ModelClasses:
         self._find = cache(Checkpoint.find)
         self.model_code: CustomCode | None = None
         auto_map = self.values.get("auto_map") or {}
-        with explaining_config(checkpoint.name, self.values):
+        with explaining_config_errors(checkpoint.name, self.values):
             self.config = self._config(auto_map.get("AutoConfig"))
         for config in (self.config, self.config.get_text_config()):
             vars(config).pop("quantization_config", None)  # the codes are read in layouts.py

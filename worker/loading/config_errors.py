@@ -26,7 +26,7 @@ def require_types(name: str, values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def explaining_config(name: str, values: Mapping[str, Any]) -> Iterator[None]:
+def explaining_config_errors(name: str, values: Mapping[str, Any]) -> Iterator[None]:
     """Turn an exception that points to a value of config.json into a LoadError that names it."""
     try:
         yield

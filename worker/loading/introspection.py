@@ -1,12 +1,14 @@
-"""Finding the parts of a model without knowing its family."""
+"""These functions find a model's parts and settings without knowing the model's family."""
 
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from worker.compat.imports import PACKAGE_PREFIX
+from worker.quantization.policy import ParameterRole
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -16,18 +18,28 @@ _CONTEXT_KEYS = (
     "n_positions",
     "model_max_length",
 )
-# Tried in turn when the config has none of those. `max_length` is a limit on generation instead.
+# These patterns are tried in turn if the config has none of the keys above. They must not match
+# `max_length`, which limits generation and not the context.
 _OTHER_CONTEXT_KEYS = (
-    r"((model_)?max(imum)?_|n_)?(context|ctx|seq|sequence)_?(len|length|size|window)?"
-    r"|(max|n|num)_(target_)?pos(itions?)?(_embeddings)?",
-    r"block_size",  # the context in nanoGPT's kin, and something else beside any other key
+    re.compile(
+        r"""
+        # Examples are n_ctx, context_window and model_max_sequence_length.
+        ((model_)?max(imum)?_ | n_)? (context|ctx|seq|sequence) _? (len|length|size|window)?
+        # Examples are max_pos, num_positions and max_target_positions.
+        | (max|n|num)_ (target_)? pos(itions?)? (_embeddings)?
+        """,
+        re.VERBOSE,
+    ),
+    # This is the context in nanoGPT and its kin, but means something else beside any other key.
+    re.compile(r"block_size"),
 )
+_ROPE_TYPE_ALIASES = {"su": "longrope", "origin": "default"}
 
 
 if TYPE_CHECKING:
 
     class CausalModel(nn.Module):
-        """What is used of transformers' PreTrainedModel, whose own types mypy does not read."""
+        """This is the part of `PreTrainedModel` that Tokenwell uses. mypy cannot read the rest."""
 
         config: Any
 
@@ -44,21 +56,49 @@ else:
 
 
 def is_linear(module: nn.Module) -> bool:
+    """True for an `nn.Linear`, and for GPT-2's `Conv1D`, whose weight is transposed."""
     return isinstance(module, nn.Linear | Conv1D) and module.weight.dim() == 2
 
 
 def expert_stacks(module: nn.Module) -> dict[str, bool]:
-    """Its parameters with a matrix for each expert, and whether those are [inputs, outputs]."""
-    stacks = {name: p for name, p in module.named_parameters(recurse=False) if p.dim() == 3}
-    if not stacks or "expert" not in type(module).__name__.lower():
+    """Return the names of the module's parameters that hold one matrix for each MoE expert.
+
+    Each name maps to True if its matrices are transposed, with the shape [inputs, outputs].
+    """
+    if "expert" not in type(module).__name__.lower():
         return {}
-    # A module that does not say has them as nn.Linear does, unless its last one ends in the width.
-    width = getattr(module, "hidden_size", None)
-    guess = len(stacks) > 1 and list(stacks.values())[-1].shape[2] == width
-    return dict.fromkeys(stacks, getattr(module, "is_transposed", guess))
+    stacks = {}
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.dim() == 3:
+            stacks[name] = parameter
+    if not stacks:
+        return {}
+    # If the module does not say, its last stack is taken for the down projection. That ends in
+    # the hidden size only if it is transposed.
+    last_stack = list(stacks.values())[-1]
+    ends_in_hidden_size = last_stack.shape[2] == getattr(module, "hidden_size", None)
+    transposed = getattr(module, "is_transposed", len(stacks) > 1 and ends_in_hidden_size)
+    return dict.fromkeys(stacks, transposed)
+
+
+def parameter_role(module: nn.Module, key: str, lm_head: nn.Module | None) -> ParameterRole:
+    """Return the role, for the quantization policy, of the parameter that a module calls `key`."""
+    if key in expert_stacks(module):
+        return ParameterRole.EXPERTS
+    if key == "weight" and module is lm_head:
+        return ParameterRole.LM_HEAD
+    if key == "weight" and is_linear(module):
+        return ParameterRole.LINEAR
+    return ParameterRole.OTHER
+
+
+def tied_weights(model: nn.Module) -> dict[str, str]:
+    """Map the name of each tied parameter to the name of the parameter that it shares."""
+    return getattr(model, "all_tied_weights_keys", {})
 
 
 def find_embedding(model: CausalModel) -> nn.Embedding:
+    """Return the token embedding. If the model does not say which it is, it is the largest one."""
     try:
         embedding = model.get_input_embeddings()
     except (NotImplementedError, AttributeError):
@@ -70,24 +110,36 @@ def find_embedding(model: CausalModel) -> nn.Embedding:
 
 
 def find_head(model: CausalModel) -> nn.Module | None:
-    """The module that makes logits, or None if the model multiplies by its embedding itself."""
-    head, embedding = model.get_output_embeddings(), find_embedding(model)
-    if head is not None and head is not embedding:
-        return head
-    rows = embedding.weight.shape[0]
-    layers = set(find_layers(model)[1].modules())
-    outside = [m for m in model.modules() if isinstance(m, nn.Linear) and m not in layers]
-    return next((m for m in reversed(outside) if m.out_features >= rows), None)
+    """Return the LM head, or None if the model's code multiplies by the embedding itself."""
+    lm_head = model.get_output_embeddings()
+    embedding = find_embedding(model)
+    if lm_head is not None and lm_head is not embedding:
+        return lm_head
+    # Otherwise it is the last linear layer, outside the decoder layers, that spans the vocabulary.
+    vocab_size = embedding.weight.shape[0]
+    _, layers = find_layers(model)
+    inside_layers = set(layers.modules())
+    for module in reversed(list(model.modules())):
+        is_wide_enough = isinstance(module, nn.Linear) and module.out_features >= vocab_size
+        if is_wide_enough and module not in inside_layers:
+            return module
+    return None
 
 
 def find_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The largest list of modules, and its name."""
-    lists = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.ModuleList)]
-    return max(
-        lists,
-        key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()),
-        default=("", nn.ModuleList()),
-    )
+    """Return the name and the list of the decoder layers, which is the largest list of modules."""
+    lists = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList):
+            lists[name] = module
+    if not lists:
+        return "", nn.ModuleList()
+    largest = max(lists, key=lambda name: _count_parameters(lists[name]))
+    return largest, lists[largest]
+
+
+def _count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def has_custom_code(model: nn.Module) -> bool:
@@ -100,31 +152,47 @@ def is_custom_code(definition: object) -> bool:
     return str(getattr(definition, "__module__", "")).startswith(PACKAGE_PREFIX)
 
 
-def setting(config: Any, *names: str, default: Any = None) -> Any:
-    """The first of several spellings that the config has."""
-    values = (getattr(config, name, None) for name in names)
-    return next((value for value in values if value is not None), default)
+def setting(config: object, *names: str, default: object = None) -> Any:
+    """Return the config's value under the first of several names that it has a value for."""
+    for name in names:
+        value = getattr(config, name, None)
+        if value is not None:
+            return value
+    return default
 
 
 def rope_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """Rotary settings in one spelling, with `rope_type` always present."""
+    """Return a config's RoPE settings in transformers' present spelling, with `rope_type` set."""
     rope = dict(given)
-    kind = rope.pop("type", "default")
-    kind = rope.get("rope_type", kind)
-    return {**rope, "rope_type": {"su": "longrope", "origin": "default"}.get(kind, kind)}
+    legacy_type = rope.pop("type", "default")
+    rope_type = rope.get("rope_type", legacy_type)
+    rope["rope_type"] = _ROPE_TYPE_ALIASES.get(rope_type, rope_type)
+    return rope
 
 
-def declared_context(config: Any) -> int | None:
-    others = ([key for key in vars(config) if re.fullmatch(p, key)] for p in _OTHER_CONTEXT_KEYS)
-    for keys in (_CONTEXT_KEYS, *others):
-        values = (getattr(config, key, None) for key in keys)
-        if lengths := [n for n in values if isinstance(n, int) and n > 1]:
-            return max(lengths)
-    return None
+def declared_context(config: object) -> int | None:
+    """Return the context length that a config declares, under any of the names in use."""
+    length = _largest_length(config, _CONTEXT_KEYS)
+    for pattern in _OTHER_CONTEXT_KEYS:
+        if length is None:
+            length = _largest_length(config, filter(pattern.fullmatch, list(vars(config))))
+    return length
+
+
+def _largest_length(config: object, keys: Iterable[str]) -> int | None:
+    lengths = []
+    for key in keys:
+        value = getattr(config, key, None)
+        if isinstance(value, int) and value > 1:
+            lengths.append(value)
+    return max(lengths, default=None)
 
 
 def original_context(config: Any) -> int | None:
-    """The length past which a sequence's length changes how its positions are encoded."""
+    """Return the length beyond which a sequence's length changes how its positions are encoded.
+
+    LongRoPE and dynamic NTK scaling have such a length. Most models have none.
+    """
     given = setting(config, "rope_scaling", "rope_parameters", "rotary")
     rope = rope_settings(given if isinstance(given, dict) else {})
     if "long_factor" in rope:
@@ -132,7 +200,8 @@ def original_context(config: Any) -> int | None:
         return int(setting(config, key, default=rope.get(key)) or config.max_position_embeddings)
     if getattr(config, "use_dynamic_ntk", False):
         return int(setting(config, "seq_length", "max_position_embeddings"))
-    if getattr(config, "attn_temperature_tuning", False):  # it goes by the cache's padded width
+    if getattr(config, "attn_temperature_tuning", False):
+        # Llama 4 scales its queries by position, and takes that from the cache's padded width.
         return int(config.floor_scale) - 1
     if rope["rope_type"] == "dynamic":
         return int(setting(config, "max_position_embeddings", "seq_length"))

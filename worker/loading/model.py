@@ -1,13 +1,11 @@
-"""Loading the weights."""
+"""This module loads a model: it plans the memory, reads the weights and converts them."""
 
 import contextlib
 import copy
 import logging
-import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,90 +14,128 @@ from transformers import GenerationConfig, PreTrainedModel
 from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
 from worker.loading.classes import ModelClasses
-from worker.loading.config_errors import explaining_config
+from worker.loading.config_errors import explaining_config_errors
 from worker.loading.hardware import Hardware
 from worker.loading.introspection import CausalModel, declared_context
-from worker.loading.packing import detach_the_rest, pack_experts_on_arrival, pack_model
-from worker.loading.placing import bytes_on_devices, place_on_arrival, place_the_rest
-from worker.loading.plan import QUANTIZED, LoadPlan, make_plan
-from worker.loading.watch import watched
-from worker.loading.weights import FLOATS, Weights, for_model, read_weights, stored_type
+from worker.loading.plan import LoadPlan, make_plan
+from worker.loading.watch import with_loading_hooks
+from worker.loading.weight_loader import WeightLoader
+from worker.loading.weights import (
+    FLOAT_NAMES,
+    Weights,
+    adapt_to_model,
+    read_weights,
+    stored_type,
+)
 from worker.options import WorkerOptions, format_size
+from worker.quantization.linear.tensor import PackedStack, PackedTensor, packed_tensors
+from worker.quantization.policy import MatmulBackend, WeightFormat
 from worker.quantization.saved import saved_matrix
 
 log = logging.getLogger(__name__)
 
-_PLAN_SLACK = 1.1
+_PLAN_TOLERANCE = 1.1  # Weights that exceed their planned size by this factor cause a warning.
+_MAX_NAMED_TENSORS = 3  # An error message names at most so many faulty tensors.
 
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """This is a model with its weights in their final formats, on their devices."""
+
     model: CausalModel
-    config: object  # as it was before the model's code changed it
+    config: object  # This copy was made before the model's code could change the config.
     plan: LoadPlan
-    kernels: Kernels | None
+    kernels: Kernels | None  # The C kernels are here only if the weights are packed for them.
     kernel_name: str
 
 
 def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions) -> LoadedModel:
-    kernels = _kernels(options.kernels) if hardware.kind == "cpu" else None
-    config, skeleton = copy.deepcopy(classes.config), skeleton_of(classes)
-    if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
-        log.warning(
-            "Found no context length in the config, so a default is assumed. If the model was "
-            "trained for another, give it with --max-model-len."
-        )
-    # Once with what the config says, to refuse a model that cannot fit before downloading it.
-    stored = _declared_type(classes.values)
-    saved_as = classes.scheme.dtype if classes.scheme else None
-    plan_for = partial(make_plan, skeleton, options.dtype, hardware=hardware, saved_as=saved_as)
-    plan = plan_for(stored) if stored else None
-    log.info("Loading the weights of %s", classes.checkpoint.name)
-    weights = weights_of(classes, skeleton)
-    if saved_as and not any(map(saved_matrix, weights.values())):
-        log.warning("Ignoring the quantiser's settings, because no weight is quantised")
-        classes.scheme = saved_as = plan = None
-        plan_for = partial(plan_for, saved_as=None)
-    if plan is None or stored_type(weights) not in (None, stored):
-        plan = plan_for(stored_type(weights) or stored or "float32")
+    """Load the checkpoint of `classes`, downloading its weights if need be."""
+    kernels = _open_kernels(options.kernels) if hardware.kind == "cpu" else None
+    backend = _choose_backend(hardware, options, kernels)
+    original_config = copy.deepcopy(classes.config)
+    plan, weights = _plan_and_read_weights(classes, hardware, backend, options)
 
-    if hardware.kind == "cpu" and options.kernels != "bitsandbytes":
-        packs = bool(kernels or plan.dtype in QUANTIZED)
-        prepare = partial(pack_experts_on_arrival, dtype=plan.dtype, kernels=kernels)
-        model = fill(classes, plan.floats, weights, prepare if packs else lambda _: None)
-        if packs:  # what a quantiser has spared is not for us to round to 4 bits
-            log.info("Packing the weights as %s", plan.dtype)
-            pack_model(model, "int8" if saved_as else plan.dtype, kernels)
-        else:
-            detach_the_rest(model, None)
-        return LoadedModel(model, config, plan, kernels, kernels.name if kernels else "torch")
-    # Otherwise transformers' threads read ahead without limit, and may convert all they read.
-    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
-    model = fill(classes, plan.floats, weights, partial(place_on_arrival, plan=plan))
-    place_the_rest(model, plan)
-    if hardware.kind == "cpu":  # on any other device, each tensor has been copied already
-        detach_the_rest(model, None)
-    name = "bitsandbytes" if plan.dtype in QUANTIZED else "torch"
-    return LoadedModel(model, config, _as_loaded(plan, model, hardware), None, name)
+    loader = WeightLoader(plan, kernels)
+    model = fill(classes, plan.floats, weights, loader.prepare)
+    loader.finish(model)
+
+    kernel_name = kernels.name if kernels else "torch"
+    if backend is MatmulBackend.BITSANDBYTES:
+        plan = _with_measured_sizes(plan, model, hardware)
+        if plan.weight_format.is_quantized:
+            kernel_name = "bitsandbytes"
+    return LoadedModel(model, original_config, plan, kernels, kernel_name)
+
+
+def skeleton_of(classes: ModelClasses) -> CausalModel:
+    """Build the model on the meta device, where it has all its modules but no weights."""
+    config = copy.deepcopy(classes.config)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explaining_config_errors(classes.checkpoint.name, classes.values))
+        # The three flags say that neither a quantizer, DeepSpeed nor hub kernels are in use.
+        for context in classes.model.get_init_context(torch.float32, False, False, False, config):
+            stack.enter_context(context)
+        skeleton: CausalModel = classes.model(config)
+    return skeleton
 
 
 def weights_of(classes: ModelClasses, skeleton: nn.Module) -> Weights:
-    return for_model(read_weights(classes.checkpoint.fetch_weights()), skeleton, classes.scheme)
+    """Return the checkpoint's tensors, mapped from disk, under the model's names for them."""
+    weights = read_weights(classes.checkpoint.fetch_weights())
+    return adapt_to_model(weights, skeleton, classes.scheme)
 
 
-def _as_loaded(plan: LoadPlan, model: nn.Module, hardware: Hardware) -> LoadPlan:
-    sizes = bytes_on_devices(model)
-    loaded = replace(plan, weights=tuple(sizes[device] for device in hardware.devices))
-    if loaded.weight_bytes > _PLAN_SLACK * plan.weight_bytes:
-        actual, planned = format_size(loaded.weight_bytes), format_size(plan.weight_bytes)
-        log.warning("The weights take %s, where %s was planned", actual, planned)
-    return loaded
+def fill(
+    classes: ModelClasses,
+    dtype: torch.dtype,
+    weights: Weights,
+    prepare: Callable[[CausalModel], None],
+) -> CausalModel:
+    """Build the model with the given weights, and empty the dictionary that held them.
+
+    `prepare` is called with the model just before its weights arrive.
+    """
+    missing_names: set[str] = set()
+    folder = str(classes.checkpoint.folder)
+    model: CausalModel
+    # This calls the base class's method, because old overrides of it predate its arguments.
+    model, report = PreTrainedModel.from_pretrained.__func__(
+        with_loading_hooks(classes.model, folder, missing_names, prepare),
+        None,
+        state_dict=weights,
+        config=classes.config,
+        dtype=dtype,
+        # Tokenwell reads that file itself. Giving a config here also skips custom_generate/.
+        generation_config=GenerationConfig(),
+        use_kernels=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # They are refused below, by name.
+    )
+    weights.clear()
+    misshapen = []
+    for name, found, expected in report["mismatched_keys"]:
+        misshapen.append(f"{name} ({list(found)}, where config.json implies {list(expected)})")
+    if misshapen:
+        raise LoadError(f"The checkpoint has the wrong shape for {_first_few(misshapen)}.")
+    if missing_names:
+        raise LoadError(f"The checkpoint lacks {_first_few(list(missing_names))}.")
+    return model.eval().requires_grad_(False)
 
 
-def _kernels(name: str) -> Kernels | None:
+def _first_few(names: list[str]) -> str:
+    listed = ", ".join(sorted(names)[:_MAX_NAMED_TENSORS])
+    if len(names) <= _MAX_NAMED_TENSORS:
+        return listed
+    return f"{listed} and {len(names) - _MAX_NAMED_TENSORS} more"
+
+
+def _open_kernels(name: str) -> Kernels | None:
+    """Return the C kernels that `--kernels` names, or None if another library is to run."""
     if name in ("torch", "bitsandbytes"):
         return None
-    if path := library_path():
+    path = library_path()
+    if path is not None:
         return Kernels(path, name, torch.get_num_threads())
     if name != "auto":
         raise LoadError(f"--kernels {name} needs the C kernels, which were not built.")
@@ -110,50 +146,74 @@ def _kernels(name: str) -> Kernels | None:
     return None
 
 
-def skeleton_of(classes: ModelClasses) -> Any:
-    config = copy.deepcopy(classes.config)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(explaining_config(classes.checkpoint.name, classes.values))
-        for context in classes.model.get_init_context(torch.float32, False, False, False, config):
-            stack.enter_context(context)
-        return classes.model(config)
+def _choose_backend(
+    hardware: Hardware, options: WorkerOptions, kernels: Kernels | None
+) -> MatmulBackend:
+    if hardware.kind != "cpu" or options.kernels == "bitsandbytes":
+        return MatmulBackend.BITSANDBYTES
+    if kernels is None:
+        return MatmulBackend.TORCH_CPU
+    return MatmulBackend.NATIVE
 
 
-def _declared_type(values: dict[str, Any]) -> str | None:
-    name = values.get("dtype") or values.get("torch_dtype")
-    return name if name in FLOATS.values() else None
+def _plan_and_read_weights(
+    classes: ModelClasses, hardware: Hardware, backend: MatmulBackend, options: WorkerOptions
+) -> tuple[LoadPlan, Weights]:
+    """Plan from the config first, so that a model that cannot fit is refused before its download.
+
+    The plan is made again if the weights turn out to differ from what the config says of them.
+    """
+    skeleton = skeleton_of(classes)
+    if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
+        log.warning(
+            "Found no context length in the config, so a default is assumed. If the model was "
+            "trained for another, give it with --max-model-len."
+        )
+
+    def plan_for(float_type: str) -> LoadPlan:
+        return make_plan(
+            skeleton,
+            hardware,
+            backend,
+            requested=options.dtype,
+            stored_floats=WeightFormat(float_type),
+            saved_format=classes.scheme.weight_format if classes.scheme else None,
+        )
+
+    declared_type = _declared_float_type(classes)
+    plan = plan_for(declared_type) if declared_type else None
+
+    log.info("Loading the weights of %s", classes.checkpoint.name)
+    weights = weights_of(classes, skeleton)
+    if classes.scheme and not any(map(saved_matrix, weights.values())):
+        log.warning("Ignoring the quantiser's settings, because no weight is quantised")
+        classes.scheme = None
+        plan = None
+    actual_type = stored_type(weights) or declared_type or "float32"
+    if plan is None or actual_type != declared_type:
+        plan = plan_for(actual_type)
+    return plan, weights
 
 
-def fill(
-    classes: ModelClasses,
-    floats: torch.dtype,
-    weights: Weights,
-    prepare: Callable[[nn.Module], None],
-) -> Any:
-    """The model with these weights, which are taken out of the dictionary."""
-    unfilled: set[str] = set()
-    # The base method, because old overrides of it predate its arguments.
-    model, report = PreTrainedModel.from_pretrained.__func__(
-        watched(classes.model, str(classes.checkpoint.folder), unfilled, prepare),
-        None,
-        state_dict=weights,
-        config=classes.config,
-        dtype=floats,
-        generation_config=GenerationConfig(),  # we read the file; this skips custom_generate/
-        use_kernels=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # to name them below
-    )
-    weights.clear()
-    misshapen = sorted(
-        f"{name} ({list(found)}, where config.json implies {list(wanted)})"
-        for name, found, wanted in report["mismatched_keys"]
-    )
-    for names, problem in (
-        (misshapen, "has the wrong shape for"),
-        (sorted(unfilled), "lacks"),
-    ):
-        if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise LoadError(f"The checkpoint {problem} {', '.join(names[:3])}{more}.")
-    return model.eval().requires_grad_(False)
+def _declared_float_type(classes: ModelClasses) -> str | None:
+    """Return the name of the float type that config.json declares, if it declares a known one."""
+    name = classes.values.get("dtype") or classes.values.get("torch_dtype")
+    return name if name in FLOAT_NAMES.values() else None
+
+
+def _with_measured_sizes(plan: LoadPlan, model: nn.Module, hardware: Hardware) -> LoadPlan:
+    """Return the plan with the bytes that each device really holds, in place of the estimates."""
+    sizes: Counter[torch.device] = Counter()
+    for packed in packed_tensors(model):
+        sizes[packed.device] += packed.matrix.nbytes
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not isinstance(tensor, PackedTensor | PackedStack):
+            sizes[tensor.device] += tensor.nbytes
+    measured = replace(plan, weights=tuple(sizes[device] for device in hardware.devices))
+    if measured.weight_bytes > _PLAN_TOLERANCE * plan.weight_bytes:
+        log.warning(
+            "The weights take %s, where %s was planned",
+            format_size(measured.weight_bytes),
+            format_size(plan.weight_bytes),
+        )
+    return measured

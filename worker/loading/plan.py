@@ -1,8 +1,11 @@
-"""Deciding, from a weightless copy of the model, which type it gets and where its layers go."""
+"""This module plans a model's weight format and the device of each layer, before any weight loads.
+
+It works on the skeleton, which is the model built on torch's meta device.
+"""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,140 +13,275 @@ from torch import nn
 from worker.errors import LoadError
 from worker.loading.hardware import Hardware
 from worker.loading.introspection import (
+    CausalModel,
     declared_context,
-    expert_stacks,
     find_head,
     find_layers,
-    is_linear,
+    parameter_role,
     setting,
+    tied_weights,
 )
 from worker.options import format_size
+from worker.quantization.policy import (
+    MatmulBackend,
+    ParameterRole,
+    QuantizationPolicy,
+    WeightFormat,
+)
 
 log = logging.getLogger(__name__)
 
 QUANTIZED = ("int8", "int4")
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1.032, "int4": 0.532}
-HEADROOM = 0.9  # of the budget; the rest is for a step's activations, unless those are measured
-_ROOM_FOR_TOKENS = 4096  # of cache, for `auto` to think that a type fits
+# Weights and KV cache may take this share of a budget. The rest is for a step's activations,
+# unless those are measured.
+HEADROOM = 0.9
+# `--dtype auto` takes a format only if the KV cache of so many tokens fits beside the weights.
+_MIN_CACHE_TOKENS = 4096
+# `--dtype auto` tries these formats in order, if the checkpoint's own float type does not fit.
+_FALLBACK_FORMATS = {"cpu": [WeightFormat.INT8, WeightFormat.INT4], "cuda": [WeightFormat.INT4]}
 
 
 @dataclass(frozen=True)
 class LoadPlan:
-    dtype: str
-    floats: torch.dtype  # the type of whatever is not quantised
-    compute: torch.dtype  # of bitsandbytes' NF4 products
-    weights: tuple[int, ...]  # bytes on each device
-    shares: tuple[float, ...]  # of the layers, and so of the cache
-    device_map: dict[str, str]
-    lm_head: str | None
-    prequantized: bool
+    """A load plan says which formats and types a model has, and what each device holds."""
+
+    policy: QuantizationPolicy
+    nf4_compute_dtype: torch.dtype  # The NF4 matmuls of bitsandbytes compute in this type.
+    weights: tuple[int, ...]  # The weights take so many bytes on each device.
+    shares: tuple[float, ...]  # Each device has this share of the layers, and so of the KV cache.
+    device_map: dict[str, str]  # It maps module names to devices. The name "" is the default.
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        """Return the format of most weight matrices, which is what `--dtype` chooses."""
+        return self.policy.weight_format
+
+    @property
+    def dtype(self) -> str:
+        return self.weight_format.value
+
+    @property
+    def floats(self) -> torch.dtype:
+        """Return the type in which the checkpoint's float tensors are loaded."""
+        return self.policy.float_format.torch_dtype
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """Return the type of the hidden states in the model's own forward."""
+        return torch.float32 if self.policy.widens_to_float32 else self.floats
+
+    @property
+    def kv_cache_dtype(self) -> torch.dtype:
+        """Return the type of the keys and values in the fused runner's paged KV cache."""
+        if self.policy.backend is not MatmulBackend.NATIVE:
+            return self.activation_dtype
+        if self.weight_format is WeightFormat.FLOAT32:
+            return torch.float32
+        return torch.float16
 
     @property
     def weight_bytes(self) -> int:
         return sum(self.weights)
 
     def device_of(self, name: str) -> torch.device:
-        """Of a module or a tensor."""
+        """Return the device of the module or tensor with this dotted name."""
         while name and name not in self.device_map:
-            name = name.rpartition(".")[0]
+            name, _, _ = name.rpartition(".")
         return torch.device(self.device_map[name])
 
 
 def make_plan(
-    skeleton: Any, asked: str, stored: str, hardware: Hardware, saved_as: str | None = None
+    skeleton: CausalModel,
+    hardware: Hardware,
+    backend: MatmulBackend,
+    *,
+    requested: str,
+    stored_floats: WeightFormat,
+    saved_format: WeightFormat | None = None,
 ) -> LoadPlan:
-    """`stored` is the checkpoint's float type, and `saved_as` that of its quantised matrices."""
-    half = "bfloat16" if hardware.has_bfloat16 else "float16"
-    if saved_as and asked not in ("auto", saved_as):
-        log.warning("The checkpoint is already %s, so --dtype %s does not apply", saved_as, asked)
-    if saved_as or asked != "auto":
-        choices = [saved_as or asked]
-    else:
-        own = half if stored == "bfloat16" else stored
-        choices = {"cpu": [own, "int8", "int4"], "cuda": [own, "int4"]}.get(hardware.kind, [own])
+    """Choose the weight format and the devices, or raise LoadError if the model does not fit.
 
-    # Code written for float16 may count positions in its own type, which bfloat16 cannot do.
-    unquantized = stored if hardware.kind == "cpu" or stored == "float16" else half
-    budget, head = sum(hardware.budgets), find_head(skeleton)
-    context = min(_ROOM_FOR_TOKENS, declared_context(skeleton.config) or _ROOM_FOR_TOKENS)
-    cache = context * _cache_bytes_per_token(skeleton.config.get_text_config())
-    for dtype in choices:
-        floats = unquantized if dtype in QUANTIZED else dtype
-        sizes = _sizes(skeleton, head, dtype, floats, hardware)
-        weights = sum(sizes.values())
-        if weights + cache <= budget * HEADROOM:
-            break
-    if weights >= budget * HEADROOM:
-        hint = "" if dtype == "int4" or saved_as else "; try --dtype int4"
-        raise LoadError(
-            f"The model does not fit: its weights take {format_size(weights)} in {dtype}, and the "
-            f"budget on {hardware.name} is {format_size(budget)} (see --max-memory){hint}."
-        )
-    if asked == "auto":
-        why = "the checkpoint's type fits" if dtype == choices[0] else f"{choices[0]} does not fit"
-        log.info("Chose %s: %s in %s with its cache", dtype, why, format_size(budget))
-    head_name = next((name for name, m in skeleton.named_modules() if m is head), None)
-    device_map, on_each, shares = _spread(skeleton, sizes, hardware)
-    for device, size, limit in zip(hardware.devices, on_each, hardware.budgets, strict=True):
-        if size >= limit * HEADROOM:
-            raise LoadError(
-                f"The model does not fit: {device} must hold {format_size(size)} of its weights, "
-                f"and the budget there is {format_size(limit)} (see --max-memory)."
+    `requested` is the value of `--dtype`. `stored_floats` is the format of the checkpoint's float
+    tensors, and `saved_format` is that of its quantized matrices, if it has any.
+    """
+    policies = []
+    for weight_format in _candidate_formats(hardware, requested, stored_floats, saved_format):
+        float_format = _float_format_beside(weight_format, hardware, stored_floats)
+        policies.append(
+            QuantizationPolicy(
+                weight_format, float_format, backend, prequantized=saved_format is not None
             )
-    types = getattr(torch, floats), getattr(torch, half)
-    return LoadPlan(dtype, *types, on_each, shares, device_map, head_name, bool(saved_as))
+        )
+    policy, sizes = _first_that_fits(policies, skeleton, hardware)
+    _require_total_fits(sum(sizes.values()), policy, hardware)
+    if requested == "auto":
+        _log_choice(policy.weight_format, policies[0].weight_format, hardware)
+
+    plan = _place_layers(skeleton, policy, sizes, hardware)
+    _require_fits_on_each_device(plan, hardware)
+    return plan
 
 
-def _sizes(model: Any, head: Any, dtype: str, floats: str, hardware: Hardware) -> dict[str, int]:
-    """Bytes of each parameter once loaded."""
-    tied = getattr(model, "all_tied_weights_keys", {})
+def _half_precision(hardware: Hardware) -> WeightFormat:
+    return WeightFormat.BFLOAT16 if hardware.has_bfloat16 else WeightFormat.FLOAT16
+
+
+def _candidate_formats(
+    hardware: Hardware,
+    requested: str,
+    stored_floats: WeightFormat,
+    saved_format: WeightFormat | None,
+) -> list[WeightFormat]:
+    """Return the weight formats that may be used, with the most precise one first."""
+    if saved_format is not None:
+        if requested not in ("auto", saved_format.value):
+            log.warning(
+                "The checkpoint is already %s, so --dtype %s does not apply",
+                saved_format.value,
+                requested,
+            )
+        return [saved_format]
+    if requested != "auto":
+        return [WeightFormat(requested)]
+    preferred = stored_floats
+    if preferred is WeightFormat.BFLOAT16:
+        preferred = _half_precision(hardware)
+    return [preferred, *_FALLBACK_FORMATS.get(hardware.kind, [])]
+
+
+def _float_format_beside(
+    weight_format: WeightFormat, hardware: Hardware, stored_floats: WeightFormat
+) -> WeightFormat:
+    """Return the format for the parameters that are not quantized."""
+    if not weight_format.is_quantized:
+        return weight_format
+    # Code written for float16 may count positions in its own type, which bfloat16 cannot do.
+    if hardware.kind == "cpu" or stored_floats is WeightFormat.FLOAT16:
+        return stored_floats
+    return _half_precision(hardware)
+
+
+def _first_that_fits(
+    policies: list[QuantizationPolicy], skeleton: CausalModel, hardware: Hardware
+) -> tuple[QuantizationPolicy, dict[str, int]]:
+    """Return the first policy that leaves room for a KV cache, or else the last, with its sizes."""
+    context = min(_MIN_CACHE_TOKENS, declared_context(skeleton.config) or _MIN_CACHE_TOKENS)
+    cache_bytes = context * _estimate_kv_bytes_per_token(skeleton.config.get_text_config())
+    for policy in policies:
+        sizes = _parameter_sizes(skeleton, policy)
+        if sum(sizes.values()) + cache_bytes <= sum(hardware.budgets) * HEADROOM:
+            break
+    return policy, sizes
+
+
+def _parameter_sizes(skeleton: CausalModel, policy: QuantizationPolicy) -> dict[str, int]:
+    """Return the bytes that each parameter takes once it is loaded, by the parameter's name."""
+    lm_head = find_head(skeleton)
+    ties = tied_weights(skeleton)
     sizes = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        module = model.get_submodule(name.rpartition(".")[0])
-        each = 0 if name in tied else _BYTES[floats]
-        if dtype in QUANTIZED and name.rpartition(".")[2] in expert_stacks(module):
-            each = _BYTES[dtype]
-        elif dtype in QUANTIZED and parameter is getattr(module, "weight", None):
-            if module is head or name in tied.values():
-                each = min(each, _BYTES["int8"]) if hardware.kind == "cpu" else each
-            elif is_linear(module):
-                each = _BYTES[dtype]
-        sizes[name] = int(parameter.numel() * each)
+    for name, parameter in skeleton.named_parameters(remove_duplicate=False):
+        module_name, _, key = name.rpartition(".")
+        role = parameter_role(skeleton.get_submodule(module_name), key, lm_head)
+        if key == "weight" and role is not ParameterRole.EXPERTS and name in ties.values():
+            role = ParameterRole.LM_HEAD  # A tied embedding is held in the LM head's format.
+        sizes[name] = policy.planned_bytes(role, parameter.numel(), is_tied_copy=name in ties)
     return sizes
 
 
-def _cache_bytes_per_token(config: Any) -> int:
-    """An estimate, good enough to choose a type. The runners measure the real figure."""
-    heads = setting(config, "num_attention_heads", "n_head", "n_heads", default=0)
-    width = setting(config, "hidden_size", "n_embd", "d_model", default=0)
-    depth = setting(config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", default=0)
-    shared = setting(config, "num_key_value_heads", "multi_query_group_num", default=heads)
-    known = all(isinstance(n, int) for n in (heads, width, depth, shared))
-    return int(4 * depth * width * shared / heads) if known and heads else 0
+def _estimate_kv_bytes_per_token(config: object) -> int:
+    """Estimate the KV cache well enough to choose a format. The runners measure the real size."""
+    num_heads = setting(config, "num_attention_heads", "n_head", "n_heads", default=0)
+    hidden_size = setting(config, "hidden_size", "n_embd", "d_model", default=0)
+    num_layers = setting(
+        config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", default=0
+    )
+    num_kv_heads = setting(
+        config, "num_key_value_heads", "multi_query_group_num", default=num_heads
+    )
+    sizes = (num_heads, hidden_size, num_layers, num_kv_heads)
+    if not all(isinstance(size, int) for size in sizes) or num_heads == 0:
+        return 0
+    bytes_per_channel = 4  # A key and a value take 16 bits each.
+    return int(bytes_per_channel * num_layers * hidden_size * num_kv_heads / num_heads)
 
 
-def _spread(
-    model: nn.Module, sizes: dict[str, int], hardware: Hardware
-) -> tuple[dict[str, str], tuple[int, ...], tuple[float, ...]]:
-    """The device map, and each device's bytes and share of the layers.
+def _require_total_fits(weight_bytes: int, policy: QuantizationPolicy, hardware: Hardware) -> None:
+    budget = sum(hardware.budgets)
+    if weight_bytes < budget * HEADROOM:
+        return
+    can_shrink = policy.weight_format is not WeightFormat.INT4 and not policy.prequantized
+    hint = "; try --dtype int4" if can_shrink else ""
+    raise LoadError(
+        f"The model does not fit: its weights take {format_size(weight_bytes)} in "
+        f"{policy.weight_format.value}, and the budget on {hardware.name} is "
+        f"{format_size(budget)} (see --max-memory){hint}."
+    )
 
-    All that lies outside the layers goes to the first device. A layer brings its part of the cache
-    along, so the layers go in order, in proportion to the room that each device has left.
+
+def _require_fits_on_each_device(plan: LoadPlan, hardware: Hardware) -> None:
+    for device, size, budget in zip(hardware.devices, plan.weights, hardware.budgets, strict=True):
+        if size >= budget * HEADROOM:
+            raise LoadError(
+                f"The model does not fit: {device} must hold {format_size(size)} of its weights, "
+                f"and the budget there is {format_size(budget)} (see --max-memory)."
+            )
+
+
+def _log_choice(chosen: WeightFormat, preferred: WeightFormat, hardware: Hardware) -> None:
+    reason = "the checkpoint's type fits"
+    if chosen is not preferred:
+        reason = f"{preferred.value} does not fit"
+    budget = format_size(sum(hardware.budgets))
+    log.info("Chose %s: %s in %s with its cache", chosen.value, reason, budget)
+
+
+def _place_layers(
+    skeleton: nn.Module, policy: QuantizationPolicy, sizes: dict[str, int], hardware: Hardware
+) -> LoadPlan:
+    """Return a plan that splits the layers over the devices, in order, as a pipeline.
+
+    Everything outside the layers goes to the first device. A layer brings its part of the KV cache
+    along, so each device gets layers in proportion to the room that it has left.
     """
-    devices, total = [str(device) for device in hardware.devices], sum(sizes.values())
-    path, layers = find_layers(model)
-    each = [
-        sum(size for name, size in sizes.items() if name.startswith(f"{path}.{index}."))
-        for index in range(len(layers))
-    ]
-    held = [total - sum(each)] + [0] * (len(devices) - 1)
-    rooms = [max(0, b * HEADROOM - size) for b, size in zip(hardware.budgets, held, strict=True)]
-    placed, counts, at = {"": devices[0]}, [0] * len(devices), 0
-    for index, size in enumerate(each):
-        while (index + 0.5) * sum(rooms) > len(each) * sum(rooms[: at + 1]):
-            at += 1
-        if len(devices) > 1:
-            placed[f"{path}.{index}"] = devices[at]
-        held[at], counts[at] = held[at] + size, counts[at] + 1
-    counts[0] += not each
-    return placed, tuple(held), tuple(count / sum(counts) for count in counts)
+    layers_name, layers = find_layers(skeleton)
+    layer_names = [f"{layers_name}.{index}" for index in range(len(layers))]
+    layer_bytes = [_bytes_in_module(name, sizes) for name in layer_names]
+    num_devices = len(hardware.devices)
+    device_bytes = [0] * num_devices
+    device_bytes[0] = sum(sizes.values()) - sum(layer_bytes)
+    rooms = []
+    for budget, used in zip(hardware.budgets, device_bytes, strict=True):
+        rooms.append(max(0, budget * HEADROOM - used))
+
+    device_map = {"": str(hardware.devices[0])}
+    layer_counts = [0] * num_devices
+    for layer, device in enumerate(_split_in_proportion(len(layers), rooms)):
+        if num_devices > 1:
+            device_map[layer_names[layer]] = str(hardware.devices[device])
+        device_bytes[device] += layer_bytes[layer]
+        layer_counts[device] += 1
+    if not layer_names:  # No list of layers was found, so the first device has the whole cache.
+        layer_counts[0] = 1
+
+    return LoadPlan(
+        policy=policy,
+        nf4_compute_dtype=_half_precision(hardware).torch_dtype,
+        weights=tuple(device_bytes),
+        shares=tuple(count / sum(layer_counts) for count in layer_counts),
+        device_map=device_map,
+    )
+
+
+def _bytes_in_module(module_name: str, sizes: dict[str, int]) -> int:
+    return sum(size for name, size in sizes.items() if name.startswith(f"{module_name}."))
+
+
+def _split_in_proportion(num_layers: int, rooms: Sequence[float]) -> list[int]:
+    """Return the index of each layer's device, which is the one where the layer's middle falls."""
+    devices = []
+    device = 0
+    for layer in range(num_layers):
+        while (layer + 0.5) * sum(rooms) > num_layers * sum(rooms[: device + 1]):
+            device += 1
+        devices.append(device)
+    return devices

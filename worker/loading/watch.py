@@ -1,7 +1,7 @@
-"""Seeing which parameters a checkpoint really fills.
+"""These hooks into transformers' loader see each parameter as the checkpoint fills it.
 
-transformers' report leaves out whatever the class asks it to ignore, which can be everything, and
-such a parameter is then served from uninitialised memory.
+The loader's own report of missing keys leaves out whatever the model's class asks it to ignore,
+which can be everything. Such a parameter would then be served from uninitialized memory.
 """
 
 from collections.abc import Callable, Container
@@ -10,61 +10,86 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from worker.loading.introspection import CausalModel
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
 
 
-def watched(cls: Any, folder: str, unfilled: set[str], prepare: Callable[[nn.Module], None]) -> Any:
-    """A class to give `from_pretrained` in place of `cls`. It adds names to `unfilled`.
+def with_loading_hooks(
+    model_class: Any,
+    folder: str,
+    missing_names: set[str],
+    prepare: Callable[[CausalModel], None],
+) -> type:
+    """Return a class to give to `from_pretrained` in place of `model_class`.
 
-    `prepare` gets the model just before its weights arrive.
+    It builds a plain `model_class`, and calls `prepare` with it just before the weights arrive.
+    It adds the name of each parameter that the checkpoint did not fill to `missing_names`.
     """
     filled: list[Tensor] = []
 
-    class Watched(cls):  # type: ignore[misc]
-        def __new__(_, config: Any, *args: Any, **kwargs: Any) -> Any:
-            config.name_or_path = folder  # some code looks for its files there
-            return cls(config, *args, **kwargs)
+    class Hooked(model_class):  # type: ignore[misc]
+        def __new__(cls, config: Any, *args: object, **kwargs: object) -> Any:
+            config.name_or_path = folder  # Some custom code looks for its files there.
+            return model_class(config, *args, **kwargs)
 
         @staticmethod
-        def _load_pretrained_model(model: Any, *args: Any, **kwargs: Any) -> Any:
+        def _load_pretrained_model(model: CausalModel, *args: object, **kwargs: object) -> object:
             prepare(model)
             placeholders = set(model.parameters())
-            result = cls._load_pretrained_model(model, *args, **kwargs)
-            filled.extend(p for p in model.parameters() if p not in placeholders)
+            result = model_class._load_pretrained_model(model, *args, **kwargs)
+            for parameter in model.parameters():
+                if parameter not in placeholders:
+                    filled.append(parameter)
             return result
 
         @staticmethod
-        def _finalize_model_loading(model: Any, *args: Any, **kwargs: Any) -> Any:
-            report = cls._finalize_model_loading(model, *args, **kwargs)
-            for module in model.modules():
-                vars(module).pop("register_parameter", None)
-            # By memory, not by name: weights have been tied since, in whatever way the class has.
-            places = set(map(_place, filled))
-            filled.clear()  # a class is freed late, and must not keep the weights
-            for name, parameter in model.named_parameters(remove_duplicate=False):
-                if parameter.numel() and _place(parameter) not in places:
-                    unfilled.add(name)
+        def _finalize_model_loading(model: CausalModel, *args: object, **kwargs: object) -> object:
+            report = model_class._finalize_model_loading(model, *args, **kwargs)
+            _remove_arrival_hooks(model)
+            missing_names.update(_names_not_among(filled, model))
+            filled.clear()  # A class is freed late, so it must not keep the weights alive.
             return report
 
-    Watched.__name__, Watched.__module__ = cls.__name__, cls.__module__
-    return Watched
+    Hooked.__name__ = model_class.__name__
+    Hooked.__module__ = model_class.__module__
+    return Hooked
 
 
-def on_arrival(
+def convert_on_arrival(
     module: nn.Module, keys: Container[str], convert: Callable[[str, Tensor], Tensor]
 ) -> None:
-    """Have some of a module's parameters converted as the checkpoint fills them."""
+    """Have the named parameters of a module converted as soon as the checkpoint fills them."""
 
-    def register(key: str, weight: nn.Parameter) -> None:
+    def register_parameter(key: str, weight: nn.Parameter) -> None:
         nn.Module.register_parameter(module, key, weight)
-        if key in keys and getattr(weight, "_is_hf_initialized", False):  # so not a placeholder
+        is_from_checkpoint = getattr(weight, "_is_hf_initialized", False)
+        if key in keys and is_from_checkpoint:
             converted = convert(key, weight)
             converted._is_hf_initialized = True  # type: ignore[attr-defined]
             module._parameters[key] = converted  # type: ignore[assignment]
 
-    module.register_parameter = register  # type: ignore[method-assign, assignment]
+    module.register_parameter = register_parameter  # type: ignore[method-assign, assignment]
 
 
-def _place(tensor: Tensor) -> tuple[torch.device, int]:
-    packed = isinstance(tensor, PackedStack | PackedTensor)
-    return tensor.device, id(tensor) if packed else tensor.data_ptr()
+def _remove_arrival_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop("register_parameter", None)
+
+
+def _names_not_among(filled: list[Tensor], model: nn.Module) -> list[str]:
+    """Return the names of the parameters that share their memory with no tensor of `filled`.
+
+    Names cannot be compared, because the class has tied its weights since, in any way it likes.
+    """
+    addresses = {_memory_address(tensor) for tensor in filled}
+    names = []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.numel() > 0 and _memory_address(parameter) not in addresses:
+            names.append(name)
+    return names
+
+
+def _memory_address(tensor: Tensor) -> tuple[torch.device, int]:
+    if isinstance(tensor, PackedStack | PackedTensor):  # These have no storage of their own.
+        return tensor.device, id(tensor)
+    return tensor.device, tensor.data_ptr()

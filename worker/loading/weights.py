@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, mapped from disk, under the names that the model gives them."""
+"""This module maps a checkpoint's tensors from disk, and gives them the model's names for them."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,108 +10,195 @@ from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError, is_out_of_memory, summary
-from worker.quantization.formats import Parts, Scheme, take_matrix
-from worker.quantization.saved import Saved, SavedTensor, unreadable
+from worker.quantization.formats import Scheme
+from worker.quantization.layouts import ModuleTensors, take_matrix
+from worker.quantization.saved import SavedMatrix, SavedTensor, unreadable_matrix_error
 
 Weights = dict[str, Tensor]
 
-FLOATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
-# What torch.compile, FSDP and activation checkpointing put into names, at any depth.
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(fsdp|checkpoint|offload)_wrapped_module)\.")
-_OF_A_QUANTISER = re.compile(r"qweight|qzeros|scales|SCB|weight[._](scale|packed|absmax).*")
+FLOAT_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+# torch.compile, FSDP and activation checkpointing put these components into names, at any depth.
+_WRAPPER_COMPONENT = re.compile(
+    r"""
+    (?<![^.])  # The component starts the name, or follows a dot.
+    (_orig_mod | _(fsdp|checkpoint|offload)_wrapped_module)
+    \.
+    """,
+    re.VERBOSE,
+)
+# This matches the last component of a name that only a quantizer writes, such as "weight_scale".
+_QUANTIZER_TENSOR = re.compile(r"qweight|qzeros|scales|SCB|weight[._](scale|packed|absmax).*")
+# A trainer's file holds the weights under one of these keys, beside its step count and such.
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "module", "model")
+# A prefix is taken for a wrapper's if this share of all names has it, and if removing it turns at
+# least so many names into the model's own.
+_MIN_SHARE_WITH_PREFIX = 0.9
+_MIN_NAMES_BEHIND_PREFIX = 3
 
 
 def read_weights(files: list[Path]) -> Weights:
+    """Map the tensors of safetensors or PyTorch files, and drop wrappers from their names."""
     weights: Weights = {}
     for file in files:
-        try:
-            found = load_state_dict(str(file))
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            unsafe = "weights_only" in str(error).lower() and "global" in str(error).lower()
-            raise LoadError(
-                f"{file} holds Python objects, which are not safe to load: save only the tensors."
-                if unsafe
-                else f"{file} is damaged or incomplete, at {file.stat().st_size:,} bytes: "
-                f"fetch it again ({summary(error)})."
-            ) from error
-        # A trainer's file holds the weights beside its step count and such.
-        inner = (found.get(key) for key in ("state_dict", "model_state_dict", "module", "model"))
-        found = next((one for one in inner if isinstance(one, dict)), found)
-        weights |= {_WRAPPERS.sub("", k): v for k, v in found.items() if isinstance(v, Tensor)}
+        for name, value in _read_state_dict(file).items():
+            if isinstance(value, Tensor):
+                weights[_WRAPPER_COMPONENT.sub("", name)] = value
     return weights
+
+
+def _read_state_dict(file: Path) -> dict[str, object]:
+    try:
+        content: dict[str, object] = dict(load_state_dict(str(file)))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise _unreadable_file_error(file, error) from error
+    for key in _STATE_DICT_KEYS:
+        nested = content.get(key)
+        if isinstance(nested, dict):
+            return nested
+    return content
+
+
+def _unreadable_file_error(file: Path, error: Exception) -> LoadError:
+    message = str(error).lower()
+    if "weights_only" in message and "global" in message:
+        return LoadError(
+            f"{file} holds Python objects, which are not safe to load: save only the tensors."
+        )
+    return LoadError(
+        f"{file} is damaged or incomplete, at {file.stat().st_size:,} bytes: "
+        f"fetch it again ({summary(error)})."
+    )
 
 
 def stored_type(weights: Weights) -> str | None:
-    """The float type of most of the bytes. Quantised matrices have none."""
-    sizes: Counter[str] = Counter()
+    """Return the name of the float type that holds the most bytes, quantized matrices aside."""
+    bytes_by_type: Counter[str] = Counter()
     for tensor in weights.values():
-        if tensor.dtype in FLOATS and not isinstance(tensor, SavedTensor):
-            sizes[FLOATS[tensor.dtype]] += tensor.nbytes
-    return max(sizes, key=sizes.__getitem__, default=None)
+        if tensor.dtype in FLOAT_NAMES and not isinstance(tensor, SavedTensor):
+            bytes_by_type[FLOAT_NAMES[tensor.dtype]] += tensor.nbytes
+    return max(bytes_by_type, key=bytes_by_type.__getitem__, default=None)
 
 
-def for_model(weights: Weights, skeleton: nn.Module, scheme: Scheme | None) -> Weights:
-    if unmerged := next((name for name in weights if ".lora_A." in name), None):
-        raise LoadError(
-            f"The checkpoint holds an unmerged adapter ({unmerged}), but not its settings. Save "
-            "the adapter with PEFT's save_pretrained, or the model after merge_and_unload."
-        )
-    own = set(skeleton.state_dict())
-    weights = _without_prefix(weights, own)
-    if scheme:
-        weights = _folded(weights, skeleton, scheme)
-    known = {name.rpartition(".")[2] for name in own}
-    for name in weights:
-        if (last := name.rpartition(".")[2]) not in known and _OF_A_QUANTISER.fullmatch(last):
-            why = f"{scheme.method} with it" if scheme else "a quantiser that config.json omits"
-            raise LoadError(
-                f"The checkpoint has {name}, and Tokenwell cannot read {why}. Serve the original "
-                "checkpoint with --dtype int4."
-            )
+def adapt_to_model(weights: Weights, skeleton: nn.Module, scheme: Scheme | None) -> Weights:
+    """Return the weights as the model expects them, or raise LoadError if they cannot be served."""
+    _require_no_unmerged_adapter(weights)
+    model_names = set(skeleton.state_dict())
+    weights = _without_wrapper_prefix(weights, model_names)
+    if scheme is not None:
+        weights = _fold_quantized_matrices(weights, skeleton, scheme)
+    _require_no_quantizer_tensors(weights, model_names, scheme)
     return weights
 
 
-def _without_prefix(weights: Weights, own: set[str]) -> Weights:
-    """A wrapper's, such as DistributedDataParallel's `module.`: found by what it hides."""
-    hidden: Counter[str] = Counter()
+def _require_no_unmerged_adapter(weights: Weights) -> None:
     for name in weights:
-        starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
-        hidden.update([name[:at] for at in starts if name[at:] in own][:1])
-    prefix = max(hidden, key=hidden.__getitem__, default="")
-    # transformers has its own ways with a checkpoint that has several parts, such as towers.
-    covers = sum(name.startswith(prefix) for name in weights) >= 0.9 * len(weights)
-    if not covers or hidden[""] or hidden[prefix] < 3:
-        return weights
-    return {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
-
-
-def _folded(weights: Weights, skeleton: nn.Module, scheme: Scheme) -> Weights:
-    """With one `weight` for the tensors of each quantised matrix."""
-    modules: dict[str, Parts] = defaultdict(dict)
-    for name, tensor in weights.items():
-        at = name.find(".weight.") if ".weight." in name else name.rfind(".")
-        modules[name[: at + 1]][name[at + 1 :]] = tensor
-    # By the end of a name, since a checkpoint may lack the base model's prefix.
-    kinds: dict[tuple[str, ...], list[nn.Module]] = defaultdict(list)
-    for name, module in skeleton.named_modules():
-        kinds[tuple(name.split(".")[-2:])].append(module)
-    for path, parts in modules.items():
-        try:
-            found = take_matrix(scheme, parts)
-        except (ValueError, KeyError, IndexError) as error:
-            raise unreadable(f"{path}weight", error) from error
-        if found:
-            alike = kinds[tuple(path.split(".")[-3:-1])]
-            matrix = Saved(f"{path}weight", *found)
-            parts["weight"] = SavedTensor(
-                matrix, torch.float32, any(isinstance(m, Conv1D) for m in alike)
+        if ".lora_A." in name:
+            raise LoadError(
+                f"The checkpoint holds an unmerged adapter ({name}), but not its settings. Save "
+                "the adapter with PEFT's save_pretrained, or the model after merge_and_unload."
             )
-            # AutoGPTQ saves zeros where the model has no bias.
-            if "bias" in parts and all(getattr(m, "bias", None) is None for m in alike):
-                if not parts["bias"].any():
-                    del parts["bias"]
-                elif alike:
-                    raise LoadError(f"The checkpoint has {path}bias, and the model has none.")
-    return {path + key: tensor for path, parts in modules.items() for key, tensor in parts.items()}
+
+
+def _require_no_quantizer_tensors(
+    weights: Weights, model_names: set[str], scheme: Scheme | None
+) -> None:
+    """Refuse a quantizer's tensor that no layout has taken, because transformers would drop it."""
+    model_keys = {_last_component(name) for name in model_names}
+    for name in weights:
+        key = _last_component(name)
+        if key not in model_keys and _QUANTIZER_TENSOR.fullmatch(key):
+            what = f"{scheme.method} with it" if scheme else "a quantiser that config.json omits"
+            raise LoadError(
+                f"The checkpoint has {name}, and Tokenwell cannot read {what}. Serve the original "
+                "checkpoint with --dtype int4."
+            )
+
+
+def _last_component(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _without_wrapper_prefix(weights: Weights, model_names: set[str]) -> Weights:
+    """Remove a prefix that a wrapper gave to the names, as DistributedDataParallel's `module.`."""
+    votes: Counter[str] = Counter()
+    for name in weights:
+        prefix = _prefix_before_model_name(name, model_names)
+        if prefix is not None:
+            votes[prefix] += 1
+    if votes[""] > 0:  # Some names are the model's own as they stand.
+        return weights
+    winner = max(votes, key=votes.__getitem__, default="")
+    if votes[winner] < _MIN_NAMES_BEHIND_PREFIX:
+        return weights
+    # A checkpoint of several parts, such as a vision tower and a decoder, is left to transformers.
+    names_with_prefix = [name for name in weights if name.startswith(winner)]
+    if len(names_with_prefix) < _MIN_SHARE_WITH_PREFIX * len(weights):
+        return weights
+    return {name.removeprefix(winner): tensor for name, tensor in weights.items()}
+
+
+def _prefix_before_model_name(name: str, model_names: set[str]) -> str | None:
+    """Return the shortest run of components whose removal leaves one of the model's names."""
+    prefix = ""
+    for component in name.split("."):
+        if name.removeprefix(prefix) in model_names:
+            return prefix
+        prefix += f"{component}."
+    return None
+
+
+def _fold_quantized_matrices(weights: Weights, skeleton: nn.Module, scheme: Scheme) -> Weights:
+    """Replace the tensors of each quantized matrix with one `weight` that stands for them."""
+    # Modules are matched by the last two components, since the base model's prefix may be missing.
+    modules_by_suffix: dict[tuple[str, ...], list[nn.Module]] = defaultdict(list)
+    for name, module in skeleton.named_modules():
+        modules_by_suffix[_name_suffix(name)].append(module)
+
+    folded: Weights = {}
+    for prefix, tensors in _group_by_module(weights).items():
+        similar_modules = modules_by_suffix[_name_suffix(prefix.removesuffix("."))]
+        _fold_module(prefix, tensors, similar_modules, scheme)
+        for key, tensor in tensors.items():
+            folded[prefix + key] = tensor
+    return folded
+
+
+def _name_suffix(module_name: str) -> tuple[str, ...]:
+    return tuple(module_name.split(".")[-2:])
+
+
+def _group_by_module(weights: Weights) -> dict[str, ModuleTensors]:
+    """Group tensors by the prefix that names their module, which includes its final dot."""
+    modules: dict[str, ModuleTensors] = defaultdict(dict)
+    for name, tensor in weights.items():
+        # The keys of bitsandbytes have dots of their own, as in "weight.absmax".
+        dot = name.find(".weight.") if ".weight." in name else name.rfind(".")
+        modules[name[: dot + 1]][name[dot + 1 :]] = tensor
+    return modules
+
+
+def _fold_module(
+    prefix: str, tensors: ModuleTensors, similar_modules: list[nn.Module], scheme: Scheme
+) -> None:
+    """Change one module's tensors in place, if they are those of a quantized matrix."""
+    name = f"{prefix}weight"
+    try:
+        stored = take_matrix(scheme, tensors)
+    except (ValueError, KeyError, IndexError) as error:
+        raise unreadable_matrix_error(name, error) from error
+    if stored is None:
+        return
+    matrix = SavedMatrix(name, stored.shape, stored.read)
+    transposed = any(isinstance(module, Conv1D) for module in similar_modules)
+    tensors["weight"] = SavedTensor(matrix, torch.float32, transposed)
+
+    model_has_bias = any(getattr(module, "bias", None) is not None for module in similar_modules)
+    if "bias" not in tensors or model_has_bias:
+        return
+    if not tensors["bias"].any():  # AutoGPTQ saves zeros where the model has no bias.
+        del tensors["bias"]
+    elif similar_modules:
+        raise LoadError(f"The checkpoint has {prefix}bias, and the model has none.")

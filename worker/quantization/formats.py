@@ -1,222 +1,136 @@
-"""Where each quantiser puts a matrix's codes, scales and zero points."""
+"""This module reads from a checkpoint's config files which quantizer wrote it, and how."""
 
 import json
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import Any, Protocol
 
 from worker.errors import LoadError
-from worker.loading.checkpoint import Checkpoint
 from worker.quantization.config import unsupported_settings, without_unset
-from worker.quantization.linear.codes import Codes
-from worker.quantization.scales import bitsandbytes_functions
+from worker.quantization.policy import WeightFormat
 
-Parts = dict[str, Tensor]  # of one module, by the rest of their names
-Found = tuple[tuple[int, int], Callable[[], Codes]]  # [outputs, inputs], and how to read it
-
-_AWQ_NIBBLE = (0, 4, 1, 5, 2, 6, 3, 7)  # of its word, for each of eight outputs
-_CODES = ("qweight", "weight")
-_INSTEAD = (
+_ALTERNATIVE = (
     "Serve the original checkpoint with --dtype int4, or round it once with `tokenwell quantize`"
 )
-_ADVICE = f"Tokenwell reads bitsandbytes, GPTQ, AWQ and ChatGLM's own. {_INSTEAD}"
+_SUPPORTED = f"Tokenwell reads bitsandbytes, GPTQ, AWQ and ChatGLM's own. {_ALTERNATIVE}"
+# Older quantizers keep their settings in a file of their own, whose name implies the method.
+_METHOD_OF_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MAX_QUOTED_CHARACTERS = 60
+GPTQ_BITS = (2, 4, 8)
+
+
+class ConfigFiles(Protocol):
+    """This is the part of a checkpoint that is needed to find its quantization scheme."""
+
+    @property
+    def name(self) -> str: ...
+
+    def read_json(self, file: str) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
 class Scheme:
-    method: str
+    """A scheme says how the matrices of a checkpoint were quantized before it was saved."""
+
+    method: str  # This is "bitsandbytes", "GPTQ", "AWQ" or "ChatGLM".
     bits: int
-    group: int = -1
-    zeros_less_one: bool = False
+    group_size: int = -1  # As in GPTQ's config, -1 means one group for each row.
+    zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one.
 
     @property
-    def dtype(self) -> str:
-        return "int4" if self.bits <= 4 else "int8"
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat.INT4 if self.bits <= 4 else WeightFormat.INT8
 
 
-def find_scheme(checkpoint: Checkpoint) -> Scheme | None:
-    """How a checkpoint says that it is quantised. Raises LoadError for what cannot be read."""
-    config = checkpoint.read_json("config.json")
-    said = _quantization_config(checkpoint, config)
-    if not said:
-        bits = config.get("quantization_bit")
-        return Scheme("ChatGLM", bits) if bits else None
-    scheme = _declared_scheme(checkpoint, config, said)
-    unsupported = [f"{key} = {json.dumps(value)[:60]}" for key, value in unsupported_settings(said)]
-    if unsupported:
-        raise LoadError(
-            f"{checkpoint.name} was quantised by {scheme.method} with "
-            f"{', '.join(dict.fromkeys(unsupported))}, which Tokenwell does not implement. "
-            f"Ignoring that could give wrong tokens. {_INSTEAD}."
-        )
+def find_scheme(checkpoint: ConfigFiles) -> Scheme | None:
+    """Return the scheme that a checkpoint declares, or None if it is not quantized.
+
+    A scheme or a setting that Tokenwell does not implement raises LoadError.
+    """
+    model_config = checkpoint.read_json("config.json")
+    settings = _read_quantization_config(checkpoint, model_config)
+    if not settings:
+        chatglm_bits = model_config.get("quantization_bit")
+        return Scheme("ChatGLM", chatglm_bits) if chatglm_bits else None
+    scheme = _parse_scheme(checkpoint.name, model_config, settings)
+    _require_supported_settings(checkpoint.name, scheme, settings)
     return scheme
 
 
-def _quantization_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
-    """Return the quantiser's settings, from config.json and from the quantiser's own file.
+def _read_quantization_config(
+    checkpoint: ConfigFiles, model_config: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the quantizer's settings, from config.json and from the quantizer's own file.
 
-    The quantiser's loader prefers its own file, so a setting that is only there counts too.
+    The quantizer's loader prefers its own file, so a setting that is only there counts too.
     """
-    inner = config.get("text_config") or {}
-    said = config.get("quantization_config") or inner.get("quantization_config") or {}
-    if not isinstance(said, dict):
+    text_config = model_config.get("text_config") or {}
+    declared = model_config.get("quantization_config") or text_config.get("quantization_config")
+    if declared and not isinstance(declared, dict):
         raise LoadError(f"quantization_config in config.json of {checkpoint.name} is no object.")
-    said = without_unset(said)
-    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        beside = without_unset(checkpoint.read_json(file))
-        if not any("bit" in key for key in beside):
+    settings = without_unset(declared or {})
+    for file, implied_method in _METHOD_OF_FILE.items():
+        file_settings = without_unset(checkpoint.read_json(file))
+        if not any("bit" in key for key in file_settings):
             continue
-        beside = {"quant_method": method, **beside}
-        if not said or str(said.get("quant_method")).lower() == str(beside["quant_method"]).lower():
-            said = beside | said
-    return said
+        file_settings = {"quant_method": implied_method, **file_settings}
+        if not settings or _method_of(settings) == _method_of(file_settings):
+            settings = file_settings | settings
+    return settings
 
 
-def _declared_scheme(
-    checkpoint: Checkpoint, config: dict[str, Any], said: dict[str, Any]
-) -> Scheme:
-    if said.get("load_in_4bit") or said.get("load_in_8bit"):
-        return Scheme("bitsandbytes", 4 if said.get("load_in_4bit") else 8)
-    method = str(said.get("quant_method", "MLX" if "quantization" in config else "an unnamed tool"))
-    bits, group = said.get("bits", said.get("w_bit")), said.get("group_size") or -1
-    if method.lower() == "gptq":
-        layout = said.get("checkpoint_format") or said.get("format") or "gptq"
-        layout = "marlin" if said.get("is_marlin_format") else layout.lower()
-        if layout in ("gptq", "gptq_v2") and bits in (2, 4, 8):
-            return Scheme("GPTQ", bits, group, zeros_less_one=layout == "gptq")
-        method = f"GPTQ with {bits} bits in the layout {layout}"
-    elif method.lower() == "awq":
-        layout = str(said.get("version") or said.get("format") or "gemm").lower()
-        if layout == "gemm" and bits == 4 and said.get("backend") != "llm-awq":
-            return Scheme("AWQ", bits)
-        method = f"AWQ with {bits} bits in the layout {said.get('backend', '')} {layout}"
-    raise LoadError(f"{checkpoint.name} was quantised by {' '.join(method.split())}. {_ADVICE}.")
+def _method_of(settings: dict[str, Any]) -> str:
+    return str(settings.get("quant_method")).lower()
 
 
-def take_matrix(scheme: Scheme, parts: Parts) -> Found | None:
-    """Remove a quantised matrix's tensors from `parts`. What stays is unquantised, or unknown."""
-
-    def take(*names: str) -> Parts:
-        return {name: parts.pop(name) for name in names if name in parts}
-
-    if "qweight" in parts and scheme.method in ("GPTQ", "AWQ"):
-        own = take("qweight", "qzeros", "scales", "g_idx")
-        if {own["qweight"].dtype, own["qzeros"].dtype} != {torch.int32}:
-            raise ValueError("its codes are not packed in int32")
-        rows = own["scales"].shape[1]
-        if scheme.method == "AWQ":
-            if own["qweight"].shape[1] * 8 != rows:  # `dynamic` may give some modules more bits
-                raise ValueError("its codes are not of 4 bits")
-            return (rows, len(own["qweight"])), _reader(_awq, own)
-        bits = own["qzeros"].shape[1] * 32 // rows  # it may differ from module to module
-        if bits not in (2, 4, 8):
-            raise ValueError(f"it has {bits} bits")
-        return (rows, len(own["qweight"]) * 32 // bits), _reader(_gptq, own, bits, scheme)
-    if state := next((name for name in parts if name.startswith("weight.quant_state.")), None):
-        rows, columns = json.loads(parts[state].numpy().tobytes())["shape"]
-        own = take(*(name for name in parts if name.startswith("weight")))
-        return (rows, columns), _reader(_bitsandbytes_4bit, own)
-    if "SCB" in parts or ("weight_scale" in parts and scheme.method == "ChatGLM"):
-        own, bits = take("weight", "SCB", "weight_scale", "weight_format"), scheme.bits
-        if own["weight"].dtype != torch.int8 or (own.get("weight_format")):
-            raise ValueError("its codes are not rows of int8")
-        rows, columns = own["weight"].shape
-        return (rows, columns * 8 // bits), _reader(_signed_rows, own, bits)
-    return None
+def _parse_scheme(name: str, model_config: dict[str, Any], settings: dict[str, Any]) -> Scheme:
+    if settings.get("load_in_4bit"):
+        return Scheme("bitsandbytes", bits=4)
+    if settings.get("load_in_8bit"):
+        return Scheme("bitsandbytes", bits=8)
+    if _method_of(settings) == "gptq":
+        return _parse_gptq(name, settings)
+    if _method_of(settings) == "awq":
+        return _parse_awq(name, settings)
+    # MLX names no method, and repeats its settings under the key `quantization`.
+    guess = "MLX" if "quantization" in model_config else "an unnamed tool"
+    raise _unsupported_method(name, str(settings.get("quant_method", guess)))
 
 
-def _reader(read: Callable[..., Codes], own: Parts, *arguments: object) -> Callable[[], Codes]:
-    """Return a function that reads a matrix, with its small tensors copied out of the mapped file.
-
-    A matrix may keep its scales just as they are given to it. It always copies the codes.
-    """
-
-    def read_copy() -> Codes:
-        scales = {name: part.clone() for name, part in own.items() if name not in _CODES}
-        return read(own | scales, *arguments)
-
-    return read_copy
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().flatten().view(torch.uint8)
+def _parse_gptq(name: str, settings: dict[str, Any]) -> Scheme:
+    bits = settings.get("bits", settings.get("w_bit"))
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    else:
+        layout = (settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    if layout not in ("gptq", "gptq_v2") or bits not in GPTQ_BITS:
+        raise _unsupported_method(name, f"GPTQ with {bits} bits in the layout {layout}")
+    group_size = settings.get("group_size") or -1
+    return Scheme("GPTQ", bits, group_size, zeros_less_one=layout == "gptq")
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """Each word's, from the lowest bits up."""
-    return torch.flatten(words[..., None] >> torch.arange(0, 32, bits) & 2**bits - 1, 1)
+def _parse_awq(name: str, settings: dict[str, Any]) -> Scheme:
+    bits = settings.get("bits", settings.get("w_bit"))
+    layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    backend = settings.get("backend", "")
+    if layout != "gemm" or bits != 4 or backend == "llm-awq":
+        raise _unsupported_method(name, f"AWQ with {bits} bits in the layout {backend} {layout}")
+    return Scheme("AWQ", bits)
 
 
-def _gptq(own: Parts, bits: int, scheme: Scheme) -> Codes:
-    """A word holds consecutive inputs of one output. `g_idx` gives each input's group."""
-    (words, rows), each = own["qweight"].shape, 32 // bits
-    inputs = torch.arange(words * each)
-    groups = own.get("g_idx", inputs // (scheme.group if scheme.group > 0 else len(inputs)))
-    order, group = groups.argsort(stable=True), int((groups == 0).sum())
-    if not group or not torch.equal(groups[order].long(), inputs // group):
-        raise ValueError("its groups differ in size")
-    # The first format subtracts one from each field of a word at once, borrowing if need be.
-    ones = sum(1 << at for at in range(0, 32, bits)) * scheme.zeros_less_one
-    zeros = _fields(own["qzeros"].long() + ones, bits).T
-    at = order // each * rows * 32 + order % each * bits
-    return Codes(
-        *(_bytes(own["qweight"]), bits, torch.arange(rows) * 32, at, group),
-        *(own["scales"].T, zeros),
-        order=None if torch.equal(order, inputs) else order,
-    )
+def _unsupported_method(name: str, description: str) -> LoadError:
+    single_spaced = " ".join(description.split())
+    return LoadError(f"{name} was quantised by {single_spaced}. {_SUPPORTED}.")
 
 
-def _awq(own: Parts) -> Codes:
-    """A word holds eight outputs of one input, interleaved."""
-    columns, (groups, rows) = len(own["qweight"]), own["scales"].shape
-    outputs = torch.arange(rows)
-    nibbles = outputs // 8 * 8 + torch.tensor(_AWQ_NIBBLE)[outputs % 8]
-    return Codes(
-        *(_bytes(own["qweight"]), 4, nibbles * 4, torch.arange(columns) * rows * 4),
-        *(columns // groups, own["scales"].T, _fields(own["qzeros"], 4).T[nibbles]),
-    )
-
-
-def _in_flat_order(
-    data: Tensor, bits: int, rows: int, columns: int
-) -> tuple[Tensor, int, Tensor, Tensor]:
-    return _bytes(data), bits, torch.arange(rows) * columns * bits, torch.arange(columns) * bits
-
-
-def _bitsandbytes_4bit(own: Parts) -> Codes:
-    """The even element is the high nibble. Blocks follow the flat order, so may cross rows."""
-    functional = bitsandbytes_functions()
-    stats = {name: tensor for name, tensor in own.items() if name != "weight"}
-    state = functional.QuantState.from_dict(stats, torch.device("cpu"))
-    (rows, columns), scales = state.shape, state.absmax
-    if state.nested:
-        scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
-    group = math.gcd(columns, state.blocksize)
-    scales = scales.float()[:, None].expand(-1, state.blocksize // group).flatten()
-    return Codes(
-        *_in_flat_order(own["weight"], 4, rows, columns),
-        group,
-        scales[: rows * columns // group].view(rows, -1),
-        levels=state.code.float(),
-        flip=4,
-        bitsandbytes=state,
-    )
-
-
-def _signed_rows(own: Parts, bits: int) -> Codes:
-    """Two's complement with a scale for each row. The even element is the high nibble."""
-    rows, columns = len(own["weight"]), own["weight"].shape[1] * 8 // bits
-    half, one = 2 ** (bits - 1), 127 if bits == 8 else 8
-    scales = own["SCB"].float() if "SCB" in own else own["weight_scale"].float() * one
-    return Codes(
-        *_in_flat_order(own["weight"], bits, rows, columns),
-        columns,
-        scales[:, None],
-        levels=((torch.arange(2 * half) ^ half) - half) / one,
-        flip=4 * (bits == 4),
-        bitsandbytes=scales if bits == 8 else None,
-    )
+def _require_supported_settings(name: str, scheme: Scheme, settings: dict[str, Any]) -> None:
+    unsupported: list[str] = []
+    for key, value in unsupported_settings(settings):
+        quoted = f"{key} = {json.dumps(value)[:_MAX_QUOTED_CHARACTERS]}"
+        if quoted not in unsupported:
+            unsupported.append(quoted)
+    if unsupported:
+        raise LoadError(
+            f"{name} was quantised by {scheme.method} with {', '.join(unsupported)}, "
+            "which Tokenwell does not implement. "
+            f"Ignoring that could give wrong tokens. {_ALTERNATIVE}."
+        )

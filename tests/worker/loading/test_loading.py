@@ -16,6 +16,7 @@ from worker.loading.hardware import Hardware
 from worker.loading.plan import make_plan
 from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions
+from worker.quantization.policy import MatmulBackend, WeightFormat
 from worker.runners.capacity import Footprint, MemoryBudget
 from worker.runners.checks import mean_kl
 
@@ -26,6 +27,13 @@ GB = 10**9
 def seven_billion():
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama"))
+
+
+def plan_for(skeleton, requested, stored, where):
+    backend = MatmulBackend.NATIVE if where.kind == "cpu" else MatmulBackend.BITSANDBYTES
+    return make_plan(
+        skeleton, where, backend, requested=requested, stored_floats=WeightFormat(stored)
+    )
 
 
 def machine(names, *budgets, bfloat16=True):
@@ -44,18 +52,18 @@ def machine(names, *budgets, bfloat16=True):
     ],
 )
 def test_auto_dtype(seven_billion, where, dtype, floats):
-    plan = make_plan(seven_billion, "auto", "bfloat16", where)
+    plan = plan_for(seven_billion, "auto", "bfloat16", where)
     assert (plan.dtype, plan.floats, plan.device_map) == (dtype, floats, {"": where.name})
 
 
 def test_a_float16_checkpoint_keeps_float16_beside_its_nf4(seven_billion):
     assert (
-        make_plan(seven_billion, "int4", "float16", machine("cuda:0", 9 * GB)).floats == torch.half
+        plan_for(seven_billion, "int4", "float16", machine("cuda:0", 9 * GB)).floats == torch.half
     )
 
 
 def test_layers_are_split_over_the_listed_gpus(seven_billion):
-    plan = make_plan(seven_billion, "auto", "float16", machine("cuda:3,cuda:1", 10 * GB, 20 * GB))
+    plan = plan_for(seven_billion, "auto", "float16", machine("cuda:3,cuda:1", 10 * GB, 20 * GB))
     layers = [str(plan.device_of(f"model.layers.{i}.mlp.up_proj.weight")) for i in range(32)]
     assert layers == ["cuda:3"] * 10 + ["cuda:1"] * 22
     assert str(plan.device_of("lm_head.weight")) == "cuda:3"
@@ -68,7 +76,7 @@ def test_the_budget_holds_on_each_gpu(context):
         llama3 = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes))
     cards, per_layer = machine("cuda:0,cuda:1", *[int(11.5 * GB)] * 2), 2 * 8 * 128 * 2
     plan, options = (
-        make_plan(llama3, "int4", "bfloat16", cards),
+        plan_for(llama3, "int4", "bfloat16", cards),
         WorkerOptions(max_model_len=context),
     )
     budget = MemoryBudget(context, cards.devices, cards.budgets, plan, options)
@@ -85,7 +93,7 @@ def test_the_budget_holds_on_each_gpu(context):
 
 def test_what_lies_outside_the_layers_must_fit_on_the_first_gpu(seven_billion):
     with pytest.raises(LoadError, match="cuda:0 must hold 524"):
-        make_plan(seven_billion, "auto", "float16", machine("cuda:0,cuda:1", GB // 2, 40 * GB))
+        plan_for(seven_billion, "auto", "float16", machine("cuda:0,cuda:1", GB // 2, 40 * GB))
 
 
 def test_a_cpu_build_beside_a_gpu_is_pointed_out(monkeypatch, caplog):

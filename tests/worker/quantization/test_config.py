@@ -9,7 +9,8 @@ from transformers import AwqConfig, BitsAndBytesConfig, GPTQConfig
 from tests.quantisers import awq
 from worker import LoadError
 from worker.loading.checkpoint import Checkpoint
-from worker.quantization.formats import Scheme, find_scheme, take_matrix
+from worker.quantization.formats import Scheme, find_scheme
+from worker.quantization.layouts import take_matrix
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}

@@ -13,7 +13,8 @@ from tests.quantisers import awq, chatglm, gptq, quantise
 from tests.support import engine_of, save_tiny
 from worker import LoadError
 from worker.kernels.library import Kernels, library_path
-from worker.quantization.formats import Scheme, take_matrix
+from worker.quantization.formats import Scheme
+from worker.quantization.layouts import take_matrix
 from worker.quantization.linear.codes import CodedMatrix
 from worker.quantization.linear.matrix import NativeMatrix, native_format
 from worker.runners.checks import mean_kl
@@ -40,9 +41,9 @@ def test_every_layout_in_every_kernel(tool, how):
     values, parts = tool(torch.randn(48, 288), **how)
     name = {gptq: "GPTQ", awq: "AWQ", chatglm: "ChatGLM"}[tool]
     scheme = Scheme(name, how.get("bits", 4), zeros_less_one="checkpoint_format" not in how)
-    shape, read = take_matrix(scheme, parts)
-    codes, x, ids = read(), torch.randn(11, 288), torch.arange(48)
-    assert shape == (48, 288)
+    stored = take_matrix(scheme, parts)
+    codes, x, ids = stored.read(), torch.randn(11, 288), torch.arange(48)
+    assert stored.shape == (48, 288)
     torch.testing.assert_close(codes.all_values(), values)
     matrices = [CodedMatrix(codes, torch.device("cpu"), torch.float32)]
     if native_format(codes) is None:

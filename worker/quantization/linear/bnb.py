@@ -1,104 +1,144 @@
-"""Matrices that bitsandbytes holds and multiplies, on any device that it supports."""
+"""These matrices are held and multiplied by bitsandbytes, on any device that it supports."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from worker.quantization.linear.tensor import packed_tensors
-from worker.quantization.scales import BLOCK, bitsandbytes_functions, dequantized
+from worker.quantization.scales import (
+    INT8_MAX,
+    QuantState,
+    bitsandbytes_functions,
+    dequantize_4bit,
+    quantize_nf4,
+)
 
-_HEADROOM = 64  # on CUDA an int8 product passes through float16, which ends at 65,504
+# On CUDA an int8 matmul passes through float16, which ends at 65,504. The scales are therefore
+# divided by this factor, and the result is multiplied by it afterwards.
+_FLOAT16_HEADROOM = 64
+_NUM_OUTLIERS = 32
 
 
 class Nf4Matrix:
-    def __init__(self, codes: Tensor, state: Any, compute: torch.dtype) -> None:
-        bitsandbytes_functions()  # the safe way to import it
+    """This matrix holds 4-bit codes in bitsandbytes' layout."""
+
+    def __init__(self, codes: Tensor, state: QuantState, compute_dtype: torch.dtype) -> None:
+        bitsandbytes_functions()  # This makes the import below safe.
         from bitsandbytes import matmul_4bit
 
-        self._codes, self._state, self._compute, self._product = codes, state, compute, matmul_4bit
-        self.shape = (state.shape[0], state.shape[1])
-        self.nbytes: int = codes.nbytes + state.absmax.nbytes
+        self._matmul_4bit = matmul_4bit
+        self._compute_dtype = compute_dtype
+        self._hold(codes, state)
 
     @classmethod
-    def of(cls, weight: Tensor, compute: torch.dtype) -> "Nf4Matrix":
-        codes, state = bitsandbytes_functions().quantize_4bit(
-            weight.contiguous(), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
-        )
-        return cls(codes, state, compute)
+    def of(cls, weight: Tensor, compute_dtype: torch.dtype) -> "Nf4Matrix":
+        """Quantize a float weight on the device where it lies."""
+        codes, state = quantize_nf4(weight)
+        return cls(codes, state, compute_dtype)
 
     @property
     def device(self) -> torch.device:
         return self._codes.device
 
     def multiply(self, x: Tensor) -> Tensor:
-        if self.shape[1] % self._state.blocksize:  # its own products want whole blocks in a row
-            return x.to(self._compute) @ dequantized(self._codes, self._state).to(self._compute).T
-        y: Tensor = self._product(x.to(self._compute), self._codes, self._state)
+        x = x.to(self._compute_dtype)
+        if self.shape[1] % self._state.blocksize:
+            # The matmul of bitsandbytes needs each row to consist of whole blocks.
+            return x @ dequantize_4bit(self._codes, self._state).to(self._compute_dtype).T
+        y: Tensor = self._matmul_4bit(x, self._codes, self._state)
         return y
 
     def rows(self, ids: Tensor) -> Tensor:
-        return dequantized(self._codes, self._state)[ids]
+        return dequantize_4bit(self._codes, self._state)[ids]
 
     def assign(self, weight: Tensor) -> None:
-        vars(self).update(vars(self.of(weight, self._compute)))
+        codes, state = quantize_nf4(weight)
+        self._hold(codes, state)
+
+    def _hold(self, codes: Tensor, state: QuantState) -> None:
+        self._codes = codes
+        self._state = state
+        self.shape = (state.shape[0], state.shape[1])
+        self.nbytes: int = codes.nbytes + state.absmax.nbytes
 
 
 class Int8Matrix:
-    """LLM.int8, except that the inputs kept in floats are the largest few, whatever their size.
+    """This matrix multiplies as LLM.int8() does, but with a fixed number of outliers.
 
-    bitsandbytes keeps those above a threshold, and the host must wait to learn how many they are.
+    Outliers are the input features that stay in floats. bitsandbytes takes all that exceed a
+    threshold, so the host must wait to learn how many there are. This class takes the largest few.
     """
 
-    def __init__(self, codes: Tensor, ranges: Tensor) -> None:
+    def __init__(self, codes: Tensor, row_absmax: Tensor) -> None:
         self._functional = bitsandbytes_functions()
-        self._codes, self._ranges = codes, ranges.float() / _HEADROOM
-        self.outliers = 32
-        self._steps = ranges.float()[:, None] / 127
-        self.shape = (codes.shape[0], codes.shape[1])
-        self.nbytes: int = codes.nbytes
+        self._hold(codes, row_absmax)
 
     @classmethod
     def of(cls, weight: Tensor) -> "Int8Matrix":
-        return cls(*bitsandbytes_functions().int8_vectorwise_quant(weight.half().contiguous())[:2])
+        """Quantize a float weight on the device where it lies."""
+        codes, row_absmax = _quantize_int8(weight)
+        return cls(codes, row_absmax)
 
     @property
     def device(self) -> torch.device:
         return self._codes.device
 
     def multiply(self, x: Tensor) -> Tensor:
-        flat = x.reshape(-1, self.shape[1])
-        if not len(flat):
+        inputs = x.reshape(-1, self.shape[1])
+        if len(inputs) == 0:
             return x.new_empty(*x.shape[:-1], self.shape[0])
-        sizes = flat.abs().nan_to_num_(0, 0).amax(0)
-        largest = sizes.topk(min(self.outliers, len(sizes)), sorted=False).indices
-        rest = flat.index_fill(1, largest, 0).half().contiguous()
-        codes, ranges, _ = self._functional.int8_vectorwise_quant(rest)
+        magnitudes = inputs.abs().nan_to_num_(0, 0).amax(0)
+        outliers = magnitudes.topk(min(self.num_outliers, len(magnitudes)), sorted=False).indices
+
+        without_outliers = inputs.index_fill(1, outliers, 0).half().contiguous()
+        input_codes, input_absmax, _ = self._functional.int8_vectorwise_quant(without_outliers)
         y: Tensor = torch.ops.bitsandbytes.int8_scaled_mm.default(
-            codes, self._codes, ranges, self._ranges, dtype=x.dtype
+            input_codes, self._codes, input_absmax, self._reduced_absmax, dtype=x.dtype
         )
-        weights = (self._codes[:, largest] * self._steps).to(x.dtype)
-        y.addmm_(flat[:, largest], weights.T, beta=_HEADROOM)
+
+        outlier_weights = (self._codes[:, outliers] * self._scales).to(x.dtype)
+        y.addmm_(inputs[:, outliers], outlier_weights.T, beta=_FLOAT16_HEADROOM)
         return y.view(*x.shape[:-1], self.shape[0])
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self._codes[ids] * self._steps[ids]
+        return self._codes[ids] * self._scales[ids]
 
     def assign(self, weight: Tensor) -> None:
-        vars(self).update(vars(self.of(weight)))
+        codes, row_absmax = _quantize_int8(weight)
+        self._hold(codes, row_absmax)
+
+    def _hold(self, codes: Tensor, row_absmax: Tensor) -> None:
+        self._codes = codes
+        self._reduced_absmax = row_absmax.float() / _FLOAT16_HEADROOM
+        self._scales = row_absmax.float()[:, None] / INT8_MAX
+        self.num_outliers = _NUM_OUTLIERS
+        self.shape = (codes.shape[0], codes.shape[1])
+        self.nbytes: int = codes.nbytes
+
+
+def _quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a weight's int8 codes, and the largest magnitude of each row."""
+    functional = bitsandbytes_functions()
+    codes, row_absmax, _ = functional.int8_vectorwise_quant(weight.half().contiguous())
+    return codes, row_absmax
 
 
 @contextlib.contextmanager
 def rows_apart(model: nn.Module) -> Iterator[None]:
-    """Without outliers, which are chosen over all rows, no row can change another's result."""
-    matrices = [t.matrix for t in packed_tensors(model) if isinstance(t.matrix, Int8Matrix)]
-    usual = {matrix: matrix.outliers for matrix in matrices}
-    for matrix in usual:
-        matrix.outliers = 0
+    """Switch int8 outliers off, so that no row of a batch can change the result of another.
+
+    Outliers are chosen over all the rows of a batch at once.
+    """
+    usual_counts: dict[Int8Matrix, int] = {}
+    for weight in packed_tensors(model):
+        if isinstance(weight.matrix, Int8Matrix):
+            usual_counts[weight.matrix] = weight.matrix.num_outliers
+    for matrix in usual_counts:
+        matrix.num_outliers = 0
     try:
         yield
     finally:
-        for matrix, count in usual.items():
-            matrix.outliers = count
+        for matrix, count in usual_counts.items():
+            matrix.num_outliers = count

@@ -1,0 +1,229 @@
+"""This module knows where each quantizer stores a matrix's codes, scales and zero points.
+
+Each layout has two functions. The first recognizes a module's tensors and finds the matrix's
+shape. The second runs only when the matrix is needed, and describes it as `Codes`.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from worker.quantization.formats import GPTQ_BITS, Scheme
+from worker.quantization.linear.codes import Codes
+from worker.quantization.scales import INT8_MAX, bitsandbytes_functions
+
+# This holds the tensors of one module, by their names within it, such as "qweight".
+ModuleTensors = dict[str, Tensor]
+
+_WORD_BITS = 32  # GPTQ and AWQ pack their codes into words of int32.
+_AWQ_CODES_PER_WORD = 8
+_AWQ_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
+_HIGH_NIBBLE_FIRST = 4  # This is the value of `Codes.offset_xor` that swaps a byte's nibbles.
+_CODE_TENSORS = ("qweight", "weight")
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """This is a quantized matrix that has been found in a checkpoint, but not yet read."""
+
+    shape: tuple[int, int]  # The order is [outputs, inputs].
+    tensors: ModuleTensors
+    reader: Callable[[ModuleTensors], Codes]
+
+    def read(self) -> Codes:
+        """Describe the matrix as `Codes`, with its small tensors copied out of the mapped file.
+
+        A `Matrix` may keep its scales just as they are given to it, but always copies the codes.
+        """
+        tensors = dict(self.tensors)
+        for name, tensor in self.tensors.items():
+            if name not in _CODE_TENSORS:
+                tensors[name] = tensor.clone()
+        return self.reader(tensors)
+
+
+def take_matrix(scheme: Scheme, tensors: ModuleTensors) -> StoredMatrix | None:
+    """Remove the tensors of a quantized matrix from `tensors`, and return that matrix.
+
+    The tensors that remain are either not quantized, or belong to an unknown layout.
+    """
+    if "qweight" in tensors and scheme.method == "GPTQ":
+        return _take_gptq(tensors, scheme)
+    if "qweight" in tensors and scheme.method == "AWQ":
+        return _take_awq(tensors)
+    for name in tensors:
+        if name.startswith("weight.quant_state."):
+            return _take_bitsandbytes_4bit(tensors, state_name=name)
+    if "SCB" in tensors or ("weight_scale" in tensors and scheme.method == "ChatGLM"):
+        return _take_signed_rows(tensors, scheme.bits)
+    return None
+
+
+def _take(tensors: ModuleTensors, *names: str) -> ModuleTensors:
+    """Remove and return those of the named tensors that are present."""
+    return {name: tensors.pop(name) for name in names if name in tensors}
+
+
+def _take_int32_words(tensors: ModuleTensors) -> ModuleTensors:
+    """Remove and return the tensors of a GPTQ or AWQ matrix, which have the same names."""
+    taken = _take(tensors, "qweight", "qzeros", "scales", "g_idx")
+    if {taken["qweight"].dtype, taken["qzeros"].dtype} != {torch.int32}:
+        raise ValueError("its codes are not packed in int32")
+    return taken
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().flatten().view(torch.uint8)
+
+
+def _unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Split each word of each row into its fields, from the lowest bits up."""
+    shifts = torch.arange(0, _WORD_BITS, bits)
+    fields = (words[..., None] >> shifts) & (2**bits - 1)
+    return fields.flatten(1)
+
+
+def _take_gptq(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
+    taken = _take_int32_words(tensors)
+    rows = taken["scales"].shape[1]
+    # The number of bits may differ from module to module, so the config cannot give it.
+    bits = taken["qzeros"].shape[1] * _WORD_BITS // rows
+    if bits not in GPTQ_BITS:
+        raise ValueError(f"it has {bits} bits")
+    columns = len(taken["qweight"]) * _WORD_BITS // bits
+    return StoredMatrix((rows, columns), taken, partial(_read_gptq, bits=bits, scheme=scheme))
+
+
+def _read_gptq(tensors: ModuleTensors, *, bits: int, scheme: Scheme) -> Codes:
+    """Read GPTQ's layout, in which a word holds consecutive inputs of one output.
+
+    `g_idx` gives the group of each input. The columns are sorted by it, so that groups are runs.
+    """
+    words_per_row, rows = tensors["qweight"].shape
+    codes_per_word = _WORD_BITS // bits
+    inputs = torch.arange(words_per_row * codes_per_word)
+    declared_group_size = scheme.group_size if scheme.group_size > 0 else len(inputs)
+    group_of_input = tensors.get("g_idx", inputs // declared_group_size)
+    input_order = group_of_input.argsort(stable=True)
+    group_size = int((group_of_input == 0).sum())
+    if group_size == 0 or not torch.equal(group_of_input[input_order].long(), inputs // group_size):
+        raise ValueError("its groups differ in size")
+
+    zero_words = tensors["qzeros"].long()
+    if scheme.zeros_less_one:
+        # The first format subtracts one from all fields of a word at once, borrowing if need be.
+        zero_words = zero_words + sum(1 << shift for shift in range(0, _WORD_BITS, bits))
+
+    word_offsets = input_order // codes_per_word * rows * _WORD_BITS
+    offsets_in_word = input_order % codes_per_word * bits
+    return Codes(
+        data=_as_bytes(tensors["qweight"]),
+        bits=bits,
+        row_offsets=torch.arange(rows) * _WORD_BITS,
+        column_offsets=word_offsets + offsets_in_word,
+        group_size=group_size,
+        scales=tensors["scales"].T,
+        zeros=_unpack_words(zero_words, bits).T,
+        input_order=None if torch.equal(input_order, inputs) else input_order,
+    )
+
+
+def _take_awq(tensors: ModuleTensors) -> StoredMatrix:
+    taken = _take_int32_words(tensors)
+    rows = taken["scales"].shape[1]
+    # GPTQModel's `dynamic` setting may give some modules more bits than the config says.
+    if taken["qweight"].shape[1] * _AWQ_CODES_PER_WORD != rows:
+        raise ValueError("its codes are not of 4 bits")
+    return StoredMatrix((rows, len(taken["qweight"])), taken, _read_awq)
+
+
+def _read_awq(tensors: ModuleTensors) -> Codes:
+    """Read AWQ's layout, in which a word holds eight outputs of one input, interleaved."""
+    columns = len(tensors["qweight"])
+    num_groups, rows = tensors["scales"].shape
+    outputs = torch.arange(rows)
+    index_in_word = outputs % _AWQ_CODES_PER_WORD
+    nibbles = outputs - index_in_word + torch.tensor(_AWQ_NIBBLE_OF_OUTPUT)[index_in_word]
+    return Codes(
+        data=_as_bytes(tensors["qweight"]),
+        bits=4,
+        row_offsets=nibbles * 4,
+        column_offsets=torch.arange(columns) * rows * 4,
+        group_size=columns // num_groups,
+        scales=tensors["scales"].T,
+        zeros=_unpack_words(tensors["qzeros"], bits=4).T[nibbles],
+    )
+
+
+def _take_bitsandbytes_4bit(tensors: ModuleTensors, state_name: str) -> StoredMatrix:
+    rows, columns = json.loads(tensors[state_name].numpy().tobytes())["shape"]
+    names = [name for name in tensors if name.startswith("weight")]
+    return StoredMatrix((rows, columns), _take(tensors, *names), _read_bitsandbytes_4bit)
+
+
+def _read_bitsandbytes_4bit(tensors: ModuleTensors) -> Codes:
+    """Read the NF4 and FP4 layout of bitsandbytes, in which codes lie in row-major order.
+
+    Its blocks follow that flat order, so they may cross rows. Each block is therefore split into
+    groups of a size that divides a row too.
+    """
+    functional = bitsandbytes_functions()
+    state_tensors = {name: tensor for name, tensor in tensors.items() if name != "weight"}
+    state = functional.QuantState.from_dict(state_tensors, torch.device("cpu"))
+    rows, columns = state.shape
+    block_scales = state.absmax
+    if state.nested:
+        block_scales = functional.dequantize_blockwise(block_scales, state.state2) + state.offset
+    group_size = math.gcd(columns, state.blocksize)
+    groups_per_block = state.blocksize // group_size
+    group_scales = block_scales.float()[:, None].expand(-1, groups_per_block).flatten()
+    return Codes(
+        data=_as_bytes(tensors["weight"]),
+        bits=4,
+        row_offsets=torch.arange(rows) * columns * 4,
+        column_offsets=torch.arange(columns) * 4,
+        group_size=group_size,
+        scales=group_scales[: rows * columns // group_size].view(rows, -1),
+        levels=state.code.float(),
+        offset_xor=_HIGH_NIBBLE_FIRST,
+        nf4_state=state,
+    )
+
+
+def _take_signed_rows(tensors: ModuleTensors, bits: int) -> StoredMatrix:
+    taken = _take(tensors, "weight", "SCB", "weight_scale", "weight_format")
+    # A `weight_format` other than zero means that bitsandbytes tiled the codes for one GPU.
+    if taken["weight"].dtype != torch.int8 or taken.get("weight_format"):
+        raise ValueError("its codes are not rows of int8")
+    rows, bytes_per_row = taken["weight"].shape
+    shape = (rows, bytes_per_row * 8 // bits)
+    return StoredMatrix(shape, taken, partial(_read_signed_rows, bits=bits))
+
+
+def _read_signed_rows(tensors: ModuleTensors, *, bits: int) -> Codes:
+    """Read two's complement codes with a scale for each row, as LLM.int8() and ChatGLM save."""
+    rows, bytes_per_row = tensors["weight"].shape
+    columns = bytes_per_row * 8 // bits
+    code_of_one = INT8_MAX if bits == 8 else 8
+    if "SCB" in tensors:
+        row_scales = tensors["SCB"].float()
+    else:
+        row_scales = tensors["weight_scale"].float() * code_of_one
+    sign_bit = 2 ** (bits - 1)
+    signed_values = (torch.arange(2**bits) ^ sign_bit) - sign_bit
+    return Codes(
+        data=_as_bytes(tensors["weight"]),
+        bits=bits,
+        row_offsets=torch.arange(rows) * columns * bits,
+        column_offsets=torch.arange(columns) * bits,
+        group_size=columns,
+        scales=row_scales[:, None],
+        levels=signed_values / code_of_one,
+        offset_xor=_HIGH_NIBBLE_FIRST if bits == 4 else 0,
+        int8_absmax=row_scales if bits == 8 else None,
+    )
