@@ -1,3 +1,5 @@
+"""`python -m server` runs the `tokenwell` command."""
+
 from server.cli import main
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The FastAPI application."""
+"""This module assembles the FastAPI application from the routes and the middleware."""
 
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
@@ -6,16 +6,29 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from server import VERSION
-from server.http.errors import Refusal, error_response, reason_for
-from server.http.gate import Gate
-from server.http.openapi import describe_bodies, describe_key
+from server.http.context import get_context
+from server.http.errors import HTTPError, error_response, loggable_reason
+from server.http.middleware import RequestMiddleware
+from server.http.openapi import document_api_key, hoist_body_schemas
 from server.http.state import State
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
 from server.protocols.anthropic import route as anthropic
-from server.protocols.missing import advice_for
 from server.protocols.openai import chat, completions, models
 from server.protocols.openai.responses import route as responses
+from server.protocols.unknown_routes import advice_for
+
+_ROUTERS = (
+    generate.router,
+    chat.router,
+    completions.router,
+    responses.router,
+    models.router,
+    anthropic.router,
+    tokenize.router,
+    status.router,
+    playground.router,
+)
 
 
 def create_app(state: State) -> FastAPI:
@@ -23,18 +36,19 @@ def create_app(state: State) -> FastAPI:
         title="Tokenwell",
         summary="Streams tokens from a Hugging Face causal language model.",
         version=VERSION,
-        docs_url=None,  # FastAPI's own page loads its scripts from the network
+        docs_url=None,  # FastAPI's page loads scripts from the network, so we serve our own.
         redoc_url=None,
         redirect_slashes=False,
     )
-    protocols = (generate, chat, completions, responses, models, anthropic, tokenize, status)
-    for module in (*protocols, playground):
-        app.include_router(module.router)
-    describe_bodies(app)
+    for router in _ROUTERS:
+        app.include_router(router)
+
+    hoist_body_schemas(app)
     if state.settings.api_key:
-        describe_key(app)
-    app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, state=state)
+        document_api_key(app)
+
+    app.add_exception_handler(HTTPException, _handle_routing_error)
+    app.add_middleware(RequestMiddleware, state=state)
     if origins := state.settings.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -46,10 +60,12 @@ def create_app(state: State) -> FastAPI:
     return app
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _handle_routing_error(request: Request, error: Exception) -> Response:
+    """Return the response for an unknown path or a wrong method. A 404 says what to use instead."""
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
         advice = advice_for(path, request.app.openapi()["paths"])
-        error = Refusal(404, f"There is no such route. {advice}")
-    request.scope["tokenwell.exchange"].reason = reason_for(error)
+        error = HTTPError(404, f"There is no such route. {advice}")
+    context = await get_context(request)
+    context.log.reason = loggable_reason(error)
     return error_response(path, error)

@@ -1,19 +1,20 @@
-"""The command: `serve` (the default), `check`, `quantize` and `ray`."""
+"""This is the entry point of `tokenwell`: `serve` (the default), `check`, `quantize` or `ray`."""
 
 import argparse
 import logging
 import os
 import signal
 import sys
+from dataclasses import dataclass
 from typing import NoReturn
 
 from server import VERSION
 from server.env_file import export_dotenv
-from server.environment import SettingsError, complaints
-from server.flags import parse_settings, suggestion
+from server.environment import SettingsError, unused_variable_warnings
+from server.flags import did_you_mean, parse_settings
 from server.logs import configure_logs
 from server.settings import (
-    KNOWN,
+    ALL_SETTING_NAMES,
     CheckSettings,
     QuantizeSettings,
     RaySettings,
@@ -23,11 +24,18 @@ from worker.api import TokenwellError
 
 log = logging.getLogger(__name__)
 
-_COMMANDS: dict[str, tuple[type[Settings], str]] = {
-    "serve": (Settings, "Stream tokens from a Hugging Face causal language model."),
-    "check": (CheckSettings, "Load a model, run the start-up checks, and report."),
-    "quantize": (QuantizeSettings, "Write an NF4 checkpoint that is rounded with care."),
-    "ray": (RaySettings, "Serve several replicas on Ray Serve."),
+
+@dataclass(frozen=True)
+class _Command:
+    settings_class: type[Settings]
+    description: str
+
+
+_COMMANDS = {
+    "serve": _Command(Settings, "Stream tokens from a Hugging Face causal language model."),
+    "check": _Command(CheckSettings, "Load a model, run the start-up checks, and report."),
+    "quantize": _Command(QuantizeSettings, "Write an NF4 checkpoint that is rounded with care."),
+    "ray": _Command(RaySettings, "Serve several replicas on Ray Serve."),
 }
 _EPILOG = (
     f"Commands: {', '.join(_COMMANDS)}. Every flag is also a variable, such as "
@@ -36,30 +44,54 @@ _EPILOG = (
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
-    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "serve"
+    """Run a command and exit. The status is 2 for a mistake in the settings, or 1 on failure."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     try:
-        if command not in _COMMANDS:
-            model = f" To serve a model, use `tokenwell serve {command}`."
-            advice = model if {*"/\\."} & {*command} else suggestion(command, _COMMANDS)
-            raise SettingsError(f"There is no command {command}.{advice}")
-        cls, description = _COMMANDS[command]
-        usage = f"tokenwell {command} [MODEL] [flags]"
-        parser = argparse.ArgumentParser("tokenwell", usage, description, _EPILOG)
-        status = _run(parse_settings(cls, arguments, parser))
+        status = _run_command(_parse_arguments(arguments))
     except TokenwellError as error:
         print(f"tokenwell: {error}", file=sys.stderr)
         status = 2 if isinstance(error, SettingsError) else 1
-    _exit(status)
+    _exit_now(status)
 
 
-def _run(settings: Settings) -> int:
+def _parse_arguments(arguments: list[str]) -> Settings:
+    """Return the settings of the command that the arguments name. Their class tells which it is."""
+    name = "serve"
+    if arguments and not arguments[0].startswith("-"):
+        name, *arguments = arguments
+    if name not in _COMMANDS:
+        raise SettingsError(f"There is no command {name}.{_advice_for_unknown_command(name)}")
+
+    command = _COMMANDS[name]
+    parser = argparse.ArgumentParser(
+        prog="tokenwell",
+        usage=f"tokenwell {name} [MODEL] [flags]",
+        description=command.description,
+        epilog=_EPILOG,
+    )
+    return parse_settings(command.settings_class, arguments, parser)
+
+
+def _advice_for_unknown_command(name: str) -> str:
+    looks_like_model = "/" in name or "\\" in name or "." in name
+    if looks_like_model:
+        return f" To serve a model, use `tokenwell serve {name}`."
+    return did_you_mean(name, _COMMANDS)
+
+
+def _run_command(settings: Settings) -> int:
+    """Run the command that these settings belong to, and return its exit status.
+
+    A command's module is imported only here, so that --help and a mistyped flag are quick.
+    """
     configure_logs(settings.log_format, settings.log_level)
     log.info("Tokenwell %s is starting", VERSION)
-    for complaint in complaints(os.environ, KNOWN):
-        log.warning(complaint)
+    for warning in unused_variable_warnings(os.environ, ALL_SETTING_NAMES):
+        log.warning(warning)
     export_dotenv(os.environ)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
     if isinstance(settings, RaySettings):
         from server.commands.ray.command import run_on_ray
 
@@ -68,9 +100,11 @@ def _run(settings: Settings) -> int:
         from server.commands.quantize import quantize
 
         return quantize(settings)
-    # Until the server takes these over, there is nothing to finish.
-    signal.signal(signal.SIGINT, lambda *_: _exit(130))
-    signal.signal(signal.SIGTERM, lambda *_: _exit(0))
+
+    # There is no work to finish while the model loads, so a signal ends the process at once.
+    # The server installs its own handlers when it starts.
+    signal.signal(signal.SIGINT, lambda *_: _exit_now(128 + signal.SIGINT))
+    signal.signal(signal.SIGTERM, lambda *_: _exit_now(0))
     if isinstance(settings, CheckSettings):
         from server.commands.check import check
 
@@ -80,11 +114,11 @@ def _run(settings: Settings) -> int:
     return serve(settings)
 
 
-def _exit(status: int) -> NoReturn:
-    """At once: a thread that is loading or stuck in a step cannot be interrupted."""
+def _exit_now(status: int) -> NoReturn:
+    """Exit without joining threads: one that is loading or stuck in a step cannot be stopped."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except (OSError, RuntimeError):  # closed, or the signal came in the middle of a write
+        except (OSError, RuntimeError):  # It is closed, or a signal interrupted a write to it.
             continue
     os._exit(status)

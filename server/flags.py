@@ -1,131 +1,257 @@
-"""Settings as flags: what --help shows, and what is said of a flag that does not exist."""
+"""This module turns the settings into command-line flags, and explains a flag that is unknown."""
 
 import argparse
 import difflib
 from collections.abc import Iterable
-from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from server import VERSION
-from server.environment import PREFIX, SettingsError
+from server.environment import VARIABLE_PREFIX, SettingsError
 from server.settings import QuantizeSettings, Settings
 from worker.api import first_problem, format_size
 
-S = TypeVar("S", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
-# Each flag, and what its value is called if that is not N. A command's own flags come first.
-_GROUPS = {
-    "Model": "model_path=MODEL revision=NAME tokenizer=MODEL lora=NAME=PATH dtype=TYPE "
-    "device=DEVICE trust_remote_code max_model_len chat_template=FILE allow_control_tokens",
-    "Server": "host=ADDRESS port served_model_name=NAME api_key=KEY cors_origins=LIST "
-    "keep_alive=SECONDS client_timeout=SECONDS step_timeout=SECONDS shutdown_grace=SECONDS",
-    "Memory and speed": "max_memory=SIZE gpu_memory_utilization=SHARE kv_cache_size=SIZE "
-    "max_batch_size max_step_tokens max_pause=SECONDS speculation draft_model=MODEL threads "
-    "runner=NAME kernels=NAME startup_checks",
-    "Limits": "max_queue max_body_size=SIZE max_json_depth max_json_values max_messages "
-    "max_tokenize_size=SIZE max_reply_tokens max_sequences max_stop_strings max_stop_length "
-    "max_schema_size=SIZE",
-    "Logs": "log_format=NAME log_level=NAME",
-    "": "output=FOLDER calibration_file=FILE ray_address=ADDRESS scale_down_delay=SECONDS",
+# --help lists the settings that all commands share in these groups, and in this order.
+_HELP_GROUPS = {
+    "Model": (
+        "model_path",
+        "revision",
+        "tokenizer",
+        "lora",
+        "dtype",
+        "device",
+        "trust_remote_code",
+        "max_model_len",
+        "chat_template",
+        "allow_control_tokens",
+    ),
+    "Server": (
+        "host",
+        "port",
+        "served_model_name",
+        "api_key",
+        "cors_origins",
+        "keep_alive",
+        "client_timeout",
+        "step_timeout",
+        "shutdown_grace",
+    ),
+    "Memory and speed": (
+        "max_memory",
+        "gpu_memory_utilization",
+        "kv_cache_size",
+        "max_batch_size",
+        "max_step_tokens",
+        "max_pause",
+        "speculation",
+        "draft_model",
+        "threads",
+        "runner",
+        "kernels",
+        "startup_checks",
+    ),
+    "Limits": (
+        "max_queue",
+        "max_body_size",
+        "max_json_depth",
+        "max_json_values",
+        "max_messages",
+        "max_tokenize_size",
+        "max_reply_tokens",
+        "max_sequences",
+        "max_stop_strings",
+        "max_stop_length",
+        "max_schema_size",
+    ),
+    "Logs": ("log_format", "log_level"),
 }
-_FOR_ROUNDING = {"model_path", "revision", "tokenizer", "trust_remote_code", "threads", "log_level"}
-# What vLLM, llama.cpp and TGI call them. They are only suggested: the meanings differ a little.
-_ELSEWHERE = {
-    "--model-path": "-m -hf --model-id",
-    "--dtype": "--quantization --quantize --load-in-4bit",
-    "--max-model-len": "-c --ctx-size --max-total-tokens",
-    "--max-batch-size": "-np --parallel --max-num-seqs --max-concurrent-requests",
-    "--max-step-tokens": "-ub --max-num-batched-tokens --max-batch-prefill-tokens",
-    "--device": "-ngl --n-gpu-layers --tensor-parallel-size --num-shard",
-    "--lora": "--lora-modules --enable-lora --lora-adapters",
-    "--draft-model": "-md --model-draft --speculative-config",
-    "--served-model-name": "--alias",
-    "--host": "--hostname",
-    "--threads": "-t",
+# --help shows these placeholders for the settings' values. For any other setting it shows N.
+_SETTINGS_BY_METAVAR = {
+    "ADDRESS": ("host", "ray_address"),
+    "DEVICE": ("device",),
+    "FILE": ("chat_template", "calibration_file"),
+    "FOLDER": ("output",),
+    "KEY": ("api_key",),
+    "LIST": ("cors_origins",),
+    "MODEL": ("model_path", "tokenizer", "draft_model"),
+    "NAME": ("revision", "served_model_name", "runner", "kernels", "log_format", "log_level"),
+    "NAME=PATH": ("lora",),
+    "SECONDS": (
+        "keep_alive",
+        "client_timeout",
+        "step_timeout",
+        "shutdown_grace",
+        "max_pause",
+        "scale_down_delay",
+    ),
+    "SHARE": ("gpu_memory_utilization",),
+    "SIZE": (
+        "max_memory",
+        "kv_cache_size",
+        "max_body_size",
+        "max_tokenize_size",
+        "max_schema_size",
+    ),
+    "TYPE": ("dtype",),
 }
-# Other servers need these, and the value says why Tokenwell does not.
-_NOT_NEEDED = {
-    "--enable-auto-tool-choice --tool-call-parser --reasoning-parser --enable-reasoning "
-    "--reasoning-format": "tool calls and reasoning are read in the chat template's own format",
-    "--jinja": "the checkpoint's chat template is always used",
-    "--enable-prefix-caching": "prefix caching is on for every model that allows it",
-    "--enable-chunked-prefill": "chunked prefill is on for every model that allows it",
-    "-cb --cont-batching": "continuous batching is on for every model that allows it",
-    "--metrics": "/metrics is always served",
+# `quantize` accepts all the shared settings, but its --help shows only these, which it uses.
+_SHOWN_FOR_QUANTIZE = {
+    "model_path",
+    "revision",
+    "tokenizer",
+    "trust_remote_code",
+    "threads",
+    "log_level",
+}
+# vLLM, llama.cpp and TGI have these names for our flags. Ours is suggested, but theirs is not
+# accepted, because the meanings differ a little.
+_OTHER_SERVERS_FLAGS = {
+    "--model-path": ("-m", "-hf", "--model-id"),
+    "--dtype": ("--quantization", "--quantize", "--load-in-4bit"),
+    "--max-model-len": ("-c", "--ctx-size", "--max-total-tokens"),
+    "--max-batch-size": ("-np", "--parallel", "--max-num-seqs", "--max-concurrent-requests"),
+    "--max-step-tokens": ("-ub", "--max-num-batched-tokens", "--max-batch-prefill-tokens"),
+    "--device": ("-ngl", "--n-gpu-layers", "--tensor-parallel-size", "--num-shard"),
+    "--lora": ("--lora-modules", "--enable-lora", "--lora-adapters"),
+    "--draft-model": ("-md", "--model-draft", "--speculative-config"),
+    "--served-model-name": ("--alias",),
+    "--host": ("--hostname",),
+    "--threads": ("-t",),
+}
+# Other servers need these flags, and the value says why Tokenwell does not.
+_UNNEEDED_FLAGS = {
+    (
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "--reasoning-parser",
+        "--enable-reasoning",
+        "--reasoning-format",
+    ): "tool calls and reasoning are read in the chat template's own format",
+    ("--jinja",): "the checkpoint's chat template is always used",
+    ("--enable-prefix-caching",): "prefix caching is on for every model that allows it",
+    ("--enable-chunked-prefill",): "chunked prefill is on for every model that allows it",
+    ("-cb", "--cont-batching"): "continuous batching is on for every model that allows it",
+    ("--metrics",): "/metrics is always served",
 }
 
 
-def parse_settings(cls: type[S], arguments: list[str], parser: argparse.ArgumentParser) -> S:
-    _add_flags(cls, parser)
-    found, unknown = parser.parse_known_args(list(map(_with_dashes, arguments)))
-    if flag := next((word.partition("=")[0] for word in unknown if word[:1] == "-"), None):
-        known = [name for action in parser._actions for name in action.option_strings]  # noqa: SLF001
-        raise SettingsError(_unknown_flag(flag, known))
-    given: dict[str, Any] = vars(found)
-    if unknown or (given.get("model") and "model_path" in given):
+def parse_settings(
+    settings_class: type[SettingsT], arguments: list[str], parser: argparse.ArgumentParser
+) -> SettingsT:
+    """Add the class's flags to the parser, and return the settings that the arguments give."""
+    _add_flags(settings_class, parser)
+    namespace, leftovers = parser.parse_known_args([_with_dashes(word) for word in arguments])
+    for word in leftovers:
+        if word.startswith("-"):
+            raise SettingsError(_unknown_flag_message(word.partition("=")[0], parser))
+
+    values = vars(namespace)
+    positional_model = values.pop("model", None)
+    if leftovers or (positional_model and "model_path" in values):
         raise SettingsError("Give one model. Any other value goes after its flag.")
-    if model := given.pop("model", None):
-        given["model_path"] = model
-    if "lora" in given:
-        given["lora"] = ",".join(given["lora"])
+    if positional_model:
+        values["model_path"] = positional_model
+    if "lora" in values:
+        values["lora"] = ",".join(values["lora"])
+    for name, value in values.items():
+        if value == "null":  # This lets a flag unset what a variable has set.
+            values[name] = None
+
     try:
-        return cls(**{name: None if value == "null" else value for name, value in given.items()})
+        return settings_class(**values)
     except ValidationError as error:
-        field, message = first_problem(error)
-        raise SettingsError(f"{_flag(field)} ({PREFIX}{field.upper()}): {message}.") from None
+        name, message = first_problem(error)
+        variable = VARIABLE_PREFIX + name.upper()
+        raise SettingsError(f"{_flag_for(name)} ({variable}): {message}.") from None
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), 1, 0.7)
-    return f" Did you mean {nearest[0]}?" if nearest else " --help lists them."
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence, with a space before it, that suggests the choice nearest to `word`."""
+    if matches := difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7):
+        return f" Did you mean {matches[0]}?"
+    return " --help lists them."
 
 
-def _unknown_flag(flag: str, known: list[str]) -> str:
-    for flags, reason in _NOT_NEEDED.items():
-        if flag in flags.split():
+def _unknown_flag_message(flag: str, parser: argparse.ArgumentParser) -> str:
+    for flags, reason in _UNNEEDED_FLAGS.items():
+        if flag in flags:
             return f"{flag} is not needed, so leave it out: {reason}."
-    ours = next((ours for ours, theirs in _ELSEWHERE.items() if flag in theirs.split()), flag)
-    return f"There is no flag {flag}.{suggestion(ours, known)}"
+
+    intended_flag = flag
+    for our_flag, their_flags in _OTHER_SERVERS_FLAGS.items():
+        if flag in their_flags:
+            intended_flag = our_flag
+    known_flags: list[str] = []
+    for action in parser._actions:  # noqa: SLF001
+        known_flags.extend(action.option_strings)
+    return f"There is no flag {flag}.{did_you_mean(intended_flag, known_flags)}"
 
 
-def _add_flags(cls: type[Settings], parser: argparse.ArgumentParser) -> None:
+def _add_flags(settings_class: type[Settings], parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each setting. The command's own flags come first in --help."""
     parser.add_argument("model", nargs="?", metavar="MODEL", help="Short for --model-path MODEL.")
     parser.add_argument("--version", action="version", version=f"tokenwell {VERSION}")
-    entries = [
-        (title, *word.partition("=")) for title in _GROUPS for word in _GROUPS[title].split()
-    ]
-    places = {name: (title, value or "N") for title, name, _, value in entries}
-    own = [name for name in cls.model_fields if name not in Settings.model_fields]
-    group = cache(lambda title: parser.add_argument_group(title or "This command"))
-    for name in dict.fromkeys([*own, *(name for name in places if name in cls.model_fields)]):
-        field, (title, value) = cls.model_fields[name], places.get(name, ("", "N"))
-        unused = cls is QuantizeSettings and name not in (*own, *_FOR_ROUNDING)
-        options: dict[str, Any] = {"help": argparse.SUPPRESS if unused else _help(field, value)}
-        if field.annotation is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        else:
-            options["metavar"] = value
-            options["action"] = "append" if name == "lora" else "store"
-        holder = parser if unused else group(title)
-        holder.add_argument(_flag(field.alias or name), default=argparse.SUPPRESS, **options)
+
+    fields = settings_class.model_fields
+    command_settings = [name for name in fields if name not in Settings.model_fields]
+    for title, names in {"This command": command_settings, **_HELP_GROUPS}.items():
+        group = parser.add_argument_group(title)  # --help leaves out a group that shows nothing.
+        for name in names:
+            field = fields[name]
+            help_text = _help_text(name, field)
+            is_used = name in command_settings or name in _SHOWN_FOR_QUANTIZE
+            if settings_class is QuantizeSettings and not is_used:
+                help_text = argparse.SUPPRESS
+
+            # With the default suppressed, a flag that is left out does not hide a variable.
+            flag = _flag_for(field.alias or name)
+            if field.annotation is bool:
+                group.add_argument(
+                    flag,
+                    action=argparse.BooleanOptionalAction,
+                    default=argparse.SUPPRESS,
+                    help=help_text,
+                )
+            else:
+                group.add_argument(
+                    flag,
+                    action="append" if name == "lora" else "store",
+                    default=argparse.SUPPRESS,
+                    metavar=_metavar(name),
+                    help=help_text,
+                )
 
 
-def _help(field: FieldInfo, value: str) -> str:
+def _metavar(name: str) -> str:
+    for metavar, names in _SETTINGS_BY_METAVAR.items():
+        if name in names:
+            return metavar
+    return "N"
+
+
+def _help_text(name: str, field: FieldInfo) -> str:
+    """Return the setting's description, followed by its default if it has one."""
     default = None if field.is_required() else field.default
     if isinstance(default, bool):
         default = "on" if default else "off"
-    elif default and value == "SIZE":
-        default = format_size(default).replace(".0 ", "")
-    return f"{field.description} Default: {default}." if default else str(field.description)
+    elif default and _metavar(name) == "SIZE":
+        default = format_size(default).replace(".0 ", "")  # "8.0 MB" becomes "8MB".
+    if not default:
+        return str(field.description)
+    return f"{field.description} Default: {default}."
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def _flag_for(setting_name: str) -> str:
+    return "--" + setting_name.replace("_", "-")
 
 
 def _with_dashes(word: str) -> str:
+    """Return `--model_path=a_b` as `--model-path=a_b`, and any word that is no flag unchanged."""
+    if not word.startswith("--"):
+        return word
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+    return flag.replace("_", "-") + equals + value

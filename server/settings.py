@@ -1,4 +1,7 @@
-"""Every setting: a flag, else a TOKENWELL_* variable, else a line of `.env`."""
+"""This module defines the settings of each command.
+
+A setting comes from its flag, or else from its TOKENWELL_* variable, or else from the `.env` file.
+"""
 
 import os
 from pathlib import Path
@@ -24,10 +27,13 @@ from server.env_file import read_dotenv
 from server.environment import read_variables
 from worker.api import Tokens, WorkerOptions, size
 
-Size = Annotated[PositiveInt, size(16)]
+# A size is a number of bytes, which may be written with a unit, as in 8MB.
+ByteSize = Annotated[PositiveInt, size(16)]
 
 
 class Settings(BaseSettings, WorkerOptions):
+    """These are the settings of `tokenwell serve`: the worker's options, and the server's own."""
+
     model_config = SettingsConfigDict(str_strip_whitespace=True)
 
     host: str = Field("127.0.0.1", description="Address to listen on.")
@@ -37,20 +43,20 @@ class Settings(BaseSettings, WorkerOptions):
     )
     api_key: SecretStr | None = Field(None, description="Bearer token that requests must carry.")
     cors_origins: str = Field("", description="Web origins that may call the server, with commas.")
-    max_body_size: Size = Field(8_000_000, description="Largest request body.")
+    max_body_size: ByteSize = Field(8_000_000, description="Largest request body.")
     max_json_depth: PositiveInt = Field(64, le=200, description="Deepest nesting in a body.")
     max_json_values: PositiveInt = Field(
         1_050_000, description="Most values in a body; a list, object or key counts as five."
     )
     max_messages: PositiveInt = Field(10_000, description="Most messages in a conversation.")
-    max_tokenize_size: Size = Field(1_000_000, description="Most text for /tokenize.")
+    max_tokenize_size: ByteSize = Field(1_000_000, description="Most text for /tokenize.")
     max_reply_tokens: Tokens = Field(
         1_000_000, ge=1, description="Most tokens in an unstreamed reply, with their alternatives."
     )
     max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
     max_stop_strings: PositiveInt = Field(64, description="Most stop strings in a request.")
     max_stop_length: PositiveInt = Field(1024, description="Most characters in a stop string.")
-    max_schema_size: Size = Field(256_000, description="Largest output format, or tools.")
+    max_schema_size: ByteSize = Field(256_000, description="Largest output format, or tools.")
     client_timeout: PositiveFloat = Field(
         60, description="Seconds allowed for an upload, and for a reader to take what is sent."
     )
@@ -66,28 +72,36 @@ class Settings(BaseSettings, WorkerOptions):
 
     @field_validator("api_key")
     @classmethod
-    def _usable_key(cls, key: SecretStr | None) -> SecretStr | None:
-        text = key.get_secret_value() if key is not None else "none"
+    def _check_api_key(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is None:
+            return None
+        text = key.get_secret_value()
         if not text or not text.isascii() or not text.isprintable():
             raise ValueError("it must be printable ASCII, and not empty")
         return key
 
     @field_validator("served_model_name")
     @classmethod
-    def _own_name(cls, name: str | None, others: ValidationInfo) -> str | None:
-        if any(item.partition("=")[0] == name for item in others.data.get("lora", ())):
-            raise ValueError("an adapter has that name too")
+    def _check_no_adapter_has_name(cls, name: str | None, info: ValidationInfo) -> str | None:
+        for adapter in info.data.get("lora", ()):
+            adapter_name = adapter.partition("=")[0]
+            if adapter_name == name:
+                raise ValueError("an adapter has that name too")
         return name
 
     @property
     def origins(self) -> list[str]:
-        return [o.rstrip("/").lower() for o in self.cors_origins.replace(",", " ").split()]
+        """Return --cors-origins as a list, in the form that browsers send."""
+        origins = self.cors_origins.replace(",", " ").split()
+        return [origin.rstrip("/").lower() for origin in origins]
 
     @property
     def model_name(self) -> str:
+        """Return the name that responses and metrics give the model."""
         return self.served_model_name or self.model_path
 
     def worker_options(self) -> dict[str, Any]:
+        """Return the keyword arguments of `ModelWorker`."""
         return self.model_dump(include=set(WorkerOptions.model_fields))
 
     @classmethod
@@ -99,18 +113,25 @@ class Settings(BaseSettings, WorkerOptions):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        own = {field.alias or name for name, field in cls.model_fields.items()}
-        variables = {k: v for k, v in read_variables(os.environ).items() if k in own}
-        unset = own - init_settings().keys() - variables.keys()
-        from_file = read_dotenv(os.environ, KNOWN, unset)
-        return init_settings, InitSettingsSource(cls, from_file | variables)
+        """Replace pydantic's readers of the environment and of `.env` with our stricter ones."""
+        names = {field.alias or name for name, field in cls.model_fields.items()}
+        from_variables = {
+            name: value for name, value in read_variables(os.environ).items() if name in names
+        }
+        still_unset = names - init_settings().keys() - from_variables.keys()
+        from_file = read_dotenv(os.environ, ALL_SETTING_NAMES, still_unset)
+        return init_settings, InitSettingsSource(cls, from_file | from_variables)
 
 
 class CheckSettings(Settings):
+    """These are the settings of `tokenwell check`."""
+
     as_json: bool = Field(False, alias="json", description="Print the report as JSON.")
 
 
 class RaySettings(Settings):
+    """These are the settings of `tokenwell ray`."""
+
     replicas: PositiveInt = Field(1, description="Ray replicas; the fewest, when autoscaling.")
     max_replicas: PositiveInt | None = Field(None, description="Autoscale up to this many.")
     target_requests: PositiveFloat | None = Field(
@@ -130,6 +151,8 @@ class RaySettings(Settings):
 
 
 class QuantizeSettings(Settings):
+    """These are the settings of `tokenwell quantize`."""
+
     output: Path = Field(description="New folder for the NF4 checkpoint.")
     calibration_file: Path | None = Field(
         None, description="Text to calibrate on. Default: the model writes its own."
@@ -137,4 +160,5 @@ class QuantizeSettings(Settings):
     calibration_tokens: Tokens = Field(8192, ge=1024, description="How much text to calibrate on.")
 
 
-KNOWN = {*RaySettings.model_fields, *QuantizeSettings.model_fields, "json"}
+# One environment may serve every command, so a name that any of them knows is no mistake.
+ALL_SETTING_NAMES = {*RaySettings.model_fields, *QuantizeSettings.model_fields, "json"}

@@ -1,4 +1,4 @@
-"""All that a server may ask of a worker. It is not part of the library's interface."""
+"""The engine client is all that a server may ask of a worker. It is not the library's interface."""
 
 import copy
 from typing import TYPE_CHECKING
@@ -11,55 +11,70 @@ from worker.inputs.prepared import PreparedRequest
 from worker.request_types.generation import GenerationRequest, Prompt
 from worker.request_types.limits import RequestLimits
 
-if TYPE_CHECKING:  # it imports transformers, which takes seconds
+if TYPE_CHECKING:  # Importing it imports transformers, which takes seconds.
     from worker.inputs.processor import InputProcessor
 
 
 class EngineClient:
-    """For any thread. What takes text or ids can be slow, and must stay off an event loop."""
+    """A client prepares requests for the base model or one LoRA adapter, and submits them.
+
+    Any thread may use it. The methods that take text or token ids can be slow, so they must not be
+    called on an event loop.
+    """
 
     def __init__(self, input_processors: dict[str, "InputProcessor"], engine: Engine) -> None:
-        self._input_processors, self._engine = dict(input_processors), engine
-        self._names = list(input_processors)
+        """`input_processors` has the base model's first, and then each adapter's, by name."""
         self.adapter: str | None = None
+        self._engine = engine
+        self._input_processors = dict(input_processors)
+        self._model_names = list(input_processors)
 
     def for_model(self, model: str | None) -> "EngineClient":
-        """To an adapter. Where there are none, any name is the model's."""
-        if model in (None, self._names[0]) or len(self._names) == 1:
+        """Return a client for the named adapter. With no adapters, any name means the model."""
+        base_model, *adapters = self._model_names
+        if model in (None, base_model) or not adapters:
             return self
-        if model not in self._names:
-            raise UnknownModelError(self._names)
+        if model not in adapters:
+            raise UnknownModelError(self._model_names)
         client = copy.copy(self)
         client.adapter = model
         return client
 
-    def prepare(self, order: GenerationRequest, terms: RequestLimits) -> PreparedRequest:
-        return self._input_processor.prepare(order, terms)
+    def prepare(self, request: GenerationRequest, limits: RequestLimits) -> PreparedRequest:
+        """Render and tokenize a request's prompts, and compile its grammars. Nothing is queued."""
+        return self._input_processor.prepare(request, limits)
 
     def submit(self, prepared: PreparedRequest) -> list[TokenStreamer]:
+        """Queue a request's sequences in the engine, and return a token stream for each."""
         return self._engine.submit(prepared.engine_requests)
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
-        """The ids that generation would use, whether or not they fit the context."""
+        """Return the ids that generation would use, whether or not they fit the context."""
         return self._input_processor.encode(prompt, add_special_tokens)
 
-    def detokenize(self, ids: list[int], field: str) -> str:
-        self._input_processor.tokenizer.require_known(ids, field)
-        return self._input_processor.tokenizer.decode(ids, keep_special=True)
+    def detokenize(self, token_ids: list[int], field: str) -> str:
+        """Return the text of the ids, with special tokens. An error names the request's `field`."""
+        tokenizer = self._input_processor.tokenizer
+        tokenizer.require_known(token_ids, field)
+        return tokenizer.decode(token_ids, keep_special=True)
 
-    def token_offsets(self, text: str, ids: list[int]) -> list[int]:
-        return self._input_processor.tokenizer.offsets(text, ids)
+    def token_offsets(self, text: str, token_ids: list[int]) -> list[int]:
+        """Return the position in `text` at which each of its tokens starts."""
+        return self._input_processor.tokenizer.offsets(text, token_ids)
 
-    def token_bytes(self, token: int) -> bytes:
-        return self._input_processor.tokenizer.token_bytes(token)
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return a token's bytes, which may be only part of a UTF-8 character."""
+        return self._input_processor.tokenizer.token_bytes(token_id)
 
     def tokenizer_info(self) -> dict[str, str | None]:
-        names = ("eos_token", "bos_token", "pad_token")
-        tokens = {
-            name: getattr(self._input_processor.tokenizer.hf_tokenizer, name, None)
-            for name in names
+        """Return the tokenizer's main special tokens, and the chat template."""
+        hf_tokenizer = self._input_processor.tokenizer.hf_tokenizer
+        return {
+            "eos_token": getattr(hf_tokenizer, "eos_token", None),
+            "bos_token": getattr(hf_tokenizer, "bos_token", None),
+            "pad_token": getattr(hf_tokenizer, "pad_token", None),
+            "chat_template": self._input_processor.chat.template(),
         }
-        return {**tokens, "chat_template": self._input_processor.chat.template()}
 
     def set_stat_logger(self, stat_logger: StatLogger) -> None:
         self._engine.stat_logger = stat_logger
@@ -72,11 +87,13 @@ class EngineClient:
         self._engine.stop(reason)
 
     def close(self, reason: str) -> None:
+        """Stop the engine, and drop the input processors, whose chat format may hold the model."""
         self.stop(reason)
-        self._input_processors.clear()  # a chat format may hold the model
+        self._input_processors.clear()
 
     @property
     def _input_processor(self) -> "InputProcessor":
-        if (input_processor := self._input_processors.get(self.adapter or self._names[0])) is None:
+        input_processor = self._input_processors.get(self.adapter or self._model_names[0])
+        if input_processor is None:  # The client has been closed.
             raise UnavailableError(self.stats().failure)
         return input_processor

@@ -1,1 +1,1 @@
-"""What each command of `tokenwell` does."""
+"""This package has one module for each command of `tokenwell`."""

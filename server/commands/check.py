@@ -1,4 +1,4 @@
-"""`tokenwell check`: does this model work here, and how?"""
+"""`tokenwell check` loads a model, generates a few tokens, and reports how the model runs here."""
 
 import contextlib
 import json
@@ -7,44 +7,62 @@ import sys
 import time
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 import psutil
 
 from server import VERSION
-from server.commands.process import load_worker
+from server.commands.loading import load_worker
 from server.settings import CheckSettings
-from worker.api import GenerateRequest, TokenwellError, format_size
+from worker.api import GenerateRequest, Json, TokenwellError, format_size
 
-_PROMPT = "The capital of France is"
+_SAMPLE_PROMPT = "The capital of France is"
 _SAMPLE_TOKENS = 24
 
 
 def check(settings: CheckSettings) -> int:
-    """0 if the model serves, by whatever path; 1 if it does not."""
-    report: dict[str, Any] = {"ok": True, "model": settings.model_path, "versions": _versions()}
+    """Print the report. Return 0 if the model can be served, by whatever runner, and 1 if not."""
+    report: Json = {"ok": True, "model": settings.model_path, "versions": _versions()}
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # a checkpoint's code may print
-            report |= _measure(settings)
+        with contextlib.redirect_stdout(sys.stderr):  # A checkpoint's own code may print.
+            report |= _load_and_measure(settings)
     except TokenwellError as error:
         if not settings.as_json:
             raise
         report |= {"ok": False, "error": str(error)}
-    print(json.dumps(report, indent=2) if settings.as_json else _table(report))
+
+    if settings.as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(_format_table(_table_rows(report)))
     return 0 if report["ok"] else 1
 
 
-def _measure(settings: CheckSettings) -> dict[str, Any]:
+def _load_and_measure(settings: CheckSettings) -> Json:
+    """Return the model's info, the memory in use, the decode speed, and a sample of its text."""
+    request = GenerateRequest.parse(
+        {
+            "prompt": _SAMPLE_PROMPT,
+            "max_new_tokens": _SAMPLE_TOKENS,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+    )
     with load_worker(settings) as worker:
-        body = {"prompt": _PROMPT, "max_new_tokens": _SAMPLE_TOKENS, "temperature": 0}
-        events = worker.generate(GenerateRequest.parse({**body, "ignore_eos": True}))
-        timed = [(time.perf_counter(), event.text) for event in events]
-        seconds = timed[-1][0] - timed[0][0]
+        sample = _SAMPLE_PROMPT
+        arrival_times = []
+        for token in worker.generate(request):
+            arrival_times.append(time.perf_counter())
+            sample += token.text
+
+        decode_seconds = arrival_times[-1] - arrival_times[0]
+        tokens_per_second = None
+        if decode_seconds:
+            tokens_per_second = round((len(arrival_times) - 1) / decode_seconds, 1)
         return {
             **asdict(worker.info),
             "resident_bytes": psutil.Process().memory_info().rss,
-            "tokens_per_second": round((len(timed) - 1) / seconds, 1) if seconds else None,
-            "sample": _PROMPT + "".join(text for _, text in timed),
+            "tokens_per_second": tokens_per_second,
+            "sample": sample,
         }
 
 
@@ -60,30 +78,52 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _table(r: dict[str, Any]) -> str:
-    sizes = [format_size(r[key]) for key in ("weight_bytes", "cache_bytes", "resident_bytes")]
-    saved = f" (saved by {r['quantized_by']})" if r["quantized_by"] else ""
+def _table_rows(report: Json) -> list[tuple[str, str]]:
+    """Return the report as pairs of a label and a value, for people to read."""
+    model = report["model"]
+    if report["revision"]:
+        model += f" at {report['revision']}"
+    dtype = report["dtype"]
+    if report["quantized_by"]:
+        dtype += f" (saved by {report['quantized_by']})"
     rows = [
-        ("model", r["model"] + (f" at {r['revision']}" if r["revision"] else "")),
-        (
-            "type",
-            f"{r['dtype']}{saved} on {r['device']}, {r['kernels']} kernels",
-        ),
-        *(("adapter", name) for name in r["adapters"]),
-        *(("gpu", gpu) for gpu in r["gpus"]),
-        ("versions", ", ".join(f"{name} {value}" for name, value in r["versions"].items())),
-        ("shims", ", ".join(r["shims"]) or "none"),
-        ("runner", f"{r['runner']} ({r['runner_reason']})"),
-        ("batching", f"up to {r['max_batch_size']}" if r["batching"] else "one per forward"),
-        ("prefix reuse", "yes" if r["prefix_reuse"] else "no"),
-        ("chat template", r["chat_template"]),
-        ("tool calls", r["tool_calls"]),
-        ("reasoning", r["reasoning"]),
-        ("context", f"{r['context_length']} tokens"),
-        ("memory", "weights {}, cache up to {}, resident {}".format(*sizes)),
-        *((c["name"], f"{'yes' if c['passed'] else 'NO'} ({c['detail']})") for c in r["checks"]),
-        ("speed", f"{r['tokens_per_second']} tokens/s"),
-        ("sample", json.dumps(r["sample"], ensure_ascii=not sys.stdout.encoding.startswith("utf"))),
+        ("model", model),
+        ("type", f"{dtype} on {report['device']}, {report['kernels']} kernels"),
     ]
-    width = max(len(name) for name, _ in rows)
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+    for adapter in report["adapters"]:
+        rows.append(("adapter", adapter))
+    for gpu in report["gpus"]:
+        rows.append(("gpu", gpu))
+
+    versions = ", ".join(f"{name} {value}" for name, value in report["versions"].items())
+    batching = f"up to {report['max_batch_size']}" if report["batching"] else "one per forward"
+    memory = (
+        f"weights {format_size(report['weight_bytes'])}, "
+        f"cache up to {format_size(report['cache_bytes'])}, "
+        f"resident {format_size(report['resident_bytes'])}"
+    )
+    rows += [
+        ("versions", versions),
+        ("shims", ", ".join(report["shims"]) or "none"),
+        ("runner", f"{report['runner']} ({report['runner_reason']})"),
+        ("batching", batching),
+        ("prefix reuse", "yes" if report["prefix_reuse"] else "no"),
+        ("chat template", report["chat_template"]),
+        ("tool calls", report["tool_calls"]),
+        ("reasoning", report["reasoning"]),
+        ("context", f"{report['context_length']} tokens"),
+        ("memory", memory),
+    ]
+    for startup_check in report["checks"]:
+        verdict = "yes" if startup_check["passed"] else "NO"
+        rows.append((startup_check["name"], f"{verdict} ({startup_check['detail']})"))
+
+    terminal_has_unicode = sys.stdout.encoding.startswith("utf")
+    rows.append(("speed", f"{report['tokens_per_second']} tokens/s"))
+    rows.append(("sample", json.dumps(report["sample"], ensure_ascii=not terminal_has_unicode)))
+    return rows
+
+
+def _format_table(rows: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)

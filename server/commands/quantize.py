@@ -1,36 +1,39 @@
-"""`tokenwell quantize`."""
+"""`tokenwell quantize` writes a calibrated NF4 checkpoint, and reports its error."""
 
 import logging
 import signal
 
-from server.commands.process import check_names
+from server.commands.loading import check_model_exists
 from server.logs import adopt_library_logs
 from server.settings import QuantizeSettings
 from worker.api import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
-# Windows has no SIGHUP.
-_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+if hasattr(signal, "SIGHUP"):  # Windows has no SIGHUP.
+    _STOP_SIGNALS.append(signal.SIGHUP)
 
 
 def quantize(settings: QuantizeSettings) -> int:
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup asks us to outlive the terminal
-            signal.signal(number, _interrupt)
+    """Write the checkpoint, and return the process's exit status."""
+    for signal_number in _STOP_SIGNALS:
+        # An ignored signal stays ignored: that is how nohup lets a process outlive its terminal.
+        if signal.getsignal(signal_number) is not signal.SIG_IGN:
+            signal.signal(signal_number, _interrupt)
     try:
-        check_names(settings)
+        check_model_exists(settings)
         log.info("Importing torch and transformers")
-        from worker.api import quantize as command
+        from worker.api import quantize as quantize_api
 
         adopt_library_logs()
         options = WorkerOptions(**settings.worker_options())
-        report = command.quantize(
+        report = quantize_api.quantize(
             options, settings.output, settings.calibration_file, settings.calibration_tokens
         )
     except KeyboardInterrupt:
         log.info("Stopped by a signal")
-        return 130
+        return 128 + signal.SIGINT
     print(
         f"Wrote {settings.output} ({format_size(report.nbytes)}).\n"
         f"KL from the original, on {report.measured_tokens} tokens that it was not calibrated on: "
@@ -40,7 +43,11 @@ def quantize(settings: QuantizeSettings) -> int:
 
 
 def _interrupt(*_: object) -> None:
-    """Raise once, so that unfinished files are removed. A closing terminal sends SIGHUP twice."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    """Raise KeyboardInterrupt, so that unfinished files are removed.
+
+    Further signals are ignored, or they would interrupt that cleanup. A closing terminal sends
+    SIGHUP twice.
+    """
+    for signal_number in _STOP_SIGNALS:
+        signal.signal(signal_number, signal.SIG_IGN)
     raise KeyboardInterrupt

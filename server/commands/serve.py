@@ -1,4 +1,4 @@
-"""The life of the server process: bind, load, serve, drain."""
+"""`tokenwell serve` binds its port, loads the model, serves requests, and drains on a signal."""
 
 import logging
 import os
@@ -10,82 +10,104 @@ from types import FrameType
 import uvicorn
 
 from server.app import create_app
-from server.commands.process import load_worker
+from server.commands.loading import load_worker
 from server.http.access import is_loopback
-from server.http.connections import ACCEPT_BATCH, guarded_protocol, room_for_connections
+from server.http.connections import ACCEPT_BATCH_SIZE, make_http_protocol, raise_open_file_limit
 from server.http.state import State
 from server.settings import Settings
 from worker.api import TokenwellError
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 2048
-_LAST_WORDS_SECONDS = 1.0  # for streams to deliver their errors
+_LISTEN_BACKLOG = 2048
+# After the engine has been stopped, open streams get this long to deliver their errors.
+_ERROR_DELIVERY_SECONDS = 1.0
+# A server that listens on all interfaces is announced with its loopback address.
+_LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(settings: Settings) -> int:
+    """Serve until a signal arrives or the engine dies. Return the process's exit status."""
     listener = bind(settings)
-    log_access(settings)
-    server = Server(State(load_worker(settings), settings))
-    server.run([listener])
-    log.info("Stopped after %d requests", server.state.ended_requests)
-    return int(server.state.load().died)
+    log_api_key_status(settings)
+    state = State(load_worker(settings), settings)
+    Server(state).run([listener])
+    log.info("Stopped after %d requests", state.ended_requests)
+    return 1 if state.load().died else 0
 
 
 def bind(settings: Settings) -> socket.socket:
-    """Before the slow load, so that a taken port shows at once. Nothing listens yet."""
-    host, port = settings.host, settings.port
+    """Return a socket that is bound to the server's address, but does not listen yet.
+
+    This is done before the slow load of the model, so that a port in use is reported at once.
+    """
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        if os.name == "posix":  # on Windows this flag would let two servers share the port
+        candidates = socket.getaddrinfo(
+            settings.host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, socket_type, protocol, _, address = candidates[0]
+        listener = socket.socket(family, socket_type, protocol)
+        if os.name == "posix":  # On Windows this option would let two servers share the port.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise TokenwellError(f"Cannot listen on {host}:{port}: {reason}.") from None
+        message = f"Cannot listen on {settings.host}:{settings.port}: {reason}."
+        raise TokenwellError(message) from None
     return listener
 
 
-def log_access(settings: Settings) -> None:
-    log.info("%s API key is required", "An" if settings.api_key else "No")
-    if settings.api_key is None and not is_loopback(settings.host):
+def log_api_key_status(settings: Settings) -> None:
+    """Log whether a key is required, and warn if the server is open to the network without one."""
+    if settings.api_key:
+        log.info("An API key is required")
+        return
+    log.info("No API key is required")
+    if not is_loopback(settings.host):
         log.warning(
             "Listening on %s with no --api-key: anyone who can connect can use the model",
             settings.host,
         )
 
 
-def announce(settings: Settings, port: int) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    key = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
-    body = '{"prompt": "The capital of France is", "max_new_tokens": 16}'
+def announce_ready(settings: Settings, port: int) -> None:
+    """Print the server's URL and a curl command to try. With JSON logs, only log the URL."""
+    host = _LOOPBACK_BY_WILDCARD.get(settings.host, settings.host)
+    if ":" in host:
+        host = f"[{host}]"
+    url = f"http://{host}:{port}"
     if settings.log_format == "json":
         log.info("Tokenwell is ready at %s", url)
-    else:
-        print(
-            f"\nTokenwell is ready at {url}\n\n  curl -N {url}/generate_stream{key} -d '{body}'\n",
-            flush=True,
-        )
+        return
+
+    key_header = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
+    body = '{"prompt": "The capital of France is", "max_new_tokens": 16}'
+    example = f"curl -N {url}/generate_stream{key_header} -d '{body}'"
+    print(f"\nTokenwell is ready at {url}\n\n  {example}\n", flush=True)
 
 
 class Server(uvicorn.Server):
-    """Drains by itself: uvicorn and sse-starlette would wait for ever, or cut streams at once."""
+    """This uvicorn server shuts down gracefully, by a deadline.
+
+    After SIGTERM, open requests get --shutdown-grace seconds to finish, and new ones get a 503.
+    By themselves, uvicorn would wait forever, and sse-starlette would cut the streams at once.
+    """
 
     def __init__(self, state: State) -> None:
-        self.state, settings = state, state.settings
-        self._stop_at: float | None = None
-        self._said_so = False
+        self.state = state
+        self._drain_deadline: float | None = None
+        self._has_logged_shutdown = False
+
+        settings = state.settings
         config = uvicorn.Config(
             create_app(state),
-            http=guarded_protocol(
-                settings.client_timeout, settings.keep_alive, room_for_connections()
+            http=make_http_protocol(
+                client_timeout=settings.client_timeout,
+                keep_alive=settings.keep_alive,
+                max_connections=raise_open_file_limit(),
             ),
             timeout_keep_alive=settings.keep_alive,
-            backlog=ACCEPT_BATCH,
+            backlog=ACCEPT_BATCH_SIZE,
             ws="none",
             loop="asyncio",
             log_config=None,
@@ -97,27 +119,42 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
             await super().startup(sockets)
+            # asyncio uses its `backlog` both for the kernel's queue and for how many connections
+            # it accepts at a time. The second must stay small, so the first is raised here.
             for listener in sockets or ():
-                listener.listen(_BACKLOG)  # asyncio has one number for this and for its batches
-        except OSError as error:  # another server took the port while this one was loading
+                listener.listen(_LISTEN_BACKLOG)
+        except OSError as error:  # Another server took the port while the model was loading.
             raise TokenwellError(f"Cannot listen: {error.strerror}.") from None
-        announce(self.state.settings, self.servers[0].sockets[0].getsockname()[1])
+        port = self.servers[0].sockets[0].getsockname()[1]
+        announce_ready(self.state.settings, port)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        patient = sig == signal.SIGTERM and not self.state.draining
+        """Start to drain. Only a first SIGTERM gets the grace period, and no other signal."""
+        grace_seconds = 0.0
+        if sig == signal.SIGTERM and not self.state.draining:
+            grace_seconds = self.state.settings.shutdown_grace
         self.state.draining = True
-        self._stop_at = time.monotonic() + self.state.settings.shutdown_grace * patient
+        self._drain_deadline = time.monotonic() + grace_seconds
 
     async def on_tick(self, counter: int) -> bool:
-        state, died, now = self.state, self.state.load().died, time.monotonic()
-        if died and self._stop_at is None:
-            self._stop_at = now
-        if self._stop_at is not None:
-            if not self._said_so:  # not in the signal's handler, which may interrupt another line
-                log.info("Shutting down, with %d requests open", state.open_requests)
-            self._said_so = True
-            if now >= self._stop_at:
-                state.client.stop("The server is shutting down.")
-            idle = state.open_requests == 0 and not died
-            self.should_exit = idle or now >= self._stop_at + _LAST_WORDS_SECONDS
+        """Advance the shutdown, if one has begun. uvicorn calls this ten times a second."""
+        engine_died = self.state.load().died
+        if engine_died and self._drain_deadline is None:
+            self._drain_deadline = time.monotonic()
+        if self._drain_deadline is not None:
+            self._drain(self._drain_deadline, engine_died=engine_died)
         return await super().on_tick(counter)
+
+    def _drain(self, deadline: float, *, engine_died: bool) -> None:
+        """Stop the engine at the deadline, and exit once no request is left."""
+        # This is not logged by the signal handler, which may interrupt the writing of another line.
+        if not self._has_logged_shutdown:
+            log.info("Shutting down, with %d requests open", self.state.open_requests)
+            self._has_logged_shutdown = True
+
+        now = time.monotonic()
+        if now >= deadline:
+            self.state.engine_client.stop("The server is shutting down.")
+        # A server whose engine has died stays up for the last second, and /health says why.
+        is_drained = self.state.open_requests == 0 and not engine_died
+        self.should_exit = is_drained or now >= deadline + _ERROR_DELIVERY_SECONDS

@@ -1,4 +1,4 @@
-"""Who may call the server."""
+"""This module decides who may call the server, by web origin and by API key."""
 
 import hashlib
 import hmac
@@ -6,49 +6,78 @@ import ipaddress
 
 from starlette.datastructures import Headers
 
-from server.http.errors import Refusal
+from server.http.errors import HTTPError
 from server.settings import Settings
 
-ASSETS = "/assets/"
+ASSETS_PREFIX = "/assets/"
 _PUBLIC_PATHS = {"/", "/docs", "/docs/", "/openapi.json", "/health", "/metrics"}
 
 
-def require_access(settings: Settings, path: str, headers: Headers) -> None:
-    """`path` is the ASGI path: a URL built from the Host header can be made to lie."""
+def check_access(settings: Settings, path: str, headers: Headers) -> None:
+    """Raise a 403 for a foreign web origin, or a 401 for a missing or wrong API key.
+
+    `path` must be the ASGI path, because a URL built from the Host header can be forged.
+    """
     origin = headers.get("origin")
-    if origin is not None and not _is_welcome(settings, origin.lower(), headers.get("host", "")):
-        raise Refusal(403, "Requests from this web origin are refused (see --cors-origins).")
-    if settings.api_key is not None and path not in _PUBLIC_PATHS and not path.startswith(ASSETS):
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = [key] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
-        right = _digest(settings.api_key.get_secret_value())
-        if not any(hmac.compare_digest(_digest(key.strip()), right) for key in given):
-            raise Refusal(
-                401, "The API key is missing or wrong: send `Authorization: Bearer <key>`."
-            )
+    host = headers.get("host", "")
+    if origin is not None and not _is_allowed_origin(settings, origin.lower(), host):
+        raise HTTPError(403, "Requests from this web origin are refused (see --cors-origins).")
+
+    if settings.api_key is None or path in _PUBLIC_PATHS or path.startswith(ASSETS_PREFIX):
+        return
+    if not _has_api_key(headers, settings.api_key.get_secret_value()):
+        raise HTTPError(401, "The API key is missing or wrong: send `Authorization: Bearer <key>`.")
 
 
 def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host.lower() == "localhost"
+    """Return True if the host is `localhost` or a loopback address."""
+    address = _parse_ip_address(host)
+    if address is None:
+        return host.lower() == "localhost"
+    return address.is_loopback
 
 
-def _is_welcome(settings: Settings, origin: str, host: str) -> bool:
+def _has_api_key(headers: Headers, api_key: str) -> bool:
+    """Return True if the key is the bearer token, or is in Anthropic's `x-api-key` header."""
+    candidates = []
+    scheme, _, bearer_token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        candidates.append(bearer_token)
+    if "x-api-key" in headers:
+        candidates.append(headers["x-api-key"])
+    expected = _digest(api_key)
+    return any(hmac.compare_digest(_digest(key.strip()), expected) for key in candidates)
+
+
+def _digest(key: str) -> bytes:
+    """Return a hash of the key, so that the time of a comparison does not reveal its length."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _is_allowed_origin(settings: Settings, origin: str, host: str) -> bool:
+    """Return True if --cors-origins lists the origin, or if the origin is this server itself."""
     if origin in settings.origins or "*" in settings.origins:
         return True
-    if origin.partition("://")[2] != host.lower():
+    origin_host = origin.partition("://")[2]
+    if origin_host != host.lower():
         return False
-    # Any site can point its own name at this machine, so a name proves nothing without a key.
-    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-    return settings.api_key is not None or is_loopback(name) or _address(name) is not None
+    if settings.api_key is not None:
+        return True
+    # Any site can point its own domain at this machine (DNS rebinding). Without an API key, a
+    # matching domain therefore proves nothing, and only localhost and IP addresses are trusted.
+    hostname = _without_port(host)
+    return is_loopback(hostname) or _parse_ip_address(hostname) is not None
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _without_port(host: str) -> str:
+    """Return the name or address in a Host header such as `example.com:80` or `[::1]:80`."""
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0]
+
+
+def _parse_ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()  # so that the length does not show either

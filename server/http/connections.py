@@ -1,4 +1,4 @@
-"""Connections that send nothing, read nothing, or are too many."""
+"""This module drops connections that send nothing, read nothing, or are too many."""
 
 import asyncio
 import logging
@@ -9,83 +9,102 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 log = logging.getLogger(__name__)
 
-# asyncio accepts this many at a time, and some turns of the loop pass before we hear of them.
-ACCEPT_BATCH = 8
-_SPARE_FILES = 8 * ACCEPT_BATCH
-_ENOUGH_FILES = 65_536
+# asyncio accepts this many connections at a time. Several iterations of the event loop pass before
+# the protocol hears of them, so some file descriptors are kept spare for those in between.
+ACCEPT_BATCH_SIZE = 8
+_SPARE_FILES = 8 * ACCEPT_BATCH_SIZE
+_WANTED_OPEN_FILES = 65_536
+_MACOS_MAX_OPEN_FILES = 10_240  # macOS allows no more, whatever its hard limit says.
 
 
-def room_for_connections() -> int:
-    """Raises the soft limit on open files, which shells set low."""
+def raise_open_file_limit() -> int:
+    """Raise the soft limit on open files, which shells set low. Return how many connections fit."""
     if sys.platform == "win32":
-        return _ENOUGH_FILES
+        return _WANTED_OPEN_FILES
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    ceiling = 10_240 if sys.platform == "darwin" else _ENOUGH_FILES  # whatever `hard` says
-    wanted = ceiling if hard == resource.RLIM_INFINITY else min(hard, ceiling)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return max(1, max(soft, wanted) - psutil.Process().num_fds() - _SPARE_FILES)
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MACOS_MAX_OPEN_FILES if sys.platform == "darwin" else _WANTED_OPEN_FILES
+    if hard_limit != resource.RLIM_INFINITY:
+        wanted = min(hard_limit, wanted)
+    if 0 <= soft_limit < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
+    free_files = max(soft_limit, wanted) - psutil.Process().num_fds()
+    return max(1, free_files - _SPARE_FILES)
 
 
-def guarded_protocol(seconds: float, keep_alive: float, most: int) -> type[H11Protocol]:
-    """uvicorn waits without limit for a request's headers, and for a client to read."""
-    warned = False
+def make_http_protocol(
+    client_timeout: float, keep_alive: float, max_connections: int
+) -> type[H11Protocol]:
+    """Return uvicorn's HTTP protocol class, with timeouts and a limit on connections added.
 
-    class Protocol(H11Protocol):
-        _unread: asyncio.TimerHandle | None = None
+    uvicorn itself waits without limit for a request's headers, and for a client to read.
+    """
+    has_warned = False
+
+    def warn_once() -> None:
+        nonlocal has_warned
+        if not has_warned:
+            log.warning(
+                "The limit on open files (ulimit -n) allows %d connections: "
+                "dropping those that have been idle longest",
+                max_connections,
+            )
+        has_warned = True
+
+    class GuardedProtocol(H11Protocol):
+        # This timer runs while the send buffer is full, because the client is not reading.
+        _write_timer: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            nonlocal warned
             super().connection_made(transport)
-            self._await_request(seconds)
-            if len(self.connections) > most:
-                if not warned:
-                    log.warning(
-                        "The limit on open files (ulimit -n) allows %d connections: "
-                        "dropping those that have been idle longest",
-                        most,
-                    )
-                warned = True
-                next(iter(idle)).drop()
+            self._start_idle_timer(client_timeout)
+            if len(self.connections) > max_connections:
+                warn_once()
+                longest_idle = next(iter(idle_timers))
+                longest_idle.drop()
 
         def handle_events(self) -> None:
             super().handle_events()
-            if self.cycle is not None and not self.cycle.response_complete:
-                self._stop_waiting()
+            is_handling_request = self.cycle is not None and not self.cycle.response_complete
+            if is_handling_request:
+                self._cancel_idle_timer()
 
         def on_response_complete(self) -> None:
-            self._await_request(keep_alive + seconds)  # uvicorn closes one that stays silent
+            # uvicorn closes a silent connection after `keep_alive`. This timer is for a client
+            # that begins its next request and never finishes the headers.
+            self._start_idle_timer(keep_alive + client_timeout)
             super().on_response_complete()
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._unread = self.loop.call_later(seconds, self.drop)
+            self._write_timer = self.loop.call_later(client_timeout, self.drop)
 
         def resume_writing(self) -> None:
             super().resume_writing()
-            if self._unread:
-                self._unread.cancel()
+            if self._write_timer:
+                self._write_timer.cancel()
 
         def connection_lost(self, exc: Exception | None) -> None:
-            self._stop_waiting()
-            if self._unread:
-                self._unread.cancel()
+            self._cancel_idle_timer()
+            if self._write_timer:
+                self._write_timer.cancel()
             super().connection_lost(exc)
 
-        def _await_request(self, patience: float) -> None:
-            self._stop_waiting()
-            idle[self] = self.loop.call_later(patience, self.drop)
-
-        def _stop_waiting(self) -> None:
-            if timer := idle.pop(self, None):
-                timer.cancel()
-
         def drop(self) -> None:
-            self._stop_waiting()
+            """Close the connection at once, without sending what is buffered."""
+            self._cancel_idle_timer()
             self.connections.discard(self)
             self.transport.abort()
 
-    idle: dict[Protocol, asyncio.TimerHandle] = {}  # longest idle first
-    return Protocol
+        def _start_idle_timer(self, seconds: float) -> None:
+            self._cancel_idle_timer()
+            idle_timers[self] = self.loop.call_later(seconds, self.drop)
+
+        def _cancel_idle_timer(self) -> None:
+            if timer := idle_timers.pop(self, None):
+                timer.cancel()
+
+    # These connections are waiting for a request. The one that has waited longest comes first.
+    idle_timers: dict[GuardedProtocol, asyncio.TimerHandle] = {}
+    return GuardedProtocol

@@ -1,11 +1,15 @@
-"""Prometheus metrics. Each count has our name, or the one that vLLM's dashboards read, or both."""
+"""This module keeps the Prometheus metrics.
+
+A measurement is exported under a `tokenwell_` name, under the `vllm:` name that vLLM's dashboards
+read, or under both.
+"""
 
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Literal
 
 from prometheus_client import (
     CollectorRegistry,
@@ -19,107 +23,147 @@ from prometheus_client import (
 from server import VERSION
 from worker.api import EngineStats, Outcome, RequestStats, StatLogger
 
-Record = Callable[..., None]  # a value, and then those of the labels
+# A recorder takes a value, and then the values of the metric's labels.
+Recorder = Callable[..., None]
+MetricKind = Literal["counter", "gauge", "histogram"]
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_TIME_BUCKETS = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1, 2.5, 5, 10, 30, 60, 300),
+)
+_TOKEN_BUCKETS = (
+    *(1, 2, 5, 10, 20, 50, 100, 200, 500),
+    *(1_000, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000),
+)
+_MODEL_LABEL = "model_name"  # vLLM puts this label on each of its metrics.
 
 
 @dataclass(frozen=True)
-class Series:
-    kind: Literal["counter", "gauge", "histogram"]
+class MetricSpec:
+    """A spec describes one metric, independently of the system that records it."""
+
+    kind: MetricKind
     name: str
-    text: str
-    labels: tuple[str, ...]
+    description: str
+    labels: tuple[str, ...] = ()
     buckets: Sequence[float] = ()
 
 
+# A backend creates a metric in some monitoring system, and returns the metric's recorder.
+MetricsBackend = Callable[[MetricSpec], Recorder]
+
+
 class Metrics(StatLogger):
+    """This class records the engine's events and the server's requests as metrics."""
+
     def __init__(
         self,
-        load: Callable[[], EngineStats],
-        model: str,
-        build: dict[str, str],
-        mirror: Callable[[Series], Record] | None = None,
+        get_engine_stats: Callable[[], EngineStats],
+        model_name: str,
+        build_info: dict[str, str],
+        extra_backend: MetricsBackend | None = None,
     ) -> None:
-        """A `mirror` records everything in another system too."""
-        self.registry, self._load, self._model = CollectorRegistry(), load, model
-        self._makers = [self._own, *filter(None, [mirror])]
+        """Create the metrics. With an `extra_backend`, each is recorded in that system too."""
+        self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self._get_engine_stats = get_engine_stats
+        self._model_name = model_name
+        self._backends: list[MetricsBackend] = [self._create_prometheus_metric]
+        if extra_backend:
+            self._backends.append(extra_backend)
 
-        def seconds(names: str, text: str) -> Record:
-            return self._record(Series("histogram", names, text, (), _SECONDS))
+        gauge = partial(self._define, "gauge")
+        counter = partial(self._define, "counter")
+        seconds = partial(self._define, "histogram", buckets=_TIME_BUCKETS)
+        tokens = partial(self._define, "histogram", buckets=_TOKEN_BUCKETS)
 
-        def tokens(names: str, text: str) -> Record:
-            return self._record(Series("histogram", names, text, (), _TOKENS))
+        self._build_labels = {"version": VERSION, "python": platform.python_version(), **build_info}
+        self._build_info = gauge(["tokenwell_build_info"], "Always 1", tuple(self._build_labels))
+        self._num_waiting = gauge(["vllm:num_requests_waiting"], "Queued or being prepared")
+        self._num_running = gauge(["vllm:num_requests_running"], "Sequences in the batch")
+        self._kv_cache_usage = gauge(["vllm:kv_cache_usage_perc"], "Share of the cache held")
 
-        def counter(names: str, text: str, *labels: str) -> Record:
-            return self._record(Series("counter", names, text, labels))
-
-        def gauge(names: str, text: str, *labels: str) -> Record:
-            return self._record(Series("gauge", names, text, labels))
-
-        self._build = {"version": VERSION, "python": platform.python_version(), **build}
-        self._built = gauge("build_info", "Always 1", *self._build)
-        self._waiting = gauge("vllm:num_requests_waiting", "Queued or being prepared")
-        self._running = gauge("vllm:num_requests_running", "Sequences in the batch")
-        self._usage = gauge("vllm:kv_cache_usage_perc", "Share of the cache held")
-        self._queue = seconds(
-            "queue_seconds vllm:request_queue_time_seconds",
+        self._queue_time = seconds(
+            ["tokenwell_queue_seconds", "vllm:request_queue_time_seconds"],
             "From submission to a place in the batch",
         )
-        self._first_token = seconds(
-            "first_token_seconds vllm:time_to_first_token_seconds",
+        self._time_to_first_token = seconds(
+            ["tokenwell_first_token_seconds", "vllm:time_to_first_token_seconds"],
             "From submission to the first token",
         )
-        self._inter_token = seconds(
-            "inter_token_seconds vllm:inter_token_latency_seconds", "Between a sequence's tokens"
+        self._inter_token_latency = seconds(
+            ["tokenwell_inter_token_seconds", "vllm:inter_token_latency_seconds"],
+            "Between a sequence's tokens",
         )
-        self._whole = seconds(
-            "vllm:e2e_request_latency_seconds", "From submission to the last token"
+        self._end_to_end_latency = seconds(
+            ["vllm:e2e_request_latency_seconds"], "From submission to the last token"
         )
-        self._prefill = seconds(
-            "vllm:request_prefill_time_seconds", "From a place to the first token"
+        self._prefill_time = seconds(
+            ["vllm:request_prefill_time_seconds"], "From a place to the first token"
         )
-        self._decode = seconds(
-            "vllm:request_decode_time_seconds", "From the first token to the last"
+        self._decode_time = seconds(
+            ["vllm:request_decode_time_seconds"], "From the first token to the last"
         )
-        self._prompt_length = tokens("vllm:request_prompt_tokens", "Of each finished sequence")
-        self._length = tokens("vllm:request_generation_tokens", "Of each finished sequence")
-        self.longest = tokens("vllm:request_max_num_generation_tokens", "Of a request's longest")
+
+        self._prompt_length = tokens(["vllm:request_prompt_tokens"], "Of each finished sequence")
+        self._output_length = tokens(
+            ["vllm:request_generation_tokens"], "Of each finished sequence"
+        )
+        self._longest_output_length = tokens(
+            ["vllm:request_max_num_generation_tokens"], "Of a request's longest"
+        )
+
         self._prompt_tokens = counter(
-            "prompt_tokens vllm:prompt_tokens vllm:prefix_cache_queries", "Cached ones included"
+            ["tokenwell_prompt_tokens", "vllm:prompt_tokens", "vllm:prefix_cache_queries"],
+            "Cached ones included",
         )
         self._cached_tokens = counter(
-            "prefix_hit_tokens vllm:prefix_cache_hits", "Prompt tokens found in the cache"
+            ["tokenwell_prefix_hit_tokens", "vllm:prefix_cache_hits"],
+            "Prompt tokens found in the cache",
         )
         self._generated_tokens = counter(
-            "generated_tokens vllm:generation_tokens", "Tokens generated"
+            ["tokenwell_generated_tokens", "vllm:generation_tokens"], "Tokens generated"
         )
-        self._drafted_tokens = counter("drafted_tokens", "Guesses that were computed")
-        self._accepted_tokens = counter("accepted_tokens", "Those of them that were right")
+        self._drafted_tokens = counter(["tokenwell_drafted_tokens"], "Guesses that were computed")
+        self._accepted_tokens = counter(
+            ["tokenwell_accepted_tokens"], "Those of them that were right"
+        )
         self._preemptions = counter(
-            "preemptions vllm:num_preemptions", "Sequences sent back to the queue"
+            ["tokenwell_preemptions", "vllm:num_preemptions"], "Sequences sent back to the queue"
         )
-        self._successes = counter("vllm:request_success", "Sequences finished", "finished_reason")
-        self._sequences = counter("sequences", "Sequences ended", "outcome")
-        self.requests = counter("requests", "HTTP requests ended", "status", "outcome")
+        self._finished_sequences = counter(
+            ["vllm:request_success"], "Sequences finished", ("finished_reason",)
+        )
+        self._ended_sequences = counter(["tokenwell_sequences"], "Sequences ended", ("outcome",))
+        self._http_requests = counter(
+            ["tokenwell_requests"], "HTTP requests ended", ("status", "outcome")
+        )
 
-    def refresh(self) -> None:
-        """The gauges."""
-        load = self._load()
-        self._built(1, *self._build.values())
-        self._waiting(load.waiting)
-        self._running(load.running)
-        self._usage(load.cache_usage)
+    def update_gauges(self) -> None:
+        stats = self._get_engine_stats()
+        self._build_info(1, *self._build_labels.values())
+        self._num_waiting(stats.waiting)
+        self._num_running(stats.running)
+        self._kv_cache_usage(stats.cache_usage)
+
+    def record_http_request(self, status: int, outcome: str) -> None:
+        self._http_requests(1, str(status), outcome)
+
+    def record_longest_sequence(self, num_tokens: int) -> None:
+        self._longest_output_length(num_tokens)
+
+    # The engine calls the next six methods, which `StatLogger` describes.
 
     def started(self, queued_seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
-        self._queue(queued_seconds)
+        self._queue_time(queued_seconds)
         self._prompt_tokens(prompt_tokens)
         self._cached_tokens(cached_tokens)
 
     def token(self, seconds: float, first: bool) -> None:
-        (self._first_token if first else self._inter_token)(seconds)
+        if first:
+            self._time_to_first_token(seconds)
+        else:
+            self._inter_token_latency(seconds)
         self._generated_tokens(1)
 
     def drafted(self, tokens: int, accepted: int) -> None:
@@ -129,54 +173,78 @@ class Metrics(StatLogger):
     def preempted(self) -> None:
         self._preemptions(1)
 
-    def finished(self, outcome: Outcome, life: RequestStats) -> None:
-        self._successes(1, outcome)
-        self._whole(life.queued_seconds + life.prefill_seconds + life.decode_seconds)
-        self._prefill(life.prefill_seconds)
-        self._decode(life.decode_seconds)
-        self._prompt_length(life.prompt_tokens)
-        self._length(life.generated_tokens)
+    def finished(self, outcome: Outcome, stats: RequestStats) -> None:
+        total_seconds = stats.queued_seconds + stats.prefill_seconds + stats.decode_seconds
+        self._finished_sequences(1, outcome)
+        self._end_to_end_latency(total_seconds)
+        self._prefill_time(stats.prefill_seconds)
+        self._decode_time(stats.decode_seconds)
+        self._prompt_length(stats.prompt_tokens)
+        self._output_length(stats.generated_tokens)
 
     def ended(self, outcome: Outcome) -> None:
-        self._sequences(1, outcome)
+        self._ended_sequences(1, outcome)
 
-    def _record(self, series: Series) -> Record:
-        each = []
-        for name in series.name.split():
-            if name.startswith("vllm:"):
-                own, more = (
-                    replace(series, name=name, labels=(*series.labels, "model_name")),
-                    [self._model],
-                )
-            else:
-                own, more = replace(series, name=f"tokenwell_{name}"), []
-            each += [(make(own), more) for make in self._makers]
+    def _define(
+        self,
+        kind: MetricKind,
+        names: list[str],
+        description: str,
+        labels: tuple[str, ...] = (),
+        buckets: Sequence[float] = (),
+    ) -> Recorder:
+        """Create a metric under each name in each backend. Return one recorder for all of them."""
+        targets: list[tuple[Recorder, list[str]]] = []
+        for name in names:
+            fixed_labels = {_MODEL_LABEL: self._model_name} if name.startswith("vllm:") else {}
+            spec = MetricSpec(kind, name, description, (*labels, *fixed_labels), buckets)
+            for backend in self._backends:
+                targets.append((backend(spec), list(fixed_labels.values())))
 
-        def record(value: float, *labels: str) -> None:
-            for one, more in each:
-                one(value, *labels, *more)
+        def record(value: float, *label_values: str) -> None:
+            for recorder, fixed_values in targets:
+                recorder(value, *label_values, *fixed_values)
 
         return record
 
-    def _own(self, s: Series) -> Record:
-        kinds: dict[str, tuple[Any, str]] = {
-            "counter": (Counter, "inc"),
-            "gauge": (Gauge, "set"),
-            "histogram": (Histogram, "observe"),
-        }
-        (cls, method), buckets = kinds[s.kind], {"buckets": s.buckets} if s.buckets else {}
-        metric = cls(s.name, s.text, s.labels, registry=self.registry, **buckets)
-        if s.labels == ("model_name",):  # so that it is there before its first count
-            metric.labels(self._model)
-        recorder = cache(
-            lambda *labels: getattr(metric.labels(*labels) if labels else metric, method)
-        )
-        return lambda value, *labels: recorder(*labels)(value)
+    def _create_prometheus_metric(self, spec: MetricSpec) -> Recorder:
+        """Create a metric in this server's own registry, which /metrics serves."""
+        metric: Counter | Gauge | Histogram
+        if spec.kind == "counter":
+            metric = Counter(spec.name, spec.description, spec.labels, registry=self.registry)
+        elif spec.kind == "gauge":
+            metric = Gauge(spec.name, spec.description, spec.labels, registry=self.registry)
+        else:
+            metric = Histogram(
+                spec.name,
+                spec.description,
+                spec.labels,
+                registry=self.registry,
+                buckets=spec.buckets,
+            )
+        if spec.labels == (_MODEL_LABEL,):
+            metric.labels(self._model_name)  # This exports the metric before its first value.
+
+        @cache  # Looking up labels is too slow to repeat for every token.
+        def update_method(*label_values: str) -> Callable[[float], None]:
+            child = metric.labels(*label_values) if label_values else metric
+            if isinstance(child, Counter):
+                return child.inc
+            if isinstance(child, Gauge):
+                return child.set
+            return child.observe
+
+        def record(value: float, *label_values: str) -> None:
+            update_method(*label_values)(value)
+
+        return record
 
 
-def exposition(registry: CollectorRegistry, labels: dict[str, str]) -> bytes:
-    """With `labels` on every sample."""
+def render_metrics(registry: CollectorRegistry, extra_labels: dict[str, str]) -> bytes:
+    """Return the metrics in Prometheus's text format, with `extra_labels` on every sample."""
     families = list(registry.collect())
     for family in families:
-        family.samples = [s._replace(labels=s.labels | labels) for s in family.samples]
+        family.samples = [
+            sample._replace(labels=sample.labels | extra_labels) for sample in family.samples
+        ]
     return generate_latest(SimpleNamespace(collect=lambda: families))

@@ -1,39 +1,46 @@
-"""JSON that may be large, written without holding up the event loop."""
+"""This module writes responses, which may be large, without blocking the event loop."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from sse_starlette import EventSourceResponse
 from starlette.responses import Response, StreamingResponse
 
-_PIECE = 1 << 20
 KEEP_ALIVE_SECONDS = 15
+_CHUNK_BYTES = 1 << 20
 
 
-def encode(value: object) -> bytes:
-    """A function in the value stands for its result.
+def encode_json(value: object) -> bytes:
+    """Return the value as JSON. A function inside it is called, and its result is encoded.
 
-    Bulky parts are given so: they then never all exist at once, and other threads run between them.
+    Bulky parts, such as log-probabilities, are passed as functions. They then never all exist at
+    once, and other threads can run between them.
     """
-    # ASCII only: clients that split text into lines also split at U+2028.
-    text = json.dumps(value, allow_nan=False, separators=(",", ":"), default=lambda later: later())
+    # The output is ASCII, because clients that split text into lines also split at U+2028.
+    text = json.dumps(value, allow_nan=False, separators=(",", ":"), default=_call_deferred)
     return text.encode()
 
 
-def event_stream(events: AsyncIterator[bytes]) -> Response:
+def _call_deferred(function: Callable[[], object]) -> object:
+    return function()
+
+
+def sse_response(events: AsyncIterator[bytes]) -> Response:
+    """Return a stream of server-sent events, with a comment line every `KEEP_ALIVE_SECONDS`."""
     return EventSourceResponse(events, ping=KEEP_ALIVE_SECONDS, sep="\n")
 
 
 async def json_response(value: object) -> Response:
-    data = await asyncio.to_thread(encode, value)
-    if len(data) <= _PIECE:
+    """Encode the value in a thread, and return a response that sends it in chunks if it is long."""
+    data = await asyncio.to_thread(encode_json, value)
+    if len(data) <= _CHUNK_BYTES:
         return Response(data, media_type="application/json")
 
-    async def pieces() -> AsyncIterator[bytes]:
-        for start in range(0, len(data), _PIECE):
-            yield data[start : start + _PIECE]
+    async def chunks() -> AsyncIterator[bytes]:
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield data[start : start + _CHUNK_BYTES]
             await asyncio.sleep(0)
 
     headers = {"Content-Length": str(len(data))}
-    return StreamingResponse(pieces(), headers=headers, media_type="application/json")
+    return StreamingResponse(chunks(), headers=headers, media_type="application/json")

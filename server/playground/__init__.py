@@ -1,1 +1,1 @@
-"""The page at `/`."""
+"""This package holds the chat page at `/`, and the API page at `/docs`."""

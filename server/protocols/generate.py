@@ -1,14 +1,14 @@
-"""/generate_stream, as GLM-4-Voice's model server has it, and /generate."""
+"""This module serves /generate_stream, as GLM-4-Voice's model server does, and /generate."""
 
 from collections.abc import AsyncIterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from fastapi import APIRouter
 from fastapi.responses import Response, StreamingResponse
 
+from server.http.context import CurrentContext, RequestContext
 from server.http.errors import status_and_message
-from server.http.exchange import CurrentExchange, Exchange
 from server.http.openapi import json_body
 from server.http.responses import json_response
 from streaming import TokenEvent
@@ -17,14 +17,23 @@ from worker.api import GenerateRequest, Json, List, error_line, score_fields, to
 router = APIRouter(tags=["generate"])
 
 _EXAMPLE = {"prompt": "The capital of France is", "max_new_tokens": 16}
+# These headers stop proxies such as nginx from buffering or caching the stream.
+_STREAM_HEADERS = {"X-Accel-Buffering": "no", "Cache-Control": "no-store"}
 
 
 class NdjsonResponse(StreamingResponse):
     media_type = "application/x-ndjson"
 
 
+# The body of /generate is that of /generate_stream, but may have a list of prompts.
 class BatchRequest(GenerateRequest):
     prompt: str | List[str] | None = None  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class _SubmittedBatch:
+    num_prompts: int
+    is_list: bool  # A list of prompts gets a list of answers, even if it has only one.
 
 
 @router.post(
@@ -32,47 +41,56 @@ class BatchRequest(GenerateRequest):
     response_class=NdjsonResponse,
     openapi_extra=json_body(GenerateRequest, _EXAMPLE),
 )
-async def generate_stream(exchange: CurrentExchange) -> Response:
+async def generate_stream(context: CurrentContext) -> Response:
     """One JSON line for each token. The last also has `finish_reason` and `usage`."""
-    await exchange.prepare(GenerateRequest, lambda _, body: exchange.start(body.order(), True))
-    events = exchange.events()
-    _, first = await anext(events)  # until now, an error can still have its own status
+    await context.prepare(GenerateRequest, _submit_stream)
+    events = context.generation.events()
+    # The response starts only with the first token, so an earlier error gets its own HTTP status.
+    _, first_token = await anext(events)
 
     async def lines() -> AsyncIterator[bytes]:
-        yield token_line(first)
+        yield token_line(first_token)
         try:
-            async for _, event in events:
-                yield token_line(event)
+            async for _, token in events:
+                yield token_line(token)
         except Exception as error:
-            yield error_line(status_and_message(error)[1])
+            _, message = status_and_message(error)
+            yield error_line(message)
 
-    return NdjsonResponse(lines(), headers={"X-Accel-Buffering": "no", "Cache-Control": "no-store"})
+    return NdjsonResponse(lines(), headers=_STREAM_HEADERS)
 
 
 @router.post("/generate", openapi_extra=json_body(BatchRequest, _EXAMPLE))
-async def generate(exchange: CurrentExchange) -> Response:
+async def generate(context: CurrentContext) -> Response:
     """The whole answer at once. A list of prompts gives a list of answers."""
-    count, is_list = await exchange.prepare(BatchRequest, _start)
-    events: list[list[TokenEvent]] = [[] for _ in range(count)]
-    async for index, event in exchange.events():
-        events[index].append(event)
-    answers = [partial(_answer, sequence) for sequence in events]
-    return await json_response(answers if is_list else answers[0])
+    batch = await context.prepare(BatchRequest, _submit_batch)
+    sequences: list[list[TokenEvent]] = [[] for _ in range(batch.num_prompts)]
+    async for index, token in context.generation.events():
+        sequences[index].append(token)
+    answers = [partial(_build_answer, tokens) for tokens in sequences]
+    return await json_response(answers if batch.is_list else answers[0])
 
 
-def _start(exchange: Exchange, request: BatchRequest) -> tuple[int, bool]:
-    prepared = exchange.start(request.order(), streamed=False)
-    return len(prepared.prompts), isinstance(request.prompt, list)
+def _submit_stream(context: RequestContext, request: GenerateRequest) -> None:
+    context.submit(request.order(), streamed=True)
 
 
-def _answer(events: list[TokenEvent]) -> Json:
-    last = events[-1]
-    answer = {
-        "text": "".join(event.text for event in events),
-        "token_ids": [event.token_id for event in events],
-        "finish_reason": last.finish_reason,
-        "usage": last.usage and asdict(last.usage),
+def _submit_batch(context: RequestContext, request: BatchRequest) -> _SubmittedBatch:
+    prepared = context.submit(request.order(), streamed=False)
+    return _SubmittedBatch(len(prepared.prompts), is_list=isinstance(request.prompt, list))
+
+
+def _build_answer(tokens: list[TokenEvent]) -> Json:
+    """Return /generate's answer for one finished sequence."""
+    last_token = tokens[-1]
+    answer: Json = {
+        "text": "".join(token.text for token in tokens),
+        "token_ids": [token.token_id for token in tokens],
+        "finish_reason": last_token.finish_reason,
+        "usage": asdict(last_token.usage) if last_token.usage else None,
         "error_code": 0,
     }
-    scores = [partial(score_fields, event.score) for event in events if event.score]
-    return {**answer, "logprobs": scores} if scores else answer
+    logprobs = [partial(score_fields, token.score) for token in tokens if token.score]
+    if logprobs:
+        answer["logprobs"] = logprobs
+    return answer

@@ -1,4 +1,4 @@
-"""What the server is, and how it is doing."""
+"""These routes report the server's health, configuration and metrics."""
 
 from dataclasses import asdict
 
@@ -7,28 +7,29 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from server import VERSION
-from server.http.exchange import CurrentExchange
-from server.http.metrics import exposition
+from server.http.context import CurrentContext
+from server.http.metrics import render_metrics
 
 router = APIRouter(tags=["status"])
 
 
 @router.get("/health", responses={503: {"description": "Stuck, dead or shutting down"}})
-async def health(exchange: CurrentExchange) -> Response:
-    if ailment := exchange.state.ailment():
-        return JSONResponse({"status": "unavailable", "reason": ailment}, 503)
+async def health(context: CurrentContext) -> Response:
+    if health_error := context.state.health_error():
+        return JSONResponse({"status": "unavailable", "reason": health_error}, status_code=503)
     return JSONResponse({"status": "ok"})
 
 
 @router.get("/info")
-async def info(exchange: CurrentExchange) -> Response:
+async def info(context: CurrentContext) -> Response:
     """The model, its type and device, the runner and kernels in use, and the start-up checks."""
-    return JSONResponse({"version": VERSION, **asdict(exchange.state.info)})
+    return JSONResponse({"version": VERSION, **asdict(context.state.model_info)})
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(exchange: CurrentExchange) -> Response:
-    state = exchange.state
-    state.metrics.refresh()
-    text = exposition(state.metrics.registry, {"replica": state.replica} if state.replica else {})
+async def metrics(context: CurrentContext) -> Response:
+    state = context.state
+    state.metrics.update_gauges()
+    extra_labels = {"replica": state.replica_name} if state.replica_name else {}
+    text = render_metrics(state.metrics.registry, extra_labels)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,18 +1,19 @@
-"""The tokenizer, as lm-evaluation-harness and vLLM's clients ask for it."""
+"""These routes expose the tokenizer, as lm-evaluation-harness and vLLM's clients expect it."""
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field
 
-from server.http.exchange import CurrentExchange, Exchange
-from server.http.limits import require_little_text
+from server.http.context import CurrentContext, RequestContext
+from server.http.limits import check_tokenize_size
 from server.http.openapi import json_body
 from server.http.responses import json_response
 from worker.api import Conversation, Integer, Json, List, RequestBody, RequestError, token_name
 
 router = APIRouter(tags=["tokenizer"])
 
-_MOST_TOKENS = 1_000_000  # whole documents are tokenised here, to be cut into contexts
+# This is far more than a context, because clients tokenize whole documents here and then cut them.
+_MAX_DETOKENIZE_TOKENS = 1_000_000
 
 
 class TokenizeRequest(Conversation):
@@ -22,36 +23,48 @@ class TokenizeRequest(Conversation):
 
 
 class DetokenizeRequest(RequestBody):
-    tokens: List[Integer] = Field(max_length=_MOST_TOKENS)
+    tokens: List[Integer] = Field(max_length=_MAX_DETOKENIZE_TOKENS)
 
 
 @router.post("/tokenize", openapi_extra=json_body(TokenizeRequest, {"prompt": "Hello, world"}))
-async def tokenize(exchange: CurrentExchange) -> Response:
-    return await json_response(await exchange.prepare(TokenizeRequest, _tokenize))
-
-
-def _tokenize(exchange: Exchange, request: TokenizeRequest) -> Json:
-    state, text = exchange.state, request.prompt
-    if (text is None) == (request.messages is None):
-        raise RequestError("Give exactly one of prompt and messages.")
-    require_little_text(state.settings, request, "messages" if text is None else "prompt")
-    ids = exchange.client.tokenize(request if text is None else text, request.add_special_tokens)
-    answer: Json = {"tokens": ids, "count": len(ids), "max_model_len": state.info.context_length}
-    if request.return_token_strs:
-        names = {token: token_name(exchange.client.token_bytes(token)) for token in set(ids)}
-        answer["token_strs"] = lambda: [names[token] for token in ids]
-    return answer
+async def tokenize(context: CurrentContext) -> Response:
+    body = await context.prepare(TokenizeRequest, _tokenize)
+    return await json_response(body)
 
 
 @router.post("/detokenize", openapi_extra=json_body(DetokenizeRequest, {"tokens": [28, 905]}))
-async def detokenize(exchange: CurrentExchange) -> Response:
-    text = await exchange.prepare(
-        DetokenizeRequest,
-        lambda _, request: exchange.client.detokenize(request.tokens, "tokens"),
-    )
+async def detokenize(context: CurrentContext) -> Response:
+    text = await context.prepare(DetokenizeRequest, _detokenize)
     return await json_response({"prompt": text})
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(exchange: CurrentExchange) -> Response:
-    return JSONResponse(exchange.client.tokenizer_info())
+async def tokenizer_info(context: CurrentContext) -> Response:
+    return JSONResponse(context.engine_client.tokenizer_info())
+
+
+def _tokenize(context: RequestContext, request: TokenizeRequest) -> Json:
+    if (request.prompt is None) == (request.messages is None):
+        raise RequestError("Give exactly one of prompt and messages.")
+
+    client = context.engine_client
+    if request.prompt is None:
+        check_tokenize_size(context.state.settings, request, "messages")
+        token_ids = client.tokenize(request, request.add_special_tokens)
+    else:
+        check_tokenize_size(context.state.settings, request, "prompt")
+        token_ids = client.tokenize(request.prompt, request.add_special_tokens)
+
+    body: Json = {
+        "tokens": token_ids,
+        "count": len(token_ids),
+        "max_model_len": context.state.model_info.context_length,
+    }
+    if request.return_token_strs:
+        names = {token_id: token_name(client.token_bytes(token_id)) for token_id in set(token_ids)}
+        body["token_strs"] = lambda: [names[token_id] for token_id in token_ids]
+    return body
+
+
+def _detokenize(context: RequestContext, request: DetokenizeRequest) -> str:
+    return context.engine_client.detokenize(request.tokens, "tokens")

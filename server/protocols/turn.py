@@ -1,15 +1,15 @@
-"""One assistant's turn, as every chat protocol sees it: blocks that open, grow and close."""
+"""Every chat protocol sees an assistant's turn as a list of blocks that start, grow and stop.
 
-import asyncio
+A block is a run of text, a run of reasoning, or one tool call. At most one block is open at a time.
+"""
+
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
-from fastapi.responses import Response
-
-from server.http.exchange import Exchange
-from server.http.responses import KEEP_ALIVE_SECONDS, encode, event_stream, json_response
+from server.protocols.reply import ReplyEncoder
 from streaming import TokenEvent, Usage
 from worker.api import (
     ArgumentsDelta,
@@ -21,17 +21,23 @@ from worker.api import (
     ToolCallStart,
 )
 
-Kind = Literal["text", "reasoning", "call"]
+BlockKind = Literal["text", "reasoning", "tool_call"]
+
+
+def _new_block_id() -> str:
+    return uuid.uuid4().hex[:24]
 
 
 @dataclass(eq=False)
-class Block:
-    kind: Kind
-    index: int
-    name: str = ""  # of the function
+class OutputBlock:
+    """A block is one part of a turn. The text of a tool call is its arguments, as JSON."""
+
+    kind: BlockKind
+    index: int  # This is the block's position in the turn.
+    tool_name: str = ""
     parts: list[str] = field(default_factory=list)
-    whole: bool = True
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
+    is_complete: bool = True  # This is False if the block was cut off, or is a malformed call.
+    id: str = field(default_factory=_new_block_id)
 
     @property
     def text(self) -> str:
@@ -39,128 +45,125 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Change:
-    what: Literal["open", "more", "close"]
-    block: Block
+class BlockEvent:
+    """A block event says that a block has started, has grown by `text`, or has stopped."""
+
+    type: Literal["start", "delta", "stop"]
+    block: OutputBlock
     text: str = ""
 
 
-class Turn:
-    def __init__(self, parser: Parser, one_call: bool, keeps_text: bool = True) -> None:
-        """Without `keeps_text` the blocks stay empty, for a stream that never repeats its text."""
-        self.blocks: list[Block] = []
-        self.calls: list[Block] = []
-        self.tokens = self.reasoning_tokens = 0
+class AssistantTurn:
+    """A turn builds blocks from the tokens of one sequence."""
+
+    def __init__(self, parser: Parser, *, single_tool_call: bool, keeps_text: bool = True) -> None:
+        """Start an empty turn.
+
+        With `single_tool_call`, any call after the first complete one is dropped. Without
+        `keeps_text` the blocks stay empty, which saves memory in a stream that never repeats them.
+        """
+        self.blocks: list[OutputBlock] = []
+        self.tool_calls: list[OutputBlock] = []
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        # The last token sets these three.
         self.usage = Usage(0, 0)
-        self.ending: Literal["stop", "length", "calls"] | None = None
-        self.stop: str | None = None
-        self._parser, self._one_call = parser, one_call
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self.stop_string: str | None = None
+
+        self._parser = parser
+        self._single_tool_call = single_tool_call
         self._keeps_text = keeps_text
-        self._open: Block | None = None
+        self._open_block: OutputBlock | None = None
 
-    def feed(self, event: TokenEvent) -> list[Change]:
-        pieces = self._parser.feed(event.text)
-        pieces += (
-            self._parser.finish(event.finish_reason == "length") if event.finish_reason else []
-        )
-        changes = [change for piece in pieces for change in self._take(piece)]
-        self.tokens += 1
-        self.reasoning_tokens += self._open is not None and self._open.kind == "reasoning"
-        if event.finish_reason and event.usage:
-            changes += self._close(whole=event.finish_reason != "length")
-            called = event.finish_reason == "stop" and any(call.whole for call in self.calls)
-            self.ending = "calls" if called else event.finish_reason
-            self.usage, self.stop = event.usage, event.stop
-        return changes
+    def feed(self, token: TokenEvent) -> list[BlockEvent]:
+        """Add a token, and return what it does to the blocks."""
+        is_truncated = token.finish_reason == "length"
+        deltas = self._parser.feed(token.text)
+        if token.finish_reason:
+            deltas += self._parser.finish(is_truncated)
+        events: list[BlockEvent] = []
+        for delta in deltas:
+            events.extend(self._apply_delta(delta))
 
-    def _take(self, piece: Delta) -> Iterator[Change]:
-        if isinstance(piece, ToolCallEnd):
-            yield from self._close(piece.whole)
-        elif isinstance(piece, ToolCallStart):
-            yield from self._close()
-            if not (self._one_call and any(call.whole for call in self.calls)):
-                yield self._start("call", piece.name)
-                self.calls.append(self.blocks[-1])
+        self.num_tokens += 1
+        if self._is_open("reasoning"):
+            self.num_reasoning_tokens += 1
+
+        if token.finish_reason and token.usage:
+            events.extend(self._stop_block(is_complete=not is_truncated))
+            self.usage = token.usage
+            self.stop_string = token.stop
+            if token.finish_reason == "stop" and self._has_complete_tool_call():
+                self.finish_reason = "tool_calls"
+            else:
+                self.finish_reason = token.finish_reason
+        return events
+
+    def _apply_delta(self, delta: Delta) -> Iterator[BlockEvent]:
+        if isinstance(delta, ToolCallStart):
+            yield from self._stop_block()
+            if not (self._single_tool_call and self._has_complete_tool_call()):
+                yield self._start_block("tool_call", delta.name)
+        elif isinstance(delta, ToolCallEnd):
+            yield from self._stop_block(is_complete=delta.whole)
+        elif isinstance(delta, ArgumentsDelta):
+            yield from self._append_text(delta)
         else:
-            kind: Kind = "reasoning" if isinstance(piece, ReasoningDelta) else "text"
-            if not isinstance(piece, ArgumentsDelta) and not (
-                self._open and self._open.kind == kind
-            ):
-                yield from self._close()
-                yield self._start(kind)
-            if self._open:  # else they are the arguments of a call too many
-                if self._keeps_text:
-                    self._open.parts.append(piece)
-                yield Change("more", self._open, piece)
+            kind: BlockKind = "reasoning" if isinstance(delta, ReasoningDelta) else "text"
+            if not self._is_open(kind):
+                yield from self._stop_block()
+                yield self._start_block(kind)
+            yield from self._append_text(delta)
 
-    def _start(self, kind: Kind, name: str = "") -> Change:
-        self._open = Block(kind, len(self.blocks), name)
-        self.blocks.append(self._open)
-        return Change("open", self._open)
+    def _start_block(self, kind: BlockKind, tool_name: str = "") -> BlockEvent:
+        block = OutputBlock(kind, len(self.blocks), tool_name)
+        self._open_block = block
+        self.blocks.append(block)
+        if kind == "tool_call":
+            self.tool_calls.append(block)
+        return BlockEvent("start", block)
 
-    def _close(self, whole: bool = True) -> Iterator[Change]:
-        if block := self._open:
-            block.whole, self._open = whole, None
-            yield Change("close", block)
-
-
-class Encoder(Protocol):
-    """A protocol whose reply is one turn, and whose events are named by their `type`."""
-
-    def opening(self) -> Iterable[Json]: ...
-    def events(self, change: Change) -> Iterable[Json]: ...
-    def keep_alive(self) -> Iterable[Json]: ...
-    def closing(self) -> Iterable[Json]: ...
-    def failure(self, error: Exception) -> Iterable[Json]: ...
-    def whole(self) -> Json: ...
-
-
-async def send_turn(exchange: Exchange, turn: Turn, encoder: Encoder, stream: bool) -> Response:
-    if not stream:
-        async for _, event in exchange.events():
-            turn.feed(event)
-        return await json_response(encoder.whole)
-
-    async def events() -> AsyncIterator[bytes]:
-        yield _named(encoder.opening())
-        try:
-            async for _, event in exchange.events():
-                changes = turn.feed(event)
-                if data := _named(one for change in changes for one in encoder.events(change)):
-                    yield data
-            yield _named(encoder.closing())
-        except Exception as error:
-            yield _named(encoder.failure(error))
-
-    return event_stream(_never_silent(events(), lambda: _named(encoder.keep_alive())))
-
-
-def send_failure(encoder: Encoder, error: Exception) -> Response:
-    """Return a stream that opens and fails at once, for a client that looks for errors in it."""
-
-    async def events() -> AsyncIterator[bytes]:
-        yield _named([*encoder.opening(), *encoder.failure(error)])
-
-    return event_stream(events())
-
-
-async def _never_silent(
-    chunks: AsyncIterator[bytes], keep_alive: Callable[[], bytes]
-) -> AsyncIterator[bytes]:
-    """Fill each silence with an event, since agents' idle timers do not count SSE comments."""
-    while True:
-        waiting = asyncio.ensure_future(anext(chunks, None))
-        try:
-            await asyncio.wait([waiting], timeout=KEEP_ALIVE_SECONDS)
-            while not waiting.done():
-                yield keep_alive()
-                await asyncio.wait([waiting], timeout=KEEP_ALIVE_SECONDS)
-        finally:
-            waiting.cancel()
-        if (chunk := waiting.result()) is None:
+    def _append_text(self, text: str) -> Iterator[BlockEvent]:
+        block = self._open_block
+        if block is None:  # The text is the arguments of a call that was dropped.
             return
-        yield chunk
+        if self._keeps_text:
+            block.parts.append(text)
+        yield BlockEvent("delta", block, text)
+
+    def _stop_block(self, *, is_complete: bool = True) -> Iterator[BlockEvent]:
+        block = self._open_block
+        if block is None:
+            return
+        block.is_complete = is_complete
+        self._open_block = None
+        yield BlockEvent("stop", block)
+
+    def _is_open(self, kind: BlockKind) -> bool:
+        return self._open_block is not None and self._open_block.kind == kind
+
+    def _has_complete_tool_call(self) -> bool:
+        return any(call.is_complete for call in self.tool_calls)
 
 
-def _named(events: Iterable[Json]) -> bytes:
-    return b"".join(b"event: %s\ndata: %s\n\n" % (e["type"].encode(), encode(e)) for e in events)
+class TurnEncoder(ReplyEncoder):
+    """This is the base for protocols whose reply is a single turn: Messages and Responses."""
+
+    names_events = True
+    sends_keep_alive_events = True
+
+    def __init__(self, turn: AssistantTurn, *, streamed: bool) -> None:
+        super().__init__(streamed=streamed)
+        self.turn = turn
+
+    def add_token(self, index: int, token: TokenEvent) -> None:
+        self.turn.feed(token)
+
+    def token_events(self, index: int, token: TokenEvent) -> Iterator[Json]:
+        for event in self.turn.feed(token):
+            yield from self.block_events(event)
+
+    @abstractmethod
+    def block_events(self, event: BlockEvent) -> Iterable[Json]:
+        """Return the protocol's events for the start, growth or stop of a block."""

@@ -8,7 +8,7 @@ from dotenv import dotenv_values
 
 from server.env_file import export_dotenv, read_dotenv
 from server.environment import SettingsError
-from server.settings import KNOWN, Settings
+from server.settings import ALL_SETTING_NAMES, Settings
 from tests.live import command
 from tests.support import ROOT
 
@@ -20,7 +20,7 @@ def save(tmp_path, monkeypatch):
 
 
 def read(**environment):
-    return read_dotenv(environment, KNOWN, KNOWN)
+    return read_dotenv(environment, ALL_SETTING_NAMES, ALL_SETTING_NAMES)
 
 
 @pytest.mark.parametrize(

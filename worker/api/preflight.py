@@ -1,4 +1,4 @@
-"""Refusing a mistyped name at once. Importing torch takes seconds, so nothing here may need it."""
+"""This check rejects a mistyped name at once. It must not import torch, which takes seconds."""
 
 from worker.inputs.template_file import templates_in
 from worker.loading.checkpoint import Checkpoint
@@ -10,7 +10,7 @@ def check_names(options: WorkerOptions) -> None:
     if options.chat_template:
         templates_in(options.chat_template)
     Checkpoint.require(options.model_path, options.revision)
-    adapters = [item.partition("=")[2] for item in options.lora]
-    for name in (options.tokenizer, options.draft_model, *adapters):
+    adapter_paths = [adapter.partition("=")[2] for adapter in options.lora]
+    for name in (options.tokenizer, options.draft_model, *adapter_paths):
         if name:
             Checkpoint.require(name)

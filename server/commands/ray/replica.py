@@ -1,48 +1,52 @@
-"""One replica: a worker and an app of its own, whose metrics also go to Ray."""
-
-from typing import Any
+"""A replica is a Ray actor with a model and an app of its own. Its metrics also go to Ray."""
 
 from ray import serve
 from ray.serve import metrics
+from starlette.types import ASGIApp
 
-from server.http.metrics import Record, Series
+from server.http.metrics import MetricSpec, Recorder
 from server.logs import configure_logs
 from server.settings import Settings
+from worker.api import Json
 
 
 class Replica:
-    def __init__(self, values: dict[str, Any]) -> None:
-        from server.commands.process import load_worker
+    """Ray Serve creates one of these in each replica's process, and calls its methods by name."""
+
+    def __init__(self, setting_values: Json) -> None:
+        from server.commands.loading import load_worker
         from server.http.state import State
 
-        settings = Settings(**values)
+        settings = Settings(**setting_values)
         configure_logs(settings.log_format, settings.log_level)
-        name = serve.get_replica_context().replica_id.unique_id
-        self._state = State(load_worker(settings), settings, name, _in_ray)
+        replica_name = serve.get_replica_context().replica_id.unique_id
+        self._state = State(load_worker(settings), settings, replica_name, _create_ray_metric)
 
-    def __serve_build_asgi_app__(self) -> Any:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         from server.app import create_app
 
         return create_app(self._state)
 
     def check_health(self) -> None:
-        self._state.metrics.refresh()
-        if ailment := self._state.ailment():
-            raise RuntimeError(ailment)
+        """Raise if Ray should restart this replica. Ray's regular call also updates the gauges."""
+        self._state.metrics.update_gauges()
+        if health_error := self._state.health_error():
+            raise RuntimeError(health_error)
 
 
-def _in_ray(series: Series) -> Record:
-    """Ray adds the replica's name as a label, and `ray_` before the metric's."""
-    name, keys = series.name.replace(":", "_"), series.labels
-    if series.kind == "histogram":
-        method = metrics.Histogram(name, series.text, list(series.buckets), keys).observe
-    elif series.kind == "counter":
-        method = metrics.Counter(name, series.text, keys).inc
+def _create_ray_metric(spec: MetricSpec) -> Recorder:
+    """Create a metric in Ray, which puts `ray_` before its name and adds the replica as a label."""
+    name = spec.name.replace(":", "_")
+    if spec.kind == "histogram":
+        update = metrics.Histogram(name, spec.description, list(spec.buckets), spec.labels).observe
+    elif spec.kind == "counter":
+        update = metrics.Counter(name, spec.description, spec.labels).inc
     else:
-        method = metrics.Gauge(name, series.text, keys).set
+        update = metrics.Gauge(name, spec.description, spec.labels).set
 
-    def record(value: float, *labels: str) -> None:
-        if value or series.kind != "counter":  # it refuses to add nothing
-            method(value, dict(zip(keys, labels, strict=True)))
+    def record(value: float, *label_values: str) -> None:
+        if spec.kind == "counter" and value == 0:  # Ray's counters refuse to add zero.
+            return
+        update(value, dict(zip(spec.labels, label_values, strict=True)))
 
     return record

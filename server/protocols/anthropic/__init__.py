@@ -1,1 +1,1 @@
-"""Anthropic's API."""
+"""This package serves Anthropic's Messages API."""

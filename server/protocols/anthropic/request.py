@@ -1,6 +1,6 @@
-"""The body of /v1/messages, as a conversation."""
+"""This module defines the body of /v1/messages, and converts it to a conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -19,32 +19,28 @@ from worker.api import (
     with_media_as_notes,
 )
 
-
-def _as_blocks(value: object) -> object:
-    return [{"text": value}] if isinstance(value, str) else value
-
-
-class TextBlock(RequestObject):
-    type: str = "text"
-    # A tool that a client's search has found is only named: the model is shown all from the start.
-    text: str = Field("", validation_alias=AliasChoices("text", "tool_name"))
+_CONTENT_BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_RUNS_NO_TOOLS = "this server runs no tools itself"
 
 
-Texts = Annotated[
-    List[Annotated[TextBlock, one_of("a block", "text", "tool_reference")]],
-    BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock]),
-]
+def _string_as_blocks(value: object) -> object:
+    if isinstance(value, str):
+        return [{"text": value}]
+    return value
 
 
-def _readable(content: object) -> object:
-    """Return a tool result's blocks as text blocks."""
+def _tool_result_as_text_blocks(content: object) -> object:
+    """Return the content of a tool result with every block turned into text."""
     if not isinstance(content, list):
         return content
-    return with_media_as_notes([part for block in content for part in _unpacked(block)])
+    blocks = []
+    for block in content:
+        blocks.extend(_unpack_block(block))
+    return with_media_as_notes(blocks)
 
 
-def _unpacked(block: object) -> list[object]:
-    """Return the blocks that a search result, or a document made of text, holds."""
+def _unpack_block(block: object) -> list[object]:
+    """Return the blocks that a search result or a text document holds, or else the block itself."""
     match block:
         case {"type": "search_result", "title": title, "source": source, "content": [*blocks]}:
             return [{"text": f"{title} ({source})"}, *blocks]
@@ -57,71 +53,122 @@ def _unpacked(block: object) -> list[object]:
     return [block]
 
 
+class TextBlock(RequestObject):
+    type: str = "text"
+    # A `tool_reference` block names a tool that the client's tool search has found. Its name is
+    # text enough, because the model is shown every tool from the start.
+    text: str = Field("", validation_alias=AliasChoices("text", "tool_name"))
+
+
+TextBlocks = Annotated[
+    List[Annotated[TextBlock, one_of("a block", "text", "tool_reference")]],
+    BeforeValidator(_string_as_blocks, json_schema_input_type=str | list[TextBlock]),
+]
+
+
+# This class has the fields of every type of content block, and `type` says which of them apply.
 class ContentBlock(TextBlock):
     thinking: str = ""
+    # A `tool_use` block has the next three fields.
     id: str = ""
     name: str = ""
     input: Json = Field(default_factory=dict)
+    # A `tool_result` block has the rest.
     tool_use_id: str = ""
     content: Annotated[
-        Texts, BeforeValidator(_readable, json_schema_input_type=str | list[Json])
+        TextBlocks,
+        BeforeValidator(_tool_result_as_text_blocks, json_schema_input_type=str | list[Json]),
     ] = Field(default_factory=list)
     is_error: bool = False
-    status: str = ""  # "failed" means the same as `is_error`
+    status: str = ""  # The status "failed" means the same as `is_error`.
 
+    def to_chat_tool_call(self) -> Json:
+        """Return a `tool_use` block as the tool call of a chat completion."""
+        return {"id": self.id, "function": {"name": self.name, "arguments": self.input}}
 
-_BLOCKS = one_of("a block", "text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+    def to_chat_tool_message(self) -> Json:
+        """Return a `tool_result` block as the tool message of a chat completion."""
+        text = _join_text(self.content)
+        if self.is_error or self.status == "failed":
+            text = f"Error: {text}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
 
 
 class InputMessage(RequestObject):
     role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(folded_role)]
     clear_at: Literal["never", "next_user_message"] = "never"
     content: Annotated[
-        List[Annotated[ContentBlock, _BLOCKS]],
-        BeforeValidator(_as_blocks, json_schema_input_type=str | list[ContentBlock]),
+        List[Annotated[ContentBlock, one_of("a block", *_CONTENT_BLOCK_TYPES)]],
+        BeforeValidator(_string_as_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 
-    def turns(self) -> Iterator[Json]:
-        def of(kind: str) -> list[ContentBlock]:
-            return [block for block in self.content if block.type == kind]
-
-        if of("tool_result" if self.role == "assistant" else "tool_use"):
+    def to_chat_messages(self) -> list[Json]:
+        """Return one chat message for each tool result, and then one for the other blocks."""
+        tool_uses = self._blocks_of_type("tool_use")
+        tool_results = self._blocks_of_type("tool_result")
+        misplaced_blocks = tool_results if self.role == "assistant" else tool_uses
+        if misplaced_blocks:
             raise RequestError(
                 "tool_use is the assistant's, and tool_result the user's", "messages"
             )
         if self.clear_at != "never" and self.role != "system":
             raise RequestError("only a system message takes clear_at", "messages")
-        for block in of("tool_result"):
-            text = _text(block.content)
-            if block.is_error or block.status == "failed":
-                text = f"Error: {text}"
-            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-        if of("text") or not of("tool_result"):
-            calls = [
-                {"id": b.id, "function": {"name": b.name, "arguments": b.input}}
-                for b in of("tool_use")
-            ]
-            turn = {"role": self.role, "content": _text(of("text")), "tool_calls": calls}
-            yield turn | {"reasoning_content": "".join(b.thinking for b in of("thinking")) or None}
+
+        messages = [block.to_chat_tool_message() for block in tool_results]
+        text_blocks = self._blocks_of_type("text")
+        if text_blocks or not tool_results:
+            reasoning = "".join(block.thinking for block in self._blocks_of_type("thinking"))
+            messages.append(
+                {
+                    "role": self.role,
+                    "content": _join_text(text_blocks),
+                    "tool_calls": [block.to_chat_tool_call() for block in tool_uses],
+                    "reasoning_content": reasoning or None,
+                }
+            )
+        return messages
+
+    def _blocks_of_type(self, block_type: str) -> list[ContentBlock]:
+        return [block for block in self.content if block.type == block_type]
 
 
+# Anthropic calls a tool "custom" if the client defines and runs it. OpenAI calls that a function.
 class CustomTool(RequestObject):
     name: str
     description: str | None = None
     input_schema: Json = Field(default_factory=dict)
     strict: bool = False
 
+    def to_chat_tool(self) -> Json:
+        function = self.model_dump(exclude={"input_schema"})
+        function["parameters"] = self.input_schema
+        return {"type": "function", "function": function}
 
-class Choice(RequestObject):
+
+class MessagesToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
+
+    def to_chat_tool_choice(self) -> str | Json:
+        if self.type == "any":
+            return "required"
+        if self.type == "tool":
+            return {"type": "function", "function": {"name": self.name}}
+        return self.type
+
+    def allows_parallel_calls(self) -> bool | None:
+        """Return OpenAI's `parallel_tool_calls`, which is None if the client did not say."""
+        if self.disable_parallel_tool_use is None:
+            return None
+        return not self.disable_parallel_tool_use
 
 
 class Thinking(RequestObject):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Integer | None = Field(None, ge=1)
-    # Only the first shows the thought. No titles are made, and notes between calls come as text.
+    # Only "summarized" shows the reasoning. This server makes no titles, and the updates that a
+    # model writes between its tool calls are sent as text.
     display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
@@ -130,22 +177,33 @@ class OutputConfig(RequestObject):
     format: Json | None = None
 
 
+# This is the body of /v1/messages/count_tokens. That of /v1/messages only adds `stream`.
 class CountRequest(SamplingFields):
     checks_model = True
     hints = frozenset(
-        {"cache_control", "speed", "inference_geo", "diagnostics", "context_management"}
-        | {"billing_policy", "fallbacks", "fallback_credit_token", "server_timeout_minutes"}
+        {
+            "cache_control",
+            "speed",
+            "inference_geo",
+            "diagnostics",
+            "context_management",
+            "billing_policy",
+            "fallbacks",
+            "fallback_credit_token",
+            "server_timeout_minutes",
+        }
     )
     refused: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(["container", "mcp_servers"], "this server runs no tools itself"),
+        "container": _RUNS_NO_TOOLS,
+        "mcp_servers": _RUNS_NO_TOOLS,
         "thread": "this server stores nothing: send the whole conversation as messages",
     }
 
     messages: List[InputMessage] = Field(min_length=1)
-    system: Texts = Field(default_factory=list)
+    system: TextBlocks = Field(default_factory=list)
     max_tokens: Integer | None = Field(None, ge=1, description="Default: the rest of the context.")
     tools: List[Annotated[CustomTool, one_of("a tool", "custom")]] = Field(default_factory=list)
-    tool_choice: Choice = Field(default_factory=Choice)
+    tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     enable_thinking: bool | None = Field(None, description="In place of `thinking`.")
     output_config: OutputConfig = Field(default_factory=OutputConfig)
@@ -153,49 +211,64 @@ class CountRequest(SamplingFields):
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
-        config = data.get("output_config")
-        wanted = config.get("format") if isinstance(config, dict) else None
-        if wanted := data.pop("output_format", wanted):
-            data.setdefault("response_format", wanted)
+        """Treat `output_format`, or else `output_config.format`, as `response_format`."""
+        output_config = data.get("output_config")
+        output_format = None
+        if "output_format" in data:
+            output_format = data.pop("output_format")
+        elif isinstance(output_config, dict):
+            output_format = output_config.get("format")
+        if output_format:
+            data.setdefault("response_format", output_format)
         return super()._settle(data)
 
-    def conversation(self) -> Conversation:
-        turns = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        turns += [turn for message in self._shown_messages() for turn in message.turns()]
-        choice, last = self.tool_choice, turns[-1]
-        prefills = last["role"] == "assistant" and not last["tool_calls"]
-        if prefills and not last["content"] and len(turns) > 1:
-            turns, prefills = turns[:-1], False
-        named = {"type": "function", "function": {"name": choice.name}}
-        one = choice.disable_parallel_tool_use
+    def to_conversation(self) -> Conversation:
+        messages: list[Json] = []
+        if self.system:
+            messages.append({"role": "system", "content": _join_text(self.system)})
+        for message in self._uncleared_messages():
+            messages.extend(message.to_chat_messages())
+
+        # A final assistant message is the start of the reply, which the model continues.
+        last = messages[-1]
+        continues_last = last["role"] == "assistant" and not last["tool_calls"]
+        if continues_last and not last["content"] and len(messages) > 1:
+            messages.pop()  # An empty one leaves nothing to continue, so a new turn begins.
+            continues_last = False
+
         return Conversation.parse(
             {
-                "messages": turns,
-                "tools": list(map(_tool, self.tools)),
-                "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
-                "parallel_tool_calls": None if one is None else not one,
-                "continue_final_message": prefills,
+                "messages": messages,
+                "tools": [tool.to_chat_tool() for tool in self.tools],
+                "tool_choice": self.tool_choice.to_chat_tool_choice(),
+                "parallel_tool_calls": self.tool_choice.allows_parallel_calls(),
+                "continue_final_message": continues_last,
                 "reasoning_effort": self.output_config.effort,
-                "enable_thinking": self._thinks(),
+                "enable_thinking": self._is_thinking_enabled(),
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
         )
 
-    def _shown_messages(self) -> list[InputMessage]:
-        """Return the messages but for the system messages that a later user message clears."""
-        users = [i for i, message in enumerate(self.messages) if message.role == "user"]
-        last_user = max(users, default=-1)
-        return [
-            message
-            for index, message in enumerate(self.messages)
-            if message.role != "system" or message.clear_at == "never" or index > last_user
-        ]
+    def _uncleared_messages(self) -> list[InputMessage]:
+        """Return the messages, without the system messages that a later user message clears."""
+        last_user_index = -1
+        for index, message in enumerate(self.messages):
+            if message.role == "user":
+                last_user_index = index
 
-    def _thinks(self) -> bool:
-        thinks = self.thinking.type != "disabled"
+        kept = []
+        for index, message in enumerate(self.messages):
+            is_temporary = message.role == "system" and message.clear_at != "never"
+            if not is_temporary or index > last_user_index:
+                kept.append(message)
+        return kept
+
+    def _is_thinking_enabled(self) -> bool:
+        """Return what `thinking` or `enable_thinking` asks for, and raise if they disagree."""
+        is_enabled = self.thinking.type != "disabled"
         if self.enable_thinking is None:
-            return thinks
-        if "thinking" in self.model_fields_set and thinks != self.enable_thinking:
+            return is_enabled
+        if "thinking" in self.model_fields_set and is_enabled != self.enable_thinking:
             raise RequestError("it differs from thinking, which means the same", "enable_thinking")
         return self.enable_thinking
 
@@ -203,17 +276,16 @@ class CountRequest(SamplingFields):
 class MessagesRequest(CountRequest):
     stream: bool = False
 
-    def order(self) -> GenerationRequest:
-        chat, budget = self.conversation(), self.thinking.budget_tokens
+    def to_generation_request(self) -> GenerationRequest:
         return GenerationRequest(
-            [chat], "messages", self, self.max_tokens, parsed=True, thinking_tokens=budget
+            prompts=[self.to_conversation()],
+            field="messages",
+            settings=self,
+            max_tokens=self.max_tokens,
+            parsed=True,
+            thinking_tokens=self.thinking.budget_tokens,
         )
 
 
-def _text(blocks: list[TextBlock] | list[ContentBlock]) -> str:
+def _join_text(blocks: Sequence[TextBlock]) -> str:
     return "\n".join(block.text for block in blocks)
-
-
-def _tool(tool: CustomTool) -> Json:
-    function = tool.model_dump(exclude={"input_schema"}) | {"parameters": tool.input_schema}
-    return {"type": "function", "function": function}

@@ -1,1 +1,1 @@
-"""OpenAI's API."""
+"""This package serves OpenAI's API: chat completions, completions, responses and models."""

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""This module serves /v1/chat/completions."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,96 +6,124 @@ from functools import partial
 from fastapi import APIRouter
 from fastapi.responses import Response
 
-from server.http.exchange import CurrentExchange, Exchange
+from server.http.context import CurrentContext, RequestContext
 from server.http.openapi import json_body
-from server.protocols.openai.replies import Reply
+from server.protocols.openai.choices import ChoicesEncoder
 from server.protocols.openai.requests import ChatRequest
-from server.protocols.turn import Block, Turn
+from server.protocols.reply import send_reply
+from server.protocols.turn import AssistantTurn, BlockEvent, OutputBlock
 from streaming import TokenEvent, TokenScore
 from worker.api import Json, Parser, token_name
 
 router = APIRouter(tags=["openai"])
 
-_FIELDS = {"text": "content", "reasoning": "reasoning_content"}
 _EXAMPLE = {"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 32}
+_MESSAGE_FIELD_BY_BLOCK_KIND = {"text": "content", "reasoning": "reasoning_content"}
 
 
 @router.post("/v1/chat/completions", openapi_extra=json_body(ChatRequest, _EXAMPLE))
-async def chat_completions(exchange: CurrentExchange) -> Response:
-    return await (await exchange.prepare(ChatRequest, _prepare)).send(exchange)
+async def chat_completions(context: CurrentContext) -> Response:
+    encoder = await context.prepare(ChatRequest, _submit)
+    return await send_reply(context, encoder)
 
 
-def _prepare(exchange: Exchange, request: ChatRequest) -> Reply:
-    prepared, spell = exchange.start(request.order(), request.stream), exchange.client.token_bytes
-    one_call = request.parallel_tool_calls is False
+def _submit(context: RequestContext, request: ChatRequest) -> ChoicesEncoder:
+    """Submit the request to the engine, and return the encoder for its reply."""
+    prepared = context.submit(request.to_generation_request(), streamed=request.stream)
     choices = [
-        _Choice(prepared.new_parser(), one_call, request.stream, spell)
+        _ChatChoiceBuilder(request, prepared.new_parser(), context.engine_client.token_bytes)
         for _ in prepared.engine_requests
     ]
-    return Reply(request, prepared, choices, "chat.completion")
+    object_name = "chat.completion.chunk" if request.stream else "chat.completion"
+    return ChoicesEncoder(
+        context, request, prepared, choices, id_prefix="chatcmpl", object_name=object_name
+    )
 
 
-class _Choice:
+class _ChatChoiceBuilder:
+    """This class builds one assistant message. In a stream it keeps nothing that it has sent."""
+
     def __init__(
-        self, parser: Parser, one_call: bool, streamed: bool, spell: Callable[[int], bytes]
+        self, request: ChatRequest, parser: Parser, token_bytes: Callable[[int], bytes]
     ) -> None:
-        """A streamed choice keeps nothing of what it has sent."""
-        self.tokens = 0
-        self._turn = Turn(parser, one_call, keeps_text=not streamed)
-        self._streamed = streamed
-        self._spell = spell
+        self.num_tokens = 0
+        self._streamed = request.stream
+        self._turn = AssistantTurn(
+            parser,
+            single_tool_call=request.parallel_tool_calls is False,
+            keeps_text=not request.stream,
+        )
+        self._token_bytes = token_bytes
         self._scores: list[TokenScore] = []
 
-    def feed(self, event: TokenEvent) -> list[Json]:
-        deltas: list[Json] = [] if self.tokens else [{"role": "assistant", "content": ""}]
-        self.tokens += 1
-        for change in self._turn.feed(event):
-            block = change.block
-            if change.what == "more" and block.kind != "call":
-                deltas.append({_FIELDS[block.kind]: change.text})
-            elif change.what != "close" and block.kind == "call":
-                more = {"function": {"arguments": change.text}}
-                call = _call(block, "") if change.what == "open" else more
-                deltas.append({"tool_calls": [{"index": self._turn.calls.index(block), **call}]})
-        chunks: list[Json] = [
-            {"delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
-        ]
-        if event.score:
+    def feed(self, token: TokenEvent) -> list[Json]:
+        self.num_tokens += 1
+        chunks = []
+        for event in self._turn.feed(token):
+            if delta := self._delta(event):
+                chunks.append(_chunk_choice(delta))
+
+        if token.score:
             if not self._streamed:
-                self._scores.append(event.score)
-            if len(chunks) == (self.tokens == 1):  # the role's chunk stays bare
+                self._scores.append(token.score)
+            if not chunks:  # The token shows no text yet, but its score is still sent.
                 chunks.append({"delta": {}, "finish_reason": None})
-            chunks[-1]["logprobs"] = self._logprobs([event.score])
-        if event.finish_reason:
-            chunks.append({"delta": {}, "logprobs": None, "finish_reason": self._finish})
+            chunks[-1]["logprobs"] = self._logprobs([token.score])
+
+        if self.num_tokens == 1:  # The role comes first, in a chunk without log-probabilities.
+            chunks.insert(0, _chunk_choice({"role": "assistant", "content": ""}))
+        if token.finish_reason:
+            chunks.append(_chunk_choice({}, self._turn.finish_reason))
         return chunks
 
-    def whole(self) -> Json:
+    def final_choice(self) -> Json:
         message: Json = {"role": "assistant", "content": ""}
         for block in self._turn.blocks:
-            if key := _FIELDS.get(block.kind):
-                message[key] = message.get(key, "") + block.text
-        if calls := [_call(block, block.text) for block in self._turn.calls]:
-            message.update(content=message["content"] or None, tool_calls=calls)
-        logprobs = self._logprobs(self._scores) if self._scores else None
-        return {"message": message, "logprobs": logprobs, "finish_reason": self._finish}
+            if field := _MESSAGE_FIELD_BY_BLOCK_KIND.get(block.kind):
+                message[field] = message.get(field, "") + block.text
+        if calls := self._turn.tool_calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_tool_call(call, call.text) for call in calls]
+        return {
+            "message": message,
+            "logprobs": self._logprobs(self._scores) if self._scores else None,
+            "finish_reason": self._turn.finish_reason,
+        }
 
-    @property
-    def _finish(self) -> str | None:
-        return "tool_calls" if self._turn.ending == "calls" else self._turn.ending
+    def _delta(self, event: BlockEvent) -> Json | None:
+        """Return the `delta` of the chunk for a block event, or None if it needs no chunk."""
+        block = event.block
+        if event.type == "stop":
+            return None
+        if block.kind == "tool_call":
+            if event.type == "start":
+                call = _tool_call(block, arguments="")
+            else:
+                call = {"function": {"arguments": event.text}}
+            return {"tool_calls": [{"index": self._turn.tool_calls.index(block), **call}]}
+        if event.type == "start":
+            return None
+        return {_MESSAGE_FIELD_BY_BLOCK_KIND[block.kind]: event.text}
 
     def _logprobs(self, scores: list[TokenScore]) -> Json:
-        return {"content": [partial(self._score, score) for score in scores]}
+        return {"content": [partial(self._logprob_with_alternatives, score) for score in scores]}
 
-    def _score(self, score: TokenScore) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            raw = self._spell(token)
-            return {"id": token, "token": token_name(raw), "logprob": logprob, "bytes": list(raw)}
+    def _logprob_with_alternatives(self, score: TokenScore) -> Json:
+        entry = self._logprob_entry(score.token_id, score.logprob)
+        entry["top_logprobs"] = [
+            self._logprob_entry(token_id, logprob) for token_id, logprob in score.top
+        ]
+        return entry
 
-        top = [entry(*pair) for pair in score.top]
-        return {**entry(score.token_id, score.logprob), "top_logprobs": top}
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
+        raw = self._token_bytes(token_id)
+        return {"id": token_id, "token": token_name(raw), "logprob": logprob, "bytes": list(raw)}
 
 
-def _call(block: Block, arguments: str) -> Json:
-    function = {"name": block.name, "arguments": arguments}
+def _chunk_choice(delta: Json, finish_reason: str | None = None) -> Json:
+    return {"delta": delta, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _tool_call(block: OutputBlock, arguments: str) -> Json:
+    function = {"name": block.tool_name, "arguments": arguments}
     return {"id": f"call_{block.id}", "type": "function", "function": function}

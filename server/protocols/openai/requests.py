@@ -1,4 +1,4 @@
-"""The bodies of /v1/chat/completions and /v1/completions."""
+"""This module defines the bodies of /v1/chat/completions and /v1/completions."""
 
 from typing import Literal, Self, cast
 
@@ -15,7 +15,8 @@ from worker.api import (
     SamplingFields,
 )
 
-_DEFAULT_TOKENS = 16
+_DEFAULT_COMPLETION_TOKENS = 16
+_UNLIMITED_THINKING_BUDGET = -1
 
 
 class StreamOptions(RequestObject):
@@ -23,14 +24,12 @@ class StreamOptions(RequestObject):
     continuous_usage_stats: bool = False
 
 
+# Chat completions and completions share these fields.
 class OpenAIRequest(SamplingFields):
     checks_model = True
     n: Integer = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-
-    def order(self) -> GenerationRequest:
-        raise NotImplementedError
 
 
 class CompletionRequest(OpenAIRequest):
@@ -43,25 +42,30 @@ class CompletionRequest(OpenAIRequest):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        given = self.prompt
-        single = isinstance(given, str) or not given or isinstance(given[0], int)
-        return cast(list[str | list[int]], [given] if single else given)
+        """Return `prompt` as a list of prompts, each of them text or token ids."""
+        prompt = self.prompt
+        is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        return cast(list[str | list[int]], [prompt] if is_single else prompt)
 
     @property
-    def limit(self) -> int:
-        limits = (self.max_completion_tokens, self.max_tokens, _DEFAULT_TOKENS)
-        return next(value for value in limits if value is not None)
+    def token_limit(self) -> int:
+        """Return the most tokens to generate. Zero means that the prompt is only scored."""
+        if self.max_completion_tokens is not None:
+            return self.max_completion_tokens
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return _DEFAULT_COMPLETION_TOKENS
 
-    def order(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         return GenerationRequest(
-            self.prompts,
-            "prompt",
-            self,
-            max(self.limit, 1),
-            self.n,
-            self.add_special_tokens,
-            self.logprobs,
-            self.echo,
+            prompts=self.prompts,
+            field="prompt",
+            settings=self,
+            max_tokens=max(self.token_limit, 1),  # The engine always generates a token.
+            copies=self.n,
+            add_special_tokens=self.add_special_tokens,
+            logprobs=self.logprobs,
+            echo=self.echo,
         )
 
 
@@ -94,41 +98,44 @@ class ChatRequest(OpenAIRequest, Conversation):
     reasoning: ReasoningOptions | None = None
 
     @model_validator(mode="after")
-    def _read_other_spellings(self) -> Self:
+    def _merge_reasoning_aliases(self) -> Self:
+        """Copy what other providers' `thinking` and `reasoning` objects say into our own fields."""
         if isinstance(self.thinking, bool):
-            self._adopt("enable_thinking", self.thinking, "thinking")
+            self._set_from_alias("enable_thinking", self.thinking, "thinking")
         elif self.thinking:
-            self._adopt("enable_thinking", self.thinking.type != "disabled", "thinking")
-            self._adopt("thinking_budget", self.thinking.budget_tokens, "thinking")
+            self._set_from_alias("enable_thinking", self.thinking.type != "disabled", "thinking")
+            self._set_from_alias("thinking_budget", self.thinking.budget_tokens, "thinking")
         if self.reasoning:
-            self._adopt("enable_thinking", self.reasoning.enabled, "reasoning")
-            self._adopt("reasoning_effort", self.reasoning.effort, "reasoning")
-            self._adopt("thinking_budget", self.reasoning.max_tokens, "reasoning")
+            self._set_from_alias("enable_thinking", self.reasoning.enabled, "reasoning")
+            self._set_from_alias("reasoning_effort", self.reasoning.effort, "reasoning")
+            self._set_from_alias("thinking_budget", self.reasoning.max_tokens, "reasoning")
         return self
 
-    def _adopt(self, name: str, value: object, given_as: str) -> None:
+    def _set_from_alias(self, field: str, value: object, alias: str) -> None:
+        """Set a field to the value that was given in `alias`, and raise if the two disagree."""
         if value is None:
             return
-        if getattr(self, name) not in (None, value):
-            raise RequestError(f"it differs from {name}, which means the same", given_as)
-        setattr(self, name, value)
+        if getattr(self, field) not in (None, value):
+            raise RequestError(f"it differs from {field}, which means the same", alias)
+        setattr(self, field, value)
 
     @model_validator(mode="after")
-    def _needs_logprobs(self) -> Self:
+    def _check_top_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("it needs logprobs to be true", "top_logprobs")
         return self
 
-    def order(self) -> GenerationRequest:
-        limit = self.max_completion_tokens or self.max_tokens
-        logprobs = self.top_logprobs if self.logprobs else None
+    def to_generation_request(self) -> GenerationRequest:
+        thinking_budget = self.thinking_budget
+        if thinking_budget == _UNLIMITED_THINKING_BUDGET:
+            thinking_budget = None
         return GenerationRequest(
-            [self],
-            "messages",
-            self,
-            limit,
-            self.n,
-            logprobs=logprobs,
+            prompts=[self],
+            field="messages",
+            settings=self,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            copies=self.n,
+            logprobs=self.top_logprobs if self.logprobs else None,
             parsed=True,
-            thinking_tokens=None if self.thinking_budget == -1 else self.thinking_budget,
+            thinking_tokens=thinking_budget,
         )

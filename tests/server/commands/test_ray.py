@@ -22,9 +22,9 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.commands.ray.affinity import Affinity
-from server.commands.ray.command import deployment_options, replica_settings, with_gpu_share
-from server.commands.ray.sessions import prefix_names
+from server.commands.ray.affinity import PrefixAffinity
+from server.commands.ray.deployment import deployment_options, replica_settings, with_gpu_share
+from server.commands.ray.sessions import hash_prefixes
 from server.settings import RaySettings, Settings
 from tests.live import command, process
 from tests.old_code import recipes
@@ -82,10 +82,10 @@ def test_a_conversation_stays_unless_its_replica_is_much_busier():
     def turns(*texts):
         return {"messages": [{"content": text} for text in ("Be brief.", *texts)]}
 
-    affinity, idle = Affinity(), {"a": 0, "b": 0}
+    affinity, idle = PrefixAffinity(), {"a": 0, "b": 0}
 
     def choose(body, loads=idle):
-        return affinity.choose(prefix_names(body), loads)
+        return affinity.choose(hash_prefixes(body), loads)
 
     assert [choose(turns(text)) for text in "wxyz"] == ["a", "b", "a", "b"]
     assert (
@@ -103,7 +103,7 @@ def test_a_billing_line_does_not_rename_a_conversation():
     def names(checksum, instructions):
         texts = [f"x-anthropic-billing-header: cch={checksum};", instructions]
         system = [{"type": "text", "text": text} for text in texts]
-        return prefix_names({"system": system, "messages": [{"content": "Hi"}]})
+        return hash_prefixes({"system": system, "messages": [{"content": "Hi"}]})
 
     assert names(1, "Be brief.") == names(2, "Be brief.") != names(1, "Be kind.")
 

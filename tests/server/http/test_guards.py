@@ -7,7 +7,7 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.commands.serve import log_access
+from server.commands.serve import log_api_key_status
 from server.logs import JsonFormatter
 from server.settings import Settings
 from tests import support
@@ -203,5 +203,5 @@ def test_counters_and_histograms(server):
     [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("::1", None, False)],
 )
 def test_an_open_server_without_a_key_is_pointed_out(caplog, host, key, warns):
-    log_access(Settings(host=host, api_key=key))
+    log_api_key_status(Settings(host=host, api_key=key))
     assert ("no --api-key" in caplog.text) == warns

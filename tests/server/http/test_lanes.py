@@ -61,9 +61,9 @@ def test_the_cache_drops_its_least_recently_used_grammar(server, compiled, monke
 
 def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, monkeypatch):
     state, release, waiting = server.server.state, threading.Event(), []
-    submit = state.slow_lane.submit
+    submit = state.lanes.slow.submit
     submit(release.wait, PATIENCE)
-    monkeypatch.setattr(state.slow_lane, "submit", lambda *a: waiting.append(1) or submit(*a))
+    monkeypatch.setattr(state.lanes.slow, "submit", lambda *a: waiting.append(1) or submit(*a))
     body = {"messages": ASK, "max_tokens": 1, "tools": strict_tools(60)}
     with ThreadPoolExecutor(4) as pool:  # as many as the quick lane has threads
         try:
@@ -82,7 +82,7 @@ def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, mo
 
 
 def test_very_many_tools_are_rendered_in_the_slow_lane(server, monkeypatch):
-    lane, moved = server.server.state.slow_lane, []
+    lane, moved = server.server.state.lanes.slow, []
     submit = lane.submit
     monkeypatch.setattr(lane, "submit", lambda *a: moved.append(1) or submit(*a))
     for count, moves in [(128, 0), (400, 1)]:

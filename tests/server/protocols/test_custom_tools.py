@@ -6,7 +6,7 @@ import json
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from server.protocols.openai.responses.custom import InputReader
+from server.protocols.openai.responses.custom_tools import CustomInputParser
 from tests.server.protocols.test_openai import ASK, client_of
 from tests.server.protocols.test_turns import FUNCTION, events_of, prompts_seen
 from tests.templates import SHAPES
@@ -58,6 +58,6 @@ def test_the_input_is_the_same_however_its_json_is_cut(escaped):
         text = "".join(characters)
         arguments = json.dumps({"input": text}, ensure_ascii=escaped)
         for size in (1, 2, 5, 99):
-            reader = InputReader()
+            reader = CustomInputParser()
             pieces = [arguments[at : at + size] for at in range(0, len(arguments), size)]
             assert "".join(map(reader.feed, pieces)) == text

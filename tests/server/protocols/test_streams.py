@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from server.protocols.turn import Block
+from server.protocols.turn import OutputBlock
 from streaming import TokenScore
 from tests.server.protocols.test_openai import ASK, client_of
 from tests.server.protocols.test_turns import BODIES, claude
@@ -23,7 +23,7 @@ from tests.support import wait_for
     ],
 )
 def test_a_long_prefill_is_filled_with_events(server, monkeypatch, route, sign, last):
-    monkeypatch.setattr("server.protocols.turn.KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr("server.protocols.reply.KEEP_ALIVE_SECONDS", 0.005)
     server.tap.say("One.")
     server.tap.hold()
     events = []
@@ -40,7 +40,7 @@ def test_a_long_prefill_is_filled_with_events(server, monkeypatch, route, sign, 
 
 
 def test_the_sdks_read_past_keep_alive_events_between_tokens(server, monkeypatch):
-    monkeypatch.setattr("server.protocols.turn.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("server.protocols.reply.KEEP_ALIVE_SECONDS", 0)
     server.tap.say("One two.")
     with client_of(server).responses.stream(model="m", input=ASK) as stream:
         kinds = [event.type for event in stream]
@@ -115,4 +115,4 @@ def test_a_streamed_chat_keeps_neither_scores_nor_text_once_they_are_sent(server
         for _ in range(40):
             next(scored)
         assert len(alive(TokenScore)) - scores_before < 5
-        assert [block.parts for block in alive(Block)] == [[]]
+        assert [block.parts for block in alive(OutputBlock)] == [[]]

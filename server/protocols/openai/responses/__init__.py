@@ -1,1 +1,1 @@
-"""/v1/responses."""
+"""This package serves /v1/responses, OpenAI's Responses API, without stored state."""

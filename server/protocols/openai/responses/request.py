@@ -1,15 +1,18 @@
-"""The body of /v1/responses, as a conversation."""
+"""This module defines the body of /v1/responses, and converts it to a conversation."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from server.protocols.openai.responses.custom import CustomFormat, as_arguments, as_function
+from server.protocols.openai.responses.custom_tools import custom_input_as_arguments
+from server.protocols.openai.responses.tools import (
+    ToolChoice,
+    ToolList,
+    qualified_name,
+    to_chat_tools,
+)
 from worker.api import (
     Conversation,
-    Function,
     GenerationRequest,
     Integer,
     Json,
@@ -22,52 +25,27 @@ from worker.api import (
     with_media_as_notes,
 )
 
-_STATELESS = "this server stores nothing: send the whole conversation as input"
-_TEXTS = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
+_STORES_NOTHING = "this server stores nothing: send the whole conversation as input"
+_TEXT_TYPES = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
+_TOOL_CALL_TYPES = ("function_call", "custom_tool_call")
+_TOOL_OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
+_ITEM_TYPES = ("message", *_TOOL_CALL_TYPES, *_TOOL_OUTPUT_TYPES, "reasoning")
 
 
-class TextPart(RequestObject):
-    text: str = ""
-    refusal: str = ""
+def _string_as_parts(value: object) -> object:
+    if isinstance(value, str):
+        return [{"text": value}]
+    return value
 
 
-def _as_parts(value: object) -> object:
-    return [{"text": value}] if isinstance(value, str) else value
+def _string_as_items(value: object) -> object:
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    return value
 
 
-Content = Annotated[
-    List[Annotated[TextPart, one_of("a part", *_TEXTS)]],
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
-]
-
-
-Role = Annotated[Literal["user", "assistant", "system", "developer"], BeforeValidator(folded_role)]
-_CALLS = ("function_call", "custom_tool_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
-
-
-class Item(RequestObject):
-    type: str = "message"
-    role: Role | None = None
-    content: Content = Field(default_factory=list)
-    summary: Content = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = "{}"
-    input: str = ""  # of a custom tool, in place of `arguments`
-    output: Annotated[
-        Content, BeforeValidator(with_media_as_notes, json_schema_input_type=str | list[Json])
-    ] = Field(default_factory=list)
-
-    def call(self) -> Json:
-        arguments = as_arguments(self.input) if self.type == "custom_tool_call" else self.arguments
-        function = {"name": _joined(self.namespace, self.name), "arguments": arguments}
-        return {"id": self.call_id, "function": function}
-
-
-def _not_a_reference(item: object) -> object:
-    """Refuse an item that only names an earlier one. Its `type` is optional."""
+def _reject_item_reference(item: object) -> object:
+    """Reject an item that only names an earlier one. Such an item may leave out its `type`."""
     if isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() == {"id"}):
         raise ValueError(
             "an 'item_reference' cannot be looked up, because this server stores nothing: "
@@ -76,70 +54,49 @@ def _not_a_reference(item: object) -> object:
     return item
 
 
-def _as_items(value: object) -> object:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+class TextPart(RequestObject):
+    text: str = ""
+    refusal: str = ""
 
 
-_ITEMS = one_of("an item", "message", *_CALLS, *_OUTPUTS, "reasoning")
+TextParts = Annotated[
+    List[Annotated[TextPart, one_of("a part", *_TEXT_TYPES)]],
+    BeforeValidator(_string_as_parts, json_schema_input_type=str | list[TextPart]),
+]
+Role = Annotated[Literal["user", "assistant", "system", "developer"], BeforeValidator(folded_role)]
 
 
-class CallableTool(Function):
-    """A function, or a custom tool, which takes free text."""
-
-    type: str = "function"
-    format: CustomFormat | None = None
-
-    def function(self) -> Function:
-        """Return the function that the model is shown."""
-        if self.type == "custom":
-            return as_function(self.name, self.description, self.format)
-        return self
-
-
-class Tool(CallableTool):
-    """A tool that can be called, or a namespace of them."""
-
-    namespace: str = ""  # where a choice names one function of it
-    tools: List[Annotated[CallableTool, one_of("a tool", "function", "custom")]] = Field(
-        default_factory=list
-    )
-
-    def members(self) -> Iterator[tuple[str, CallableTool]]:
-        """Yield each tool that can be called, with its namespace."""
-        if self.type != "namespace":
-            yield self.namespace, self
-            return
-        for index, member in enumerate(self.tools):
-            whole = None if index else self.description  # once, or a prompt could grow as a square
-            about = "\n".join(filter(None, [whole, member.description]))
-            yield self.name, member.model_copy(update={"description": about or None})
-
-
-Tools = List[Annotated[Tool, one_of("a tool", "function", "custom", "namespace")]]
-
-
-@dataclass(frozen=True)
-class Callee:
-    """A tool as its client knows it."""
-
-    name: str
+# An item is a message, a piece of reasoning, a tool call, or a tool's output. This class has the
+# fields of all four, and `type` says which of them apply.
+class Item(RequestObject):
+    type: str = "message"
+    role: Role | None = None
+    content: TextParts = Field(default_factory=list)
+    summary: TextParts = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
     namespace: str = ""
-    is_custom: bool = False
+    arguments: str = "{}"
+    input: str = ""  # A call of a custom tool has this in place of `arguments`.
+    output: Annotated[
+        TextParts, BeforeValidator(with_media_as_notes, json_schema_input_type=str | list[Json])
+    ] = Field(default_factory=list)
+
+    def to_chat_tool_call(self) -> Json:
+        arguments: str | Json = self.arguments
+        if self.type == "custom_tool_call":
+            arguments = custom_input_as_arguments(self.input)
+        function = {"name": qualified_name(self.namespace, self.name), "arguments": arguments}
+        return {"id": self.call_id, "function": function}
 
 
-class _Input(Conversation):
+class _InputConversation(Conversation):
+    """This conversation's errors name the field `input`, which is what the client sent."""
+
     messages_field = "input"
 
 
-class ToolChoice(RequestObject):
-    type: str
-    name: str = ""
-    namespace: str = ""
-    mode: Literal["auto", "required"] = "auto"
-    tools: Tools = Field(default_factory=list)
-
-
-class Reasoning(RequestObject):
+class ResponsesReasoning(RequestObject):
     effort: str | None = None
 
 
@@ -151,29 +108,42 @@ class TextOptions(RequestObject):
 class ResponsesRequest(SamplingFields):
     checks_model = True
     hints = frozenset(
-        {"truncation", "max_tool_calls", "client_metadata", "access_programs"}
-        | {"background_options", "storage_routing", "image"}  # of things that are refused
+        {
+            "truncation",
+            "max_tool_calls",
+            "client_metadata",
+            "access_programs",
+            # These only configure features that are themselves refused.
+            "background_options",
+            "storage_routing",
+            "image",
+        }
     )
     refused: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(
-            ["previous_response_id", "conversation", "prompt", "background"], _STATELESS
-        ),
+        "previous_response_id": _STORES_NOTHING,
+        "conversation": _STORES_NOTHING,
+        "prompt": _STORES_NOTHING,
+        "background": _STORES_NOTHING,
         "context_management": "it is not supported here",
     }
 
     input: Annotated[
-        List[Annotated[Item, _ITEMS, BeforeValidator(_not_a_reference)]],
-        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+        List[
+            Annotated[
+                Item, one_of("an item", *_ITEM_TYPES), BeforeValidator(_reject_item_reference)
+            ]
+        ],
+        BeforeValidator(_string_as_items, json_schema_input_type=str | list[Item]),
     ] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: Integer | None = Field(None, ge=1)
-    tools: Tools = Field(default_factory=list)
+    tools: ToolList = Field(default_factory=list)
     tool_choice: (
         Literal["none", "auto", "required"]
         | Annotated[ToolChoice, one_of("a choice", "function", "custom", "allowed_tools")]
     ) = "auto"
     parallel_tool_calls: bool | None = None
-    reasoning: Reasoning = Field(default_factory=Reasoning)
+    reasoning: ResponsesReasoning = Field(default_factory=ResponsesReasoning)
     enable_thinking: bool | None = None
     text: TextOptions = Field(default_factory=TextOptions)
     include: List[str] = Field(default_factory=list)
@@ -183,93 +153,85 @@ class ResponsesRequest(SamplingFields):
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
-        text = data.get("text")
-        if isinstance(text, dict) and text.get("format"):
-            data.setdefault("response_format", text["format"])
+        """Treat `text.format` as the `response_format` of the other routes."""
+        text_options = data.get("text")
+        if isinstance(text_options, dict) and text_options.get("format"):
+            data.setdefault("response_format", text_options["format"])
         return super()._settle(data)
 
-    def order(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise RequestError("log-probabilities are on /v1/chat/completions", "include")
-        chat = {
-            "messages": self._turns(),
-            "tools": _flat(self.tools),
-            "tool_choice": self._choice(),
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": self.reasoning.effort,
-            "enable_thinking": self.enable_thinking,
-            "verbosity": self.text.verbosity,
-            "chat_template_kwargs": self.chat_template_kwargs,
-        }
-        return GenerationRequest(
-            [_Input.parse(chat)], "input", self, self.max_output_tokens, parsed=True
-        )
-
-    def callees(self) -> dict[str, Callee]:
-        """Return the tools by the names that the model calls."""
-        found: dict[str, Callee] = {}
-        for space, member in (pair for tool in self.tools for pair in tool.members()):
-            callee = Callee(member.name, space, member.type == "custom")
-            if found.setdefault(_joined(space, member.name), callee) != callee:
-                raise RequestError("two have one name, once their namespaces are added", "tools")
-        return found
-
-    def _choice(self) -> object:
-        if isinstance(choice := self.tool_choice, str):
-            return choice
-        if choice.type != "allowed_tools":
-            return {
-                "type": "function",
-                "function": {"name": _joined(choice.namespace, choice.name)},
+        conversation = _InputConversation.parse(
+            {
+                "messages": self._chat_messages(),
+                "tools": to_chat_tools(self.tools),
+                "tool_choice": self._chat_tool_choice(),
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "reasoning_effort": self.reasoning.effort,
+                "enable_thinking": self.enable_thinking,
+                "verbosity": self.text.verbosity,
+                "chat_template_kwargs": self.chat_template_kwargs,
             }
-        allowed = {"mode": choice.mode, "tools": _flat(choice.tools)}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
-
-    def _turns(self) -> list[Json]:
-        """A reply's reasoning, text and calls are items of their own, and one turn again here."""
-        turns: list[Json] = [{"role": "system", "content": self.instructions}] * bool(
-            self.instructions
+        )
+        return GenerationRequest(
+            prompts=[conversation],
+            field="input",
+            settings=self,
+            max_tokens=self.max_output_tokens,
+            parsed=True,
         )
 
-        def reply(*absent: str) -> Json:
-            last = turns[-1] if turns else {}
-            if last.get("role") != "assistant" or any(key in last for key in absent):
-                turns.append({"role": "assistant"})
-            return turns[-1]
+    def _chat_tool_choice(self) -> str | Json:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        return self.tool_choice.to_chat_tool_choice()
 
-        for number, item in enumerate(self.input):
-            if item.type in _CALLS:
-                reply().setdefault("tool_calls", []).append(item.call())
-            elif item.type in _OUTPUTS:
-                turns.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
-                )
+    def _chat_messages(self) -> list[Json]:
+        """Return the instructions and the items as the messages of a chat completion.
+
+        The reasoning, text and tool calls of one reply are separate items, which become one
+        assistant message.
+        """
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+
+        for index, item in enumerate(self.input):
+            if item.type in _TOOL_CALL_TYPES:
+                message = _assistant_message(messages)
+                message.setdefault("tool_calls", []).append(item.to_chat_tool_call())
+            elif item.type in _TOOL_OUTPUT_TYPES:
+                output = _join_text(item.output)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
             elif item.type == "reasoning":
-                if thought := _text(item.content or item.summary):
-                    reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
-                        thought
-                    )
+                if reasoning := _join_text(item.content or item.summary):
+                    # Reasoning begins a reply, so it never joins a message that has anything.
+                    fields = ("reasoning_content", "content", "tool_calls")
+                    message = _assistant_message(messages, without=fields)
+                    message["reasoning_content"] = reasoning
             elif item.role == "assistant":
-                reply("content")["content"] = _text(item.content)
+                message = _assistant_message(messages, without=("content",))
+                message["content"] = _join_text(item.content)
             elif item.role:
-                turns.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _join_text(item.content)})
             else:
-                raise RequestError("a message needs a role", f"input.{number}")
-        return turns
+                raise RequestError("a message needs a role", f"input.{index}")
+        return messages
 
 
-def _text(parts: list[TextPart]) -> str:
+def _assistant_message(messages: list[Json], without: tuple[str, ...] = ()) -> Json:
+    """Return the last message if it is the assistant's and has none of the fields in `without`.
+
+    Otherwise, append a new assistant message and return that.
+    """
+    if messages:
+        last = messages[-1]
+        if last["role"] == "assistant" and last.keys().isdisjoint(without):
+            return last
+    messages.append({"role": "assistant"})
+    return messages[-1]
+
+
+def _join_text(parts: list[TextPart]) -> str:
     return "\n".join(part.text or part.refusal for part in parts)
-
-
-def _joined(namespace: str, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _flat(tools: list[Tool]) -> list[Json]:
-    """Return the tools as those of a chat completion."""
-    flat = []
-    for space, member in (pair for tool in tools for pair in tool.members()):
-        function = vars(member.function()) | {"name": _joined(space, member.name)}
-        flat.append({"type": "function", "function": function})
-    return flat

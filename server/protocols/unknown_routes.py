@@ -1,13 +1,15 @@
-"""What to tell a client that asks for a route which this server does not have."""
+"""This module tells a client that asks for a route which does not exist what to use instead."""
 
 import difflib
 from collections.abc import Iterable
 
+_MAX_PATH_LENGTH = 100  # Only this much of a path is compared, to bound the work.
 _NOT_OLLAMA = "This server does not speak Ollama's API: use the client's OpenAI mode, with"
 _ONLY_GENERATES = "This server only generates text:"
 
-# Routes of Ollama, llama.cpp, vLLM, SGLang, TGI, KoboldCpp, LM Studio, OpenAI and Anthropic.
-# Each stands for the paths below it too, with or without /v1 before it.
+# The keys are routes of Ollama, llama.cpp, vLLM, SGLang, TGI, KoboldCpp, LM Studio, OpenAI and
+# Anthropic. Each also stands for the paths below it, with or without /v1 before it. A route that
+# ends in /* stands only for the paths below it.
 _ADVICE = {
     ("/api/chat",): f"{_NOT_OLLAMA} /v1/chat/completions.",
     ("/api/generate",): (
@@ -57,12 +59,16 @@ _ADVICE = {
 }
 
 
-def advice_for(path: str, routes: Iterable[str]) -> str:
-    """Return a sentence that says what to use in place of `path`. `routes` are those served."""
-    plain = path[:100].removeprefix("/v1").rstrip("/")
+def advice_for(path: str, served_routes: Iterable[str]) -> str:
+    """Return a sentence that says what to use in place of `path`."""
+    path = path[:_MAX_PATH_LENGTH]
+    unversioned_path = path.removeprefix("/v1").rstrip("/")
     for foreign_routes, advice in _ADVICE.items():
         for route in foreign_routes:
-            if plain == route or plain.startswith(route.removesuffix("/*") + "/"):
+            subpath_prefix = route.removesuffix("/*") + "/"
+            if unversioned_path == route or unversioned_path.startswith(subpath_prefix):
                 return advice
-    nearest = difflib.get_close_matches(path[:100], routes, 1, 0.75)
-    return f"Did you mean {nearest[0]}?" if nearest else "/docs lists them."
+
+    if matches := difflib.get_close_matches(path, served_routes, n=1, cutoff=0.75):
+        return f"Did you mean {matches[0]}?"
+    return "/docs lists them."

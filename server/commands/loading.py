@@ -1,4 +1,4 @@
-"""Building the worker for a process that is ours alone."""
+"""This module loads the model for a command, and tunes the process for serving it."""
 
 import gc
 import logging
@@ -13,19 +13,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# The engine releases the GIL many times in each step, and must not wait long to get it back.
+_GIL_SWITCH_SECONDS = 0.001
 
-def check_names(settings: Settings) -> None:
-    """Refuse a model that does not exist, before the slow imports."""
-    from worker.api import (
-        preflight,  # only now, since the hub's client reads its variables on import
-    )
+
+def check_model_exists(settings: Settings) -> None:
+    """Raise if a model, adapter or template does not exist, before the slow imports begin."""
+    # The hub's client reads its variables on import, so this import must follow `export_dotenv`.
+    from worker.api import preflight
 
     adopt_library_logs()
     preflight.check_names(settings)
 
 
 def load_worker(settings: Settings) -> "ModelWorker":
-    check_names(settings)
+    """Load the model. This changes interpreter-wide settings, so the process must be ours alone."""
+    check_model_exists(settings)
     log.info("Importing torch and transformers")
     from worker.api.model_worker import ModelWorker
 
@@ -33,6 +36,5 @@ def load_worker(settings: Settings) -> "ModelWorker":
     worker = ModelWorker(**settings.worker_options())
     # A full collection over transformers' objects would stall every stream for a quarter second.
     gc.freeze()
-    # The engine gives up the GIL many times a step; it must not wait long to get it back.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     return worker

@@ -1,0 +1,148 @@
+"""A `RequestContext` is a route's handle on the HTTP request that it serves.
+
+A route that generates text takes three steps:
+
+1. It awaits `context.prepare(BodyClass, work)`, which parses the body and runs `work` in a thread.
+2. In that thread, `work` calls `context.submit(...)`, which tokenizes and queues the sequences.
+3. Back on the event loop, the route reads tokens from `context.generation.events()`.
+
+The middleware creates the context, and closes it when the response ends or the client leaves.
+"""
+
+import re
+import uuid
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from server.http.body import BodyReader
+from server.http.generation import Generation
+from server.http.lanes import WorkBudget
+from server.http.limits import (
+    BodyT,
+    check_generation_size,
+    estimate_template_seconds,
+    parse_body,
+)
+from server.http.request_log import RequestLog
+from server.http.state import State
+from worker.api import (
+    GenerationRequest,
+    PreparedRequest,
+    QueueFullError,
+    RequestLimits,
+    UnavailableError,
+)
+
+ResultT = TypeVar("ResultT")
+
+SCOPE_KEY = "tokenwell.context"  # The ASGI scope holds the context under this key.
+# A client's own X-Request-Id is used if it is 1 to 128 printable ASCII characters.
+_VALID_REQUEST_ID = re.compile(r"[ -~]{1,128}")
+
+
+class RequestContext:
+    """The context ties together a request's body, its sequences in the engine, and its log line."""
+
+    def __init__(
+        self, state: State, receive: Receive, *, method: str, path: str, client_request_id: str
+    ) -> None:
+        self.state = state
+        self.engine_client = state.engine_client  # A body that names a LoRA adapter replaces this.
+        self.response_id = uuid.uuid4().hex[:24]
+        self.request_id = self.response_id
+        if _VALID_REQUEST_ID.fullmatch(client_request_id):
+            self.request_id = client_request_id
+        self.body_reader = BodyReader(state, receive)
+        self.log = RequestLog(self.request_id, method, path)
+        self.generation = Generation(self.log)
+        self._budget = WorkBudget()
+
+    @property
+    def model_name(self) -> str:
+        """Return the name of the adapter that serves this request, or else that of the model."""
+        return self.engine_client.adapter or self.state.settings.model_name
+
+    async def prepare(
+        self, body_class: type[BodyT], work: Callable[["RequestContext", BodyT], ResultT]
+    ) -> ResultT:
+        """Parse the body and call `work` with it, both in a thread. Return what `work` returns.
+
+        Meanwhile the request counts as waiting. `work` may be interrupted and started again in the
+        slow lane, but never after its call of `submit` has queued anything.
+        """
+        state = self.state
+        settings = state.settings
+        if state.num_preparing >= settings.max_queue + settings.max_batch_size:
+            raise QueueFullError.at(settings.max_queue)
+
+        def parse_and_work(get_body: Callable[[], bytearray], budget: WorkBudget) -> ResultT:
+            self.raise_if_disconnected()
+            self._budget = budget
+            body = parse_body(settings, body_class, get_body())
+            self.engine_client = state.engine_client_for(body.model, strict=body.checks_model)
+            budget.charge(estimate_template_seconds(body))
+            return work(self, body)
+
+        state.num_preparing += 1
+        try:
+            if self.body_reader.is_large:
+                # The reader keeps a large body until its turn, so that a disconnect frees it.
+                take_body = self.body_reader.take
+                return await state.lanes.run_slow(lambda budget: parse_and_work(take_body, budget))
+            data = self.body_reader.take()
+            return await state.lanes.run(lambda budget: parse_and_work(lambda: data, budget))
+        finally:
+            state.num_preparing -= 1
+            self.body_reader.release()
+
+    def submit(self, request: GenerationRequest, *, streamed: bool) -> PreparedRequest:
+        """Tokenize a request and queue its sequences. Call this from the `work` of `prepare`."""
+        settings = self.state.settings
+        check_generation_size(settings, request)
+        limits = RequestLimits(
+            settings.max_reply_tokens, streamed, self.raise_if_disconnected, self._budget.charge
+        )
+        prepared = self.engine_client.prepare(request, limits)
+        if health_error := self.state.health_error():
+            raise UnavailableError(health_error)
+        self.raise_if_disconnected()
+        self.log.prompt_tokens = sum(map(len, prepared.prompts)) * request.copies
+        self.generation.attach(self.engine_client.submit(prepared))
+        return prepared
+
+    def raise_if_disconnected(self) -> None:
+        """End the `work` of `prepare` early if the client has left."""
+        if self.generation.is_cancelled:
+            raise ClientDisconnect
+
+    def close(self) -> None:
+        """Cancel whatever is unfinished, record the request's metrics, and write its log line."""
+        self.generation.cancel()
+        self.body_reader.release()
+
+        outcome = self.log.final_outcome()
+        self.state.ended_requests += 1
+        self.state.metrics.record_http_request(self.log.status, outcome)
+        if outcome in ("stop", "length"):
+            self.state.metrics.record_longest_sequence(self.generation.longest_sequence_length())
+
+        self.log.write(
+            body_bytes=self.body_reader.size,
+            adapter=self.engine_client.adapter,
+            reached_engine=self.generation.is_submitted,
+            queued_seconds=self.generation.queued_seconds(),
+        )
+
+
+async def get_context(request: Request) -> RequestContext:
+    """Return the context that the middleware created for this request."""
+    context: RequestContext = request.scope[SCOPE_KEY]
+    return context
+
+
+# FastAPI passes the context to a route's parameter of this type.
+CurrentContext = Annotated[RequestContext, Depends(get_context)]
