@@ -1,4 +1,4 @@
-"""Token events and the queue that carries them from the engine to a reader."""
+"""This package has the token events, and the queue that carries them from engine to reader."""
 
 from streaming.events import TokenEvent, TokenScore, Usage
 from streaming.streamer import TokenStreamer

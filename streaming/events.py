@@ -1,4 +1,4 @@
-"""What a reader of a token stream receives."""
+"""The reader of a token stream receives these types."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,10 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts of one sequence. `cached_tokens` of the prompt were not computed again."""
+    """Usage counts the tokens of one sequence.
+
+    `cached_tokens` is the number of prompt tokens that came from the prefix cache.
+    """
 
     prompt_tokens: int
     completion_tokens: int
@@ -17,7 +20,10 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class TokenScore:
-    """A token's log-probability under the model, and the likeliest `(id, logprob)` pairs."""
+    """A score holds a token's log-probability under the model.
+
+    `top` has the most likely tokens at the same position, as `(token_id, logprob)` pairs.
+    """
 
     token_id: int
     logprob: float
@@ -26,19 +32,19 @@ class TokenScore:
 
 @dataclass(frozen=True, slots=True)
 class TokenEvent:
-    """One generated token.
-
-    `text` is what became certain with it: empty in the middle of a character or of a possible
-    stop string. The last event has `finish_reason` and `usage`. If the prompt was scored, the
-    first has `prompt_scores`, which start at the prompt's second token. `offset` is where the
-    token's own text starts in the output, in characters, whatever is held back.
-    """
+    """An event reports one generated token."""
 
     token_id: int
+    # This is the text that became certain with the token. It is empty in the middle of a
+    # character, or of what may turn out to be a stop string.
     text: str
+    # Only the last event of a stream has a finish reason and usage.
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     score: TokenScore | None = None
+    # If the prompt was scored, the first event has its scores. They start at its second token.
     prompt_scores: tuple[TokenScore, ...] | None = None
+    # The token's own text starts at this character of the output, even if `text` is held back.
     offset: int = field(default=0, compare=False)
-    stop: str | None = field(default=None, compare=False)  # the string that ended it
+    # This is the stop string that ended the sequence, if one did.
+    stop: str | None = field(default=None, compare=False)

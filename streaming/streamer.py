@@ -1,4 +1,4 @@
-"""The queue between the engine thread and one reader."""
+"""A token streamer is the queue between the engine thread and one reader."""
 
 import asyncio
 import contextlib
@@ -11,44 +11,51 @@ from streaming.events import TokenEvent
 
 
 class TokenStreamer:
-    """Token events of one sequence, for `for` or `async for`.
+    """A streamer yields the token events of one sequence, to `for` or to `async for`.
 
     The producer never blocks, so a slow reader slows nobody. An error is raised in the reader
     after the events that preceded it. Closing the streamer cancels the work behind it.
     """
 
     def __init__(self, on_cancel: Callable[[], None] | None = None) -> None:
-        self.queued_seconds: float | None = None  # once the sequence has a place in the batch
+        # The engine sets this to the time spent in the queue, when it first schedules the sequence.
+        self.queued_seconds: float | None = None
         self._on_cancel = on_cancel
+        # The condition's lock guards the attributes below it. A synchronous reader waits on the
+        # condition, and an asynchronous one on the future.
+        self._condition = threading.Condition(threading.Lock())
+        self._async_waiter: asyncio.Future[None] | None = None
         self._events: deque[TokenEvent] = deque()
-        self._changed = threading.Condition(threading.Lock())
-        self._waiter: asyncio.Future[None] | None = None
         self._error: BaseException | None = None
         self._ended = False
 
     def put(self, event: TokenEvent) -> None:
-        """Add an event. One with a finish reason ends the stream."""
-        with self._changed:
-            if not self._ended:
-                self._events.append(event)
-                self._ended = event.finish_reason is not None
-                self._wake()
+        """Add an event. An event with a finish reason ends the stream."""
+        with self._condition:
+            if self._ended:
+                return
+            self._events.append(event)
+            self._ended = event.finish_reason is not None
+            self._wake_reader()
 
     def fail(self, error: BaseException) -> None:
         """End the stream with an error."""
-        with self._changed:
-            if not self._ended:
-                self._error, self._ended = error, True
-                self._wake()
+        with self._condition:
+            if self._ended:
+                return
+            self._error = error
+            self._ended = True
+            self._wake_reader()
 
     def close(self) -> None:
-        """Stop reading, from any thread. Unfinished work is cancelled."""
-        with self._changed:
-            unfinished = not self._ended
+        """Stop reading, and cancel any unfinished work. Any thread may call this."""
+        with self._condition:
+            was_unfinished = not self._ended
             self._events.clear()
-            self._error, self._ended = None, True
-            self._wake()
-        if unfinished and self._on_cancel:
+            self._error = None
+            self._ended = True
+            self._wake_reader()
+        if was_unfinished and self._on_cancel:
             self._on_cancel()
 
     def __enter__(self) -> Self:
@@ -61,35 +68,43 @@ class TokenStreamer:
         return self
 
     def __next__(self) -> TokenEvent:
-        with self._changed:
-            self._changed.wait_for(lambda: self._events or self._ended)
-            return self._take(StopIteration)
+        with self._condition:
+            self._condition.wait_for(self._is_readable)
+            return self._pop_event(StopIteration)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> TokenEvent:
         while True:
-            with self._changed:
-                if self._events or self._ended:
-                    return self._take(StopAsyncIteration)
-                waiter = self._waiter = asyncio.get_running_loop().create_future()
+            with self._condition:
+                if self._is_readable():
+                    return self._pop_event(StopAsyncIteration)
+                waiter = asyncio.get_running_loop().create_future()
+                self._async_waiter = waiter
             await waiter
 
-    def _take(self, end: type[Exception]) -> TokenEvent:
+    def _is_readable(self) -> bool:
+        return bool(self._events) or self._ended
+
+    def _pop_event(self, end_of_stream: type[Exception]) -> TokenEvent:
+        """Return the next event. If none is left, raise the error once, then `end_of_stream`."""
         if self._events:
             return self._events.popleft()
-        error, self._error = self._error, None
-        raise error or end()
+        error = self._error
+        self._error = None
+        raise error or end_of_stream()
 
-    def _wake(self) -> None:
-        self._changed.notify_all()
-        waiter, self._waiter = self._waiter, None
-        if waiter is not None:
-            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
+    def _wake_reader(self) -> None:
+        self._condition.notify_all()
+        waiter = self._async_waiter
+        if waiter is None:
+            return
+        self._async_waiter = None
+        with contextlib.suppress(RuntimeError):  # The reader's event loop may have closed.
+            waiter.get_loop().call_soon_threadsafe(_resolve_waiter, waiter)
 
 
-def _resolve(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
+def _resolve_waiter(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():  # A reader that was cancelled leaves its future done.
         waiter.set_result(None)
