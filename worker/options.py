@@ -1,4 +1,4 @@
-"""How a model is loaded and run. The server's flags extend these."""
+"""These options say how a model is loaded and run. The server's flags extend them."""
 
 import re
 from pathlib import Path
@@ -18,82 +18,117 @@ from pydantic import (
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _DTYPE_ALIASES = {
-    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
-    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
     "bf16": "bfloat16",
     "nf4": "int4",
 }
+_KILOTOKENS = re.compile(r"\s*(\d+(?:\.\d+)?) ?[kK]\s*")  # Examples are "8k" and "1.5 K".
+_DEVICES = re.compile(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*")
 
 
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
+def _to_lowercase(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip().lower()
+    return value
 
 
-def _dtype(value: object) -> object:
+def _parse_dtype(value: object) -> str:
+    """Return the canonical name of a dtype that is given by any name, or as a `torch.dtype`."""
     name = str(value).strip().lower().removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
 
 
-def _tokens(value: object) -> object:
-    thousands = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?[kK]\s*", str(value))
-    return int(float(thousands[1]) * 1024) if thousands else value
+def _parse_token_count(value: object) -> object:
+    """Expand a count such as "8k", in which k is 1,024. Pydantic reads any other value."""
+    match = _KILOTOKENS.fullmatch(str(value))
+    if match is None:
+        return value
+    return int(float(match[1]) * 1024)
 
 
-def _device(value: object) -> str:
+def _parse_device(value: object) -> str:
     name = str(value).lower().replace(" ", "")
-    if not re.fullmatch(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*", name):
+    if not _DEVICES.fullmatch(name):
         raise ValueError("use auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps")
-    if len(set(name.split(","))) <= name.count(","):
+    devices = name.split(",")
+    if len(set(devices)) < len(devices):
         raise ValueError("a device is listed twice")
     return name
 
 
-def _adapters(value: object) -> list[str]:
-    """Also a dictionary, or one text with commas."""
+def _parse_lora_adapters(value: object) -> list[str]:
+    """Return a NAME=PATH entry for each adapter in a list, a dict or a comma-separated string."""
     if isinstance(value, dict):
-        value = [f"{name}={path}" for name, path in value.items()]
-    items = value if isinstance(value, list | tuple) else str(value).split(",")
-    pairs = [[part.strip() for part in str(item).split("=", 1)] for item in items]
-    if not all(len(pair) == 2 and all(pair) for pair in pairs):
-        raise ValueError("use NAME=PATH")
-    if len({name for name, _ in pairs}) < len(pairs):
+        entries = [f"{name}={path}" for name, path in value.items()]
+    elif isinstance(value, list | tuple):
+        entries = list(map(str, value))
+    else:
+        entries = str(value).split(",")
+
+    names = set()
+    adapters = []
+    for entry in entries:
+        name, _, path = map(str.strip, entry.partition("="))
+        if not name or not path:
+            raise ValueError("use NAME=PATH")
+        names.add(name)
+        adapters.append(f"{name}={path}")
+    if len(names) < len(adapters):
         raise ValueError("a name is given twice")
-    return ["=".join(pair) for pair in pairs]
+    return adapters
 
 
-class _Bytes(ByteSize):
-    # Also Kubernetes' 8Gi. Anchored, because pydantic would read 1,5GB as one byte.
-    byte_sizes = ByteSize.byte_sizes | {f"{u}i": ByteSize.byte_sizes[f"{u}ib"] for u in "kmgt"}
+class _StrictByteSize(ByteSize):
+    """This extends pydantic's parser of sizes with Kubernetes' units, such as 8Gi.
+
+    The pattern is anchored at its end, because pydantic would read 1,5GB as one byte.
+    """
+
+    byte_sizes = ByteSize.byte_sizes | {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
     byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
 
 
 def size(least_without_unit: int) -> BeforeValidator:
-    """A bare number is bytes, unless it is so small that a unit must have been forgotten."""
+    """Return a validator that reads a size such as 20GB as a number of bytes.
 
-    def read(value: object) -> int:
+    A bare number is bytes. One below `least_without_unit` is refused, because its unit must have
+    been forgotten.
+    """
+
+    def parse_size(value: object) -> int:
         try:
-            count = int(TypeAdapter(_Bytes).validate_python(value))
+            num_bytes = int(TypeAdapter(_StrictByteSize).validate_python(value))
         except ValidationError:
             raise ValueError("use a size such as 512MB, 20GB or 8GiB") from None
-        if count < least_without_unit and not str(value).strip()[-1].isalpha():
+        has_unit = str(value).strip()[-1].isalpha()
+        if num_bytes < least_without_unit and not has_unit:
             raise ValueError(f"{value} needs a unit, as in {value}MB or {value}GB")
-        return count
+        return num_bytes
 
-    return BeforeValidator(read)
-
-
-def format_size(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} bytes"
+    return BeforeValidator(parse_size)
 
 
-Tokens = Annotated[int, BeforeValidator(_tokens)]
+def format_size(num_bytes: float) -> str:
+    """Return a number of bytes in decimal units, such as "1.5 GB"."""
+    for unit, bytes_per_unit in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if num_bytes >= bytes_per_unit:
+            return f"{num_bytes / bytes_per_unit:.1f} {unit}"
+    return f"{num_bytes:.0f} bytes"
+
+
+# A number of tokens may be written with a k, as in 8k.
+Tokens = Annotated[int, BeforeValidator(_parse_token_count)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 
 
 class WorkerOptions(BaseModel):
+    """These options configure a `ModelWorker`. Each is also a flag of the server."""
+
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     model_path: Annotated[str, BeforeValidator(str)] = Field(
@@ -103,52 +138,62 @@ class WorkerOptions(BaseModel):
     tokenizer: Annotated[str, BeforeValidator(str)] | None = Field(
         None, description="Hub id or folder of the tokenizer. Default: the checkpoint's."
     )
-    lora: Annotated[list[str], BeforeValidator(_adapters)] = Field(
-        [], description="NAME=PATH of a LoRA adapter, which `model` chooses. Repeatable."
+    lora: Annotated[list[str], BeforeValidator(_parse_lora_adapters)] = Field(
+        [], description="NAME=PATH of a LoRA adapter. A request chooses it by `model`. Repeatable."
     )
-    dtype: Annotated[Dtype, BeforeValidator(_dtype)] = Field(
+    dtype: Annotated[Dtype, BeforeValidator(_parse_dtype)] = Field(
         "auto", description="auto, float32, float16 (or half), bfloat16, int8 or int4."
     )
-    device: Annotated[str, BeforeValidator(_device)] = Field(
+    device: Annotated[str, BeforeValidator(_parse_device)] = Field(
         "auto", description="auto, cpu, cuda, cuda:N, a list such as cuda:0,cuda:1, or mps."
     )
-    trust_remote_code: bool = Field(True, description="Run the checkpoint's own code.")
+    trust_remote_code: bool = Field(
+        True, description="Run the Python code that comes with the checkpoint."
+    )
     max_memory: Annotated[PositiveInt, size(1_000_000)] | None = Field(
         None, description="Budget for weights and cache on each device. Default: what is free."
     )
     gpu_memory_utilization: float = Field(
-        1.0, gt=0, le=1, description="Most of each GPU's whole memory to take, as a share."
+        1.0, gt=0, le=1, description="Largest fraction of each GPU's total memory to use."
     )
     kv_cache_size: Annotated[PositiveInt, size(1024)] | None = Field(
-        None, description="Memory for cached keys and values. Default: four full contexts."
+        None, description="Memory for the KV cache. Default: four full contexts."
     )
     max_model_len: Tokens | None = Field(
         None, ge=2, description="Context length in tokens, such as 8k. Default: the checkpoint's."
     )
-    max_batch_size: PositiveInt = Field(32, description="Sequences that run at once.")
-    max_step_tokens: Tokens = Field(512, ge=1, description="Prompt tokens in one step, at most.")
+    max_batch_size: PositiveInt = Field(32, description="Most sequences that run in one batch.")
+    max_step_tokens: Tokens = Field(
+        512, ge=1, description="Most prompt tokens in one step (chunked prefill)."
+    )
     max_pause: float = Field(
         0.15,
         gt=0,
         allow_inf_nan=False,
-        description="Seconds that a step with live streams aims at. More gets prompts in sooner.",
+        description="Target seconds for a step while replies stream. More speeds up prefill.",
     )
-    speculation: bool = Field(True, description="Check guessed tokens, several in one step.")
+    speculation: bool = Field(True, description="Use speculative decoding.")
     draft_model: Annotated[str, BeforeValidator(str)] | None = Field(
-        None, description="A small model with the same tokenizer, that guesses tokens."
+        None, description="Draft model for speculative decoding. It needs the same tokenizer."
     )
-    max_queue: PositiveInt = Field(1024, description="Sequences that may wait for a place.")
+    max_queue: PositiveInt = Field(
+        1024, description="Most sequences that may wait to join the batch."
+    )
     threads: PositiveInt | None = Field(
         None, description="Compute threads. Default: the physical cores, within any CPU quota."
     )
-    runner: Annotated[Literal["auto", "fused", "generic"], BeforeValidator(_lower)] = Field(
-        "auto", description="fused, generic, or auto: fused where it matches the model."
+    runner: Annotated[Literal["auto", "fused", "generic"], BeforeValidator(_to_lowercase)] = Field(
+        "auto", description="fused, generic, or auto, which uses fused if it matches the model."
     )
-    kernels: Annotated[str, BeforeValidator(_lower)] = Field(
+    kernels: Annotated[str, BeforeValidator(_to_lowercase)] = Field(
         "auto", description="CPU kernels: auto, an instruction set, torch or bitsandbytes."
     )
-    startup_checks: bool = Field(True, description="Compare each fast path with the model's own.")
-    chat_template: Path | None = Field(None, description="Jinja file that replaces the model's.")
+    startup_checks: bool = Field(
+        True, description="Compare each fast path with the model's own forward pass at start-up."
+    )
+    chat_template: Path | None = Field(
+        None, description="Jinja file that replaces the model's chat template."
+    )
     allow_control_tokens: bool = Field(
         False, description="Read control tokens typed in chat messages as control tokens."
     )

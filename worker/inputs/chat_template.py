@@ -1,280 +1,279 @@
-"""A chat template, and what it takes: found by rendering probe turns, never by its name."""
+"""This module renders a Jinja chat template, and adapts each conversation to what it supports."""
 
 import copy
 import inspect
-import itertools
 import json
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache, partial
-from typing import Any, get_args
 
+from jinja2 import Template
 from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from worker.inputs import message_transforms as shaping
-from worker.inputs.end_of_turn import find_turn_ends
-from worker.inputs.message_transforms import Ids, Turns
-from worker.inputs.tool_results import in_call_order
+from worker.inputs import message_transforms as transforms
+from worker.inputs.dropped_messages import require_every_message
+from worker.inputs.end_of_turn import find_end_of_turn_tokens
+from worker.inputs.message_transforms import Messages
+from worker.inputs.template_features import TemplateFeatures, detect_template_features
+from worker.inputs.tool_results import sort_results_by_call
 from worker.request_types.json_values import Json
+from worker.request_types.messages import SYSTEM_ROLES
 from worker.tool_calls import probes
 from worker.tool_calls.format import NAME, ReplyFormat, ToolCallFormat
 from worker.tool_calls.infer import infer_reply_format
 from worker.tool_calls.schemas import alternatives
 
-_GOES_ON = "\ufdd1 "  # marks the end of a turn that is to be continued
-_MARK = "probeturn"  # with a number, it stands for the text of a turn
-_MARKS = re.compile(rf"{_MARK}(\d+)x", re.IGNORECASE)
-_MOST_SUSPECTS = 8  # each costs a rendering of the whole conversation
-_ON_A_TURN = re.compile(r"""\w(\.tools\b|\[['"]tools['"]\])""")
-
-
-class DroppedTurnError(Exception):
-    """The template gave a prompt, but left a turn out of it."""
-
-    def __init__(self, role: str) -> None:
-        super().__init__(f"the chat template leaves out a turn with the role {role[:40]!r}")
+# This Unicode noncharacter marks the end of a message that is to be continued.
+_CONTINUATION_MARKER = "\ufdd1"
 
 
 @dataclass(frozen=True)
-class TemplateFeatures:
-    functions: bool = False  # it wants the tools as JSON text under that name, and a date
-    thought_always: bool = False
-    system: bool = True
-    late_system: bool = True
-    system_before_results: bool = True  # some write it only into a last turn that is the user's
-    repeats: bool = True  # of a role
-    tools: str | None = "tools"  # the variable that shows them; "" for a field of a system turn
-    calls: bool = True  # it writes them
-    ids: Ids = "given"
-    text_arguments: bool = False
-    null_content: bool = False  # beside calls
-    several: bool = True
-    text_with_calls: bool = True
-    results: bool = True
+class _Attempt:
+    """An attempt is one way to put a conversation to the template."""
+
+    features: TemplateFeatures
+    messages: Messages
+    tools: list[Json]
 
 
 class ChatTemplate:
-    def __init__(
-        self, source: str, tokens: Json, ends: Collection[str], control_tokens: Collection[str] = ()
-    ) -> None:
-        """`tokens` are the variables that name special tokens, and `ends` are the EOS tokens.
+    """A chat template writes a conversation as the text of a prompt.
 
-        `turn_ends` has the further tokens at which a reply stops. `control_tokens` are candidates.
+    The constructor renders probe conversations to learn three things about the template: which
+    messages it can write, which tokens end a reply, and how a reply writes reasoning and calls.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        token_variables: Json,
+        eos_tokens: Collection[str],
+        control_tokens: Collection[str] = (),
+    ) -> None:
+        """Probe the template whose Jinja source is given.
+
+        `token_variables` holds template variables such as `bos_token`. `control_tokens` are the
+        tokenizer's added and special tokens, any of which may turn out to end a reply.
         """
-        self.source, self._tokens, self.style = source, tokens, ReplyFormat()
-        self._by_metadata = (
+        self.source = source
+        self._token_variables = token_variables
+        # GLM-4's template takes the name of a called function from a message's `metadata`.
+        self._calls_use_metadata = (
             "metadata" in source and "tools" in source and "tool_calls" not in source
         )
-        self._habits = TemplateFeatures()
-        self._find_habits()
-        probe = partial(self._probe, self._habits)
-        self.turn_ends = find_turn_ends(probe, control_tokens, ends)
-        self.style = infer_reply_format(probe, source, {*ends, *self.turn_ends}, self._habits.calls)
-        if self._by_metadata:
-            self.style = replace(
-                self.style, calls=ToolCallFormat(f"{NAME}\n", None, ""), learnt=True
-            )
+        # The probes need a reply format too, so the default serves until the real one is known.
+        self.style = ReplyFormat()
+        self._features = detect_template_features(
+            source, partial(self._render_probe, add_generation_prompt=True)
+        )
 
-    def render(self, turns: Turns, tools: list[Json], variables: Json) -> str:
-        """Raises what the template does, or DroppedTurnError, if no reshaping helps."""
-        turns = in_call_order(turns)
-        goes_on = variables.get("continue_final_message")
-        if goes_on:
-            turns = [*turns[:-1], {**turns[-1], "content": turns[-1]["content"] + _GOES_ON}]
+        render_probe = partial(self._render_probe, self._features)
+        # A reply stops at these tokens, as well as at the EOS tokens.
+        self.end_of_turn_tokens = find_end_of_turn_tokens(render_probe, control_tokens, eos_tokens)
+        stop_tokens = {*eos_tokens, *self.end_of_turn_tokens}
+        self.style = infer_reply_format(
+            render_probe, source, stop_tokens, self._features.supports_tool_calls
+        )
+        if self._calls_use_metadata:
+            # Such a model writes a call as the function's name, a line break and the arguments.
+            call_format = ToolCallFormat(f"{NAME}\n", None, "")
+            self.style = replace(self.style, calls=call_format, learnt=True)
+
+    def render(self, messages: Messages, tools: list[Json], variables: Json) -> str:
+        """Return the prompt for a conversation.
+
+        If no form of the conversation works, this raises the error of the first form: either the
+        template's own, or DroppedMessageError.
+        """
+        messages = sort_results_by_call(messages)
+        if variables.get("continue_final_message"):
+            return self._render_continuation(messages, tools, variables)
+        return self._render_with_fallbacks(messages, tools, variables)
+
+    def _render_continuation(self, messages: Messages, tools: list[Json], variables: Json) -> str:
+        """Return the prompt up to the end of the last message's text, for the model to continue."""
+        *earlier_messages, last_message = messages
+        # The space after the marker shows if the template trims the text of a message.
+        marked_content = last_message["content"] + _CONTINUATION_MARKER + " "
+        messages = [*earlier_messages, {**last_message, "content": marked_content}]
+        prompt = self._render_with_fallbacks(messages, tools, variables)
+
+        before_marker, marker, after_marker = prompt.rpartition(_CONTINUATION_MARKER)
+        if not marker:
+            raise ValueError("it does not write the last turn")
+        template_trims = not after_marker.startswith(" ")
+        if template_trims:
+            return before_marker.rstrip()
+        return before_marker
+
+    def _render_with_fallbacks(self, messages: Messages, tools: list[Json], variables: Json) -> str:
         errors = []
-        for habits, own_turns, own_tools in self._attempts(turns, tools):
+        for attempt in self._attempts(messages, tools):
+            render = partial(
+                self._render_once, attempt.features, tools=attempt.tools, variables=variables
+            )
             try:
-                render = partial(self._render, habits, tools=own_tools, variables=variables)
-                text = render(own_turns)
-                _require_every_turn(render, own_turns, text)
-                break
+                prompt = render(attempt.messages)
+                require_every_message(render, attempt.messages, prompt)
             except Exception as error:
                 errors.append(error)
-        else:
-            raise errors[0]
-        if not goes_on:
-            return text
-        before, found, after = text.rpartition(_GOES_ON[0])
-        if not found:
-            raise ValueError("it does not write the last turn")
-        return before if after.startswith(" ") else before.rstrip()  # as the template trims turns
+            else:
+                return prompt
+        raise errors[0]
 
-    def _attempts(
-        self, turns: Turns, tools: list[Json]
-    ) -> Iterator[tuple[TemplateFeatures, Turns, list[Json]]]:
-        yield self._habits, turns, tools
-        yield self._habits, turns, _filled(tools)
-        tidy = replace(self._habits, repeats=False)
-        yield tidy, turns, _filled(tools)
-        plain = [{k: v for k, v in t.items() if k not in shaping.THOUGHT_FIELDS} for t in turns]
-        yield tidy, plain, _filled(tools)
-        yield replace(tidy, calls=False, results=False), plain, _filled(tools)  # a call was cut off
-        yield replace(tidy, system=False), plain, _filled(tools)  # it drops one in some places
-        if tools:  # a schema may be more than its macros can write
-            yield replace(tidy, tools=None), plain, tools
+    def _attempts(self, messages: Messages, tools: list[Json]) -> Iterator[_Attempt]:
+        """Yield ever simpler forms of a conversation, for what the probes could not foresee."""
+        yield _Attempt(self._features, messages, tools)
 
-    def _render(
-        self, habits: TemplateFeatures, turns: Turns, tools: list[Json], variables: Json
+        complete_tools = list(map(_with_default_fields, tools))
+        yield _Attempt(self._features, messages, complete_tools)
+
+        features = replace(self._features, supports_repeated_roles=False)
+        yield _Attempt(features, messages, complete_tools)
+
+        messages = transforms.remove_reasoning(messages)
+        yield _Attempt(features, messages, complete_tools)
+
+        # The arguments of a call that was cut off are not JSON, so a template may fail on them.
+        calls_as_text = replace(features, supports_tool_calls=False, supports_tool_role=False)
+        yield _Attempt(calls_as_text, messages, complete_tools)
+
+        # A template may drop a system message in some conversations only.
+        yield _Attempt(replace(features, supports_system_role=False), messages, complete_tools)
+
+        if tools:  # A tool's schema may be more than the template's macros can write.
+            yield _Attempt(replace(features, tool_placement="prompt_text"), messages, tools)
+
+    def _render_probe(
+        self,
+        features: TemplateFeatures,
+        messages: Messages,
+        /,
+        tools: bool = True,
+        **variables: object,
     ) -> str:
-        turns, given = self._shaped(habits, turns), dict[str, Any](tools=None, documents=None)
-        if habits.functions:
-            given |= {"tools": [], "functions": json.dumps(tools), "datetime": str(date.today())}
-        if tools and habits.tools is None:
-            turns = shaping.describe_tools(turns, tools, self.style.calls)
-        elif tools and habits.tools:
-            given[habits.tools] = tools
-        elif tools:
-            turns = [{"role": "system", "content": "", "tools": tools}, *turns]
-        given = copy.deepcopy({**given, "messages": turns})  # a template may change them
-        return str(_compiled(self.source).render({**self._tokens, **variables, **given}))
+        """Render a probe conversation, or return an empty string if the template refuses it.
 
-    def _shaped(self, habits: TemplateFeatures, turns: Turns) -> Turns:
-        def each(change: Callable[[Json], Turns]) -> Turns:
-            return [new for turn in turns for new in change(turn)]
-
-        systems = [i for i, turn in enumerate(turns) if turn["role"] in shaping.SYSTEM_ROLES]
-        shows = habits.system and (habits.system_before_results or turns[-1]["role"] != "tool")
-        if (systems and not shows) or (any(systems) and not habits.late_system):
-            turns = shaping.tidied(turns, shows)
-        turns = shaping.with_ids(turns, habits.ids)
-        if self._by_metadata:
-            turns = each(shaping.calls_as_metadata)
-        elif not habits.calls:
-            turns = each(partial(shaping.calls_as_text, calls=self.style.calls))
-        turns = turns if habits.several else shaping.one_call_at_a_time(turns)
-        turns = turns if habits.text_with_calls else each(shaping.text_before_calls)
-        turns = turns if habits.results else list(map(shaping.result_as_text, turns))
-        turns = list(map(shaping.with_text_arguments, turns)) if habits.text_arguments else turns
-        turns = turns if habits.repeats else shaping.tidied(turns, shows)
-        if habits.null_content:
-            turns = [
-                {**t, "content": t["content"] or None} if "tool_calls" in t else t for t in turns
-            ]
-        return [shaping.with_thoughts(turn, habits.thought_always) for turn in turns]
-
-    def _probe(
-        self, habits: TemplateFeatures, turns: Turns, tools: bool = True, **variables: object
-    ) -> str:
+        If `tools` is true, the conversation offers the probe tool.
+        """
+        offered_tools = [probes.TOOL] if tools else []
         try:
-            return self._render(habits, turns, [probes.TOOL] * tools, variables)
+            return self._render_once(features, messages, offered_tools, variables)
         except Exception:
             return ""
 
-    def _find_habits(self) -> None:
-        ask, said = probes.ASK, probes.said
+    def _render_once(
+        self, features: TemplateFeatures, messages: Messages, tools: list[Json], variables: Json
+    ) -> str:
+        """Adapt the conversation to the features, and run the Jinja template on it."""
+        messages = self._adapt_messages(features, messages)
+        conversation_variables: Json = {"tools": None, "documents": None}
+        if features.needs_functions_variable:
+            conversation_variables["tools"] = []
+            conversation_variables["functions"] = json.dumps(tools)
+            conversation_variables["datetime"] = str(date.today())
+        if tools:
+            if features.tool_placement == "prompt_text":
+                messages = transforms.describe_tools_in_text(messages, tools, self.style.calls)
+            elif features.tool_placement == "system_message_field":
+                messages = [{"role": "system", "content": "", "tools": tools}, *messages]
+            else:  # The other placements are the names of variables.
+                conversation_variables[features.tool_placement] = tools
+        conversation_variables["messages"] = messages
 
-        def settle(turns: Turns, wanted: list[str], *choices: Json, tools: bool = True) -> bool:
-            """Take the first choice under which the texts show; the last, if there is none."""
-            start = self._habits
-            for choice in choices:
-                self._habits = replace(start, **choice)
-                text = self._probe(self._habits, turns, tools, add_generation_prompt=True)
-                if turns[0] is ask and turns[1:]:  # past the tools, which have the same words
-                    text = text.partition(probes.QUESTION)[2]
-                is_python = f"{{'{probes.KEYS[0]}': '" in text  # it printed what should be JSON
-                if all(one in text for one in wanted) and not is_python:
-                    return True
-            return False
+        # The template gets a copy, because it may change the lists and objects that it is given.
+        all_variables = self._token_variables | variables | copy.deepcopy(conversation_variables)
+        return _compile_template(self.source).render(all_variables)
 
-        settle([ask], [probes.QUESTION], {}, {"functions": True}, {}, tools=False)
-        places = ["tools", *[""] * bool(_ON_A_TURN.search(self.source)), "xml_tools", None]
-        settle([ask], [probes.FUNCTION], *({"tools": place} for place in places))
-        settle([ask, said(probes.ANSWER), ask], [probes.ANSWER], {}, {"thought_always": True}, {})
-        system = {"role": "system", "content": probes.THOUGHT}
-        settle([system, ask], [probes.THOUGHT], {}, {"system": False})
-        early = {**system, "content": probes.RESULT}
-        late = [early, ask, said(probes.ANSWER), system, ask]
-        settle(late, [probes.THOUGHT, probes.RESULT], {}, {"late_system": False})
-
-        ways = [
-            {"ids": ids, "text_arguments": text, "null_content": null, "results": results}
-            for results, ids, text, null in itertools.product(
-                (True, False), get_args(Ids), (False, True), (False, True)
+    def _adapt_messages(self, features: TemplateFeatures, messages: Messages) -> Messages:
+        """Rewrite whatever a template with these features would refuse or drop."""
+        keep_system_role = features.supports_system_role
+        if not features.keeps_system_after_tool_result and messages[-1]["role"] == "tool":
+            keep_system_role = False
+        would_lose_system = not keep_system_role and _has_system_message(messages)
+        would_lose_late = not features.supports_late_system and _has_system_message(messages[1:])
+        if would_lose_system or would_lose_late:
+            messages = transforms.merge_consecutive_roles(
+                messages, keep_system_role=keep_system_role
             )
-        ]
-        wanted = [probes.FUNCTION, probes.WORDS[0], probes.RESULT]
-        if "tool_calls" in self.source:
-            settle(probes.history(1), wanted, *ways, {})
-        else:
-            # One that knows nothing of tools may still echo any role.
-            own_role = self._habits.tools or re.search(r"""["']tool["']""", self.source)
-            choices = [{"calls": False, "results": r} for r in [True] * bool(own_role) + [False]]
-            settle(probes.history(1), wanted, *choices)
-        settle(probes.history(2), [*probes.WORDS], {}, {"several": False}, {})
-        with_system = [system, *probes.history(1)]
-        settle(with_system, [probes.THOUGHT], {}, {"system_before_results": False}, {})
-        with_text = probes.history(1, probes.ANSWER)
-        settle(with_text, [probes.ANSWER, *wanted], {}, {"text_with_calls": False}, {})
+
+        messages = self._adapt_tool_messages(features, messages)
+
+        if not features.supports_repeated_roles:
+            messages = transforms.merge_consecutive_roles(
+                messages, keep_system_role=keep_system_role
+            )
+        if features.needs_null_content:  # This comes after merging, which needs strings.
+            messages = transforms.set_empty_content_to_null(messages)
+        return transforms.copy_reasoning_to_all_fields(
+            messages, required=features.needs_reasoning_field
+        )
+
+    def _adapt_tool_messages(self, features: TemplateFeatures, messages: Messages) -> Messages:
+        messages = transforms.assign_call_ids(messages, features.call_id_style)
+        if self._calls_use_metadata:
+            messages = transforms.write_calls_as_metadata(messages)
+        elif not features.supports_tool_calls:
+            messages = transforms.write_calls_as_text(messages, self.style.calls)
+        if not features.supports_parallel_calls:
+            messages = transforms.split_parallel_calls(messages)
+        if not features.supports_content_with_calls:
+            messages = transforms.split_content_from_calls(messages)
+        if not features.supports_tool_role:
+            messages = transforms.write_results_as_text(messages)
+        if features.needs_string_arguments:
+            messages = transforms.serialize_call_arguments(messages)
+        return messages
 
 
-def _require_every_turn(render: Callable[[Turns], str], turns: Turns, text: str) -> None:
-    """Raise DroppedTurnError if `text`, which `render` made of the turns, lacks one of them.
+def _has_system_message(messages: Messages) -> bool:
+    return any(message["role"] in SYSTEM_ROLES for message in messages)
 
-    Templates trim and escape a turn's text, so it cannot be searched for. The turns are rendered
-    again with a mark in place of each text.
+
+def _with_default_fields(tool: Json) -> Json:
+    """Return the tool with the optional fields that templates take for granted filled in.
+
+    These are the function's description and parameters, and each parameter's description and type.
     """
-    marked = [_marked(turn, index) for index, turn in enumerate(turns)]
-
-    def render_or_nothing(changed: Turns) -> str | None:
-        try:
-            return render(changed)
-        except Exception:  # it parses the texts, and a mark is not what it expects
-            return None
-
-    shown = set(map(int, _MARKS.findall(render_or_nothing(marked) or "")))
-    suspects: dict[str, int] = {}  # the first turn of each role whose mark is missing
-    for index, turn in enumerate(turns):
-        if index not in shown and marked[index] != turn:
-            suspects.setdefault(turn["role"], index)
-    # A template that rewrites a text loses its mark too, but its prompt depends on that text.
-    for role, index in itertools.islice(suspects.items(), _MOST_SUSPECTS):
-        if render_or_nothing([*turns[:index], marked[index], *turns[index + 1 :]]) == text:
-            raise DroppedTurnError(role)
+    function = {"description": "", **tool["function"]}
+    parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
+    if isinstance(parameters["properties"], dict):
+        properties = {}
+        for name, schema in parameters["properties"].items():
+            if isinstance(schema, dict):
+                schema = {"description": "", "type": _first_type(schema, parameters), **schema}
+            properties[name] = schema
+        parameters["properties"] = properties
+    return {**tool, "function": {**function, "parameters": parameters}}
 
 
-def _marked(turn: Json, index: int) -> Json:
-    """Return the turn with a mark in place of its text and of its first call's arguments."""
-    mark = f"{_MARK}{index}x"
-    marked = {**turn, "content": mark} if turn["content"].strip() else dict(turn)
-    if calls := turn.get("tool_calls"):
-        function = {**calls[0]["function"], "arguments": {probes.KEYS[0]: mark}}
-        marked["tool_calls"] = [{**calls[0], "function": function}, *calls[1:]]
-    return marked
-
-
-def _filled(tools: list[Json]) -> list[Json]:
-    """With all that templates take for granted."""
-    filled = []
-    for tool in tools:
-        function = {"description": "", **tool["function"]}
-        parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
-        if isinstance(each := parameters["properties"], dict):
-            parameters["properties"] = {
-                key: {"description": "", "type": _first_type(one, parameters), **one}
-                if isinstance(one, dict)
-                else one
-                for key, one in each.items()
-            }
-        filled.append({**tool, "function": {**function, "parameters": parameters}})
-    return filled
-
-
-def _first_type(schema: Json, root: Json) -> object:
-    return next((one["type"] for one in alternatives(schema, root) if "type" in one), "string")
+def _first_type(schema: Json, root_schema: Json) -> object:
+    """Return the first type among a schema's alternatives, or "string" if none has a type."""
+    for alternative in alternatives(schema, root_schema):
+        if "type" in alternative:
+            return alternative["type"]
+    return "string"
 
 
 @cache
-def _compiled(source: str) -> Any:
-    """In transformers' sandbox, with two things that templates written for other engines need."""
-    environment = _compile_jinja_template("").environment.overlay()
-    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
-    to_json = environment.filters["tojson"]
+def _compile_template(source: str) -> Template:
+    """Compile a template in transformers' sandbox, relaxed for templates made for other engines.
 
-    def listing(value: object, *args: object, **kwargs: object) -> object:
-        return to_json(list(value) if inspect.isgenerator(value) else value, *args, **kwargs)
+    Unlike in transformers, a template may change a list or a dict, and may pass `tojson` the
+    generator that a filter such as `map` returns.
+    """
+    environment: SandboxedEnvironment = _compile_jinja_template("").environment.overlay()
+    is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    environment.is_safe_attribute = is_safe_attribute  # type: ignore[method-assign]
+    original_tojson = environment.filters["tojson"]
 
-    environment.filters = {**environment.filters, "tojson": listing}
+    def tojson(value: object, *args: object, **kwargs: object) -> object:
+        if inspect.isgenerator(value):
+            value = list(value)
+        return original_tojson(value, *args, **kwargs)
+
+    # The overlay shares its dict of filters with transformers' environment, so it gets a new one.
+    environment.filters = {**environment.filters, "tojson": tojson}
     return environment.from_string(source)

@@ -1,120 +1,190 @@
-"""Finding the control tokens with which a chat template ends a reply.
+"""This module finds the control tokens with which a chat template ends a reply.
 
 A fine-tune often keeps its base model's EOS token in its files, although it was trained to end a
 turn as its template does. Stopping only at that EOS token would let it invent further turns.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
 
-from worker.request_types.json_values import Json
-from worker.tool_calls.probes import (
-    ANSWER,
-    ASK,
-    KEYS,
-    QUESTION,
-    RESULT,
-    THOUGHT,
-    WORDS,
-    history,
-    said,
-)
+from worker.inputs.message_transforms import Messages
+from worker.tool_calls import probes
 
-# Spelt like a control token. A template may use one that the tokenizer reads as plain text.
-_TAG = r"<\|[^<>|\s]+\|>"
-_THINKING = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
+# This matches a tag such as <|end|>. A template may use one that the tokenizer reads as plain text.
+_CONTROL_TAG_PATTERN = r"<\|[^<>|\s]+\|>"
+_REASONING_ON = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 
 
-def find_turn_ends(
-    render: Callable[..., str], control_tokens: Collection[str], eos_tokens: Collection[str]
+class _Render(Protocol):
+    """This renders messages, and returns an empty string if the template refuses them."""
+
+    def __call__(
+        self, messages: Messages, /, *, add_generation_prompt: bool, **variables: object
+    ) -> str: ...
+
+
+@dataclass(frozen=True)
+class _TokensAfterReply:
+    """A template writes these control tokens after the text of an assistant message."""
+
+    when_last: list[str]  # The message ends the conversation.
+    when_followed: list[str]  # Another message follows, so these include that message's header.
+
+
+def find_end_of_turn_tokens(
+    render: _Render, control_tokens: Collection[str], eos_tokens: Collection[str]
 ) -> set[str]:
-    """Return the tokens that end an answer and a tool call, where they are not `eos_tokens`.
+    """Return the tokens that end an answer or a tool call, other than the EOS tokens."""
+    candidates = set(eos_tokens)
+    for token in control_tokens:
+        # A tokenizer's added tokens may include ordinary words, which must never stop a reply.
+        if len(token) > 1 and not token.strip().isalnum():
+            candidates.add(token)
+    finder = _EndOfTurnFinder(render, candidates, eos_tokens)
+    return finder.find() - set(eos_tokens)
 
-    `render` takes turns and template variables, and gives nothing if the template refuses them.
-    """
-    # A tokenizer's added tokens may include ordinary words, which must never stop a reply.
-    markup = {token for token in control_tokens if len(token) > 1 and not token.strip().isalnum()}
-    finder = _Finder(render, {*markup, *eos_tokens}, eos_tokens)
-    return finder.ends() - set(eos_tokens)
 
+class _EndOfTurnFinder:
+    """A finder renders probe conversations, and compares the control tokens around the replies."""
 
-class _Finder:
     def __init__(
-        self, render: Callable[..., str], tokens: Collection[str], eos_tokens: Collection[str]
+        self, render: _Render, candidates: Collection[str], eos_tokens: Collection[str]
     ) -> None:
         self._render = render
-        self._known = tokens
+        self._candidates = candidates
         self._eos_tokens = eos_tokens
-        prompt = render([ASK], add_generation_prompt=True)
-        self._before_reply = self._tokens(prompt.rpartition(QUESTION)[2])
-        self._always_opens_a_reply = prompt == render([ASK], add_generation_prompt=False)
+        prompt = render([probes.ASK], add_generation_prompt=True)
+        # These tokens close the user's turn and open the assistant's.
+        self._tokens_before_reply = self._control_tokens_in(prompt.rpartition(probes.QUESTION)[2])
+        bare_prompt = render([probes.ASK], add_generation_prompt=False)
+        self._always_adds_generation_prompt = prompt == bare_prompt
 
-    def ends(self) -> set[str]:
-        answer_closing, after_answer = self._around([ASK, said(ANSWER), ASK], ANSWER, QUESTION)
-        answer_end = self._end(answer_closing, after_answer)
+    def find(self) -> set[str]:
+        after_answer = self._tokens_after_reply(
+            [probes.ASK, probes.said(probes.ANSWER), probes.ASK],
+            last_word=probes.ANSWER,
+            next_word=probes.QUESTION,
+        )
+        answer_end = self._choose_end_token(after_answer)
         if answer_end is None:
             return set()
-        ends = {answer_end}
-        call_closing, after_call = self._around(history(1), WORDS[0], RESULT)
-        if after_call and {answer_end, *self._eos_tokens}.isdisjoint(call_closing):
-            if answer_end in answer_closing:
-                ends.add(self._end(call_closing, after_call) or answer_end)
-            else:  # the next turn's first token ends a reply, as in GLM
-                ends.update(after_call[len(call_closing) :][:1])
-        return ends - self._within_replies(answer_end)
+        end_tokens = {answer_end}
+        call_end = self._find_tool_call_end(answer_end, after_answer)
+        if call_end is not None:
+            end_tokens.add(call_end)
+        return end_tokens - self._tokens_within_replies(answer_end)
 
-    def _around(self, turns: list[Json], last: str, following: str) -> tuple[list[str], list[str]]:
-        """Return the tokens after the reply's `last` word: as the last turn, and before another."""
-        _, found, closing = self._after_question(turns[:2]).partition(last)
-        between = self._after_question(turns).partition(last)[2].partition(following)[0]
-        return (self._tokens(closing), self._tokens(between)) if found else ([], [])
+    def _find_tool_call_end(self, answer_end: str, after_answer: _TokensAfterReply) -> str | None:
+        """Return the token that ends a reply with a tool call, if that needs a token of its own."""
+        after_call = self._tokens_after_reply(
+            probes.history(1), last_word=probes.WORDS[0], next_word=probes.RESULT
+        )
+        if not after_call.when_followed:
+            return None
+        if {answer_end, *self._eos_tokens}.intersection(after_call.when_last):
+            return None
+        if answer_end in after_answer.when_last:
+            return self._choose_end_token(after_call)
+        # Turns have no closing token, as in GLM. The first token of the next turn ends a reply.
+        next_turn_tokens = after_call.when_followed[len(after_call.when_last) :]
+        if not next_turn_tokens:
+            return None
+        return next_turn_tokens[0]
 
-    def _end(self, closing: list[str], between: list[str]) -> str | None:
-        """Choose among the tokens after a reply that is the last turn, and before another turn."""
-        shared = _common_start(closing, between)
-        if not shared:
-            if closing and closing[0] not in self._before_reply:  # only the last reply has it
-                return closing[0]
-            return between[0] if between else None
-        for token in shared:
+    def _tokens_after_reply(
+        self, messages: Messages, *, last_word: str, next_word: str
+    ) -> _TokensAfterReply:
+        """Return the control tokens after the reply, in a question, a reply and one more message.
+
+        `last_word` is the last probe word in the reply, and `next_word` is the first one after it.
+        """
+        text_when_last = self._text_after_question(messages[:2])
+        if last_word not in text_when_last:
+            return _TokensAfterReply(when_last=[], when_followed=[])
+        text_when_followed = self._text_after_question(messages)
+        closing_text = text_when_last.partition(last_word)[2]
+        separating_text = text_when_followed.partition(last_word)[2].partition(next_word)[0]
+        return _TokensAfterReply(
+            when_last=self._control_tokens_in(closing_text),
+            when_followed=self._control_tokens_in(separating_text),
+        )
+
+    def _choose_end_token(self, after_reply: _TokensAfterReply) -> str | None:
+        """Return the token, among those after a reply, at which generation should stop."""
+        when_last = after_reply.when_last
+        in_both = _common_prefix(when_last, after_reply.when_followed)
+        if not in_both:
+            if when_last and when_last[0] not in self._tokens_before_reply:
+                return when_last[0]  # The template closes only the last reply with this token.
+            if after_reply.when_followed:
+                return after_reply.when_followed[0]
+            return None
+
+        for token in in_both:
             if token in self._eos_tokens:
                 return token
-        if shared == closing and not self._always_opens_a_reply:
-            return shared[-1]  # those before it close tags within the turn
+        if in_both == when_last and not self._always_adds_generation_prompt:
+            return in_both[-1]  # The tokens before it close tags within the turn.
         # The template adds something after any last turn, which may start as a further turn does.
-        users_end = self._before_reply[:1]
-        return users_end[0] if users_end and users_end[0] in shared else shared[0]
+        # So the token that also ends the user's turn is the best choice.
+        if self._tokens_before_reply and self._tokens_before_reply[0] in in_both:
+            return self._tokens_before_reply[0]
+        return in_both[0]
 
-    def _within_replies(self, answer_end: str) -> set[str]:
-        """Return the tokens after which a reply goes on, such as the end of its thought."""
-        calls = [{KEYS[0]: word} for word in WORDS]
-        thought_and_answer = self._after_question([ASK, said(ANSWER, thought=THOUGHT)], **_THINKING)
-        with_calls = self._after_question([ASK, said("", *calls, thought=THOUGHT)], **_THINKING)
-        after_thought = thought_and_answer.partition(THOUGHT)[2].rpartition(ANSWER)[0]
-        between_calls = with_calls.partition(WORDS[0])[2].rpartition(WORDS[1])[0]
-        tokens = self._tokens(between_calls)
-        if answer_end in tokens or not set(tokens).isdisjoint(self._before_reply):
-            tokens = []  # each call is a turn of its own
-        before_call = self._after_question([ASK, said("", calls[0])]).rpartition(WORDS[0])[0]
-        up_to_call = self._tokens(before_call)
-        in_prompt = len(_common_start(up_to_call, self._before_reply))
-        return {*self._tokens(after_thought), *tokens, *up_to_call[in_prompt:]}
+    def _tokens_within_replies(self, answer_end: str) -> set[str]:
+        """Return the tokens after which a reply goes on, such as the end of its reasoning."""
+        return {
+            *self._tokens_after_reasoning(),
+            *self._tokens_between_calls(answer_end),
+            *self._tokens_before_call(),
+        }
 
-    def _after_question(self, turns: list[Json], **variables: object) -> str:
-        text = self._render(turns, add_generation_prompt=False, **variables)
-        return text.partition(QUESTION)[2]
+    def _tokens_after_reasoning(self) -> list[str]:
+        reply = probes.said(probes.ANSWER, thought=probes.THOUGHT)
+        text = self._text_after_question([probes.ASK, reply], **_REASONING_ON)
+        return self._control_tokens_in(_text_between(text, probes.THOUGHT, probes.ANSWER))
 
-    def _tokens(self, text: str) -> list[str]:
+    def _tokens_between_calls(self, answer_end: str) -> list[str]:
+        arguments = [{probes.KEYS[0]: word} for word in probes.WORDS]
+        reply = probes.said("", *arguments, thought=probes.THOUGHT)
+        text = self._text_after_question([probes.ASK, reply], **_REASONING_ON)
+        tokens = self._control_tokens_in(_text_between(text, probes.WORDS[0], probes.WORDS[1]))
+        if {answer_end, *self._tokens_before_reply}.intersection(tokens):
+            return []  # Each call is a turn of its own, so these tokens are not within a reply.
+        return tokens
+
+    def _tokens_before_call(self) -> list[str]:
+        """Return the tokens that the model writes before the arguments of its first tool call."""
+        reply = probes.said("", {probes.KEYS[0]: probes.WORDS[0]})
+        text = self._text_after_question([probes.ASK, reply])
+        tokens = self._control_tokens_in(text.rpartition(probes.WORDS[0])[0])
+        num_in_prompt = len(_common_prefix(tokens, self._tokens_before_reply))
+        return tokens[num_in_prompt:]
+
+    def _text_after_question(self, messages: Messages, **variables: object) -> str:
+        text = self._render(messages, add_generation_prompt=False, **variables)
+        return text.partition(probes.QUESTION)[2]
+
+    def _control_tokens_in(self, text: str) -> list[str]:
         """Return the control tokens in a text, in order."""
-        present = [token for token in self._known if token.strip() and token in text]
-        present.sort(key=len, reverse=True)
-        return re.findall("|".join([*map(re.escape, present), _TAG]), text)
+        present = [token for token in self._candidates if token.strip() and token in text]
+        present.sort(key=len, reverse=True)  # A token must win over one that is its prefix.
+        pattern = "|".join([*map(re.escape, present), _CONTROL_TAG_PATTERN])
+        return re.findall(pattern, text)
 
 
-def _common_start(first: list[str], second: list[str]) -> list[str]:
-    shared = []
-    for token, other in zip(first, second, strict=False):
-        if token != other:
+def _text_between(text: str, start_word: str, end_word: str) -> str:
+    """Return the text from the first `start_word` to the last `end_word`, without either."""
+    after_start = text.partition(start_word)[2]
+    return after_start.rpartition(end_word)[0]
+
+
+def _common_prefix(first: list[str], second: list[str]) -> list[str]:
+    prefix = []
+    for token, other_token in zip(first, second, strict=False):
+        if token != other_token:
             break
-        shared.append(token)
-    return shared
+        prefix.append(token)
+    return prefix

@@ -1,74 +1,149 @@
-"""An intake for the model, and one for each adapter."""
+"""This module builds an input processor for the model, and one for each LoRA adapter."""
 
-from typing import Any
+from collections.abc import Iterable
 
-from worker.inputs.legacy_chat import find_chat_format
+from worker.inputs.legacy_chat import find_legacy_chat_format
 from worker.inputs.processor import InputProcessor
 from worker.inputs.renderer import ChatRenderer, read_template
+from worker.inputs.template_file import TemplateSources
+from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
 from worker.loading.introspection import CausalModel
 from worker.loading.tokenizer import load_tokenizer
 from worker.lora.weights import LoRAAdapter
 from worker.options import WorkerOptions
+from worker.request_types.json_values import Json
 from worker.sources import ModelSources
-from worker.tokenizer import Tokenizer
+from worker.tokenizer import HFTokenizer, Tokenizer
+
+_BASE_MODEL_INDEX = 0  # The adapters are numbered from 1.
+_SAMPLE_TEXT = "A well."
 
 
 class InputProcessorFactory:
-    """Whatever can fail without the weights fails when this is made."""
+    """The factory works in two steps, so that a bad tokenizer or chat template fails early.
+
+    The constructor loads all that needs no weights. `build` runs once the model is loaded.
+    """
 
     def __init__(
         self, classes: ModelClasses, sources: ModelSources, options: WorkerOptions
     ) -> None:
-        self._classes, self._sources, self._options = classes, sources, options
-        self._template = read_template(options.chat_template) if options.chat_template else None
-        self._served = [*[None] * (sources.default is None), *sources.adapters]
-        homes = [sources.tokenizer_of(adapter) for adapter in self._served]
-        loaded = {home: load_tokenizer(classes, home) for home in dict.fromkeys(homes)}
-        self.hf_tokenizer = loaded[homes[0]]
-        self._tokenizers = [
-            self.hf_tokenizer if _alike(loaded[home], self.hf_tokenizer) else loaded[home]
-            for home in homes
-        ]
+        self._classes = classes
+        self._sources = sources
+        self._options = options
+        self._template_override: TemplateSources | None = None
+        if options.chat_template:
+            self._template_override = read_template(options.chat_template)
+
+        # The first of these is the default, and None stands for the base model. That is not
+        # served if the model's path is itself an adapter.
+        self._served_adapters: list[LoRAAdapter | None] = [*sources.adapters]
+        if sources.default is None:
+            self._served_adapters.insert(0, None)
+        self._hf_tokenizers = self._load_tokenizers()
+        self.hf_tokenizer = self._hf_tokenizers[0]
 
     def build(
-        self, model: CausalModel, vocabularies: list[int], context: int
+        self, model: CausalModel, vocab_sizes: list[int], max_model_len: int
     ) -> dict[str, InputProcessor]:
-        """By name, the default first. `vocabularies` has the base's, then each adapter's."""
-        built: dict[object, InputProcessor] = {}  # each takes seconds at a large vocabulary
-        input_processors = {}
-        for adapter, hf_tokenizer in zip(self._served, self._tokenizers, strict=True):
-            index = self._sources.adapters.index(adapter) + 1 if adapter else 0
-            settings = self._settings(adapter)
-            if (key := (id(hf_tokenizer), vocabularies[index], str(settings))) not in built:
-                tokenizer = Tokenizer(hf_tokenizer, vocabularies[index])
-                built[key] = self._input_processor(model, tokenizer, settings, context)
-            name = adapter.name if adapter else self._options.model_path
-            input_processors[name] = built[key].for_adapter(index)
-        return input_processors
+        """Return the input processor of each served model by its name, with the default first.
 
-    def _settings(self, adapter: LoRAAdapter | None) -> dict[str, Any]:
-        """As in transformers, config.json's generation settings count if there is no other file."""
-        homes = [*([adapter.checkpoint] if adapter else []), self._sources.base]
-        files = (home.read_json("generation_config.json") for home in homes)
-        return next(filter(None, files), self._classes.values)
+        `vocab_sizes` has the size of the base model's vocabulary, and then that of each adapter.
+        """
+        # A processor takes seconds to build at a large vocabulary, so adapters share one if
+        # they can.
+        shared_processors: dict[tuple[int, int, str], InputProcessor] = {}
+        processors_by_name = {}
+        for adapter, hf_tokenizer in zip(self._served_adapters, self._hf_tokenizers, strict=True):
+            if adapter is None:
+                name = self._options.model_path
+                adapter_index = _BASE_MODEL_INDEX
+            else:
+                name = adapter.name
+                adapter_index = self._sources.adapters.index(adapter) + 1
+            vocab_size = vocab_sizes[adapter_index]
+            generation_config = self._read_generation_config(adapter)
 
-    def _input_processor(
-        self, model: CausalModel, tokenizer: Tokenizer, settings: dict[str, Any], context: int
+            key = (id(hf_tokenizer), vocab_size, str(generation_config))
+            if key not in shared_processors:
+                tokenizer = Tokenizer(hf_tokenizer, vocab_size)
+                shared_processors[key] = self._build_processor(
+                    model, tokenizer, generation_config, max_model_len
+                )
+            processors_by_name[name] = shared_processors[key].for_adapter(adapter_index)
+        return processors_by_name
+
+    def _load_tokenizers(self) -> list[HFTokenizer]:
+        """Return each served model's tokenizer. Any that equals the first is the same object."""
+        loaded: dict[Checkpoint, HFTokenizer] = {}
+        hf_tokenizers: list[HFTokenizer] = []
+        for adapter in self._served_adapters:
+            checkpoint = self._sources.tokenizer_of(adapter)
+            if checkpoint not in loaded:
+                loaded[checkpoint] = load_tokenizer(self._classes, checkpoint)
+            hf_tokenizer = loaded[checkpoint]
+            if hf_tokenizers and _are_equivalent(hf_tokenizer, hf_tokenizers[0]):
+                hf_tokenizer = hf_tokenizers[0]
+            hf_tokenizers.append(hf_tokenizer)
+        return hf_tokenizers
+
+    def _read_generation_config(self, adapter: LoRAAdapter | None) -> Json:
+        """Return the adapter's generation_config.json, or else that of the base model.
+
+        If there is neither, config.json holds the generation settings, as in transformers.
+        """
+        checkpoints = [self._sources.base]
+        if adapter is not None:
+            checkpoints.insert(0, adapter.checkpoint)
+        for checkpoint in checkpoints:
+            generation_config = checkpoint.read_json("generation_config.json")
+            if generation_config:
+                return generation_config
+        return self._classes.values
+
+    def _build_processor(
+        self, model: CausalModel, tokenizer: Tokenizer, generation_config: Json, max_model_len: int
     ) -> InputProcessor:
-        native = find_chat_format(model, tokenizer, settings) if self._classes.model_code else None
-        configs = (settings, self._classes.values, vars(model.config.get_text_config()))
-        declared = [tokenizer.hf_tokenizer.eos_token_id, *(c.get("eos_token_id") for c in configs)]
-        ids = [i for value in declared for i in (value if isinstance(value, list) else [value])]
-        ends = {i for i in ids if isinstance(i, int) and 0 <= i < tokenizer.vocab_size}
-        chat = ChatRenderer(
-            tokenizer, self._template, native, ends, not self._options.allow_control_tokens
+        legacy_format = None
+        if self._classes.model_code:
+            legacy_format = find_legacy_chat_format(model, tokenizer, generation_config)
+        configs = (generation_config, self._classes.values, vars(model.config.get_text_config()))
+        eos_ids = _collect_eos_ids(tokenizer, configs)
+        renderer = ChatRenderer(
+            tokenizer,
+            self._template_override,
+            legacy_format,
+            eos_ids,
+            literal=not self._options.allow_control_tokens,
         )
-        return InputProcessor(tokenizer, chat, settings, ends, context)
+        return InputProcessor(tokenizer, renderer, generation_config, eos_ids, max_model_len)
 
 
-def _alike(a: Any, b: Any) -> bool:
-    def traits(t: Any) -> object:
-        return t.get_vocab(), t.chat_template, t.special_tokens_map, t.encode("A well.")
+def _collect_eos_ids(tokenizer: Tokenizer, configs: Iterable[Json]) -> set[int]:
+    """Return every EOS id that the tokenizer or a config declares, if it is in the vocabulary."""
+    declared_ids: list[object] = [tokenizer.hf_tokenizer.eos_token_id]
+    for config in configs:
+        value = config.get("eos_token_id")
+        if isinstance(value, list):
+            declared_ids.extend(value)
+        else:
+            declared_ids.append(value)
 
-    return a is b or traits(a) == traits(b)
+    eos_ids = set()
+    for token_id in declared_ids:
+        if isinstance(token_id, int) and 0 <= token_id < tokenizer.vocab_size:
+            eos_ids.add(token_id)
+    return eos_ids
+
+
+def _are_equivalent(first: HFTokenizer, second: HFTokenizer) -> bool:
+    """Return True if two tokenizers have the same vocabulary, chat template and special tokens."""
+    if first is second:
+        return True
+    return (
+        first.get_vocab() == second.get_vocab()
+        and first.chat_template == second.chat_template
+        and first.special_tokens_map == second.special_tokens_map
+        and first.encode(_SAMPLE_TEXT) == second.encode(_SAMPLE_TEXT)
+    )

@@ -1,195 +1,343 @@
-"""Chat for models from before chat templates: what each family's own `chat()` builds.
+"""This module writes chat prompts for models from before chat templates, as their `chat()` does.
 
-A format is recognised by what the checkpoint's code offers, and calls that code where it can.
-Any other is learnt from the model's own `chat()`.
+A known format is recognized by what the checkpoint's remote code offers, and calls that code where
+it can. Any other format is learned by running the model's own `chat()`.
 """
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Protocol, SupportsInt, cast
 
 from worker.compat.chats import CONVENTIONS, Convention, OwnChat, Rounds
 from worker.errors import RequestError, summary
-from worker.inputs.message_transforms import Turns
+from worker.inputs.message_transforms import Messages
+from worker.loading.introspection import CausalModel
+from worker.request_types.json_values import Json
 from worker.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# A question with a line break, which shows if a list of turns has merely been printed.
-_QUESTION, _HISTORY = "How deep?\nTell me.", [("Is it dry?", "Never"), ("Is it old?", "Very")]
-_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# A prompt in segments is a list of token ids and of texts that are still to be tokenized.
+PromptSegments = list[int | str]
+
+# The question has a line break, which would come out escaped if the code merely printed a list.
+_PROBE_QUESTION = "How deep?\nTell me."
+_PROBE_HISTORY = [("Is it dry?", "Never"), ("Is it old?", "Very")]
+_PROBE_SYSTEM = "Be brief."
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # Examples are <eoa> and [INST].
+
+_CHATGLM_CONTROL_TOKENS = ("[gMASK]", "[MASK]")
+# These are the user's and the assistant's tokens in Baichuan, and then those in Baichuan 2.
+_BAICHUAN_ROLE_TOKENS = ("<reserved_102>", "<reserved_103>", "<reserved_106>", "<reserved_107>")
 
 
 @dataclass(frozen=True)
-class ChatFormat:
-    """`render` gives text, to which the tokenizer adds its special tokens, or ids and texts."""
+class LegacyChatFormat:
+    """A legacy chat format stands in for the chat template of a model that has none."""
 
     name: str
-    render: Callable[[Turns], str | list[int | str]]
+    # This returns segments, or one text to which the tokenizer is to add its special tokens.
+    render: Callable[[Messages], str | PromptSegments]
     stop_ids: frozenset[int] = frozenset()
-    stop: tuple[str, ...] = ()
-    markers: tuple[str, ...] = ()  # control tokens that are not special tokens
-    tokenises: bool = False  # by itself, reading all of a message as text
+    stop_strings: tuple[str, ...] = ()
+    # The format uses these as control tokens, although the tokenizer may not list them as special.
+    control_tokens: tuple[str, ...] = ()
+    # If this is true, `render` tokenizes each message itself, and reads all of it as plain text.
+    tokenizes_messages: bool = False
 
 
-def find_chat_format(
-    model: Any, tokenizer: Tokenizer, settings: dict[str, Any]
-) -> ChatFormat | None:
-    """`settings` is the generation config."""
+class _RoleTokenTokenizer(Protocol):
+    """The tokenizers of ChatGLM3 and GLM-4 have these methods."""
+
+    def get_command(self, token: str, /) -> int: ...
+    def build_chat_input(
+        self, query: str, history: Messages, role: str, /
+    ) -> Mapping[str, Sequence[Iterable[SupportsInt]]]: ...
+
+
+class _ChatMLTokenizer(Protocol):
+    """The tokenizer of the first Qwen has these ids, of <|im_start|> and <|im_end|>."""
+
+    im_start_id: int
+    im_end_id: int
+
+
+def find_legacy_chat_format(
+    model: CausalModel, tokenizer: Tokenizer, generation_config: Json
+) -> LegacyChatFormat | None:
+    """Return the chat format of a checkpoint's remote code, or None if it has none."""
+    known_format = _recognize_known_format(tokenizer, generation_config)
+    return known_format or _learn_format(model, tokenizer)
+
+
+def _recognize_known_format(
+    tokenizer: Tokenizer, generation_config: Json
+) -> LegacyChatFormat | None:
     hf_tokenizer = tokenizer.hf_tokenizer
     if hasattr(hf_tokenizer, "build_chat_input"):
-        return _role_tokens(tokenizer)
+        return _role_token_format(cast(_RoleTokenTokenizer, hf_tokenizer))
     if hasattr(hf_tokenizer, "build_prompt"):
-        return ChatFormat(
-            "the tokenizer's build_prompt", lambda t: hf_tokenizer.build_prompt(*_rounds(t))
-        )
+        return _build_prompt_format(hf_tokenizer.build_prompt)
     if hasattr(hf_tokenizer, "gmask_token_id"):
-        return ChatFormat("numbered rounds", _numbered_rounds, markers=("[gMASK]", "[MASK]"))
-    if "user_token_id" in settings and "assistant_token_id" in settings:
-        return _speaker_ids(settings["user_token_id"], settings["assistant_token_id"])
-    if settings.get("chat_format") == "chatml" and hasattr(hf_tokenizer, "im_start_id"):
-        return _chatml(tokenizer)
-    problems = []
-    ways = [partial(_build_inputs, model, tokenizer)] * hasattr(model, "build_inputs")
-    ways += [partial(_own_chat, model, tokenizer, c) for c in CONVENTIONS if hasattr(model, "chat")]
-    for way in ways:
+        return LegacyChatFormat(
+            "numbered rounds", _render_numbered_rounds, control_tokens=_CHATGLM_CONTROL_TOKENS
+        )
+    if "user_token_id" in generation_config and "assistant_token_id" in generation_config:
+        return _role_id_format(
+            generation_config["user_token_id"], generation_config["assistant_token_id"]
+        )
+    declares_chatml = generation_config.get("chat_format") == "chatml"
+    if declares_chatml and hasattr(hf_tokenizer, "im_start_id"):
+        return _chatml_format(cast(_ChatMLTokenizer, hf_tokenizer))
+    return None
+
+
+def _learn_format(model: CausalModel, tokenizer: Tokenizer) -> LegacyChatFormat | None:
+    """Try each known way to call the model's own chat code, and use the first that works."""
+    learners: list[Callable[[], LegacyChatFormat]] = []
+    if hasattr(model, "build_inputs"):
+        build_inputs = cast(Callable[..., str], model.build_inputs)
+        learners.append(partial(_learn_from_build_inputs, build_inputs, tokenizer))
+    if hasattr(model, "chat"):
+        for convention in CONVENTIONS:
+            learners.append(partial(_learn_from_chat, model, tokenizer, convention))
+
+    failures = []
+    for learn in learners:
         try:
-            return way()
-        except Exception as error:  # how the code says that it is not called like this
-            problems.append(summary(error))
-    if problems and not hf_tokenizer.chat_template:
-        reasons = "; ".join(dict.fromkeys(problems))
+            return learn()
+        except Exception as error:  # Any error means that the code is not called in this way.
+            failures.append(summary(error))
+    if failures and not tokenizer.hf_tokenizer.chat_template:
+        reasons = "; ".join(dict.fromkeys(failures))
         log.warning("Could not learn a chat format from the model's own code (%s)", reasons)
     return None
 
 
-def _rounds(turns: Turns) -> tuple[str, Rounds]:
-    """The last question and the rounds before it. System text leads the next question."""
-    questions, answers = [""], list[str]()
-    for turn in turns:
-        if turn["role"] == "assistant":
-            answers.append(turn["content"])
-            questions.append("")
+def _split_into_rounds(messages: Messages) -> tuple[str, Rounds]:
+    """Return the last question, and the (question, answer) pairs before it.
+
+    A question is all the text between two answers, so a system message leads the next question.
+    """
+    _require_final_question(messages)
+    history: Rounds = []
+    question = ""
+    for message in messages:
+        if message["role"] == "assistant":
+            history.append((question, message["content"]))
+            question = ""
+        elif question:
+            question += "\n\n" + message["content"]
         else:
-            questions[-1] += ("\n\n" if questions[-1] else "") + turn["content"]
-    _require_question(turns)
-    return questions[-1], list(zip(questions, answers, strict=False))
+            question = message["content"]
+    return question, history
 
 
-def _require_question(turns: Turns) -> None:
-    if turns[-1]["role"] == "assistant":
+def _require_final_question(messages: Messages) -> None:
+    if messages[-1]["role"] == "assistant":
         raise RequestError("this model's chat cannot end with an assistant turn", "messages")
 
 
-def _role_tokens(tokenizer: Tokenizer) -> ChatFormat:
-    hf_tokenizer = tokenizer.hf_tokenizer
+def _role_token_format(hf_tokenizer: _RoleTokenTokenizer) -> LegacyChatFormat:
+    """Return the format of ChatGLM3 and GLM-4, in which a token such as <|user|> opens a turn."""
 
-    def render(turns: Turns) -> list[int | str]:
-        _require_question(turns)
-        turns = [{**t, "role": "observation"} if t["role"] == "tool" else t for t in turns]
-        built = hf_tokenizer.build_chat_input(turns[-1]["content"], turns[:-1], turns[-1]["role"])
-        return list(map(int, built["input_ids"][0]))
+    def render(messages: Messages) -> PromptSegments:
+        _require_final_question(messages)
+        *history, last_message = map(_with_observation_role, messages)
+        encoding = hf_tokenizer.build_chat_input(
+            last_message["content"], history, last_message["role"]
+        )
+        return list(map(int, encoding["input_ids"][0]))
 
-    stops = frozenset(hf_tokenizer.get_command(f"<|{role}|>") for role in ("user", "observation"))
-    return ChatFormat("the tokenizer's build_chat_input", render, stops, tokenises=True)
+    stop_ids = frozenset(map(hf_tokenizer.get_command, ("<|user|>", "<|observation|>")))
+    return LegacyChatFormat(
+        "the tokenizer's build_chat_input", render, stop_ids=stop_ids, tokenizes_messages=True
+    )
 
 
-def _numbered_rounds(turns: Turns) -> str:
-    question, history = _rounds(turns)
+def _with_observation_role(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {**message, "role": "observation"}
+    return message
+
+
+def _build_prompt_format(build_prompt: Callable[[str, Rounds], str]) -> LegacyChatFormat:
+    """Return the format of ChatGLM2, whose tokenizer writes the prompt."""
+
+    def render(messages: Messages) -> str:
+        question, history = _split_into_rounds(messages)
+        return build_prompt(question, history)
+
+    return LegacyChatFormat("the tokenizer's build_prompt", render)
+
+
+def _render_numbered_rounds(messages: Messages) -> str:
+    """Write the prompt as the first ChatGLM does."""
+    question, history = _split_into_rounds(messages)
     if not history:
         return question
-    past = "".join(f"[Round {i}]\n问：{q}\n答：{a}\n" for i, (q, a) in enumerate(history))
-    return f"{past}[Round {len(history)}]\n问：{question}\n答："
+    prompt = ""
+    for number, (earlier_question, answer) in enumerate(history):
+        prompt += f"[Round {number}]\n问：{earlier_question}\n答：{answer}\n"
+    return prompt + f"[Round {len(history)}]\n问：{question}\n答："
 
 
-def _speaker_ids(user: int, assistant: int) -> ChatFormat:
-    def render(turns: Turns) -> list[int | str]:
-        parts: list[int | str] = []
-        for turn in turns:
-            if parts or turn["role"] != "system":
-                parts.append(assistant if turn["role"] == "assistant" else user)
-            parts.append(turn["content"])
-        return parts if turns[-1]["role"] == "assistant" else [*parts, assistant]
+def _role_id_format(user_id: int, assistant_id: int) -> LegacyChatFormat:
+    """Return Baichuan's format, in which the user's or the assistant's token id opens a turn."""
 
-    markers = ("<reserved_102>", "<reserved_103>", "<reserved_106>", "<reserved_107>")
-    return ChatFormat("user and assistant ids", render, markers=markers)
+    def render(messages: Messages) -> PromptSegments:
+        segments: PromptSegments = []
+        for index, message in enumerate(messages):
+            is_leading_system_message = index == 0 and message["role"] == "system"
+            if message["role"] == "assistant":
+                segments.append(assistant_id)
+            elif not is_leading_system_message:
+                segments.append(user_id)
+            segments.append(message["content"])
+        if messages[-1]["role"] != "assistant":
+            segments.append(assistant_id)
+        return segments
 
-
-def _chatml(tokenizer: Tokenizer) -> ChatFormat:
-    start, end = tokenizer.hf_tokenizer.im_start_id, tokenizer.hf_tokenizer.im_end_id
-
-    def render(turns: Turns) -> list[int | str]:
-        if turns[0]["role"] != "system":
-            turns = [{"role": "system", "content": "You are a helpful assistant."}, *turns]
-        parts = [p for t in turns for p in (start, t["role"], "\n", t["content"], end, "\n")]
-        return [*parts, start, "assistant", "\n"]
-
-    return ChatFormat("ChatML", render, frozenset((start, end)))
+    return LegacyChatFormat("user and assistant ids", render, control_tokens=_BAICHUAN_ROLE_TOKENS)
 
 
-class _Recorder:
-    """Takes the tokenizer's place, to get the text that the model would have had tokenised."""
+def _chatml_format(hf_tokenizer: _ChatMLTokenizer) -> LegacyChatFormat:
+    """Return the format of the first Qwen, which is ChatML with a default system message."""
+    start_id = hf_tokenizer.im_start_id
+    end_id = hf_tokenizer.im_end_id
+
+    def render(messages: Messages) -> PromptSegments:
+        if messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": "You are a helpful assistant."}, *messages]
+        segments: PromptSegments = []
+        for message in messages:
+            segments += [start_id, message["role"], "\n", message["content"], end_id, "\n"]
+        return [*segments, start_id, "assistant", "\n"]
+
+    return LegacyChatFormat("ChatML", render, stop_ids=frozenset((start_id, end_id)))
+
+
+class _PassThroughTokenizer:
+    """This stands in for the tokenizer in `build_inputs`, which then returns the prompt as text."""
 
     def __init__(self) -> None:
-        self.add_bos_token, self.bos_token = True, ""
+        self.add_bos_token = True
+        self.bos_token = ""
 
     def __call__(self, texts: list[str], **_: object) -> str:
         return texts[0]
 
 
-def _build_inputs(model: Any, tokenizer: Tokenizer) -> ChatFormat:
-    def render(turns: Turns) -> str:
-        return str(model.build_inputs(_Recorder(), *_rounds(turns)))
+def _learn_from_build_inputs(
+    build_inputs: Callable[..., str], tokenizer: Tokenizer
+) -> LegacyChatFormat:
+    """Return the format of a model that has a `build_inputs` method, as InternLM does."""
 
-    sample = model.build_inputs(_Recorder(), _QUESTION, list(_HISTORY))
-    _require_whole([sample], "", _QUESTION, _HISTORY)
-    return _with_tags(ChatFormat("the model's build_inputs", render), [sample], tokenizer)
+    def render(messages: Messages) -> str:
+        question, history = _split_into_rounds(messages)
+        return str(build_inputs(_PassThroughTokenizer(), question, history))
+
+    sample = build_inputs(_PassThroughTokenizer(), _PROBE_QUESTION, list(_PROBE_HISTORY))
+    _require_every_text([sample], "", _PROBE_QUESTION, _PROBE_HISTORY)
+    chat_format = LegacyChatFormat("the model's build_inputs", render)
+    return _with_tags_from_sample(chat_format, [sample], tokenizer)
 
 
-def _own_chat(model: Any, tokenizer: Tokenizer, convention: Convention) -> ChatFormat:
-    chat = OwnChat(model, tokenizer.hf_tokenizer, convention)
+def _learn_from_chat(
+    model: CausalModel, tokenizer: Tokenizer, convention: Convention
+) -> LegacyChatFormat:
+    """Return the format that the model's `chat()` writes when it is called by this convention."""
+    model_chat = OwnChat(model, tokenizer.hf_tokenizer, convention)
 
-    def parts(system: str, question: str, history: Rounds) -> list[int | str]:
-        found = chat.prompt(system, question, history).parts
-        _require_whole(found, system, question, history)
-        return found
+    def build_segments(system: str, question: str, history: Rounds) -> PromptSegments:
+        segments = model_chat.prompt(system, question, history).parts
+        _require_every_text(segments, system, question, history)
+        return segments
 
-    sample = parts("", _QUESTION, _HISTORY)
-    ids = [i for p in sample for i in ([p] if isinstance(p, int) else tokenizer.encode(p, False))]
-    if ids != chat.real_ids(_QUESTION, _HISTORY):
+    sample = build_segments("", _PROBE_QUESTION, _PROBE_HISTORY)
+    if _encode_segments(sample, tokenizer) != model_chat.real_ids(_PROBE_QUESTION, _PROBE_HISTORY):
         raise ValueError("chat() changes the ids of a text after tokenising it")
     try:
-        sample, has_system = parts("Be brief.", _QUESTION, _HISTORY), True
+        sample = build_segments(_PROBE_SYSTEM, _PROBE_QUESTION, _PROBE_HISTORY)
+        supports_system = True
     except Exception:
-        has_system = False
+        supports_system = False
 
-    def render(turns: Turns) -> list[int | str]:
-        if has_system and len(turns) > 1 and turns[0]["role"] == "system":
-            return parts(turns[0]["content"], *_rounds(turns[1:]))
-        return parts("", *_rounds(turns))
+    def render(messages: Messages) -> PromptSegments:
+        system = ""
+        if supports_system and len(messages) > 1 and messages[0]["role"] == "system":
+            system = messages[0]["content"]
+            messages = messages[1:]
+        question, history = _split_into_rounds(messages)
+        return build_segments(system, question, history)
 
-    stop_ids = chat.prompt("", _QUESTION, []).stop_ids
-    return _with_tags(ChatFormat("the model's chat()", render, stop_ids), sample, tokenizer)
+    stop_ids = model_chat.prompt("", _PROBE_QUESTION, []).stop_ids
+    chat_format = LegacyChatFormat("the model's chat()", render, stop_ids=stop_ids)
+    return _with_tags_from_sample(chat_format, sample, tokenizer)
 
 
-def _require_whole(parts: list[int | str], system: str, question: str, history: Rounds) -> None:
-    """Old code passes over a role that it does not know, and over turns that do not fit."""
-    written, at = "".join("".join(p.split()) for p in parts if isinstance(p, str)), 0
-    for text in (system, *(text for texts in history for text in texts), question):
-        wanted = "".join(text.split())
-        if (at := written.find(wanted, at)) < 0:
+def _encode_segments(segments: PromptSegments, tokenizer: Tokenizer) -> list[int]:
+    token_ids = []
+    for segment in segments:
+        if isinstance(segment, int):
+            token_ids.append(segment)
+        else:
+            token_ids += tokenizer.encode(segment, add_special_tokens=False)
+    return token_ids
+
+
+def _require_every_text(
+    segments: PromptSegments, system: str, question: str, history: Rounds
+) -> None:
+    """Raise RequestError unless the prompt has each text, in order. Whitespace does not count.
+
+    Remote code may silently skip a role that it does not know, or turns that do not fit.
+    """
+    expected_texts = [system]
+    for earlier_question, answer in history:
+        expected_texts += [earlier_question, answer]
+    expected_texts.append(question)
+
+    prompt_texts = [segment for segment in segments if isinstance(segment, str)]
+    prompt = _without_whitespace("".join(prompt_texts))
+    position = 0
+    for text in map(_without_whitespace, expected_texts):
+        start = prompt.find(text, position)
+        if start < 0:
             raise RequestError("the model's own chat code leaves some of them out", "messages")
-        at += len(wanted)
+        position = start + len(text)
 
 
-def _with_tags(base: ChatFormat, sample: list[int | str], tokenizer: Tokenizer) -> ChatFormat:
-    """The tags in a sample prompt are its control tokens, and the one after an answer ends it."""
-    text = "".join(p if isinstance(p, str) else tokenizer.decode([p], True) for p in sample)
-    base = replace(base, markers=tuple(dict.fromkeys(_TAG.findall(text))))
-    if not (end := _TAG.match(text.rpartition(_HISTORY[-1][1])[2].lstrip())):
-        return base
-    ids = {token for token, name in tokenizer.special_tokens.items() if name == end[0]}
-    return replace(base, stop_ids=base.stop_ids | ids, stop=() if ids else (end[0],))
+def _without_whitespace(text: str) -> str:
+    return "".join(text.split())
+
+
+def _with_tags_from_sample(
+    chat_format: LegacyChatFormat, sample: PromptSegments, tokenizer: Tokenizer
+) -> LegacyChatFormat:
+    """Return the format with the control tokens and the stop that a sample prompt shows.
+
+    Every tag in the sample is a control token. A tag that directly follows an answer ends a reply.
+    """
+    sample_text = ""
+    for segment in sample:
+        if isinstance(segment, str):
+            sample_text += segment
+        else:
+            sample_text += tokenizer.decode([segment], keep_special=True)
+    distinct_tags = tuple(dict.fromkeys(_TAG.findall(sample_text)))
+    chat_format = replace(chat_format, control_tokens=distinct_tags)
+
+    _, last_answer = _PROBE_HISTORY[-1]
+    after_answer = sample_text.rpartition(last_answer)[2]
+    match = _TAG.match(after_answer.lstrip())
+    if match is None:
+        return chat_format
+    end_tag = match[0]
+    end_ids = {token_id for token_id, text in tokenizer.special_tokens.items() if text == end_tag}
+    if end_ids:
+        return replace(chat_format, stop_ids=chat_format.stop_ids | end_ids)
+    return replace(chat_format, stop_strings=(end_tag,))

@@ -1,23 +1,25 @@
-"""Turning an order into jobs, with the checkpoint's defaults and limits."""
+"""The input processor turns a request into engine requests, one for each sequence."""
 
 import copy
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from worker.engine.request import EngineRequest
 from worker.errors import ContextError, RequestError, summary
 from worker.inputs.prepared import PreparedRequest
 from worker.inputs.renderer import ChatRenderer
 from worker.inputs.reply_plan import ReplyPlan
-from worker.request_types.generation import GenerationRequest, Prompt
+from worker.inputs.sampling_defaults import resolve_sampling_params
+from worker.request_types.generation import GenerationRequest, Prompt, SamplingFields
 from worker.request_types.json_values import Json
 from worker.request_types.limits import RequestLimits
 from worker.request_types.messages import Conversation
+from worker.request_types.output_formats import OutputFormat
 from worker.sampling.constraint import Constraint
-from worker.sampling.params import SamplingParams, StopConditions
+from worker.sampling.params import StopConditions
 from worker.structured.compiler import GrammarCache, GrammarCompiler
 from worker.structured.grammar import GrammarBackend
 from worker.structured.rules import grammar_of
@@ -27,183 +29,249 @@ from worker.tool_calls.stops import AnswerStops, names_a_tag
 
 log = logging.getLogger(__name__)
 
-_GENERATE_TOP_K = 50  # transformers' default
+_CACHE_SALT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class _OutputHandling:
+    """This says how a request's replies are constrained and parsed. The default is plain text."""
+
+    new_constraint: Callable[[], Constraint] | None = None
+    new_parser: Callable[[], Parser] = PlainTextParser
+    # The parser must see these special tokens, even if the request skips special tokens.
+    parser_token_ids: frozenset[int] = frozenset()
+    # These stop strings count only in the answer, and not in reasoning or in tool calls.
+    answer_stops: tuple[str, ...] = ()
 
 
 class InputProcessor:
-    """Safe to use from any thread. Tokenising and compiling happen here, not on the engine."""
+    """An input processor validates and tokenizes requests, and compiles their grammars.
+
+    Any thread may use it. The work happens on the caller's thread, so it never delays the engine.
+    """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        chat: ChatRenderer,
-        settings: Json,
+        renderer: ChatRenderer,
+        generation_config: Json,
         eos_ids: set[int],
-        context: int,
+        max_model_len: int,
     ) -> None:
-        """`settings` is the checkpoint's generation config."""
         self.tokenizer = tokenizer
-        self.chat = chat
-        self.context = context
-        self.adapter = 0
-        self._settings = settings
+        self.chat = renderer
+        self.max_model_len = max_model_len
+        self.adapter = 0  # This is the index of the LoRA adapter, or 0 for the base model.
+        self._generation_config = generation_config
         self._eos_ids = frozenset(eos_ids)
-        self._grammars: GrammarBackend | None = None
         self._grammar_cache = GrammarCache()
-        try:  # now, because building it holds the GIL and would stall every stream
-            self._grammars = GrammarBackend(tokenizer, eos_ids | chat.stop_ids)
+        self._grammars: GrammarBackend | None = None
+        # Building the backend holds the GIL. If it waited for the first request that needs it, it
+        # would stall every stream.
+        try:
+            self._grammars = GrammarBackend(tokenizer, eos_ids | renderer.stop_ids)
         except Exception as error:
             log.warning("This tokenizer allows no structured output: %s", summary(error))
 
-    def for_adapter(self, index: int) -> "InputProcessor":
-        other = copy.copy(self)
-        other.adapter = index
-        return other
+    def for_adapter(self, adapter_index: int) -> "InputProcessor":
+        """Return a processor that shares this one's state, and whose requests use an adapter."""
+        processor = copy.copy(self)
+        processor.adapter = adapter_index
+        return processor
 
     def encode(
-        self, prompt: Prompt, add_special_tokens: bool = True, context: int | None = None
+        self, prompt: Prompt, add_special_tokens: bool = True, max_model_len: int | None = None
     ) -> list[int]:
-        """Text that is far longer than `context`, if one is given, is refused unread."""
+        """Return a prompt's token ids.
+
+        If `max_model_len` is given, text that is far longer is refused before it is all tokenized.
+        """
         if isinstance(prompt, Conversation):
-            return self.chat.encode(prompt, context)
+            return self.chat.encode(prompt, max_model_len)
         if not isinstance(prompt, str):
             return prompt
-        self.tokenizer.require_plausible_length([prompt], context, "prompt")
-        ids = self.tokenizer.encode_prompt(prompt, add_special_tokens, "prompt")
-        return self.tokenizer.without_doubled_start(ids) if add_special_tokens else ids
+        self.tokenizer.require_plausible_length([prompt], max_model_len, "prompt")
+        token_ids = self.tokenizer.encode_prompt(prompt, add_special_tokens, "prompt")
+        if add_special_tokens:
+            return self.tokenizer.without_duplicate_bos(token_ids)
+        return token_ids
 
-    def prepare(self, order: GenerationRequest, terms: RequestLimits) -> PreparedRequest:
-        fields = order.settings
+    def prepare(self, request: GenerationRequest, limits: RequestLimits) -> PreparedRequest:
+        """Do all that comes before scheduling a request, or raise RequestError."""
+        self._validate(request)
+        fields = request.settings
+        output_format = fields.format()
+        prompts = [self._encode_and_check(prompt, request, limits) for prompt in request.prompts]
+        max_tokens = self._resolve_max_tokens(request, prompts, limits)
+        salt_hash = hashlib.blake2b(fields.cache_salt.encode(), digest_size=_CACHE_SALT_BYTES)
+        cache_salt = salt_hash.digest()
+        compiler = GrammarCompiler(self._grammars, self._grammar_cache, cache_salt, limits)
+
+        first_prompt = request.prompts[0]
+        if isinstance(first_prompt, Conversation):
+            output = self._plan_chat_output(
+                request, first_prompt, prompts[0], output_format, compiler
+            )
+            stopping = self._stop_conditions(fields, output.answer_stops, is_chat=True)
+            # A new chat reply is a text of its own, so a leading space is dropped. But a grammar
+            # counts that space, so with an output format the text must show it.
+            continues_prompt = first_prompt.continue_final_message or output_format is not None
+        else:
+            output = _plan_completion_output(output_format, compiler)
+            stopping = self._stop_conditions(fields, output.answer_stops, is_chat=False)
+            continues_prompt = True
+
+        new_stop_finder = None
+        if output.answer_stops:
+            # This wraps the parser, so it serves both the engine and the reader of the stream.
+            new_stop_finder = partial(
+                AnswerStops,
+                output.new_parser,
+                output.answer_stops,
+                stopping.kept,
+                stopping.min_tokens,
+            )
+        sampling = resolve_sampling_params(request, self._generation_config)
+        decode = partial(self.tokenizer.decode, always_keep=output.parser_token_ids)
+
+        engine_requests = []
+        for prompt_ids in prompts:
+            room_in_context = self.max_model_len - len(prompt_ids)
+            for sample_index in range(request.copies):
+                engine_request = EngineRequest(
+                    prompt=prompt_ids,
+                    max_tokens=max(1, min(max_tokens, room_in_context)),
+                    sampling=sampling,
+                    stopping=stopping,
+                    seed=None if fields.seed is None else fields.seed + sample_index,
+                    new_constraint=output.new_constraint,
+                    new_stop_finder=new_stop_finder,
+                    logprobs=request.logprobs,
+                    score_prompt=request.echo and request.logprobs is not None,
+                    continues_prompt=continues_prompt,
+                    keep_special_tokens=not fields.skip_special_tokens,
+                    cache_salt=cache_salt,
+                    adapter=self.adapter,
+                    decode=decode,
+                )
+                engine_requests.append(engine_request)
+        return PreparedRequest(prompts, engine_requests, new_stop_finder or output.new_parser)
+
+    def _validate(self, request: GenerationRequest) -> None:
+        fields = request.settings
         self.tokenizer.require_known(fields.stop_token_ids, "stop_token_ids")
         self.tokenizer.require_known(fields.logit_bias, "logit_bias")
-        if order.max_tokens is not None and fields.min_tokens > order.max_tokens:
+        if request.max_tokens is not None and fields.min_tokens > request.max_tokens:
             raise RequestError(
-                f"it is more than the {order.max_tokens} tokens allowed", "min_tokens"
+                f"it is more than the {request.max_tokens} tokens allowed", "min_tokens"
             )
-        if not order.prompts:
-            raise RequestError("it is empty", order.field)
-        chat = order.prompts[0] if isinstance(order.prompts[0], Conversation) else None
-        wanted = fields.format()
-        prompts = [self._fitting(prompt, order, terms) for prompt in order.prompts]
-        most = self._most_tokens(order, prompts, terms)
-        salt = hashlib.blake2b(fields.cache_salt.encode(), digest_size=16).digest()
-        compiler = GrammarCompiler(self._grammars, self._grammar_cache, salt, terms)
-        constraints: Callable[[], Constraint] | None = None
-        parsers: Callable[[], Parser] = PlainTextParser
-        shown: frozenset[int] = frozenset()
-        answer_stops: list[str] = []
-        if chat:
-            style = self.chat.style(bool(chat.offered_tools))
-            plan = ReplyPlan(
-                chat, wanted, self.tokenizer, style, prompts[0], order.parsed, compiler
-            )
-            constraints = plan.constraints(order.thinking_tokens)
-            if order.parsed:
-                parsers, shown = plan.parsers(fields.skip_special_tokens), plan.shown
-                answer_stops = [stop for stop in fields.stop if not names_a_tag(stop, style)]
-        elif wanted:
-            constraints = compiler.compile(grammar_of(wanted, compiler.is_valid)).copy
+        if not request.prompts:
+            raise RequestError("it is empty", request.field)
 
-        sampling = self._sampling(order)
-        stopping = self._stopping(order, chat is not None, answer_stops)
-        stop_finders = None
-        if answer_stops:
-            stop_finders = partial(
-                AnswerStops, parsers, answer_stops, stopping.kept, stopping.min_tokens
-            )
-        jobs = [
-            EngineRequest(
-                ids,
-                max(1, min(most, self.context - len(ids))),
-                sampling,
-                stopping,
-                seed=None if fields.seed is None else fields.seed + number,
-                new_constraint=constraints,
-                new_stop_finder=stop_finders,
-                logprobs=order.logprobs,
-                score_prompt=order.echo and order.logprobs is not None,
-                # A grammar counts a first space, so the text must show it.
-                continues_prompt=not chat or chat.continue_final_message or bool(wanted),
-                keep_special_tokens=not fields.skip_special_tokens,
-                cache_salt=salt,
-                adapter=self.adapter,
-                decode=partial(self.tokenizer.decode, shown=shown),
-            )
-            for ids in prompts
-            for number in range(order.copies)
-        ]
-        return PreparedRequest(prompts, jobs, stop_finders or parsers)
+    def _encode_and_check(
+        self, prompt: Prompt, request: GenerationRequest, limits: RequestLimits
+    ) -> list[int]:
+        """Return a prompt's ids, if there are some, they fit the context, and all are known."""
+        limits.proceed()
+        token_ids = []
+        if prompt:  # An empty text must not pass because the tokenizer adds BOS to it.
+            token_ids = self.encode(prompt, request.add_special_tokens, self.max_model_len)
+        if not token_ids:
+            raise RequestError("it is empty", request.field)
+        if len(token_ids) > self.max_model_len:
+            raise ContextError(str(len(token_ids)), self.max_model_len, request.field)
+        self.tokenizer.require_known(token_ids, request.field)
+        return token_ids
 
-    def _fitting(self, prompt: Prompt, order: GenerationRequest, terms: RequestLimits) -> list[int]:
-        terms.proceed()
-        ids = self.encode(prompt, order.add_special_tokens, self.context) if prompt else []
-        if not ids:
-            raise RequestError("it is empty", order.field)
-        if len(ids) > self.context:
-            raise ContextError(str(len(ids)), self.context, order.field)
-        self.tokenizer.require_known(ids, order.field)
-        return ids
-
-    def _most_tokens(
-        self, order: GenerationRequest, prompts: list[list[int]], terms: RequestLimits
+    def _resolve_max_tokens(
+        self, request: GenerationRequest, prompts: list[list[int]], limits: RequestLimits
     ) -> int:
-        """An order that sets no length gets as much as the server will hold."""
-        most = order.max_tokens or self.context
-        if terms.reply_tokens is None:
-            return most
-        weight = order.copies * (1 + (order.logprobs or 0))
-        echoed = sum(map(len, prompts)) * order.echo
-        new = 0 if terms.streamed else sum(min(most, self.context - len(ids)) for ids in prompts)
-        if (echoed + new) * weight <= terms.reply_tokens:
-            return most
-        share = (terms.reply_tokens // weight - echoed) // len(prompts)
-        if order.max_tokens is None and share >= max(1, order.settings.min_tokens):
-            return share
+        """Return the number of tokens that each sequence may generate.
+
+        If the reply could outgrow --max-reply-tokens, a request that sets a length is refused, and
+        one that sets none gets as much as the server will hold.
+        """
+        max_tokens = request.max_tokens or self.max_model_len
+        if limits.reply_tokens is None:
+            return max_tokens
+
+        num_echoed = sum(map(len, prompts)) if request.echo else 0
+        num_generated = 0
+        if not limits.streamed:
+            for prompt_ids in prompts:
+                num_generated += min(max_tokens, self.max_model_len - len(prompt_ids))
+        # At each position, each sequence of a prompt holds one token and its top logprobs.
+        entries_per_position = request.copies * (1 + (request.logprobs or 0))
+        reply_size = (num_echoed + num_generated) * entries_per_position
+        if reply_size <= limits.reply_tokens:
+            return max_tokens
+
+        spare_positions = limits.reply_tokens // entries_per_position - num_echoed
+        tokens_per_prompt = spare_positions // len(prompts)
+        if request.max_tokens is None and tokens_per_prompt >= max(1, request.settings.min_tokens):
+            return tokens_per_prompt
+        advice = "ask for fewer" if limits.streamed else "ask for fewer, or for a stream"
         raise RequestError(
-            f"The reply could hold {(echoed + new) * weight} tokens and alternatives, and "
-            f"--max-reply-tokens is {terms.reply_tokens}: ask for fewer"
-            + ("." if terms.streamed else ", or for a stream.")
+            f"The reply could hold {reply_size} tokens and alternatives, and "
+            f"--max-reply-tokens is {limits.reply_tokens}: {advice}."
         )
 
-    def _stopping(
-        self, order: GenerationRequest, is_chat: bool, answer_stops: list[str]
+    def _plan_chat_output(
+        self,
+        request: GenerationRequest,
+        conversation: Conversation,
+        prompt_ids: list[int],
+        output_format: OutputFormat | None,
+        compiler: GrammarCompiler,
+    ) -> _OutputHandling:
+        reply_format = self.chat.style(tools=bool(conversation.offered_tools))
+        plan = ReplyPlan(
+            conversation=conversation,
+            prompt_ids=prompt_ids,
+            answer_format=output_format,
+            reply_format=reply_format,
+            tokenizer=self.tokenizer,
+            compiler=compiler,
+            parse_reply=request.parsed,
+        )
+        new_constraint = plan.constraint_factory(reasoning_budget=request.thinking_tokens)
+        if not request.parsed:
+            return _OutputHandling(new_constraint)
+
+        fields = request.settings
+        # A stop string that names one of the format's tags must still apply to the raw text.
+        answer_stops = tuple(stop for stop in fields.stop if not names_a_tag(stop, reply_format))
+        return _OutputHandling(
+            new_constraint=new_constraint,
+            new_parser=plan.parser_factory(skip_special_tokens=fields.skip_special_tokens),
+            parser_token_ids=plan.parser_token_ids,
+            answer_stops=answer_stops,
+        )
+
+    def _stop_conditions(
+        self, fields: SamplingFields, answer_stops: tuple[str, ...], *, is_chat: bool
     ) -> StopConditions:
-        """Return the rules that apply to the raw text. `answer_stops` are not among them."""
-        fields = order.settings
-        ids = self._eos_ids | self.chat.stop_ids if is_chat else self._eos_ids
-        strings = self.chat.stop if is_chat and not fields.ignore_eos else ()
+        """Return the stops that apply to the raw text. `answer_stops` are not among them."""
+        stop_ids = frozenset(fields.stop_token_ids)
+        stop_strings = tuple(stop for stop in fields.stop if stop not in answer_stops)
+        if not fields.ignore_eos:
+            stop_ids |= self._eos_ids
+            if is_chat:
+                stop_ids |= self.chat.stop_ids
+                stop_strings += self.chat.stop_strings
+        kept_strings: frozenset[str] = frozenset()
+        if fields.include_stop_str_in_output:
+            kept_strings = frozenset(fields.stop)
         return StopConditions(
-            frozenset(fields.stop_token_ids).union(() if fields.ignore_eos else ids),
-            (*(stop for stop in fields.stop if stop not in answer_stops), *strings),
-            fields.min_tokens,
-            frozenset(fields.stop if fields.include_stop_str_in_output else ()),
+            ids=stop_ids, strings=stop_strings, min_tokens=fields.min_tokens, kept=kept_strings
         )
 
-    def _sampling(self, order: GenerationRequest) -> SamplingParams:
-        fields, defaults = order.settings, self._settings
-        samples = fields.do_sample is not False
-        if order.like_generate:
-            # GLM-4-Voice's server passes `generate` a temperature and top_p of its own, both 1.
-            # Whether to sample, top_k and repetition_penalty are left to the checkpoint.
-            own = (fields.temperature, fields.top_p, fields.top_k, fields.min_p, fields.seed)
-            asks = fields.do_sample or any(value is not None for value in own)
-            samples = samples and bool(asks or defaults.get("do_sample"))
-            defaults = {
-                "top_k": defaults.get("top_k", _GENERATE_TOP_K),
-                "repetition_penalty": defaults.get("repetition_penalty"),
-            }
 
-        def chosen(name: str, neutral: float) -> Any:
-            values = (getattr(fields, name), defaults.get(name), neutral)
-            return next(value for value in values if value is not None)
-
-        return SamplingParams(
-            temperature=chosen("temperature", 1.0) if samples else 0.0,
-            top_p=chosen("top_p", 1.0),
-            top_k=chosen("top_k", 0),
-            min_p=chosen("min_p", 0.0),
-            repetition_penalty=chosen("repetition_penalty", 1.0),
-            presence_penalty=fields.presence_penalty,
-            frequency_penalty=fields.frequency_penalty,
-            logit_bias=fields.logit_bias,
-        )
+def _plan_completion_output(
+    output_format: OutputFormat | None, compiler: GrammarCompiler
+) -> _OutputHandling:
+    """Return the handling of a reply to a raw prompt, which has no reasoning or tool calls."""
+    if output_format is None:
+        return _OutputHandling()
+    constraint = compiler.compile(grammar_of(output_format, compiler.is_valid))
+    return _OutputHandling(new_constraint=constraint.copy)

@@ -1,214 +1,298 @@
-"""From messages to prompt ids."""
+"""This module turns the messages of a chat request into the token ids of its prompt."""
 
-import re
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from worker.errors import LoadError, RequestError, summary
-from worker.inputs.chat_template import ChatTemplate, DroppedTurnError
-from worker.inputs.legacy_chat import ChatFormat
-from worker.inputs.message_transforms import (
-    Turns,
-    calls_as_text,
-    describe_tools,
-    result_as_text,
-    with_instruction,
-)
-from worker.inputs.template_file import Templates, templates_in
-from worker.inputs.tool_results import in_call_order
-from worker.request_types.json_values import Json, nested_values, walk
+from worker.inputs import message_transforms as transforms
+from worker.inputs.chat_template import ChatTemplate
+from worker.inputs.dropped_messages import DroppedMessageError
+from worker.inputs.escaping import SPLIT_MARKER, ControlTokenEscaper, unescape
+from worker.inputs.legacy_chat import LegacyChatFormat, PromptSegments
+from worker.inputs.message_transforms import Messages
+from worker.inputs.template_file import TemplateSources, templates_in
+from worker.inputs.tool_results import sort_results_by_call
+from worker.request_types.json_values import Json, nested_values
 from worker.request_types.messages import Conversation, Message
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import HERMES, ReplyFormat
 
-# A noncharacter, put inside each control token that a message spells. The prompt is tokenised
-# in pieces cut at these marks, so no tokenizer of any kind can see such a token whole.
-_CUT = "\ufdd0"
-_RESERVED = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
-_ONLY_CALLS = "You cannot reply in text. Give even your final response as a tool call."
-T = TypeVar("T")
+# A client may not set these template variables through `chat_template_kwargs`.
+_RESERVED_VARIABLES = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
+_CALLS_ONLY_INSTRUCTION = "You cannot reply in text. Give even your final response as a tool call."
+# These two rare characters differ in their first byte, and are unlikely to merge with other text.
+_DISTINCT_ENDINGS = ("\ue000", "\u9f98")
 
 
-def read_template(path: Path) -> Templates:
+def read_template(path: Path) -> TemplateSources:
     """Read the file of --chat-template, and check that what it holds can write a message."""
-    templates = templates_in(path)
+    sources = templates_in(path)
+    if isinstance(sources, str):
+        _require_usable_template(sources, path)
+    else:
+        for source in sources.values():
+            _require_usable_template(source, path)
+    return sources
+
+
+def _require_usable_template(source: str, path: Path) -> None:
     question = "Is the well dry?"
-    for source in [templates] if isinstance(templates, str) else templates.values():
-        try:
-            template = ChatTemplate(source, {"bos_token": "", "eos_token": ""}, ())
-            text = template.render([{"role": "user", "content": question}], [], {})
-        except DroppedTurnError:
-            text = ""
-        except Exception as error:
-            raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
-        if question not in text:
-            raise LoadError(f"The chat template {path} does not write the messages it is given.")
-    return templates
+    try:
+        template = ChatTemplate(source, {"bos_token": "", "eos_token": ""}, eos_tokens=())
+        prompt = template.render([{"role": "user", "content": question}], tools=[], variables={})
+    except DroppedMessageError:
+        prompt = ""
+    except Exception as error:
+        raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
+    if question not in prompt:
+        raise LoadError(f"The chat template {path} does not write the messages it is given.")
 
 
 class ChatRenderer:
+    """A renderer writes a conversation in the model's chat format, and tokenizes it.
+
+    It uses the first of these that exists: the template of --chat-template, the tokenizer's
+    template, and the legacy format of the checkpoint's remote code.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
-        override: Templates | None,
-        native: ChatFormat | None,
-        ends: set[int],
+        template_override: TemplateSources | None,
+        legacy_format: LegacyChatFormat | None,
+        eos_ids: set[int],
         literal: bool,
     ) -> None:
-        """With `literal`, control tokens typed in a message stay text."""
+        """Control tokens that are typed in a message stay plain text if `literal` is true."""
         self._tokenizer = tokenizer
-        self._templates = override or tokenizer.hf_tokenizer.chat_template
-        self._native = None if self._templates else native
-        self.source = "--chat-template" if override else "the checkpoint's template"
-        if not self._templates:
-            self.source = native.name if native else "none"
-        self.stop_ids = native.stop_ids if native else frozenset()
-        self.stop = self._native.stop if self._native else ()
+        self._template_sources = template_override or tokenizer.hf_tokenizer.chat_template
+        self._legacy_format: LegacyChatFormat | None = None
+        # A chat reply stops at these ids and strings, as well as at the EOS tokens.
+        self.stop_ids: frozenset[int] = frozenset()
+        self.stop_strings: tuple[str, ...] = ()
+        if legacy_format:  # Its stop ids apply even if a template writes the prompt.
+            self.stop_ids = legacy_format.stop_ids
 
-        names = {
-            tokenizer.token_bytes(token).decode(errors="replace") for token in ends | self.stop_ids
-        }
-        control_ids = {
-            name: token
-            for token, name in (tokenizer.added_tokens | tokenizer.special_tokens).items()
-            if isinstance(token, int) and token < tokenizer.vocab_size
-        }
-        variables = tokenizer.hf_tokenizer.special_tokens_map
-        learn = cache(lambda source: ChatTemplate(source, variables, names - {""}, control_ids))
-        sources = {tools: self.template(tools) for tools in (False, True) if self._templates}
-        self._for = {tools: learn(source or "") for tools, source in sources.items()}
-        turn_ends = {end for template in self._for.values() for end in template.turn_ends}
-        self.stop_ids |= {control_ids[end] for end in turn_ends if end in control_ids}
-        self.stop += tuple(sorted(turn_ends - control_ids.keys()))
+        # `source` tells the operator where the chat format comes from.
+        if template_override:
+            self.source = "--chat-template"
+        elif self._template_sources:
+            self.source = "the checkpoint's template"
+        elif legacy_format:
+            self.source = legacy_format.name
+            self._legacy_format = legacy_format
+            self.stop_strings = legacy_format.stop_strings
+        else:
+            self.source = "none"
 
-        special = set(tokenizer.special_tokens.values()) | set(native.markers if native else ())
-        written = str(self._templates)
-        structural = {t for t in tokenizer.added_tokens.values() if t.strip() and t in written}
-        # Templates look inside an assistant's turn for its own tags, such as </think>.
-        self._in_replies = _Cutter(special if literal else ())
-        self._elsewhere = _Cutter(special | structural if literal else ())
+        # The key is True for the template of a request with tools, and False for the other.
+        self._templates: dict[bool, ChatTemplate] = {}
+        if self._template_sources:
+            self._load_templates(eos_ids)
 
-    def template(self, tools: bool = False) -> str | None:
-        if isinstance(self._templates, dict):
-            names = ("tool_use", "default")
-            return next(filter(None, map(self._templates.get, names[:: 1 if tools else -1])), None)
-        return self._templates or None
+        special_tokens: set[str] = set()
+        template_tags: set[str] = set()
+        if literal:
+            special_tokens.update(tokenizer.special_tokens.values())
+            if legacy_format:
+                special_tokens.update(legacy_format.control_tokens)
+            template_tags = self._added_tokens_in_templates()
+        self._escaper = ControlTokenEscaper(special_tokens | template_tags)
+        # Templates look inside an assistant's message for their own tags, such as </think>.
+        self._assistant_escaper = ControlTokenEscaper(special_tokens)
+
+    def template(self, *, with_tools: bool = False) -> str | None:
+        """Return the Jinja source for a request with or without tools, or None if there is none."""
+        sources = self._template_sources
+        if not isinstance(sources, dict):
+            return sources or None
+        if with_tools:
+            return sources.get("tool_use") or sources.get("default") or None
+        return sources.get("default") or sources.get("tool_use") or None
 
     def style(self, tools: bool) -> ReplyFormat:
-        return self._for[tools].style if self._for else ReplyFormat()
+        """Return how the model writes reasoning and calls, in a request with or without tools."""
+        if not self._templates:
+            return ReplyFormat()
+        return self._templates[tools].style
 
-    def encode(self, conversation: Conversation, context: int | None) -> list[int]:
+    def encode(self, conversation: Conversation, max_model_len: int | None) -> list[int]:
+        """Return the prompt's token ids.
+
+        If `max_model_len` is given, a conversation that is far longer is refused before rendering.
+        """
         field = conversation.messages_field
-        if self.source == "none":
+        if not self._templates and not self._legacy_format:
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or start the server with "
                 "--chat-template",
                 field,
             )
-        variables, tools = conversation.template_variables, conversation.offered_tools
-        if clash := _RESERVED & set(variables):
-            raise RequestError(f"{min(clash)} cannot be set", "chat_template_kwargs")
-        turns = [self._turn(message) for message in conversation.messages or ()]
-        # Untold, a model starts on prose after a result, and the mask may turn that into the same
-        # call again, for ever.
+        variables = conversation.template_variables
+        if reserved_names := _RESERVED_VARIABLES.intersection(variables):
+            raise RequestError(f"{min(reserved_names)} cannot be set", "chat_template_kwargs")
+        tools = conversation.offered_tools
+        messages = list(map(self._to_template_message, conversation.messages or ()))
+        # Without this instruction, a model starts on prose after a tool result, and the grammar
+        # may turn that into the same call again, forever.
         if len(tools) > 1 and conversation.tool_choice == "required":
-            turns = with_instruction(turns, _ONLY_CALLS)
-        texts = nested_values([turns, tools, variables], str)
-        self._tokenizer.require_plausible_length(texts, context, field)
-        turns = [
-            (self._in_replies if t["role"] == "assistant" else self._elsewhere)(t) for t in turns
-        ]
-        tools, variables = self._elsewhere(tools), self._elsewhere(variables)
-        ids = partial(self._ids, tools=tools, variables=variables, field=field)
-        if self._native and conversation.continue_final_message:
-            return self._continued(turns, ids)
-        if self._native and conversation.add_generation_prompt is False:
-            raise RequestError("this model's chat always adds one", "add_generation_prompt")
-        return ids(turns)
+            messages = transforms.add_system_instruction(messages, _CALLS_ONLY_INSTRUCTION)
 
-    def _ids(self, turns: Turns, tools: list[Json], variables: Json, field: str) -> list[int]:
+        texts = nested_values([messages, tools, variables], str)
+        self._tokenizer.require_plausible_length(texts, max_model_len, field)
+
+        messages = list(map(self._escape_message, messages))
+        encode_messages = partial(
+            self._encode_messages,
+            tools=self._escaper.escape(tools),
+            variables=self._escaper.escape(variables),
+            field=field,
+        )
+        if self._legacy_format:
+            if conversation.continue_final_message:
+                return self._encode_legacy_continuation(messages, encode_messages)
+            if conversation.add_generation_prompt is False:
+                raise RequestError("this model's chat always adds one", "add_generation_prompt")
+        return encode_messages(messages)
+
+    def _load_templates(self, eos_ids: set[int]) -> None:
+        """Probe the chat templates, and add the tokens that end their turns to the stops."""
+        tokenizer = self._tokenizer
+        eos_tokens = set()
+        for token_id in eos_ids | self.stop_ids:
+            if token_bytes := tokenizer.token_bytes(token_id):
+                eos_tokens.add(token_bytes.decode(errors="replace"))
+        control_token_ids = {}
+        for token_id, text in (tokenizer.added_tokens | tokenizer.special_tokens).items():
+            if isinstance(token_id, int) and token_id < tokenizer.vocab_size:
+                control_token_ids[text] = token_id
+        token_variables = tokenizer.hf_tokenizer.special_tokens_map
+
+        templates_by_source: dict[str, ChatTemplate] = {}
+        end_of_turn_tokens: set[str] = set()
+        for with_tools in (False, True):
+            source = self.template(with_tools=with_tools) or ""
+            if source not in templates_by_source:
+                template = ChatTemplate(source, token_variables, eos_tokens, control_token_ids)
+                templates_by_source[source] = template
+                end_of_turn_tokens |= template.end_of_turn_tokens
+            self._templates[with_tools] = templates_by_source[source]
+
+        for text in sorted(end_of_turn_tokens):
+            if text in control_token_ids:
+                self.stop_ids |= {control_token_ids[text]}
+            else:
+                self.stop_strings += (text,)
+
+    def _added_tokens_in_templates(self) -> set[str]:
+        """Return the added tokens that a template writes, such as <tool_call>, special or not."""
+        all_sources = str(self._template_sources)
+        added_tokens = self._tokenizer.added_tokens.values()
+        return {token for token in added_tokens if token.strip() and token in all_sources}
+
+    def _to_template_message(self, message: Message) -> Json:
+        """Return a message as the dict that a chat template takes."""
+        fields = message.model_dump()
+        fields["content"] = message.content or ""
+        if message.role == "developer" and "developer" not in (self.template() or ""):
+            fields["role"] = "system"
+        if not message.tool_calls:
+            del fields["tool_calls"]
+        return fields
+
+    def _escape_message(self, message: Json) -> Json:
+        if message["role"] == "assistant":
+            return self._assistant_escaper.escape(message)
+        return self._escaper.escape(message)
+
+    def _encode_messages(
+        self, messages: Messages, tools: list[Json], variables: Json, field: str
+    ) -> list[int]:
+        """Render and tokenize escaped messages. An error names the request's `field`."""
         try:
-            pieces = self._render(turns, tools, variables)
+            prompt = self._render(messages, tools, variables)
         except RequestError:
             raise
-        except DroppedTurnError as error:
+        except DroppedMessageError as error:
             raise RequestError(str(error), field) from None
         except Exception as error:
             raise RequestError("the chat template refuses them", field, summary(error)) from error
-        if isinstance(pieces, str):
-            return self._encode_text(pieces, self._native is not None, field)
-        ids: list[int] = []
-        for piece in pieces:
-            ids += [piece] if isinstance(piece, int) else self._encode_text(piece, False, field)
-        return ids
 
-    def _turn(self, message: Message) -> Json:
-        turn = message.model_dump()
-        turn["content"] = message.content or ""
-        if message.role == "developer" and "developer" not in (self.template() or ""):
-            turn["role"] = "system"
-        if not message.tool_calls:
-            del turn["tool_calls"]
-        return turn
+        if isinstance(prompt, str):
+            # A chat template writes BOS itself, but a legacy format leaves it to the tokenizer.
+            is_legacy = self._legacy_format is not None
+            return self._encode_escaped_text(prompt, field, add_special_tokens=is_legacy)
+        token_ids = []
+        for segment in prompt:
+            if isinstance(segment, int):
+                token_ids.append(segment)
+            else:
+                token_ids += self._encode_escaped_text(segment, field, add_special_tokens=False)
+        return token_ids
 
-    def _continued(self, turns: Turns, ids: Callable[[Turns], list[int]]) -> list[int]:
-        """A model's own format can only open a reply, or write a whole one into the history."""
-        *before, last = turns
-        if not before or last["role"] != "assistant":
+    def _encode_legacy_continuation(
+        self, messages: Messages, encode_messages: Callable[[Messages], list[int]]
+    ) -> list[int]:
+        """Return a prompt that ends with the text of the last message, for the model to continue.
+
+        A legacy format can only open a new reply, or write a whole reply into the history. So the
+        message is written into two histories with different endings, and the result is the ids
+        that these have in common.
+        """
+        *earlier_messages, last_message = messages
+        if not earlier_messages or last_message["role"] != "assistant":
             raise RequestError("only a reply to a turn can go on", "continue_final_message")
-        # Two histories whose replies end differently agree up to the end of this text.
-        a, b = (
-            ids(
-                [
-                    *before,
-                    {**last, "content": last["content"] + end},
-                    {"role": "user", "content": "a"},
-                ]
-            )
-            for end in ("\ue000", "\u9f98")
-        )
-        common, opened = a[: next(i for i in range(len(a)) if a[i] != b[i])], ids(before)
-        if common[: len(opened) - 1] == opened[:-1]:
-            return common
-        return opened + self._tokenizer.encode_continuation(last["content"].replace(_CUT, ""))
 
-    def _render(self, turns: Turns, tools: list[Json], variables: Json) -> str | list[int | str]:
-        if not self._native:
-            return self._for[bool(tools)].render(turns, tools, variables)
-        turns = in_call_order(turns)
-        turns = [result_as_text(new) for turn in turns for new in calls_as_text(turn, HERMES)]
-        turns = describe_tools(turns, tools, HERMES) if tools else turns
-        return self._native.render(_uncut(turns) if self._native.tokenises else turns)
+        variants = []
+        for ending in _DISTINCT_ENDINGS:
+            reply = {**last_message, "content": last_message["content"] + ending}
+            next_question = {"role": "user", "content": "a"}
+            variants.append(encode_messages([*earlier_messages, reply, next_question]))
+        first_ids, second_ids = variants
+        num_common = 0
+        while first_ids[num_common] == second_ids[num_common]:
+            num_common += 1
+        common_ids = first_ids[:num_common]
 
-    def _encode_text(self, text: str, framed: bool, field: str) -> list[int]:
+        # The last token of the generation prompt is left out of the comparison, because it may
+        # merge with the start of the reply.
+        generation_prompt = encode_messages(earlier_messages)
+        if common_ids[: len(generation_prompt) - 1] == generation_prompt[:-1]:
+            return common_ids
+        # The format writes the history differently from the prompt of a new reply.
+        reply_ids = self._tokenizer.encode_continuation(unescape(last_message["content"]))
+        return generation_prompt + reply_ids
+
+    def _render(
+        self, messages: Messages, tools: list[Json], variables: Json
+    ) -> str | PromptSegments:
+        if not self._legacy_format:
+            return self._templates[bool(tools)].render(messages, tools, variables)
+
+        # A legacy format knows nothing of tools, so they become text in the Hermes format.
+        messages = sort_results_by_call(messages)
+        messages = transforms.write_calls_as_text(messages, HERMES)
+        messages = transforms.write_results_as_text(messages)
+        if tools:
+            messages = transforms.describe_tools_in_text(messages, tools, HERMES)
+        if self._legacy_format.tokenizes_messages:
+            messages = list(map(_unescape_content, messages))
+        return self._legacy_format.render(messages)
+
+    def _encode_escaped_text(self, text: str, field: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenize a text in chunks that are cut at its split markers."""
         tokenizer = self._tokenizer
-        first, *rest = text.split(_CUT)
-        if not rest:
-            return tokenizer.encode_prompt(text, framed, field)
-        ids = tokenizer.encode_prompt(first, False, field)
-        ids += [token for piece in rest for token in tokenizer.encode_continuation(piece)]
-        return list(tokenizer.hf_tokenizer.build_inputs_with_special_tokens(ids)) if framed else ids
+        if SPLIT_MARKER not in text:
+            return tokenizer.encode_prompt(text, add_special_tokens, field)
+        first_chunk, *later_chunks = text.split(SPLIT_MARKER)
+        token_ids = tokenizer.encode_prompt(first_chunk, False, field)
+        for chunk in later_chunks:
+            token_ids += tokenizer.encode_continuation(chunk)
+        if add_special_tokens:
+            return list(tokenizer.hf_tokenizer.build_inputs_with_special_tokens(token_ids))
+        return token_ids
 
 
-class _Cutter:
-    """Marks the given tokens wherever a JSON value spells them."""
-
-    def __init__(self, tokens: Iterable[str]) -> None:
-        self._tokens = {token for token in tokens if len(token) > 1}
-        self._lengths = sorted({len(token) for token in self._tokens})
-        starts = "|".join({re.escape(token[0]) for token in self._tokens})
-        self._starts = re.compile(starts or "(?!)")
-
-    def __call__(self, value: T) -> T:
-        return walk(value, lambda v: self._starts.sub(self._mark, v) if isinstance(v, str) else v)
-
-    def _mark(self, match: re.Match[str]) -> str:
-        text, at = match.string, match.start()
-        spelt = any(text[at : at + length] in self._tokens for length in self._lengths)
-        return match[0] + _CUT * spelt
-
-
-def _uncut(turns: Turns) -> Turns:
-    return [{**turn, "content": turn["content"].replace(_CUT, "")} for turn in turns]
+def _unescape_content(message: Json) -> Json:
+    return {**message, "content": unescape(message["content"])}

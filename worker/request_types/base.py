@@ -1,7 +1,8 @@
-"""How a request body is read, and what becomes of a field that it does not define.
+"""These base classes validate a request body, and deal with the fields that it does not define.
 
-A field that asks for something is honoured or refused, never ignored. The tables have what
-clients of OpenAI, Anthropic, vLLM, llama.cpp, Ollama, TGI, SGLang and transformers send.
+A field that asks for something is honored or refused, and never ignored. The tables list the
+fields that clients of OpenAI, Anthropic, vLLM, llama.cpp, Ollama, TGI, SGLang and transformers
+send. A field that is in none of them is ignored, with a warning in the log.
 """
 
 import difflib
@@ -19,11 +20,12 @@ from pydantic import (
 )
 
 from worker.errors import RequestError, first_problem
-from worker.request_types.json_values import DEEPEST, Json, require_sound
+from worker.request_types.json_values import MAX_JSON_DEPTH, Json, require_safe_json
 
 log = logging.getLogger(__name__)
 
-# Each with the values that ask for nothing. Any other is refused where the field is not defined.
+# Each of these fields maps to its neutral values, which ask for nothing. On a route that does not
+# define the field, a neutral value is accepted and any other is refused.
 _ASKING: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["n", "n_cmpl", "num_beams", "num_return_sequences", "typical_p"], (1,)),
     **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens", "with_pieces"], (False,)),
@@ -52,8 +54,8 @@ _ASKING: dict[str, tuple[object, ...]] = {
     "tfs_z": (1,),
     "top_n_sigma": (0, -1),
 }
-# What to send in place of a field that is refused.
-_ADVICE = {
+# The error for one of these fields says what to send in its place.
+_REFUSAL_ADVICE = {
     **dict.fromkeys(
         ["n", "n_cmpl", "num_return_sequences"],
         "send a request for each answer, or give n to one of the /v1 routes",
@@ -75,6 +77,7 @@ _ADVICE = {
     "format": "ask for JSON with response_format or json_schema",
     "raw": "a prompt is always raw: send messages to have the chat template applied",
 }
+# The names in a group mean the same, so a route that defines one of them accepts them all.
 _SYNONYMS = (
     (
         "max_new_tokens",
@@ -90,64 +93,81 @@ _SYNONYMS = (
     ("stop", "stop_sequences", "stop_strings"),
     ("repetition_penalty", "repeat_penalty"),
 )
-# They change nothing in an answer.
+# These fields change nothing in a reply, so every route accepts them with any value.
 _HINTS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "priority", "request_id"}
     | {"stream", "stream_options", "guided_decoding_backend", "parallel_tool_calls", "best_of"}
     | {"prompt_cache_options", "keep_alive"}
 )
-_MOST_REPORTED = 100
+
+# The log names each unknown field once. Clients choose the names, so their number is bounded.
+_MAX_REPORTED_FIELDS = 100
 _reported: set[str] = set()
+# A client's text is cut to these lengths where it is repeated in the log or in an error.
+_MAX_SHOWN_NAME_LENGTH = 40
+_MAX_SHOWN_TYPE_LENGTH = 60
 
 
-def _not_bool(value: object) -> object:
+def _reject_bool(value: object) -> object:
+    """Refuse true and false, which pydantic would read as 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value
 
 
 T = TypeVar("T")
-Integer = Annotated[int, BeforeValidator(_not_bool)]
-Number = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)]
-List = Annotated[list[T], Field(fail_fast=True)]  # or each wrong item would make an error
+Integer = Annotated[int, BeforeValidator(_reject_bool)]
+Number = Annotated[float, BeforeValidator(_reject_bool), Field(allow_inf_nan=False)]
+# Validation stops at the first invalid item. A long list would otherwise make an error for each.
+List = Annotated[list[T], Field(fail_fast=True)]
 
 
 class RequestObject(BaseModel):
-    """A JSON object in which `null` means the default."""
+    """This is the base of each JSON object in a request. A `null` field takes its default."""
 
     model_config = ConfigDict(protected_namespaces=(), populate_by_name=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _read(cls, data: object) -> object:
+    def _prepare_raw_object(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        return cls._settle({key: value for key, value in data.items() if value is not None})
+        without_nulls = {name: value for name, value in data.items() if value is not None}
+        return cls._settle(without_nulls)
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
+        """Return the raw fields to validate. A subclass overrides this to rewrite or check them."""
         return data
 
 
 class RequestBody(RequestObject):
-    """A whole request."""
+    """This is the base of the whole body of a request."""
 
-    checks_model: ClassVar[bool] = False  # a name other than --served-model-name is refused
-    hints: ClassVar[frozenset[str]] = frozenset()  # beyond those of every route
-    refused: ClassVar[dict[str, str]] = {}  # fields, each with the reason
-    model: str | None = Field(None, description="An adapter's name chooses it.")
+    # If this is true, a `model` other than --served-model-name is refused.
+    checks_model: ClassVar[bool] = False
+    # The route accepts and ignores these fields, besides those that every route does.
+    hints: ClassVar[frozenset[str]] = frozenset()
+    # The route refuses these fields, unless they are empty or false. Each maps to the message.
+    refused: ClassVar[dict[str, str]] = {}
+
+    model: str | None = Field(None, description="The name of a LoRA adapter chooses that adapter.")
 
     @classmethod
-    def parse(cls, data: object, depth: int = DEEPEST) -> Self:
-        """Validate a request body, or raise a RequestError that names the field."""
+    def parse(cls, data: object, depth: int = MAX_JSON_DEPTH) -> Self:
+        """Validate a request body, or raise a RequestError that names the field.
+
+        Lists and objects may nest at most `depth` deep.
+        """
         if not isinstance(data, dict):
             raise RequestError("The request body must be a JSON object.")
-        for key, value in data.items():
+        for name, value in data.items():
             try:
-                require_sound({key: value}, depth)
+                require_safe_json({name: value}, depth)
             except UnicodeEncodeError:
-                raise RequestError("text is not valid Unicode", ascii(key).strip("'")) from None
+                escaped_name = ascii(name).strip("'")
+                raise RequestError("text is not valid Unicode", escaped_name) from None
             except RecursionError:
                 raise too_deep(depth) from None
         try:
@@ -158,53 +178,89 @@ class RequestBody(RequestObject):
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
-        own = set(cls.model_fields)
-        for field in cls.model_fields.values():
-            if isinstance(field.validation_alias, AliasChoices):
-                own.update(map(str, field.validation_alias.choices))
+        """Accept, translate or refuse each field that the route does not define."""
         if data.get("best_of") not in (None, 1, data.get("n")):
             raise RequestError("it is not supported by this server", "best_of")
-        for name in [name for name in data if name not in own and name not in _HINTS | cls.hints]:
-            if name in cls.refused:
-                if data[name]:
-                    raise RequestError(cls.refused[name], name)
-                continue
-            if data[name] in _ASKING.get(name, ()):
-                continue
-            if same := [s for group in _SYNONYMS if name in group for s in group if s in own]:
-                ours = next((s for s in same if s in data), same[0])
-                if data.setdefault(ours, data[name]) != data[name]:
-                    raise RequestError(f"it differs from {ours}, which means the same", name)
-            elif name in _ASKING:
-                raise RequestError(_ADVICE.get(name, "it is not supported here"), name)
-            else:
-                _report(name, own)
+        defined_names = cls._defined_field_names()
+        for name in list(data):  # The loop may add to `data`.
+            if name not in defined_names and name not in _HINTS and name not in cls.hints:
+                cls._handle_undefined_field(name, data, defined_names)
         return data
+
+    @classmethod
+    def _defined_field_names(cls) -> set[str]:
+        """Return the names of the route's fields, with their aliases."""
+        names = set(cls.model_fields)
+        for field in cls.model_fields.values():
+            if isinstance(field.validation_alias, AliasChoices):
+                names.update(map(str, field.validation_alias.choices))
+        return names
+
+    @classmethod
+    def _handle_undefined_field(cls, name: str, data: Json, defined_names: set[str]) -> None:
+        """Ignore the field, copy its value to a synonym in `data`, or raise RequestError."""
+        value = data[name]
+        if name in cls.refused:
+            if value:
+                raise RequestError(cls.refused[name], name)
+            return
+        if value in _ASKING.get(name, ()):
+            return
+        if synonym := _find_defined_synonym(name, data, defined_names):
+            data.setdefault(synonym, value)
+            if data[synonym] != value:
+                raise RequestError(f"it differs from {synonym}, which means the same", name)
+            return
+        if name in _ASKING:
+            raise RequestError(_REFUSAL_ADVICE.get(name, "it is not supported here"), name)
+        _warn_of_unknown_field(name, defined_names)
 
 
 def one_of(what: str, *types: str) -> BeforeValidator:
-    """For an object whose `type` must be one of these, if it has one."""
+    """Return a validator that refuses an object whose `type` is given and is not among `types`.
 
-    def check(value: object) -> object:
-        if isinstance(value, dict) and (kind := value.get("type") or types[0]) not in types:
-            shown = ascii(kind)[:60]
+    `what` names the object in the error, as in "a tool".
+    """
+
+    def check_type(value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        given_type = value.get("type")
+        if given_type and given_type not in types:
+            shown_type = ascii(given_type)[:_MAX_SHOWN_TYPE_LENGTH]
             raise ValueError(
-                f"{what} of the type {shown} is not supported, only {', '.join(types)}"
+                f"{what} of the type {shown_type} is not supported, only {', '.join(types)}"
             )
         return value
 
-    return BeforeValidator(check)
+    return BeforeValidator(check_type)
 
 
 def too_deep(depth: int) -> RequestError:
+    """Return the error for a request whose JSON nests more than `depth` deep."""
     return RequestError(f"The JSON is nested more than {depth} deep (--max-json-depth).")
 
 
-def _report(name: object, known: set[str]) -> None:
-    shown = ascii(str(name)[:40])
-    if shown not in _reported and len(_reported) < _MOST_REPORTED:
-        _reported.add(shown)
-        nearest = difflib.get_close_matches(shown, known, 1)
-        log.warning(
-            "Ignoring the unknown request field %s%s", shown, "".join(f" ({n}?)" for n in nearest)
-        )
+def _find_defined_synonym(name: str, data: Json, defined_names: set[str]) -> str | None:
+    """Return the route's own name for a field, and prefer one that the request also gives."""
+    candidates: list[str] = []
+    for group in _SYNONYMS:
+        if name in group:
+            candidates += [synonym for synonym in group if synonym in defined_names]
+    if not candidates:
+        return None
+    for synonym in candidates:
+        if synonym in data:
+            return synonym
+    return candidates[0]
+
+
+def _warn_of_unknown_field(name: object, defined_names: set[str]) -> None:
+    """Log an unknown field once, with the defined field that it may be a misspelling of."""
+    shown_name = ascii(str(name)[:_MAX_SHOWN_NAME_LENGTH])
+    if shown_name in _reported or len(_reported) >= _MAX_REPORTED_FIELDS:
+        return
+    _reported.add(shown_name)
+    close_names = difflib.get_close_matches(shown_name, defined_names, n=1)
+    suggestion = f" ({close_names[0]}?)" if close_names else ""
+    log.warning("Ignoring the unknown request field %s%s", shown_name, suggestion)

@@ -1,4 +1,4 @@
-"""What a client may ask of generation, and the order that every protocol makes of it."""
+"""These types hold the sampling fields of a request, and its protocol-independent form."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,17 +11,22 @@ from worker.request_types.messages import Conversation
 from worker.request_types.output_formats import FormatFields
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _wrap_string_in_list(value: object) -> object:
+    if isinstance(value, str):
+        return [value]
+    return value
 
 
-Strings = Annotated[List[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
-Biases = Annotated[dict[int, Annotated[Number, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+StopStrings = Annotated[
+    List[str], BeforeValidator(_wrap_string_in_list, json_schema_input_type=str | list[str])
+]
+LogitBias = Annotated[dict[int, Annotated[Number, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+# A prompt is raw text, token ids, or a conversation for the chat template.
 Prompt = str | list[int] | Conversation
 
 
 class SamplingFields(FormatFields):
-    """The fields that every generating route shares."""
+    """Every route that generates text has these fields."""
 
     temperature: Number | None = Field(None, ge=0, le=100, description="0 is greedy. Default 1.")
     top_p: Number | None = Field(None, ge=0, le=1, description="Default 1.")
@@ -31,36 +36,49 @@ class SamplingFields(FormatFields):
     repetition_penalty: Number | None = Field(None, ge=0.01, le=100)
     presence_penalty: Number = Field(0, ge=-2, le=2)
     frequency_penalty: Number = Field(0, ge=-2, le=2)
-    logit_bias: Biases = Field(default_factory=dict)
+    logit_bias: LogitBias = Field(default_factory=dict)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Strings = Field(default_factory=list)
+    stop: StopStrings = Field(default_factory=list)
     stop_token_ids: List[Integer] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
-    min_tokens: Integer = Field(0, ge=0, description="Tokens before which nothing stops.")
+    min_tokens: Integer = Field(
+        0, ge=0, description="Nothing stops the reply before it has this many tokens."
+    )
     skip_special_tokens: bool = True
-    cache_salt: str = Field("", description="Only requests with the same one share prefixes.")
+    cache_salt: str = Field(
+        "", description="Only requests with the same salt share the prefix cache."
+    )
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """`copies` sequences for each prompt."""
+    """The request body of every protocol is converted to this, for the input processor."""
 
     prompts: Sequence[Prompt]
-    field: str  # where the prompts came from
+    # An error about a prompt names this field of the request body.
+    field: str
     settings: SamplingFields
-    max_tokens: int | None  # None for the rest of the context
+    # None allows the rest of the context.
+    max_tokens: int | None
+    # Each prompt gets this many sequences. It is OpenAI's `n`.
     copies: int = 1
-    add_special_tokens: bool = True  # to text
+    # This applies only to a prompt that is text.
+    add_special_tokens: bool = True
+    # Each token is scored, with this many top logprobs. None turns scoring off.
     logprobs: int | None = None
-    echo: bool = False  # the reply has the prompts too, scored if there are `logprobs`
-    parsed: bool = False  # the reply is split into content, reasoning and tool calls
-    thinking_tokens: int | None = None  # after which a thought is closed
-    like_generate: bool = False  # what is left out is as on GLM-4-Voice's server
+    # If this is true, the reply repeats the prompts, and `logprobs` applies to them too.
+    echo: bool = False
+    # If this is true, the reply is split into content, reasoning and tool calls.
+    parsed: bool = False
+    # The model is made to end its reasoning after this many tokens.
+    thinking_tokens: int | None = None
+    # If this is true, sampling fields that are left out default as on GLM-4-Voice's server.
+    like_generate: bool = False
 
 
 class GenerateRequest(SamplingFields, Conversation):
-    """The body of /generate_stream. Give one of `prompt`, `input_ids` and `messages`."""
+    """This is the body of /generate_stream. Give one of `prompt`, `input_ids` and `messages`."""
 
     refused: ClassVar[dict[str, str]] = {
         "template": "send messages, which the model's chat template writes",
@@ -68,38 +86,49 @@ class GenerateRequest(SamplingFields, Conversation):
         "inputs": "send the text as prompt",
     }
 
-    prompt: str | None = Field(None, description="Raw text: control tokens are control tokens.")
+    prompt: str | None = Field(
+        None, description="Raw text, in which special tokens are read as special tokens."
+    )
     add_special_tokens: bool = True
     input_ids: List[Integer] | None = None
     max_new_tokens: Integer = Field(
         256, ge=1, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
     )
     logprobs: Integer | None = Field(
-        None, ge=0, le=20, description="Score each token, with this many alternatives."
+        None,
+        ge=0,
+        le=20,
+        description="Return each token's logprob, with this many top alternatives.",
     )
 
     @model_validator(mode="after")
-    def _one_prompt(self) -> Self:
-        if sum(x is not None for x in (self.prompt, self.input_ids, self.messages)) != 1:
+    def _require_one_prompt(self) -> Self:
+        prompt_fields = (self.prompt, self.input_ids, self.messages)
+        given = [value for value in prompt_fields if value is not None]
+        if len(given) != 1:
             raise ValueError("Give exactly one of prompt, input_ids and messages.")
         return self
 
     def order(self) -> GenerationRequest:
+        """Convert the body to the request that the input processor takes."""
         prompts: Sequence[Prompt]
-        if self.prompt is not None:
-            field, prompts = (
-                "prompt",
-                [self.prompt] if isinstance(self.prompt, str) else self.prompt,
-            )
+        if isinstance(self.prompt, str):
+            field = "prompt"
+            prompts = [self.prompt]
+        elif self.prompt is not None:  # A subclass may allow a list of prompts.
+            field = "prompt"
+            prompts = self.prompt
         elif self.input_ids is not None:
-            field, prompts = "input_ids", [self.input_ids]
+            field = "input_ids"
+            prompts = [self.input_ids]
         else:
-            field, prompts = "messages", [self]
+            field = "messages"
+            prompts = [self]
         return GenerationRequest(
-            prompts,
-            field,
-            self,
-            self.max_new_tokens,
+            prompts=prompts,
+            field=field,
+            settings=self,
+            max_tokens=self.max_new_tokens,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.logprobs,
             like_generate=True,

@@ -1,4 +1,4 @@
-"""Walking a JSON value."""
+"""These functions walk a JSON value, with a limit on how deeply it may nest."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -6,37 +6,45 @@ from typing import Any, TypeVar, cast
 Json = dict[str, Any]
 T = TypeVar("T")
 
-DEEPEST = 200  # well within Python's own limit on recursion
+MAX_JSON_DEPTH = 200  # This is well within Python's own limit on recursion.
 
 
-def walk(value: T, visit: Callable[[object], object], depth: int = DEEPEST) -> T:
-    """A copy in which each key, scalar, list and object has been through `visit`, inside out.
+def map_json(value: T, transform: Callable[[object], object], max_depth: int = MAX_JSON_DEPTH) -> T:
+    """Return a copy in which every key, scalar, list and object has been through `transform`.
 
-    Raises RecursionError if lists and objects nest more than `depth` deep.
+    The contents of a list or an object are transformed before it is. RecursionError is raised if
+    lists and objects nest more than `max_depth` deep.
     """
-    copy: object = value
-    if isinstance(value, dict | list) and depth == 0:
+    if isinstance(value, dict | list) and max_depth == 0:
         raise RecursionError
+    node: object = value
     if isinstance(value, dict):
-        copy = {visit(key): walk(item, visit, depth - 1) for key, item in value.items()}
+        node = {
+            transform(key): map_json(item, transform, max_depth - 1) for key, item in value.items()
+        }
     elif isinstance(value, list):
-        copy = [walk(item, visit, depth - 1) for item in value]
-    return cast(T, visit(copy))
+        node = [map_json(item, transform, max_depth - 1) for item in value]
+    return cast(T, transform(node))
 
 
-def nested_values(value: object, kind: type[T], depth: int = DEEPEST) -> list[T]:
-    """Everything of one type that is in the value."""
+def nested_values(value: object, kind: type[T], max_depth: int = MAX_JSON_DEPTH) -> list[T]:
+    """Return every key and value of the type `kind`, at any depth of a JSON value."""
     found: list[T] = []
 
-    def keep(part: object) -> object:
-        if isinstance(part, kind):
-            found.append(part)
-        return part
+    def collect(node: object) -> object:
+        if isinstance(node, kind):
+            found.append(node)
+        return node
 
-    walk(value, keep, depth)
+    map_json(value, collect, max_depth)
     return found
 
 
-def require_sound(value: object, depth: int = DEEPEST) -> None:
-    """Raises UnicodeEncodeError for half a surrogate pair, which JSON can spell."""
-    "".join(nested_values(value, str, depth)).encode()
+def require_safe_json(value: object, max_depth: int = MAX_JSON_DEPTH) -> None:
+    """Check a parsed JSON value for what would make later code fail.
+
+    RecursionError is raised if it nests more than `max_depth` deep. UnicodeEncodeError is raised if
+    a string has half of a surrogate pair, which JSON can spell but UTF-8 cannot.
+    """
+    all_text = "".join(nested_values(value, str, max_depth))
+    all_text.encode()

@@ -1,4 +1,4 @@
-"""A server adds these limits to a request."""
+"""A server puts these limits on a request."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RequestLimits:
-    """What a server adds to an order."""
+    """These limits bound the memory and time that one request may take. The defaults set none."""
 
-    reply_tokens: int | None = None  # the most that it will hold at once, alternatives included
+    # The server holds at most this many tokens of a reply at once, top logprobs included.
+    reply_tokens: int | None = None
+    # The generated tokens of a streamed reply are not held, so they do not count against that.
     streamed: bool = False
-    proceed: Callable[[], None] = lambda: None  # raises if the client has left
-    # Told the estimated seconds of each slow piece of work beforehand. It may raise to prevent it.
+    # This is called between slow steps of preparing the request. It raises if the client has left.
+    proceed: Callable[[], None] = lambda: None
+    # This is called before slow work, such as compiling a grammar, with the estimated seconds.
+    # It may raise to prevent the work.
     charge: Callable[[float], None] = lambda seconds: None

@@ -1,39 +1,54 @@
-"""A conversation, as a client sends it."""
+"""These types hold a conversation as a client sends it: its messages, tools and chat options."""
 
-import contextlib
 import json
 import re
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from worker.errors import RequestError
 from worker.request_types.base import List, RequestBody, RequestObject
-from worker.request_types.json_values import Json, require_sound
+from worker.request_types.json_values import Json, require_safe_json
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA = {
+SYSTEM_ROLES = ("system", "developer")
+_STANDARD_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_MAX_ARGUMENTS_DEPTH = 32  # The arguments of a tool call stay text if they nest deeper than this.
+
+# A note that replaces a content part of one of these types starts with these words.
+_MEDIA_DESCRIPTIONS = {
     **dict.fromkeys(["image", "image_url", "input_image"], "An image"),
     **dict.fromkeys(["document", "file", "input_file"], "A file"),
     **dict.fromkeys(["audio", "audio_url", "input_audio"], "A recording"),
     **dict.fromkeys(["video", "video_url"], "A video"),
 }
 # Claude Code starts its system prompt with this line, and proxies pass it on. Its values change
-# from one request to the next, so nothing after it could be served from the prefix cache. It ends
-# with its last `key=value;`, because a proxy may join the next block to it without a line break.
+# from one request to the next, so nothing after it could be served from the prefix cache.
 _BILLING_LINE = re.compile(
-    r"\Ax-anthropic-billing-header:(?:(?:[ \t]*[\w-]+=[^;\s]*;?)+|.*)\s*", re.IGNORECASE
+    r"""
+    \A x-anthropic-billing-header:
+    (?:
+        # It ends with its last `key=value;`, because a proxy may join the next block to it
+        # without a line break.
+        (?: [ \t]* [\w-]+ = [^;\s]* ;? )+
+        # If it has no such pairs, it ends with the line.
+        | .*
+    )
+    \s*
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
 def folded_role(role: object) -> object:
     """Return a standard role in lower case. Any other is a template's own, and keeps its case."""
-    if isinstance(role, str) and role.lower() in _ROLES:
+    if isinstance(role, str) and role.lower() in _STANDARD_ROLES:
         return role.lower()
     return role
 
 
 def without_billing_line(text: str) -> str:
+    """Return a system prompt without the billing header that Claude Code puts at its start."""
     return _BILLING_LINE.sub("", text, count=1)
 
 
@@ -44,45 +59,49 @@ def with_media_as_notes(content: object) -> object:
     """
     if not isinstance(content, list):
         return content
-    parts = []
-    for part in content:
-        medium = _MEDIA.get(str(part.get("type"))) if isinstance(part, dict) else None
-        if medium:
-            note = f"[{medium} was left out here, because you can read only text.]"
-            part = {"type": "text", "text": note}
-        parts.append(part)
-    return parts
+    return list(map(_replace_media_part, content))
 
 
-def thinking_switches(thinks: bool) -> Json:
-    """Return the template variables that turn reasoning on or off. Templates use either name."""
-    return {"enable_thinking": thinks, "thinking": thinks}
+def _replace_media_part(content_part: object) -> object:
+    if not isinstance(content_part, dict):
+        return content_part
+    description = _MEDIA_DESCRIPTIONS.get(str(content_part.get("type")))
+    if description is None:
+        return content_part
+    note = f"[{description} was left out here, because you can read only text.]"
+    return {"type": "text", "text": note}
 
 
 class FunctionCall(RequestObject):
+    """A function call has the name of the function and its arguments."""
+
     name: str
     arguments: Any = Field(default_factory=dict, description="JSON text, or the object itself.")
 
     @field_validator("arguments")
     @classmethod
-    def _as_object(cls, arguments: object) -> object:
-        """Chat templates expect the object. Text that is no sound JSON stays text."""
-        if isinstance(arguments, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                value = json.loads(arguments.strip() or "{}")
-                require_sound(value, 32)
-                return value
-        return arguments
+    def _parse_arguments(cls, arguments: object) -> object:
+        """Parse JSON text, because chat templates expect an object. Invalid text stays text."""
+        if not isinstance(arguments, str):
+            return arguments
+        try:
+            parsed_arguments = json.loads(arguments.strip() or "{}")
+            require_safe_json(parsed_arguments, _MAX_ARGUMENTS_DEPTH)
+        except (ValueError, RecursionError):
+            return arguments
+        return parsed_arguments
 
 
 class ToolCall(RequestObject):
+    """The assistant made this tool call in an earlier message."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class Message(RequestObject):
-    """One chat turn. Fields beyond these reach the chat template as they are."""
+    """A message is one turn of a chat. Any further fields reach the chat template as they are."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -92,7 +111,7 @@ class Message(RequestObject):
 
     @classmethod
     def _settle(cls, data: Json) -> Json:
-        if data.get("images"):  # Ollama's way to attach them
+        if data.get("images"):  # Ollama's clients attach images in this field.
             raise ValueError("images are not supported")
         if "refusal" in data:
             data.setdefault("content", data["refusal"])
@@ -104,118 +123,167 @@ class Message(RequestObject):
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
-    def _join_parts(cls, content: object) -> object:
+    def _join_content_parts(cls, content: object) -> object:
+        """Join a list of text parts into one string, with a line break between parts."""
         if not isinstance(content, list):
             return content
-        texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else None for p in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise ValueError('only parts of the form {"type": "text", "text": ...} are supported')
-        return "\n".join(map(str, texts))
+        texts = []
+        for content_part in content:
+            text = None
+            if isinstance(content_part, dict):
+                text = content_part.get("text", content_part.get("refusal"))
+            if not isinstance(text, str):
+                raise ValueError(
+                    'only parts of the form {"type": "text", "text": ...} are supported'
+                )
+            texts.append(text)
+        return "\n".join(texts)
 
     @model_validator(mode="after")
-    def _needs_content(self) -> Self:
+    def _require_content(self) -> Self:
         if self.content is None and self.role != "assistant":
             raise ValueError("a message needs content")
         return self
 
 
 class Function(RequestObject):
+    """The model may call this function. `parameters` is the JSON schema of its arguments."""
+
     name: str = Field(pattern=r"^[\w.:-]{1,128}$")
     description: str | None = None
     parameters: Json | None = None
-    strict: bool = Field(False, exclude=True)  # the model is not shown it
+    strict: bool = Field(False, exclude=True)  # It is excluded so that the prompt does not show it.
 
 
 class Tool(RequestObject):
+    """A tool is a function that the client offers to the model."""
+
     type: Literal["function"]
     function: Function
 
 
 class Allowed(RequestObject):
+    """The model may call only these tools. It must call one if `mode` is `required`."""
+
     mode: Literal["auto", "required"] = "auto"
     tools: List[Tool]
 
 
 class AllowedTools(RequestObject):
+    """This form of `tool_choice` restricts the model to some of the request's tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: Allowed
 
 
-class Conversation(RequestBody):
-    """The fields that shape a chat prompt, on every route that takes one."""
+@dataclass(frozen=True)
+class ResolvedToolChoice:
+    """This is what `tool_choice` means, in whichever form it was given."""
 
-    messages_field: ClassVar[str] = "messages"  # the name that errors give them
+    functions: list[Function]  # The model may call these.
+    call_required: bool
+
+
+class Conversation(RequestBody):
+    """These fields shape a chat prompt, on every route that takes one."""
+
+    # An error about the messages names this field, since some protocols have another name for it.
+    messages_field: ClassVar[str] = "messages"
 
     messages: List[Message] | None = Field(None, min_length=1)
     tools: List[Tool] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool | None = None
-    add_generation_prompt: bool | None = Field(None, description="Default: unless continuing.")
-    continue_final_message: bool = Field(False, description="The last turn goes on.")
-    enable_thinking: bool | None = Field(None, description="For a template that has the switch.")
-    reasoning_effort: str | None = Field(None, description="For a chat template that reads it.")
-    verbosity: str | None = Field(None, description="For a chat template that reads it.")
+    add_generation_prompt: bool | None = Field(
+        None, description="The default is true, unless continue_final_message is set."
+    )
+    continue_final_message: bool = Field(
+        False, description="Continue the last message, and do not start a new one."
+    )
+    enable_thinking: bool | None = Field(
+        None, description="Turn reasoning on or off, if the chat template has such a switch."
+    )
+    reasoning_effort: str | None = Field(None, description="This is passed to the chat template.")
+    verbosity: str | None = Field(None, description="This is passed to the chat template.")
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @field_validator("messages")
     @classmethod
-    def _without_billing_line(cls, messages: list[Message] | None) -> list[Message] | None:
-        kept = []
+    def _remove_billing_lines(cls, messages: list[Message] | None) -> list[Message] | None:
+        """Strip the billing line from system messages, and drop one that held nothing else."""
+        kept_messages = []
         for message in messages or ():
-            if message.role in ("system", "developer") and message.content:
-                text = without_billing_line(message.content)
-                if not text:
+            if message.role in SYSTEM_ROLES and message.content:
+                content = without_billing_line(message.content)
+                if not content:
                     continue
-                message = message.model_copy(update={"content": text})
-            kept.append(message)
-        return kept or messages
+                message = message.model_copy(update={"content": content})
+            kept_messages.append(message)
+        return kept_messages or messages  # A conversation must keep at least one message.
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_chat_options(self) -> Self:
         if self.continue_final_message and self.add_generation_prompt:
             raise RequestError("add_generation_prompt cannot be true too", "continue_final_message")
-        for name in ("tools", "continue_final_message"):
-            if self.messages is None and getattr(self, name):
-                raise RequestError("it needs messages", name)
-        if self.messages is None and self.enable_thinking is not None:
+        if self.messages is not None:
+            return self
+        if self.tools:
+            raise RequestError("it needs messages", "tools")
+        if self.continue_final_message:
+            raise RequestError("it needs messages", "continue_final_message")
+        if self.enable_thinking is not None:
             raise RequestError("it needs messages", "enable_thinking")
         return self
 
     @property
     def names_a_function(self) -> bool:
+        """Return True if `tool_choice` names the one function that must be called."""
         return isinstance(self.tool_choice, Tool)
 
-    def callable_functions(self) -> tuple[list[Function], bool]:
-        """And whether one must be called. The prompt shows all tools whatever may be called."""
-        choice, functions = self.tool_choice, {t.function.name: t.function for t in self.tools}
-        if isinstance(choice, str):
-            names, forced = list(functions) * (choice != "none"), choice == "required"
+    def resolve_tool_choice(self) -> ResolvedToolChoice:
+        """Return the functions that the model may call, and whether it must call one."""
+        functions_by_name = {tool.function.name: tool.function for tool in self.tools}
+        tool_choice = self.tool_choice
+        if isinstance(tool_choice, Tool):
+            names = [tool_choice.function.name]
+            call_required = True
+        elif isinstance(tool_choice, AllowedTools):
+            names = [tool.function.name for tool in tool_choice.allowed_tools.tools]
+            call_required = tool_choice.allowed_tools.mode == "required"
+        elif tool_choice == "none":
+            names = []
+            call_required = False
         else:
-            some = (
-                Allowed(mode="required", tools=[choice])
-                if isinstance(choice, Tool)
-                else choice.allowed_tools
-            )
-            names, forced = [tool.function.name for tool in some.tools], some.mode == "required"
-        if (forced and not names) or not functions.keys() >= {*names}:
+            names = list(functions_by_name)
+            call_required = tool_choice == "required"
+
+        unknown_names = set(names) - functions_by_name.keys()
+        if unknown_names or (call_required and not names):
             raise RequestError("it needs a function that is among the tools", "tool_choice")
-        return [functions[name] for name in dict.fromkeys(names)], forced
+        functions = [functions_by_name[name] for name in dict.fromkeys(names)]
+        return ResolvedToolChoice(functions, call_required)
 
     @property
     def offered_tools(self) -> list[Json]:
-        offered = [] if self.tool_choice == "none" else self.tools
-        return [tool.model_dump(exclude_none=True) for tool in offered]
+        """Return the tools that the prompt shows: all of them, unless `tool_choice` is "none"."""
+        if self.tool_choice == "none":
+            return []
+        return [tool.model_dump(exclude_none=True) for tool in self.tools]
 
     @property
     def template_variables(self) -> Json:
-        opens = not self.continue_final_message and self.add_generation_prompt is not False
-        thinks = self.enable_thinking
-        if thinks is None and self.reasoning_effort == "none":
-            thinks = False
-        return {
-            "add_generation_prompt": opens,
+        """Return the variables for the chat template, other than the messages and the tools."""
+        starts_reply = not self.continue_final_message and self.add_generation_prompt is not False
+        variables: Json = {
+            "add_generation_prompt": starts_reply,
             "continue_final_message": self.continue_final_message,
-            **self.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True),
-            **({} if thinks is None else thinking_switches(thinks)),
-            **self.chat_template_kwargs,
         }
+        variables |= self.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True)
+
+        enable_thinking = self.enable_thinking
+        if enable_thinking is None and self.reasoning_effort == "none":
+            enable_thinking = False
+        if enable_thinking is not None:  # Templates use either name for the switch.
+            variables["enable_thinking"] = enable_thinking
+            variables["thinking"] = enable_thinking
+        return variables | self.chat_template_kwargs

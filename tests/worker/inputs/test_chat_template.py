@@ -1,16 +1,23 @@
-"""Whatever a template insists on, it gets all of a conversation."""
+"""The prompt has all of a conversation, whatever form of messages the template insists on."""
 
 import pytest
 
 from tests.templates import SHAPES
 from worker.inputs.chat_template import ChatTemplate
 
-TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "clock")]
-CALLS = [
-    {"id": f"call_{n}_of_some_client", "type": "function", "function": {"name": n, "arguments": a}}
-    for n, a in (("weather", {"city": "Paris"}), ("clock", {"zone": "Oslo"}))
+TOOLS = [
+    {"type": "function", "function": {"name": "weather"}},
+    {"type": "function", "function": {"name": "clock"}},
 ]
-TURNS = [
+
+
+def tool_call(name, arguments):
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{name}_of_some_client", "type": "function", "function": function}
+
+
+CALLS = [tool_call("weather", {"city": "Paris"}), tool_call("clock", {"zone": "Oslo"})]
+MESSAGES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Rain?"},
     {"role": "assistant", "content": "Wait.", "tool_calls": CALLS},
@@ -18,17 +25,20 @@ TURNS = [
     {"role": "tool", "tool_call_id": CALLS[1]["id"], "content": "Noon"},
     {"role": "system", "content": "Be kind."},
 ]
-PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-REFUSE = "{{ raise_exception('No') }}{% endif %}{% endfor %}"
-FUSSY = {
+PLAIN_TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+RAISE_AND_END_LOOP = "{{ raise_exception('No') }}{% endif %}{% endfor %}"
+# Each of these templates refuses or drops something that clients send.
+RESTRICTIVE_TEMPLATES = {
     "needs tools": "{% for t in tools %}{{ t.function.description + '.' }}{% endfor %}"
     + SHAPES["markers"],
     "alternates": "{% for m in messages %}{% if (m.role == 'user') != (loop.index % 2 == 1) %}"
-    + REFUSE
-    + PLAIN,
-    "drops system turns": PLAIN.replace("in messages", "in messages if m.role != 'system'"),
+    + RAISE_AND_END_LOOP
+    + PLAIN_TEMPLATE,
+    "drops system turns": PLAIN_TEMPLATE.replace(
+        "in messages", "in messages if m.role != 'system'"
+    ),
     "one system turn": "{% for m in messages[1:] %}{% if m.role == 'system' %}"
-    + REFUSE
+    + RAISE_AND_END_LOOP
     + SHAPES["tags"],
     "first call only": SHAPES["markers"].replace("in m.tool_calls", "in m.tool_calls[:1]"),
     "text or calls": SHAPES["markers"].replace("if m.tool_calls", "if m.content is none"),
@@ -37,30 +47,32 @@ FUSSY = {
 }
 
 
-@pytest.mark.parametrize("name", [*SHAPES, *FUSSY])
+@pytest.mark.parametrize("name", [*SHAPES, *RESTRICTIVE_TEMPLATES])
 def test_nothing_is_refused_or_dropped(name):
-    template = ChatTemplate({**SHAPES, **FUSSY}[name], {}, ["<|im_end|>"])
-    text = template.render(TURNS, TOOLS, {"add_generation_prompt": True})
-    for part in ('"name": "clock"', "Be brief.", "Rain?", "Wait.", "Paris", "Oslo", "Be kind."):
-        assert part in text
-    assert text.index("Paris") < text.index("Sunny") < text.index("Noon")
-    assert "{'city'" not in text
+    template = ChatTemplate({**SHAPES, **RESTRICTIVE_TEMPLATES}[name], {}, ["<|im_end|>"])
+    prompt = template.render(MESSAGES, TOOLS, {"add_generation_prompt": True})
+    for expected in ('"name": "clock"', "Be brief.", "Rain?", "Wait.", "Paris", "Oslo", "Be kind."):
+        assert expected in prompt
+    assert prompt.index("Paris") < prompt.index("Sunny") < prompt.index("Noon")
+    assert "{'city'" not in prompt
     assert template.style.learnt == ("tool_calls" in template.source)
-    assert ("These functions" in text) != template.style.learnt
+    assert ("These functions" in prompt) != template.style.learnt
 
 
 def test_a_template_stays_in_its_sandbox():
     with pytest.raises(Exception, match="unsafe"):
-        ChatTemplate("{{ messages.__class__.__mro__ }}", {}, []).render(TURNS[1:2], [], {})
+        ChatTemplate("{{ messages.__class__.__mro__ }}", {}, []).render(MESSAGES[1:2], [], {})
 
 
 def test_a_call_that_was_cut_off_and_a_second_instruction_are_kept():
-    only_first = SHAPES["tags"].replace(
+    drops_later_instructions = SHAPES["tags"].replace(
         "in messages",
         "in messages if m is sameas messages[0] or m.role not in ('system', 'developer')",
     )
-    cut = {**CALLS[0], "function": {"name": "weather", "arguments": '{"city": "Par'}}
-    second = {"role": "developer", "content": "Be kind."}
-    turns = [TURNS[0], second, TURNS[1], {**TURNS[2], "tool_calls": [cut]}, TURNS[3]]
-    text = ChatTemplate(only_first, {}, []).render(turns, TOOLS, {})
-    assert [part for part in ("Be brief.", "Be kind.", "Par", "Sunny") if part not in text] == []
+    system, question, reply, result = MESSAGES[:4]
+    second_instruction = {"role": "developer", "content": "Be kind."}
+    truncated_reply = {**reply, "tool_calls": [tool_call("weather", '{"city": "Par')]}
+    messages = [system, second_instruction, question, truncated_reply, result]
+    prompt = ChatTemplate(drops_later_instructions, {}, []).render(messages, TOOLS, {})
+    for expected in ("Be brief.", "Be kind.", "Par", "Sunny"):
+        assert expected in prompt

@@ -5,42 +5,58 @@ import pytest
 from tests.templates import SHAPES
 from worker.inputs.chat_template import ChatTemplate
 
-CONTROL = ["<go>", "<head>", "<end>", "<eos>", "<wait>", "<user>", "<assistant>", "<tool>", "User"]
-CALLS = "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
-OPEN = "<go>assistant<head>"
+CONTROL_TOKENS = [
+    "<go>",
+    "<head>",
+    "<end>",
+    "<eos>",
+    "<wait>",
+    "<user>",
+    "<assistant>",
+    "<tool>",
+    "User",
+]
+WRITE_CALLS = "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+GENERATION_PROMPT = "<go>assistant<head>"
 
 
-def template(closing, opening="<go>{{ m.role }}<head>", prompt=OPEN, otherwise=""):
+def make_template(
+    closing, opening="<go>{{ m.role }}<head>", generation_prompt=GENERATION_PROMPT, final_text=""
+):
+    """Return a template. It writes `final_text` last if it adds no generation prompt."""
     return (
-        f"{{% for m in messages %}}{opening}{{{{ m.content }}}}{CALLS}{closing}{{% endfor %}}"
-        f"{{% if add_generation_prompt %}}{prompt}{{% else %}}{otherwise}{{% endif %}}"
+        f"{{% for m in messages %}}{opening}{{{{ m.content }}}}{WRITE_CALLS}{closing}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{generation_prompt}{{% else %}}{final_text}{{% endif %}}"
     )
 
 
+# Each case has a template, and the tokens other than <eos> that should end its replies.
 CASES = {
-    "the EOS token": (template("<eos>"), set()),
-    "another token": (template("<end>\n"), {"<end>"}),
-    "a tag that is no token": (template("<|over|>\n"), {"<|over|>"}),
-    "EOS only after the last turn": (template("<end>\n", otherwise="<eos>"), {"<end>"}),
-    "a reply is always opened": (template("<end>", otherwise=OPEN), {"<end>"}),
+    "the EOS token": (make_template("<eos>"), set()),
+    "another token": (make_template("<end>\n"), {"<end>"}),
+    "a tag that is no token": (make_template("<|over|>\n"), {"<|over|>"}),
+    "EOS only after the last turn": (make_template("<end>\n", final_text="<eos>"), {"<end>"}),
+    "a reply is always opened": (make_template("<end>", final_text=GENERATION_PROMPT), {"<end>"}),
     "calls end in their own way": (
-        template("{{ '<wait>' if m.tool_calls else '<end>' }}"),
+        make_template("{{ '<wait>' if m.tool_calls else '<end>' }}"),
         {"<end>", "<wait>"},
     ),
     "the next role ends a reply": (
-        template("", "<{{ m.role }}>", "<assistant>"),
+        make_template("", "<{{ m.role }}>", "<assistant>"),
         {"<user>", "<tool>"},
     ),
     "a word that is an added token": (
-        template("\n", "{{ m.role | capitalize }}: ", "Assistant:"),
+        make_template("\n", "{{ m.role | capitalize }}: ", "Assistant:"),
         set(),
     ),
     "it also starts a call": (
-        template("<end>", "<go>{{ m.role }}<head>{{ '<end>call<head>' if m.tool_calls }}"),
+        make_template("<end>", "<go>{{ m.role }}<head>{{ '<end>call<head>' if m.tool_calls }}"),
         set(),
     ),
-    "it also ends a thought": (
-        template("<end>", "<go>{% if m.thinking %}{{ m.thinking }}<end><go>{% endif %}", "<go>"),
+    "it also ends reasoning": (
+        make_template(
+            "<end>", "<go>{% if m.thinking %}{{ m.thinking }}<end><go>{% endif %}", "<go>"
+        ),
         set(),
     ),
 }
@@ -48,11 +64,20 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_tokens_that_end_a_reply(name):
-    source, ends = CASES[name]
-    assert ChatTemplate(source, {}, ["<eos>"], CONTROL).turn_ends == ends
+    source, expected_tokens = CASES[name]
+    template = ChatTemplate(source, {}, ["<eos>"], CONTROL_TOKENS)
+    assert template.end_of_turn_tokens == expected_tokens
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_no_marker_of_a_call_or_a_thought_ends_a_reply(shape):
-    control = ["<|im_start|>", "<|im_end|>", "<repo_name>", "<file_sep>", "<gh_stars>", "</call>"]
-    assert ChatTemplate(SHAPES[shape], {}, ["<|endoftext|>"], control).turn_ends == {"<|im_end|>"}
+def test_no_tag_of_a_call_or_of_reasoning_ends_a_reply(shape):
+    control_tokens = [
+        "<|im_start|>",
+        "<|im_end|>",
+        "<repo_name>",
+        "<file_sep>",
+        "<gh_stars>",
+        "</call>",
+    ]
+    template = ChatTemplate(SHAPES[shape], {}, ["<|endoftext|>"], control_tokens)
+    assert template.end_of_turn_tokens == {"<|im_end|>"}

@@ -7,22 +7,24 @@ import pytest
 
 from tests.templates import SHAPES
 from worker.inputs.chat_template import ChatTemplate
-from worker.inputs.tool_results import NO_RESULT, in_call_order
+from worker.inputs.tool_results import NO_RESULT, sort_results_by_call
 
-ASK = {"role": "user", "content": "Prices?"}
+QUESTION = {"role": "user", "content": "Prices?"}
 TOOLS = [{"type": "function", "function": {"name": "price"}}]
 
 
-def calls(*ids, names=None):
-    made = [
-        {"id": one, "type": "function", "function": {"name": name, "arguments": {"item": one}}}
-        for one, name in zip(ids, names or ["price"] * len(ids), strict=True)
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": made}
+def calls(*call_ids, names=None):
+    """Return an assistant message with a tool call for each id."""
+    names = names or ["price"] * len(call_ids)
+    tool_calls = []
+    for call_id, name in zip(call_ids, names, strict=True):
+        function = {"name": name, "arguments": {"item": call_id}}
+        tool_calls.append({"id": call_id, "type": "function", "function": function})
+    return {"role": "assistant", "content": "", "tool_calls": tool_calls}
 
 
-def result(call_id, text, **more):
-    return {"role": "tool", "tool_call_id": call_id, "content": text, **more}
+def result(call_id, text, **extra_fields):
+    return {"role": "tool", "tool_call_id": call_id, "content": text, **extra_fields}
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -30,14 +32,14 @@ def test_the_order_in_which_results_arrive_does_not_change_the_prompt(shape):
     template = ChatTemplate(SHAPES[shape], {}, ["<|im_end|>"])
     results = [result(item, f"cost of {item}") for item in ("tea", "jam", "rye")]
     [prompt] = {
-        template.render([ASK, calls("tea", "jam", "rye"), *order], TOOLS, {})
-        for order in itertools.permutations(results)
+        template.render([QUESTION, calls("tea", "jam", "rye"), *arrival_order], TOOLS, {})
+        for arrival_order in itertools.permutations(results)
     }
     assert re.findall(r"cost of (\w+)", prompt) == ["tea", "jam", "rye"]
 
 
 @pytest.mark.parametrize(
-    ("turns", "texts"),
+    ("messages", "expected_contents"),
     [
         pytest.param([calls("a", "b"), result("b", "B")], ["", NO_RESULT, "B"], id="a gap"),
         pytest.param([calls("a", "b"), result("a", "A")], ["", "A"], id="no last result"),
@@ -71,15 +73,16 @@ def test_the_order_in_which_results_arrive_does_not_change_the_prompt(shape):
             id="ids that start again in each turn",
         ),
         pytest.param(
-            [calls("a", "b"), result("b", "B"), ASK, result("a", "A")],
+            [calls("a", "b"), result("b", "B"), QUESTION, result("a", "A")],
             ["", "A", "Prices?", "B"],
             id="a user's turn between results",
         ),
-        pytest.param([ASK, result("a", "A")], ["Prices?", "A"], id="no call"),
+        pytest.param([QUESTION, result("a", "A")], ["Prices?", "A"], id="no call"),
     ],
 )
-def test_histories_as_clients_send_them(turns, texts):
-    assert [turn["content"] for turn in in_call_order(turns)] == texts
+def test_results_are_sorted_in_histories_as_clients_send_them(messages, expected_contents):
+    sorted_messages = sort_results_by_call(messages)
+    assert [message["content"] for message in sorted_messages] == expected_contents
 
 
 def test_a_template_that_writes_ids_gives_each_result_that_of_its_call():
@@ -87,5 +90,6 @@ def test_a_template_that_writes_ids_gives_each_result_that_of_its_call():
         "{% for m in messages %}{{ m.content }} {{ m.tool_call_id }};{% for c in m.tool_calls %}"
         "{{ c.function | tojson }}{% endfor %}{% endfor %}"
     )
-    turns = [ASK, calls("tea", "jam"), result("jam", "Five"), result("tea", "Three")]
-    assert ChatTemplate(source, {}, []).render(turns, TOOLS, {}).endswith("Three tea;Five jam;")
+    messages = [QUESTION, calls("tea", "jam"), result("jam", "Five"), result("tea", "Three")]
+    prompt = ChatTemplate(source, {}, []).render(messages, TOOLS, {})
+    assert prompt.endswith("Three tea;Five jam;")
