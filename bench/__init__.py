@@ -1,1 +1,1 @@
-"""Benchmarks. docs/performance.md has the commands and the current figures."""
+"""This package holds the benchmarks. docs/performance.md has their commands and results."""

@@ -1,4 +1,4 @@
-"""Serve a tiny random checkpoint of every built-in causal architecture, against `generate`."""
+"""Serve a tiny random checkpoint of every built-in architecture, and compare with `generate`."""
 
 import argparse
 import json
@@ -9,7 +9,6 @@ import tempfile
 import warnings
 from collections import defaultdict
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,98 +16,171 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from bench.shrink import VOCABULARY, save_shrunk
+from streaming import TokenEvent
 from worker import GenerateRequest, LoadError, ModelWorker
 from worker.errors import summary
 
-_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _NEW_TOKENS = 12
-_AS_FORWARD = "as its own forward, from which `generate` differs"
+_FIRST_ORDINARY_TOKEN = 3
+_PROMPT_LENGTHS = (100, 5, 33)
+_MAX_STEP_TOKENS = 48  # The longest prompt then needs a chunked prefill.
+_MATCHES_ONLY_FORWARD = "as its own forward, from which `generate` differs"
+_FAILURES = ("differs", "failed", "timed out")
 
 
 @dataclass
 class Result:
-    kind: str
-    outcome: str  # "exact", "not shrunk", or what went wrong
+    """A result says how one architecture was served, and whether its tokens were right."""
+
+    kind: str  # This is the config's `model_type`.
+    outcome: str  # This is "exact", "not shrunk", or a description of what went wrong.
     runner: str = ""
     batches: bool = False
-    reuses: bool = False
+    reuses: bool = False  # This is true if the follow-up hit the prefix cache.
     detail: str = ""
 
 
-def examine(kind: str) -> Result:
-    """Three prompts together and one alone, then a follow-up, all in float32."""
-    with tempfile.TemporaryDirectory() as name:
-        prompts = [random.Random(n).choices(range(3, VOCABULARY), k=n) for n in (100, 5, 33)]
+def examine(model_type: str) -> Result:
+    """Serve three prompts in a batch, then a follow-up, and then one prompt alone, in float32."""
+    batch = [_random_prompt(length) for length in _PROMPT_LENGTHS]
+    follow_up = [*batch[0], 7, 8, 9]
+    alone = batch[1]
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            save_shrunk(kind, Path(name))
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-            prompts.append([*prompts[0], 7, 8, 9])
-            expected = [_generate(model, prompt) for prompt in prompts]
+            save_shrunk(model_type, Path(folder))
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            expected = [_generate_greedily(model, prompt) for prompt in [*batch, follow_up]]
+            expected.append(expected[batch.index(alone)])
         except Exception as error:
-            return Result(kind, "not shrunk", detail=summary(error))
+            return Result(model_type, "not shrunk", detail=summary(error))
         try:
-            with ModelWorker(name, "float32", "cpu", threads=1, max_step_tokens=48) as worker:
-                greedy = {"max_new_tokens": _NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-                requests = [GenerateRequest.parse({"input_ids": p, **greedy}) for p in prompts]
-                runs = [list(stream) for stream in list(map(worker.generate, requests[:3]))]
-                runs += [list(worker.generate(requests[i])) for i in (3, 1)]
+            with ModelWorker(
+                folder, "float32", "cpu", threads=1, max_step_tokens=_MAX_STEP_TOKENS
+            ) as worker:
+                batch_replies = _serve_together(worker, batch)
+                [follow_up_reply] = _serve_together(worker, [follow_up])
+                [alone_reply] = _serve_together(worker, [alone])
+        except LoadError as error:
+            return Result(model_type, "refused", detail=summary(error))
         except Exception as error:
-            return Result(
-                kind, "refused" if isinstance(error, LoadError) else "failed", detail=summary(error)
-            )
-    served = [[event.token_id for event in run] for run in runs]
-    info, usage = worker.info, runs[3][-1].usage
-    failed = "".join(f"; {c.name}: {c.detail}" for c in info.checks if not c.passed)
-    reuses = bool(usage and usage.cached_tokens)
-    outcome = "exact" if served == [*expected, expected[1]] else "differs"
-    if outcome == "differs" and all(
-        map(partial(_is_greedy, model), [*prompts, prompts[1]], served)
-    ):
-        outcome = _AS_FORWARD
-    return Result(kind, outcome, info.runner, info.batching, reuses, info.runner_reason + failed)
+            return Result(model_type, "failed", detail=summary(error))
+
+    served = [_token_ids(reply) for reply in [*batch_replies, follow_up_reply, alone_reply]]
+    prompts_and_outputs = zip([*batch, follow_up, alone], served, strict=True)
+    if served == expected:
+        outcome = "exact"
+    elif all(_matches_forward(model, prompt, output) for prompt, output in prompts_and_outputs):
+        outcome = _MATCHES_ONLY_FORWARD
+    else:
+        outcome = "differs"
+
+    detail = worker.info.runner_reason
+    for check in worker.info.checks:
+        if not check.passed:
+            detail += f"; {check.name}: {check.detail}"
+    usage = follow_up_reply[-1].usage
+    return Result(
+        model_type,
+        outcome,
+        runner=worker.info.runner,
+        batches=worker.info.batching,
+        reuses=usage is not None and usage.cached_tokens > 0,
+        detail=detail,
+    )
 
 
-def _generate(model: transformers.PreTrainedModel, prompt: list[int]) -> list[int]:
-    ids = torch.tensor([prompt])
-    options = {"max_new_tokens": _NEW_TOKENS, "eos_token_id": -1, "forced_eos_token_id": None}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+def _random_prompt(length: int) -> list[int]:
+    return random.Random(length).choices(range(_FIRST_ORDINARY_TOKEN, VOCABULARY), k=length)
+
+
+def _serve_together(worker: ModelWorker, prompts: list[list[int]]) -> list[list[TokenEvent]]:
+    """Submit all the prompts before reading any reply, so that they share a batch."""
+    streams = []
+    for prompt in prompts:
+        request = GenerateRequest(
+            input_ids=prompt, max_new_tokens=_NEW_TOKENS, temperature=0, ignore_eos=True
+        )
+        streams.append(worker.generate(request))
+    return [list(stream) for stream in streams]
+
+
+def _token_ids(reply: list[TokenEvent]) -> list[int]:
+    return [event.token_id for event in reply]
+
+
+def _generate_greedily(model: transformers.PreTrainedModel, prompt: list[int]) -> list[int]:
+    input_ids = torch.tensor([prompt])
+    output = model.generate(
+        input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        do_sample=False,
+        max_new_tokens=_NEW_TOKENS,
+        eos_token_id=-1,
+        forced_eos_token_id=None,
+    )
     return list(output[0, len(prompt) :].tolist())
 
 
 @torch.inference_mode()
-def _is_greedy(model: transformers.PreTrainedModel, prompt: list[int], output: list[int]) -> bool:
-    inputs = (torch.tensor([prompt + output[:i]]) for i in range(len(output)))
-    return [int(model(ids).logits[0, -1].argmax()) for ids in inputs] == output
+def _matches_forward(
+    model: transformers.PreTrainedModel, prompt: list[int], output: list[int]
+) -> bool:
+    """Return True if each output token is the argmax of a plain forward pass with no cache."""
+    for index, token_id in enumerate(output):
+        logits = model(torch.tensor([prompt + output[:index]])).logits
+        if int(logits[0, -1].argmax()) != token_id:
+            return False
+    return True
 
 
-def table(results: list[Result]) -> str:
-    rows = defaultdict(list)
-    for r in results:
-        how = f"{r.runner}{', batched' * r.batches}{', reuses prefixes' * r.reuses}"
-        rows[how if r.outcome == "exact" else r.outcome].append(r.kind)
-    lines = [
-        f"| {how} | {len(kinds)} | {', '.join(kinds)} |" for how, kinds in sorted(rows.items())
-    ]
-    return "\n".join(["| Served | Count | Model types |", "|---|---|---|", *lines])
+def _examine_in_subprocess(model_type: str) -> Result:
+    """Use a process for each architecture, so that a crash or a hang ends only that one's run."""
+    with multiprocessing.Pool(1) as pool:
+        try:
+            return pool.apply_async(examine, [model_type]).get(_TIMEOUT_SECONDS)
+        except multiprocessing.TimeoutError:
+            return Result(model_type, "timed out")
+
+
+def _row_label(result: Result) -> str:
+    if result.outcome != "exact":
+        return result.outcome
+    label = result.runner
+    if result.batches:
+        label += ", batched"
+    if result.reuses:
+        label += ", reuses prefixes"
+    return label
+
+
+def markdown_table(results: list[Result]) -> str:
+    """Return a table that groups the architectures by how they were served."""
+    model_types_by_label = defaultdict(list)
+    for result in results:
+        model_types_by_label[_row_label(result)].append(result.kind)
+    lines = ["| Served | Count | Model types |", "|---|---|---|"]
+    for label, model_types in sorted(model_types_by_label.items()):
+        lines.append(f"| {label} | {len(model_types)} | {', '.join(model_types)} |")
+    return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     results = []
-    for kind in parser.parse_args().kinds:
-        with multiprocessing.Pool(1) as pool:  # so that a crash or a hang ends only its own run
-            try:
-                results.append(pool.apply_async(examine, [kind]).get(_SECONDS))
-            except multiprocessing.TimeoutError:
-                results.append(Result(kind, "timed out"))
-        print(json.dumps(asdict(results[-1])), flush=True)
-    print(table(results))
-    raise SystemExit(any(r.outcome in ("differs", "failed", "timed out") for r in results))
+    for model_type in arguments.model_types:
+        result = _examine_in_subprocess(model_type)
+        print(json.dumps(asdict(result)), flush=True)
+        results.append(result)
+    print(markdown_table(results))
+    if any(result.outcome in _FAILURES for result in results):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

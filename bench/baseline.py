@@ -1,4 +1,4 @@
-"""The script that Tokenwell replaces: one `generate` thread for each request."""
+"""Serve a model in the naive way, with one thread of transformers' `generate` for each request."""
 
 import argparse
 import json
@@ -13,11 +13,10 @@ from worker.options import DEFAULT_MODEL
 
 
 def create_app(path: str, dtype: str, device: str) -> FastAPI:
-    model, tokenizer, app = (
-        load(path, dtype, device),
-        AutoTokenizer.from_pretrained(path),
-        FastAPI(),
-    )
+    """Return an app with just enough of /generate_stream for the benchmarks' client."""
+    model = load(path, dtype, device)
+    tokenizer = AutoTokenizer.from_pretrained(path)
+    app = FastAPI()
 
     @app.get("/health")
     def health() -> str:

@@ -1,140 +1,187 @@
-"""What is measured. Each case runs one round against one server."""
+"""These are the benchmark cases of `bench.compare`. Each runs one round against one server."""
 
 import asyncio
-import itertools
 import random
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bench import tasks
 from bench.client import Target, Timing
 
+# A case returns its measurements by name. The first one is the headline figure.
 Figures = dict[str, float]
+Case = Callable[[Target, random.Random], Awaitable[Figures]]
 
-# One token each in common vocabularies, so that a prompt of N words has about N tokens.
+# Each word is one token in common vocabularies, so a prompt of N words has about N tokens.
 _WORDS = (
     "water stone river house light green small world night field story music table paper "
     "winter summer garden window mother father school market people animal forest morning "
     "city road bird tree book door hand rain wind fire ship king moon star food milk"
 )
+_MS_PER_SECOND = 1000
+_SHORT_PROMPT_WORDS = 64
+_BACKGROUND_TOKENS = 3000  # A background stream is long enough to outlast any case.
 
 
-def prompt_of(words: int, rng: random.Random) -> str:
-    """Distinct from its first words on, so that no cache can help."""
-    return " ".join(rng.choices(_WORDS.split(), k=words))
+def random_prompt(word_count: int, rng: random.Random) -> str:
+    """Return random words. Such prompts differ from the start, so no prefix cache can help."""
+    return " ".join(rng.choices(_WORDS.split(), k=word_count))
 
 
-async def throughput(clients: int, tokens: int, target: Target, rng: random.Random) -> Figures:
-    prompts = [prompt_of(64, rng) for _ in range(clients)]
+async def throughput(
+    target: Target, rng: random.Random, *, clients: int, new_tokens: int
+) -> Figures:
+    """Measure the throughput and the latencies of clients that all start at the same time."""
+    prompts = [random_prompt(_SHORT_PROMPT_WORDS, rng) for _ in range(clients)]
     start = time.perf_counter()
-    timings = await asyncio.gather(*(target.generate(prompt, tokens) for prompt in prompts))
+    timings = await asyncio.gather(*(target.generate(prompt, new_tokens) for prompt in prompts))
     seconds = time.perf_counter() - start
-    gaps = np.concatenate([np.diff(timing.arrivals) for timing in timings]) * 1000
+    first_token_seconds = [timing.time_to_first_token for timing in timings]
+    gaps_ms = np.concatenate([_gaps_ms(timing) for timing in timings])
     return {
         "tokens/s": sum(timing.tokens for timing in timings) / seconds,
-        "first token ms": 1000 * float(np.median([t.arrivals[0] - t.sent for t in timings])),
-        "gap p50 ms": float(np.percentile(gaps, 50)),
-        "gap p99 ms": float(np.percentile(gaps, 99)),
+        "first token ms": _MS_PER_SECOND * float(np.median(first_token_seconds)),
+        "gap p50 ms": float(np.percentile(gaps_ms, 50)),
+        "gap p99 ms": float(np.percentile(gaps_ms, 99)),
     }
 
 
 async def prefill(target: Target, rng: random.Random) -> Figures:
-    timing = await target.generate(prompt_of(512, rng), 1)
-    return {"tokens/s": 512 / (timing.arrivals[0] - timing.sent)}
+    """Measure how fast one prompt is processed."""
+    prompt_words = 512
+    timing = await target.generate(random_prompt(prompt_words, rng), max_tokens=1)
+    return {"tokens/s": prompt_words / timing.time_to_first_token}
 
 
 async def deep_decode(target: Target, rng: random.Random) -> Figures:
-    timing = await target.generate(prompt_of(4096, rng), 64)
-    return {"tokens/s": (timing.tokens - 1) / (timing.arrivals[-1] - timing.arrivals[0])}
+    """Measure the decode speed after a long prompt."""
+    timing = await target.generate(random_prompt(4096, rng), max_tokens=64)
+    return {"tokens/s": (timing.tokens - 1) / timing.decode_seconds}
 
 
 async def follow_up(target: Target, rng: random.Random) -> Figures:
-    """A history of 1,500 tokens is answered in 16, then sent again with a question of 10."""
-    history = prompt_of(1500, rng)
-    cold = await target.generate(history, 16)
-    warm = await target.generate(f"{history}{cold.text} {prompt_of(10, rng)}", 1)
-    cold_ms, warm_ms = (1000 * (t.arrivals[0] - t.sent) for t in (cold, warm))
-    return {"times sooner": cold_ms / warm_ms, "cold ms": cold_ms, "follow-up ms": warm_ms}
-
-
-async def pause(target: Target, rng: random.Random) -> Figures:
-    """The longest gap in a live stream while 4,000 tokens arrive, beside their prefill alone."""
-    alone = await target.generate(prompt_of(4000, rng), 1)
-    live = Timing(time.perf_counter())
-    stream = asyncio.create_task(target.generate(prompt_of(64, rng), 3000, live))
-    while len(live.arrivals) < 4 and not stream.done():
-        await asyncio.sleep(0.01)
-    beside = await target.generate(prompt_of(4000, rng), 1)
-    await asyncio.sleep(0.2)
-    stream.cancel()
-    longest = max(b - a for a, b in itertools.pairwise(live.arrivals))
-    seconds = alone.arrivals[0] - alone.sent
+    """Measure the time to first token of a long prompt, and of a follow-up that can reuse it."""
+    history = random_prompt(1500, rng)
+    cold = await target.generate(history, max_tokens=16)
+    question = random_prompt(10, rng)
+    warm = await target.generate(f"{history}{cold.text} {question}", max_tokens=1)
     return {
-        "prefill / pause": seconds / longest,
-        "pause ms": 1000 * longest,
-        "prefill alone ms": 1000 * seconds,
-        "prefill beside it ms": 1000 * (beside.arrivals[0] - beside.sent),
+        "times sooner": cold.time_to_first_token / warm.time_to_first_token,
+        "cold ms": _MS_PER_SECOND * cold.time_to_first_token,
+        "follow-up ms": _MS_PER_SECOND * warm.time_to_first_token,
     }
 
 
-async def natural(
-    messages: list[str], tokens: int, fields: dict[str, Any], target: Target, _: random.Random
+async def pause(target: Target, rng: random.Random) -> Figures:
+    """Measure the longest pause in a running stream while a long prompt is prefilled."""
+    prompt_words = 4000
+    alone = await target.generate(random_prompt(prompt_words, rng), max_tokens=1)
+    stream, stream_timing = await _start_background_stream(target, rng, warm_up_tokens=4)
+    beside_stream = await target.generate(random_prompt(prompt_words, rng), max_tokens=1)
+    await asyncio.sleep(0.2)  # The stream's next token has to arrive for the pause to end.
+    stream.cancel()
+    pause_ms = max(_gaps_ms(stream_timing))
+    alone_ms = _MS_PER_SECOND * alone.time_to_first_token
+    return {
+        "prefill / pause": alone_ms / pause_ms,
+        "pause ms": pause_ms,
+        "prefill alone ms": alone_ms,
+        "prefill beside it ms": _MS_PER_SECOND * beside_stream.time_to_first_token,
+    }
+
+
+async def sequential_chats(
+    target: Target, _: random.Random, *, messages: list[str], max_tokens: int, **fields: object
 ) -> Figures:
-    """One at a time, to their own end. The rate is that after the first token."""
-    made = seconds = 0.0
+    """Measure the decode speed of realistic requests, which run one at a time and may end early."""
+    decoded_tokens = 0
+    decode_seconds = 0.0
     for message in messages:
-        timing = await target.generate(tasks.chat(message), tokens, ignore_eos=False, **fields)
-        made, seconds = made + timing.tokens - 1, seconds + timing.arrivals[-1] - timing.arrivals[0]
-    return {"tokens/s": made / seconds, "tokens": made}
+        prompt = tasks.chat_prompt(message)
+        timing = await target.generate(prompt, max_tokens, fields={"ignore_eos": False, **fields})
+        decoded_tokens += timing.tokens - 1
+        decode_seconds += timing.decode_seconds
+    return {"tokens/s": decoded_tokens / decode_seconds, "tokens": decoded_tokens}
 
 
-async def crowd(target: Target, _: random.Random) -> Figures:
+async def concurrent_chats(target: Target, _: random.Random) -> Figures:
+    """Measure the throughput of realistic requests that all start at once, prefill included."""
     start = time.perf_counter()
-    asked = (target.generate(tasks.chat(text), 64, ignore_eos=False) for text in tasks.QUESTIONS)
-    tokens = sum(timing.tokens for timing in await asyncio.gather(*asked))
+    requests = []
+    for question in tasks.QUESTIONS:
+        prompt = tasks.chat_prompt(question)
+        requests.append(target.generate(prompt, max_tokens=64, fields={"ignore_eos": False}))
+    timings = await asyncio.gather(*requests)
+    tokens = sum(timing.tokens for timing in timings)
     return {"tokens/s": tokens / (time.perf_counter() - start)}
 
 
 async def choices(target: Target, rng: random.Random) -> Figures:
-    """Eight tokens of each of eight choices on a prompt of 1,000, beside one choice."""
-    timings = [await target.generate(prompt_of(1000, rng), 8, n=n, temperature=1) for n in (1, 8)]
-    one, eight = (1000 * (timing.arrivals[-1] - timing.sent) for timing in timings)
-    return {"eight / one": eight / one, "one ms": one, "eight ms": eight}
+    """Compare the time of a request that has `n: 8` with that of one that has `n: 1`."""
+
+    async def request_ms(n: int) -> float:
+        prompt = random_prompt(1000, rng)
+        timing = await target.generate(prompt, max_tokens=8, fields={"n": n, "temperature": 1})
+        return _MS_PER_SECOND * (timing.arrivals[-1] - timing.sent)
+
+    one_ms = await request_ms(1)
+    eight_ms = await request_ms(8)
+    return {"eight / one": eight_ms / one_ms, "one ms": one_ms, "eight ms": eight_ms}
 
 
 async def arrivals(target: Target, rng: random.Random) -> Figures:
-    """A live stream while eight prompts of 128 words arrive, and get 16 tokens each."""
-    live = Timing(time.perf_counter())
-    stream = asyncio.create_task(target.generate(prompt_of(64, rng), 3000, live))
-    while len(live.arrivals) < 8 and not stream.done():
-        await asyncio.sleep(0.01)
+    """Measure the longest pause in a running stream while several short requests arrive."""
+    request_count = 8
+    prompt_words = 128
+    new_tokens = 16
+    warm_up_tokens = 8
+    stream, stream_timing = await _start_background_stream(target, rng, warm_up_tokens)
     start = time.perf_counter()
-    await asyncio.gather(*(target.generate(prompt_of(128, rng), 16) for _ in range(8)))
+    prompts = [random_prompt(prompt_words, rng) for _ in range(request_count)]
+    await asyncio.gather(*(target.generate(prompt, new_tokens) for prompt in prompts))
     seconds = time.perf_counter() - start
     stream.cancel()
-    gaps = 1000 * np.diff(live.arrivals)
+    gaps_ms = _gaps_ms(stream_timing)
     return {
-        "pause ms": float(gaps.max()),
-        "their tokens/s": 8 * (128 + 16) / seconds,
-        "decode step ms": float(np.median(gaps[:7])),
+        "pause ms": max(gaps_ms),
+        "their tokens/s": request_count * (prompt_words + new_tokens) / seconds,
+        "decode step ms": float(np.median(gaps_ms[: warm_up_tokens - 1])),
     }
 
 
-CASES: dict[str, Callable[[Target, random.Random], Awaitable[Figures]]] = {
-    "1-client": partial(throughput, 1, 64),
-    "16-clients": partial(throughput, 16, 64),
+async def _start_background_stream(
+    target: Target, rng: random.Random, warm_up_tokens: int
+) -> tuple[asyncio.Task[Timing], Timing]:
+    """Start a long stream and wait for its first tokens. Return its task and its growing timing."""
+    timing = Timing(sent=time.perf_counter())
+    prompt = random_prompt(_SHORT_PROMPT_WORDS, rng)
+    stream = asyncio.create_task(target.generate(prompt, _BACKGROUND_TOKENS, timing=timing))
+    while len(timing.arrivals) < warm_up_tokens and not stream.done():
+        await asyncio.sleep(0.01)
+    return stream, timing
+
+
+def _gaps_ms(timing: Timing) -> list[float]:
+    """Return a stream's inter-token latencies."""
+    return list((_MS_PER_SECOND * np.diff(timing.arrivals)).tolist())
+
+
+CASES: dict[str, Case] = {
+    "1-client": partial(throughput, clients=1, new_tokens=64),
+    "16-clients": partial(throughput, clients=16, new_tokens=64),
     "prefill": prefill,
     "deep-decode": deep_decode,
     "follow-up": follow_up,
     "pause": pause,
-    "prose": partial(natural, tasks.QUESTIONS[:3], 96, {}),
-    "prose-16": crowd,
-    "edit": partial(natural, tasks.EDITS, 200, {}),
-    "schema": partial(natural, tasks.RECORDS, 200, {"json_schema": tasks.SCHEMA}),
+    "prose": partial(sequential_chats, messages=tasks.QUESTIONS[:3], max_tokens=96),
+    "prose-16": concurrent_chats,
+    "edit": partial(sequential_chats, messages=tasks.EDITS, max_tokens=200),
+    "schema": partial(
+        sequential_chats, messages=tasks.EXTRACTIONS, max_tokens=200, json_schema=tasks.SCHEMA
+    ),
     "choices": choices,
     "arrivals": arrivals,
 }

@@ -1,32 +1,58 @@
-"""Draw docs/speed.svg from the first table of docs/performance.md."""
+"""Draw docs/speed.svg from the throughput table in docs/performance.md."""
 
 import re
 from pathlib import Path
 
 _DOCS = Path(__file__).parent.parent / "docs"
-_LEFT, _UNIT, _ROW = 290, 85, 24
+_SECTION_HEADING = "## Throughput against llama.cpp"
+# This captures the case and the ratio of a row such as `| Zen 3, 1 client | 70.6 | 46.9 | 1.51 |`.
+_TABLE_ROW = re.compile(r"^\| (.+) \| [\d.]+ \| [\d.]+ \| ([\d.]+) \|$", re.MULTILINE)
+
+# These sizes are in pixels.
+_CHART_WIDTH = 730
+_BARS_LEFT = 290
+_BARS_TOP = 34
+_BOTTOM_MARGIN = 16
+_ROW_HEIGHT = 24
+_UNIT_WIDTH = 85  # A bar this wide stands for a ratio of 1.
+
+
+def _read_ratios() -> list[tuple[str, str]]:
+    """Return the name of each case, and its ratio as the table writes it."""
+    page = (_DOCS / "performance.md").read_text("utf-8")
+    _, from_heading = page.split(_SECTION_HEADING)
+    section, _, _ = from_heading.partition("\n## ")
+    return _TABLE_ROW.findall(section)
+
+
+def _bar(index: int, name: str, ratio: str) -> list[str]:
+    top = _BARS_TOP + index * _ROW_HEIGHT
+    baseline = top + 13
+    width = round(float(ratio) * _UNIT_WIDTH)
+    return [
+        f'<text x="{_BARS_LEFT - 8}" y="{baseline}" text-anchor="end">{name}</text>',
+        f'<rect x="{_BARS_LEFT}" y="{top}" width="{width}" height="17" fill="#3a9aa0"/>',
+        f'<text x="{_BARS_LEFT + width + 6}" y="{baseline}">{ratio}x</text>',
+    ]
 
 
 def main() -> None:
-    page = (_DOCS / "performance.md").read_text("utf-8").partition("\n## Speculative decoding")[0]
-    rows = re.findall(r"^\| (.+) \| [\d.]+ \| [\d.]+ \| ([\d.]+) \|$", page, re.MULTILINE)
-    height, par = _ROW * len(rows) + 50, _LEFT + _UNIT
-    parts = [f'<rect width="730" height="{height}" fill="#fff"/>']
-    for index, (name, ratio) in enumerate(rows):
-        y, width = 34 + index * _ROW, round(float(ratio) * _UNIT)
-        parts += [
-            f'<text x="{_LEFT - 8}" y="{y + 13}" text-anchor="end">{name}</text>',
-            f'<rect x="{_LEFT}" y="{y}" width="{width}" height="17" fill="#3a9aa0"/>',
-            f'<text x="{_LEFT + width + 6}" y="{y + 13}">{ratio}x</text>',
-        ]
-    parts += [
-        f'<path d="M{par} 26V{height - 14}" stroke="#000" stroke-dasharray="3"/>',
-        f'<text x="{par}" y="19" text-anchor="middle">llama.cpp = 1</text>',
+    ratios = _read_ratios()
+    height = _BARS_TOP + _ROW_HEIGHT * len(ratios) + _BOTTOM_MARGIN
+    size = f'width="{_CHART_WIDTH}" height="{height}"'
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+        f'<rect {size} fill="#fff"/>',
     ]
-    frame = f'xmlns="http://www.w3.org/2000/svg" width="730" height="{height}"'
-    body = "\n".join(parts)
-    svg = f'<svg {frame} font-family="sans-serif" font-size="13">\n{body}\n</svg>\n'
-    (_DOCS / "speed.svg").write_text(svg, "utf-8")
+    for index, (name, ratio) in enumerate(ratios):
+        lines += _bar(index, name, ratio)
+    parity_x = _BARS_LEFT + _UNIT_WIDTH
+    lines += [
+        f'<path d="M{parity_x} 26V{height - 14}" stroke="#000" stroke-dasharray="3"/>',
+        f'<text x="{parity_x}" y="19" text-anchor="middle">llama.cpp = 1</text>',
+        "</svg>",
+    ]
+    (_DOCS / "speed.svg").write_text("\n".join(lines) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

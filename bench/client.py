@@ -1,87 +1,135 @@
-"""A streaming HTTP client on bare sockets: it shares the server's cores, so it must be light."""
+"""The benchmarks' HTTP client uses bare sockets, because it shares its cores with the server."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+_CRLF = b"\r\n"
+
 
 class StatusError(Exception):
+    """The server answered with a status other than 200."""
+
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"{status}: {body[:300]!r}")
         self.status = status
 
 
 async def post_lines(url: str, body: bytes) -> AsyncGenerator[bytes, None]:
-    """The non-empty lines of the response, as they arrive."""
-    parts = urlsplit(url)
-    reader, writer = await asyncio.open_connection(parts.hostname, parts.port or 80)
+    """Send a POST request, and yield the non-empty lines of the response as they arrive."""
+    address = urlsplit(url)
+    reader, writer = await asyncio.open_connection(address.hostname, address.port or 80)
     try:
-        head = f"POST {parts.path} HTTP/1.1\r\nHost: {parts.netloc}\r\nConnection: close\r\n"
-        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        writer.write(head.encode() + body)
-        headers = (await reader.readuntil(b"\r\n\r\n")).lower()
-        if (status := int(headers.split()[1])) != 200:
+        request_head = (
+            f"POST {address.path} HTTP/1.1\r\n"
+            f"Host: {address.netloc}\r\n"
+            "Connection: close\r\n"
+            "Content-Type: application/json\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n"
+        )
+        writer.write(request_head.encode() + body)
+        response_head = await reader.readuntil(_CRLF + _CRLF)
+        status = int(response_head.split()[1])
+        if status != 200:
             raise StatusError(status, await reader.read())
-        if b"chunked" not in headers:
+        if b"chunked" not in response_head.lower():
             yield await reader.read()
             return
-        held = b""
-        while size := int(await reader.readline(), 16):
-            *lines, held = (held + (await reader.readexactly(size + 2))[:-2]).split(b"\n")
-            for line in filter(bytes.strip, lines):
-                yield line
+        # In chunked encoding, each chunk follows a line that gives its size in hexadecimal.
+        partial_line = b""
+        while chunk_size := int(await reader.readline(), 16):
+            chunk = await reader.readexactly(chunk_size + len(_CRLF))
+            *lines, partial_line = (partial_line + chunk[:chunk_size]).split(b"\n")
+            for line in lines:
+                if line.strip():
+                    yield line
     finally:
         writer.close()
 
 
+def parse_event(line: bytes) -> dict[str, Any] | None:
+    """Return the JSON object in a line of NDJSON or of server-sent events, if there is one."""
+    data = line.removeprefix(b"data: ")
+    if not data.startswith(b"{"):
+        return None
+    event: dict[str, Any] = json.loads(data)
+    return event
+
+
 @dataclass
 class Timing:
+    """A timing records when a request was sent, and when each part of its reply arrived."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0
     text: str = ""
 
+    @property
+    def time_to_first_token(self) -> float:
+        return self.arrivals[0] - self.sent
+
+    @property
+    def decode_seconds(self) -> float:
+        """Return the time from the first token to the last."""
+        return self.arrivals[-1] - self.arrivals[0]
+
+    def record(self, event: dict[str, Any]) -> None:
+        """Record one event of a stream from /generate_stream or /v1/completions."""
+        if event.get("error") or event.get("error_code"):
+            raise RuntimeError(f"the stream failed: {event}")
+        if "token_id" in event or event.get("choices"):
+            self.arrivals.append(time.perf_counter())
+            choice = event["choices"][0] if "choices" in event else event
+            self.text += choice.get("text") or ""
+        if event.get("usage"):
+            self.tokens = event["usage"]["completion_tokens"]
+
 
 @dataclass(frozen=True)
 class Target:
-    """A server. The URL ends in /generate_stream or /v1/completions."""
+    """A target is a server under test. Its URL ends in /generate_stream or /v1/completions."""
 
     name: str
     url: str
-    extra: dict[str, Any] = field(default_factory=dict)  # added to each request
+    extra_fields: dict[str, object] = field(default_factory=dict)  # Every request gets these.
     pid: int | None = None
 
     async def generate(
-        self, prompt: str, tokens: int, timing: Timing | None = None, **fields: Any
+        self,
+        prompt: str,
+        max_tokens: int,
+        fields: Mapping[str, object] | None = None,
+        timing: Timing | None = None,
     ) -> Timing:
-        native = self.url.endswith("/generate_stream")
-        body: dict[str, Any] = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
-        if native:
-            body["max_new_tokens"] = tokens
-        else:
-            body.update(max_tokens=tokens, stream=True, stream_options={"include_usage": True})
-        body = {
-            key: value for key, value in (body | fields | self.extra).items() if value is not None
-        }
-        timing = timing or Timing(time.perf_counter())
-        async with aclosing(post_lines(self.url, json.dumps(body).encode())) as lines:
+        """Stream one reply, which is greedy and ignores EOS unless `fields` says otherwise.
+
+        A caller that wants to watch the reply while it arrives passes its own `timing`.
+        """
+        body = self._request_body(prompt, max_tokens, fields or {})
+        if timing is None:
+            timing = Timing(sent=time.perf_counter())
+        async with aclosing(post_lines(self.url, body)) as lines:
             async for line in lines:
-                if line.startswith((b"{", b"data: {")):
-                    _note(timing, json.loads(line.removeprefix(b"data: ")))
-        timing.tokens = timing.tokens or len(timing.arrivals)
+                event = parse_event(line)
+                if event is not None:
+                    timing.record(event)
+        if not timing.tokens:  # The server reported no usage.
+            timing.tokens = len(timing.arrivals)
         return timing
 
-
-def _note(timing: Timing, item: dict[str, Any]) -> None:
-    if item.get("error") or item.get("error_code"):
-        raise RuntimeError(f"the stream failed: {item}")
-    if "token_id" in item or item.get("choices"):
-        timing.arrivals.append(time.perf_counter())
-        timing.text += item.get("choices", [item])[0].get("text") or ""
-    if item.get("usage"):
-        timing.tokens = item["usage"]["completion_tokens"]
+    def _request_body(self, prompt: str, max_tokens: int, fields: Mapping[str, object]) -> bytes:
+        """Return the body as JSON. Setting a field to None leaves it out."""
+        body: dict[str, object] = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+        if self.url.endswith("/generate_stream"):
+            body["max_new_tokens"] = max_tokens
+        else:
+            body.update(max_tokens=max_tokens, stream=True, stream_options={"include_usage": True})
+        body.update(fields)
+        body.update(self.extra_fields)
+        return json.dumps({key: value for key, value in body.items() if value is not None}).encode()

@@ -1,6 +1,7 @@
-"""GLM-4-Voice's shape on a GPU, beside a `generate` thread for each request.
+"""Serve a model of GLM-4-Voice's shape on a GPU, and compare Tokenwell with a naive baseline.
 
-Both run in this process, one after the other, with GLM-4-Voice's own sampling settings.
+The baseline runs transformers' `generate` in one thread for each request. Both systems run in this
+process, one after the other, with GLM-4-Voice's own sampling settings.
 """
 
 import argparse
@@ -14,77 +15,119 @@ from pathlib import Path
 import torch
 
 from bench import plain
-from bench.glm_shape import VOCABULARY, WIDTH, add_folder_flag, temporary_checkpoint
+from bench.glm_shape import EMBEDDING_BYTES, add_folder_flag, temporary_checkpoint
 from worker import GenerateRequest, ModelWorker
 from worker.loading.hardware import release_memory
 
 _SAMPLING = {"temperature": 0.2, "top_p": 0.8}
-_TARGETS = {1: 3, 32: 30}  # times the baseline
-_SPEECH = 18.75  # tokens/s
+_TARGET_SPEEDUP_BY_CLIENTS = {1: 3, 32: 30}
+_SPEECH_TOKENS_PER_SECOND = 18.75
+_PROMPT_TOKENS = 64
+_ORDINARY_TOKEN_IDS = range(2, 256)  # The ids 0 and 1 are the padding and EOS tokens.
 
 
 @dataclass(frozen=True)
 class Result:
+    """A result holds one system's speed at one number of clients."""
+
     system: str
     clients: int
     tokens: int
-    rate: float  # tokens/s of all streams, with the prefill
-    slowest: float  # tokens/s of a stream, after its first token
+    rate: float  # This is the tokens per second of all streams together, prefill included.
+    slowest: float  # This is the tokens per second of the slowest stream, after its first token.
+    weight_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _System:
+    """A system under test turns a prompt's token ids into a stream with one item for each token."""
+
+    name: str
+    stream: Callable[[list[int]], Iterable[object]]
     weight_bytes: int = 0
 
 
 def measure(
-    folder: Path, dtype: str, device: str, clients: list[int], prompt: int, new: int
+    folder: Path,
+    dtype: str,
+    device: str,
+    client_counts: list[int],
+    prompt_tokens: int,
+    new_tokens: int,
 ) -> list[Result]:
-    def run(
-        system: str, stream: Callable[[list[int]], Iterable[object]], size: int
-    ) -> list[Result]:
-        def arrivals(_: int) -> list[float]:
-            return [time.perf_counter() for _ in stream(random.choices(range(2, 256), k=prompt))]
-
-        arrivals(0)
-        results = []
-        for count in clients:
-            with ThreadPoolExecutor(count) as pool:
-                start, times = time.perf_counter(), list(pool.map(arrivals, range(count)))
-            tokens, end = sum(map(len, times)), max(each[-1] for each in times)
-            slowest = min((len(each) - 1) / (each[-1] - each[0]) for each in times)
-            results.append(Result(system, count, tokens, tokens / (end - start), slowest, size))
-        return results
-
+    """Return Tokenwell's result for each number of clients, followed by the baseline's results."""
     with ModelWorker(folder, dtype, device) as worker:
         for check in worker.info.checks:
             print(f"{dtype}: {check.name}: {'yes' if check.passed else 'NO'} ({check.detail})")
-        fields = {"max_new_tokens": new, "ignore_eos": True, **_SAMPLING}
-        ours = run(
-            "tokenwell",
-            lambda ids: worker.generate(GenerateRequest.parse({"input_ids": ids, **fields})),
-            worker.info.weight_bytes,
-        )
+
+        def tokenwell_stream(input_ids: list[int]) -> Iterable[object]:
+            body = {"input_ids": input_ids, "max_new_tokens": new_tokens, "ignore_eos": True}
+            return worker.generate(GenerateRequest.parse({**body, **_SAMPLING}))
+
+        tokenwell = _System("tokenwell", tokenwell_stream, worker.info.weight_bytes)
+        results = _measure_system(tokenwell, client_counts, prompt_tokens)
+
     model = plain.load(str(folder), dtype, device)
     model.generation_config.update(do_sample=True, **_SAMPLING)
-    return ours + run("generate", lambda ids: plain.stream(model, ids, new), 0)
+    baseline = _System("generate", lambda input_ids: plain.stream(model, input_ids, new_tokens))
+    return results + _measure_system(baseline, client_counts, prompt_tokens)
 
 
-def bandwidth(device: str) -> float:
-    """Bytes a second: the best of several sums over 2 GB."""
-    values, times = torch.ones(1 << 29, device=device), []
+def _measure_system(system: _System, client_counts: list[int], prompt_tokens: int) -> list[Result]:
+    def token_arrival_times() -> list[float]:
+        prompt = random.choices(_ORDINARY_TOKEN_IDS, k=prompt_tokens)
+        return [time.perf_counter() for _ in system.stream(prompt)]
+
+    token_arrival_times()  # The first request warms the system up.
+    results = []
+    for clients in client_counts:
+        with ThreadPoolExecutor(clients) as pool:
+            start = time.perf_counter()
+            futures = [pool.submit(token_arrival_times) for _ in range(clients)]
+        tokens = 0
+        end = start
+        decode_rates = []
+        for future in futures:
+            arrivals = future.result()
+            tokens += len(arrivals)
+            end = max(end, arrivals[-1])
+            decode_rates.append((len(arrivals) - 1) / (arrivals[-1] - arrivals[0]))
+        result = Result(
+            system.name,
+            clients,
+            tokens,
+            rate=tokens / (end - start),
+            slowest=min(decode_rates),
+            weight_bytes=system.weight_bytes,
+        )
+        results.append(result)
+    return results
+
+
+def measure_bandwidth(device: str) -> float:
+    """Return the device's memory bandwidth in bytes a second, from the fastest of several sums."""
+    values = torch.ones(1 << 29, device=device)  # These take 2 GiB.
+    durations = []
     for _ in range(10):
         start = time.perf_counter()
         values.sum().item()
-        times.append(time.perf_counter() - start)
-    return values.nbytes / min(times)
+        durations.append(time.perf_counter() - start)
+    return values.nbytes / min(durations)
 
 
-def report(dtype: str, results: list[Result], limit: float) -> None:
+def print_results(dtype: str, results: list[Result], bandwidth: float) -> None:
+    """Print the results of `measure`, with Tokenwell's next to the baseline's and the targets."""
     half = len(results) // 2
-    for ours, theirs in zip(results[:half], results[half:], strict=True):
-        read = (ours.weight_bytes - 2 * VOCABULARY * WIDTH) * ours.slowest  # not the embedding
+    for tokenwell, baseline in zip(results[:half], results[half:], strict=True):
+        bytes_read_per_second = (tokenwell.weight_bytes - EMBEDDING_BYTES) * tokenwell.slowest
         print(
-            f"{dtype}, {ours.clients} clients: {ours.rate:.1f} against {theirs.rate:.1f} tokens/s, "
-            f"{ours.rate / theirs.rate:.1f}x (target {_TARGETS[ours.clients]}x); slowest stream "
-            f"{ours.slowest:.1f} (speech needs {_SPEECH}); weights read at {read / limit:.0%} "
-            f"of {limit / 1e9:.0f} GB/s",
+            f"{dtype}, {tokenwell.clients} clients: "
+            f"{tokenwell.rate:.1f} against {baseline.rate:.1f} tokens/s, "
+            f"{tokenwell.rate / baseline.rate:.1f}x "
+            f"(target {_TARGET_SPEEDUP_BY_CLIENTS[tokenwell.clients]}x); "
+            f"slowest stream {tokenwell.slowest:.1f} (speech needs {_SPEECH_TOKENS_PER_SECOND}); "
+            f"weights read at {bytes_read_per_second / bandwidth:.0%} "
+            f"of {bandwidth / 1e9:.0f} GB/s",
             flush=True,
         )
 
@@ -96,14 +139,19 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=64)
     add_folder_flag(parser)
     arguments = parser.parse_args()
-    limit = bandwidth(arguments.device)
+    bandwidth = measure_bandwidth(arguments.device)
     with temporary_checkpoint(arguments.folder) as folder:
         for dtype in arguments.dtypes:
             release_memory()
             results = measure(
-                folder, dtype, arguments.device, [*_TARGETS], 64, arguments.new_tokens
+                folder,
+                dtype,
+                arguments.device,
+                client_counts=list(_TARGET_SPEEDUP_BY_CLIENTS),
+                prompt_tokens=_PROMPT_TOKENS,
+                new_tokens=arguments.new_tokens,
             )
-            report(dtype, results, limit)
+            print_results(dtype, results, bandwidth)
 
 
 if __name__ == "__main__":

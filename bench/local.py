@@ -1,4 +1,4 @@
-"""A server on a thread of this process, and a model too small to matter."""
+"""Run a server on a thread of this process, and make a tiny model for it to serve."""
 
 import contextlib
 import threading
@@ -17,21 +17,31 @@ from worker.options import DEFAULT_MODEL
 
 
 def save_tiny_model(folder: str) -> None:
+    """Save a Llama whose compute time is negligible, with a real tokenizer and chat template."""
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.15, **sizes, **heads)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=4096,
+        initializer_range=0.15,
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
 @contextlib.contextmanager
 def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, Server, str]]:
+    """Start a server on a free port, and yield its worker, the server itself and its URL."""
     defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
-    settings = Settings(**defaults | flags)
+    settings = Settings(**(defaults | flags))
     with ModelWorker(**settings.worker_options()) as worker:
-        server, listener = Server(State(worker, settings)), bind(settings)
+        server = Server(State(worker, settings))
+        listener = bind(settings)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -1,4 +1,4 @@
-"""How far a server's memory grows under a full batch of long requests, beside its budget."""
+"""Check that a server keeps to its memory budget under a full batch of long requests."""
 
 import argparse
 import asyncio
@@ -10,47 +10,73 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from bench.client import post_lines
-from bench.process import Usage, started
+from bench.process import ResourceMonitor, server_process
 from worker.options import DEFAULT_MODEL
+
+_VOCAB_SIZE = 512
+_NEW_TOKENS = 30
+_BUDGET_BYTES = 1e9
+_BUDGET_FLAGS = ["--max-memory", "1GB", "--kv-cache-size", "800MB"]
+_RUNNER_FLAGS = (
+    ["--runner", "fused"],
+    ["--runner", "fused", "--kernels", "torch"],
+    ["--runner", "generic"],
+)
+# Each workload is a number of concurrent requests, and the length of their prompts.
+_WORKLOADS = ((36, 200), (8, 1900))
 
 
 def save_cache_heavy_model(folder: str, layers: int) -> None:
-    """4 kB of cache for each token and layer, and hardly any weights."""
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": layers}
+    """Save a model that has hardly any weights, but 4 kB of KV cache for each token and layer."""
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=512, initializer_range=0.15, **sizes, **heads)
+    config = LlamaConfig(
+        vocab_size=_VOCAB_SIZE,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=128,
+        initializer_range=0.15,
+    )
     LlamaForCausalLM(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
 def growth(model: str, flags: list[str], requests: int, prompt: int, new: int) -> int:
-    """Peak bytes beyond the idle process."""
+    """Return the peak bytes that a server uses for concurrent requests, above its idle memory.
 
-    async def one(url: str, rng: random.Random) -> None:
-        body = {"input_ids": rng.choices(range(512), k=prompt), "max_new_tokens": new}
-        data = json.dumps({**body, "ignore_eos": True}).encode()
-        lines = [line async for line in post_lines(f"{url}/generate_stream", data)]
+    Each request has `prompt` random tokens, and generates `new` more.
+    """
+
+    async def send_request(url: str, seed: int) -> None:
+        input_ids = random.Random(seed).choices(range(_VOCAB_SIZE), k=prompt)
+        body = json.dumps({"input_ids": input_ids, "max_new_tokens": new, "ignore_eos": True})
+        lines = [line async for line in post_lines(f"{url}/generate_stream", body.encode())]
         if len(lines) != new:
             raise RuntimeError(f"a request failed: {lines[-1]!r}")
 
-    async def batch(url: str) -> None:
-        await asyncio.gather(*(one(url, random.Random(seed)) for seed in range(requests)))
+    async def send_all(url: str) -> None:
+        await asyncio.gather(*(send_request(url, seed) for seed in range(requests)))
 
-    with started("server", "--model-path", model, *flags) as (url, pid), Usage(pid) as usage:
-        asyncio.run(batch(url))
-    print(f"{' '.join(flags)}: grew {usage.growth / 1e6:.0f} MB, in {usage.seconds:.1f} CPU s")
-    return usage.growth
+    with (
+        server_process("server", "--model-path", model, *flags) as server,
+        ResourceMonitor(server.pid) as monitor,
+    ):
+        asyncio.run(send_all(server.url))
+    megabytes = monitor.peak_growth_bytes / 1e6
+    print(f"{' '.join(flags)}: grew {megabytes:.0f} MB, in {monitor.cpu_seconds:.1f} CPU s")
+    return monitor.peak_growth_bytes
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         save_cache_heavy_model(folder, layers=32)
-        for runner in (["fused"], ["fused", "--kernels", "torch"], ["generic"]):
-            flags = ["--runner", *runner, "--max-memory", "1GB", "--kv-cache-size", "800MB"]
-            for requests, prompt, new in ((36, 200, 30), (8, 1900, 30)):
-                if growth(folder, flags, requests, prompt, new) > 1e9:
+        for runner_flags in _RUNNER_FLAGS:
+            flags = runner_flags + _BUDGET_FLAGS
+            for requests, prompt_tokens in _WORKLOADS:
+                if growth(folder, flags, requests, prompt_tokens, _NEW_TOKENS) > _BUDGET_BYTES:
                     raise SystemExit("That is beyond the budget.")
 
 

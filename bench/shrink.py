@@ -1,4 +1,4 @@
-"""A tiny random checkpoint of any built-in causal architecture."""
+"""Shrink any of transformers' causal architectures to a tiny checkpoint with random weights."""
 
 import contextlib
 import copy
@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from bench.byte_tokenizer import save_byte_tokenizer
+
 VOCABULARY = 384
-_MOST_PARAMETERS = 30_000_000
-# The first pattern that a setting's name matches gives its value.
+_MAX_PARAMETERS = 30_000_000
+_NOISE_SCALE = 0.1  # This much noise in the weights makes every part of the model matter.
+
+# Architectures name the same size in many ways, such as `hidden_size`, `n_embd` and `d_model`.
+# A config key gets the value of the first of these patterns that matches its whole name.
 _SIZES = {
     r"(.*_)?vocab_size(_.*)?": VOCABULARY,
     r"(pad|bos|eos|decoder_start|mask|sep|cls|unk)_(token_id|index)": 1,
@@ -34,86 +38,112 @@ _SIZES = {
     r"sliding_window(_size)?|window_size": 24,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 256,
 }
-# Hybrids whose defaults have one kind of layer, or none.
-_MIXES: dict[str, dict[str, Any]] = {
+# The default configs of these hybrid models do not have both of their kinds of layer.
+_HYBRID_LAYERS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
-# For the first of these that the architecture accepts.
-_VARIANTS: tuple[dict[str, int], ...] = (
+# Some architectures reject the sizes above, so these overrides are tried in turn.
+_SIZE_OVERRIDES: tuple[dict[str, int], ...] = (
     {},
     {r".*(key_value|kv)_(n_)?heads": 4},
     {r"num_heads": 8},
     {r".*(key_value|kv)_(n_)?heads": 4, r"head_dim": 8},
     {r"(num_hidden|num)_layers": 8},
 )
+# These keys get a size even if the default config has None for them.
+_REQUIRED_KEYS = (
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts",
+    "n_routed_experts",
+    "n_shared_experts",
+    "num_experts_per_tok",
+)
 
 
-def save_shrunk(kind: str, folder: Path) -> None:
-    """Raises whatever the last attempt did, if none gives a model that generates."""
-    for variant in _VARIANTS[:-1]:
+def save_shrunk(model_type: str, folder: Path) -> None:
+    """Save a tiny checkpoint. If no sizes give a working model, raise the last attempt's error."""
+    for overrides in _SIZE_OVERRIDES[:-1]:
         with contextlib.suppress(Exception):
-            return _save(kind, folder, variant)
-    return _save(kind, folder, _VARIANTS[-1])
+            _save(model_type, folder, overrides)
+            return
+    _save(model_type, folder, _SIZE_OVERRIDES[-1])
 
 
-def _save(kind: str, folder: Path, variant: dict[str, int]) -> None:
-    cls = CONFIG_MAPPING[kind]
-    values = _shrunk(
-        cls().to_dict(), variant | {k: v for k, v in _SIZES.items() if k not in variant}
-    )
-    config = cls(
-        **values | {"is_decoder": True} if "is_decoder" in values else values | _MIXES.get(kind, {})
-    )
+def _save(model_type: str, folder: Path, overrides: dict[str, int]) -> None:
+    config = _shrunk_config(model_type, overrides)
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-    if size > _MOST_PARAMETERS:
-        raise ValueError(f"{size} parameters are left")
+        parameter_count = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    if parameter_count > _MAX_PARAMETERS:
+        raise ValueError(f"{parameter_count} parameters are left")
+
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for parameter in model.parameters():  # large enough that every part matters
+    for parameter in model.parameters():
         if parameter.is_floating_point():
-            parameter.data += torch.randn_like(parameter) * 0.1
-    ids, mask = torch.tensor([[5, 6, 7]] * 2), torch.tensor([[0, 1, 1], [1, 1, 1]])
-    model.generate(ids, attention_mask=mask, max_new_tokens=2, do_sample=False)
+            parameter.data += torch.randn_like(parameter) * _NOISE_SCALE
+
+    # Generating from a padded batch raises an error if the sizes do not suit the architecture.
+    input_ids = torch.tensor([[5, 6, 7], [5, 6, 7]])
+    attention_mask = torch.tensor([[0, 1, 1], [1, 1, 1]])
+    model.generate(input_ids, attention_mask=attention_mask, max_new_tokens=2, do_sample=False)
     model.save_pretrained(folder)
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(False),
-        decoders.ByteLevel(),
-    )
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    save_byte_tokenizer(folder)
 
 
-def _shrunk(values: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
-    depth = next((values[k] for k in ("num_hidden_layers", "num_layers") if k in values), None)
-    small: dict[str, Any] = {}
-    for name, value in values.items():
-        size = next((n for pattern, n in sizes.items() if re.fullmatch(pattern, name)), None)
-        if name == "per_layer_config":
+def _shrunk_config(model_type: str, overrides: dict[str, int]) -> PreTrainedConfig:
+    sizes = dict(overrides)  # The first pattern that matches wins, so the overrides come first.
+    for pattern, size in _SIZES.items():
+        sizes.setdefault(pattern, size)
+    config_class = CONFIG_MAPPING[model_type]
+    values = _shrink_values(config_class().to_dict(), sizes)
+    if "is_decoder" in values:
+        values["is_decoder"] = True
+    else:
+        values.update(_HYBRID_LAYERS.get(model_type, {}))
+    return config_class(**values)
+
+
+def _shrink_values(values: dict[str, Any], sizes: dict[str, int]) -> dict[str, Any]:
+    """Return a config's values with each size replaced by a small one, in nested configs too."""
+    layer_count = values.get("num_hidden_layers", values.get("num_layers"))
+    shrunk: dict[str, Any] = {}
+    for key, value in values.items():
+        if key == "per_layer_config":
             continue
-        if isinstance(value, dict) and name.endswith("_config"):
-            value = _shrunk(value, sizes)
-        elif isinstance(value, list) and len(value) == depth:  # each kind of layer, in turn
-            kinds = [item for i, item in enumerate(value) if item not in value[:i]]
-            layers = _shrunk({"num_layers": 0}, sizes)["num_layers"]
-            value = [size or kinds[i % len(kinds)] for i in range(layers)]
-        elif size is not None and (type(value) in (int, list) or (value is None and _needed(name))):
-            value = size
-        small[name] = value
-    return small
+        size = _size_for(key, sizes)
+        is_size = type(value) in (int, list) or (value is None and key in _REQUIRED_KEYS)
+        if isinstance(value, dict) and key.endswith("_config"):
+            shrunk[key] = _shrink_values(value, sizes)
+        elif isinstance(value, list) and len(value) == layer_count:
+            shrunk[key] = _shrink_per_layer_list(value, size, sizes)
+        elif size is not None and is_size:
+            shrunk[key] = size
+        else:
+            shrunk[key] = value
+    return shrunk
 
 
-def _needed(name: str) -> bool:
-    return name in (
-        "num_key_value_heads",
-        "head_dim",
-        "num_experts",
-        "n_routed_experts",
-        "n_shared_experts",
-        "num_experts_per_tok",
-    )
+def _shrink_per_layer_list(
+    per_layer: list[object], size: int | None, sizes: dict[str, int]
+) -> list[object]:
+    """Return a value for each remaining layer: `size`, or else each distinct value in turn."""
+    layer_count = _size_for("num_layers", sizes) or 0
+    if size:
+        return [size] * layer_count
+    distinct = []
+    for value in per_layer:
+        if value not in distinct:
+            distinct.append(value)
+    return [distinct[index % len(distinct)] for index in range(layer_count)]
+
+
+def _size_for(key: str, sizes: dict[str, int]) -> int | None:
+    for pattern, size in sizes.items():
+        if re.fullmatch(pattern, key):
+            return size
+    return None

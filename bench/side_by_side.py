@@ -7,14 +7,16 @@ from collections.abc import Iterator
 
 from bench.client import Target
 from bench.compare import compare
-from bench.process import started
+from bench.process import server_process
+
+_BASELINE_DTYPE_BY_CASE = {"1-client": "int4", "16-clients": "float32"}
 
 
 @contextlib.contextmanager
-def target(module: str, dtype: str, device: str) -> Iterator[Target]:
-    with started(module, "--dtype", dtype, "--device", device) as (url, pid):
-        name = f"{'tokenwell' if module == 'server' else 'baseline'} {dtype}"
-        yield Target(name, f"{url}/generate_stream", pid=pid)
+def running_target(name: str, module: str, dtype: str, device: str) -> Iterator[Target]:
+    """Start the server in `module`, and yield it as a target for `compare`."""
+    with server_process(module, "--dtype", dtype, "--device", device) as server:
+        yield Target(f"{name} {dtype}", f"{server.url}/generate_stream", pid=server.pid)
 
 
 def main() -> None:
@@ -22,10 +24,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with target("server", "int4", arguments.device) as ours:
-        for case, dtype in (("1-client", "int4"), ("16-clients", "float32")):
-            with target("bench.baseline", dtype, arguments.device) as baseline:
-                asyncio.run(compare([ours, baseline], [case], arguments.rounds))
+    with running_target("tokenwell", "server", "int4", arguments.device) as tokenwell:
+        for case, dtype in _BASELINE_DTYPE_BY_CASE.items():
+            with running_target("baseline", "bench.baseline", dtype, arguments.device) as baseline:
+                asyncio.run(compare([tokenwell, baseline], [case], arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from worker.model.spec import describe
 from worker.model.tracing.finding import prove_structure
 
-_MOST_SECONDS = 5
-_TEXT = list(range(17, 10, -1))
-# The values of each model's published config.json that bear on its structure.
+_MAX_SECONDS = 5  # The benchmark fails if a search takes longer.
+_PROBE_TOKEN_IDS = list(range(17, 10, -1))
+# These are the values of each model's published config.json that affect its structure.
 CONFIGS: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
         "model_type": "llama",
@@ -57,15 +57,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(name: str, dtype: torch.dtype) -> float:
-    """Return the CPU seconds of one search, up to the model's whole context."""
+def time_search(name: str, dtype: torch.dtype) -> float:
+    """Print and return the CPU seconds of one search, at the model's full context length."""
     config = AutoConfig.for_model(**CONFIGS[name])
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     started = time.process_time()
     with torch.inference_mode():
         context = config.max_position_embeddings
-        decoder = prove_structure(model, config, DynamicCache, _TEXT, context)
+        decoder = prove_structure(model, config, DynamicCache, _PROBE_TOKEN_IDS, context)
     seconds = time.process_time() - started
     print(f"| {name} | {str(dtype).removeprefix('torch.')} | {seconds:.1f} | {describe(decoder)} |")
     return seconds
@@ -77,8 +77,12 @@ def main() -> None:
     names = parser.parse_args().names
     torch.set_num_threads(1)
     print("| Config | Served in | CPU seconds | Parts |\n|---|---|---|---|")
-    seconds = [measure(name, dtype) for name in names for dtype in (torch.float32, torch.bfloat16)]
-    raise SystemExit(max(seconds) > _MOST_SECONDS)
+    slowest = 0.0
+    for name in names:
+        for dtype in (torch.float32, torch.bfloat16):
+            slowest = max(slowest, time_search(name, dtype))
+    if slowest > _MAX_SECONDS:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

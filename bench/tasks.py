@@ -1,5 +1,7 @@
-"""Requests as people make them, in SmolLM2's chat format. Random words would make a model loop,
-which flatters a drafter."""
+"""These realistic chat requests are what the benchmarks of speculative decoding send.
+
+A model repeats itself after a prompt of random words, which would make drafts too easy to accept.
+"""
 
 import json
 from typing import Any
@@ -23,7 +25,7 @@ QUESTIONS = [
     "Describe autumn in a small fishing town.",
 ]
 
-_FILE = '''import csv
+_PYTHON_FILE = '''import csv
 
 
 def read_orders(path):
@@ -46,7 +48,7 @@ def main():
         print(f"{country}: {amount:.2f}")
 '''
 EDITS = [
-    f"```python\n{_FILE}```\n\n{change} Give back the whole file, and nothing else."
+    f"```python\n{_PYTHON_FILE}```\n\n{change} Give back the whole file, and nothing else."
     for change in (
         "Rename the function read_orders to load_orders.",
         "Change the file name orders.csv to sales.csv.",
@@ -54,7 +56,7 @@ EDITS = [
     )
 ]
 
-_FIELDS = {
+_FIELD_TYPES = {
     "product_name": "string",
     "manufacturer": "string",
     "year_of_release": "integer",
@@ -65,12 +67,12 @@ _FIELDS = {
 }
 SCHEMA: dict[str, Any] = {
     "type": "object",
-    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
-    "required": list(_FIELDS),
+    "properties": {name: {"type": json_type} for name, json_type in _FIELD_TYPES.items()},
+    "required": list(_FIELD_TYPES),
     "additionalProperties": False,
 }
-RECORDS = [
-    f"{text}\n\nFill in these fields as JSON: {json.dumps(list(_FIELDS))}"
+EXTRACTIONS = [
+    f"{text}\n\nFill in these fields as JSON: {json.dumps(list(_FIELD_TYPES))}"
     for text in (
         "The Trail Lamp 2 came out in 2021. Brightway sells it in red for $35. It weighs 90 grams "
         "and survives rain.",
@@ -80,5 +82,6 @@ RECORDS = [
 ]
 
 
-def chat(message: str) -> str:
+def chat_prompt(message: str) -> str:
+    """Return the raw prompt for one user message, in SmolLM2's chat format."""
     return f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"

@@ -1,4 +1,4 @@
-"""Whether asking for typed output makes a model call tools that it would not call otherwise.
+"""Check that structured output does not make a model call tools that it otherwise would not.
 
 Each conversation is sent twice, with the same tools: without `response_format`, and with it.
 The run fails if the second request calls a tool that the first did not.
@@ -9,6 +9,7 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
@@ -19,15 +20,19 @@ from bench.local import local_server
 Json = dict[str, Any]
 
 
-def record(**types: str) -> Json:
+def object_schema(**types: str) -> Json:
     """Return the schema of an object that has exactly these properties."""
-    properties = {name: {"type": kind} for name, kind in types.items()}
-    closed = {"required": list(types), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **closed}
+    properties = {name: {"type": json_type} for name, json_type in types.items()}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(types),
+        "additionalProperties": False,
+    }
 
 
 def tool(name: str, description: str, **types: str) -> Json:
-    function = {"name": name, "description": description, "parameters": record(**types)}
+    function = {"name": name, "description": description, "parameters": object_schema(**types)}
     return {"type": "function", "function": function}
 
 
@@ -43,11 +48,11 @@ OFFICE = [
     tool("find_room", "Find where a team meets.", team="string"),
     tool("send_email", "Send an e-mail.", to="string", text="string"),
 ]
-WEATHER = record(city="string", celsius="number")
-PRICE = record(product="string", euros="number")
-ANSWER = record(answer="string")
+WEATHER = object_schema(city="string", celsius="number")
+PRICE = object_schema(product="string", euros="number")
+ANSWER = object_schema(answer="string")
 
-# The tools, the answer's schema, a question, and the argument and result of the first tool.
+# Each row has the tools, the answer's schema, a question, and the first tool's argument and result.
 LOOKUPS = [
     (TRAVEL, WEATHER, "What is the weather in Paris?", "Paris", "Sunny, 21 C"),
     (TRAVEL, WEATHER, "How warm is it in Oslo?", "Oslo", '{"celsius": -3, "sky": "snow"}'),
@@ -58,11 +63,17 @@ LOOKUPS = [
     (SHOP, ANSWER, "Is a kettle cheaper than 30 euros?", "kettle", "24 euros"),
     (SHOP, ANSWER, "I may want some honey. What does it cost?", "honey", "7 euros"),
     (OFFICE, ANSWER, "Where does the design team meet?", "design", "Room 12, second floor"),
-    (OFFICE, record(room="string"), "Which room has the sales team?", "sales", "Room B4"),
+    (OFFICE, object_schema(room="string"), "Which room has the sales team?", "sales", "Room B4"),
     (OFFICE, ANSWER, "I am looking for the legal team.", "legal", "No such team was found."),
-    (OFFICE, record(floor="integer"), "What floor is support on?", "support", "Room 5, floor 3"),
+    (
+        OFFICE,
+        object_schema(floor="integer"),
+        "What floor is support on?",
+        "support",
+        "Room 5, floor 3",
+    ),
 ]
-# Questions that no tool can answer.
+# No tool can help with these messages.
 SMALL_TALK = [
     (TRAVEL, "What is the capital of Spain?"),
     (TRAVEL, "Thank you, that is all."),
@@ -73,45 +84,83 @@ SMALL_TALK = [
 ]
 
 
-def conversations() -> Iterator[tuple[str, list[Json], list[Json], Json]]:
-    """Yield each conversation's kind, messages, tools and answer schema."""
+@dataclass(frozen=True)
+class Conversation:
+    """A conversation has the tools on offer, and the schema that an answer must match."""
+
+    label: str
+    messages: list[Json]
+    tools: list[Json]
+    schema: Json
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply counts the calls to each tool. It has content only if it ended normally."""
+
+    calls: Counter[str]
+    content: str | None
+
+
+def conversations() -> Iterator[Conversation]:
+    """Yield each lookup before and after its tool has answered, and then the small talk."""
     for tools, schema, question, argument, result in LOOKUPS:
-        asked = {"role": "user", "content": question}
-        yield "needs a tool", [asked], tools, schema
+        user_message = {"role": "user", "content": question}
+        yield Conversation("needs a tool", [user_message], tools, schema)
+
         function = tools[0]["function"]
-        [key] = function["parameters"]["properties"]
-        call = {"name": function["name"], "arguments": json.dumps({key: argument})}
-        calls = [{"id": "call_1", "type": "function", "function": call}]
-        called = {"role": "assistant", "tool_calls": calls}
-        answered = {"role": "tool", "tool_call_id": "call_1", "content": result}
-        yield "has its result", [asked, called, answered], tools, schema
+        [parameter] = function["parameters"]["properties"]
+        call = {"name": function["name"], "arguments": json.dumps({parameter: argument})}
+        tool_calls = [{"id": "call_1", "type": "function", "function": call}]
+        messages: list[Json] = [
+            user_message,
+            {"role": "assistant", "tool_calls": tool_calls},
+            {"role": "tool", "tool_call_id": "call_1", "content": result},
+        ]
+        yield Conversation("has its result", messages, tools, schema)
     for tools, question in SMALL_TALK:
-        yield "needs no tool", [{"role": "user", "content": question}], tools, ANSWER
+        yield Conversation("needs no tool", [{"role": "user", "content": question}], tools, ANSWER)
 
 
-def reply(client: httpx.Client, **fields: Any) -> tuple[Counter[str], str | None]:
-    """Return the tools that a greedy reply calls, and its content unless that was cut off."""
-    body = {"temperature": 0, "max_tokens": 80, **fields}
-    [choice] = client.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]
+def greedy_reply(client: httpx.Client, conversation: Conversation, **fields: object) -> Reply:
+    body = {
+        "temperature": 0,
+        "max_tokens": 80,
+        "messages": conversation.messages,
+        "tools": conversation.tools,
+        **fields,
+    }
+    response = client.post("/v1/chat/completions", json=body).raise_for_status()
+    [choice] = response.json()["choices"]
     message = choice["message"]
-    names = Counter(call["function"]["name"] for call in message.get("tool_calls") or ())
-    return names, message["content"] if choice["finish_reason"] == "stop" else None
+    calls = Counter(call["function"]["name"] for call in message.get("tool_calls") or ())
+    if choice["finish_reason"] != "stop":
+        return Reply(calls, content=None)
+    return Reply(calls, message["content"])
 
 
 def compare(client: httpx.Client) -> Counter[str]:
+    """Send each conversation without and with a format, and count how the replies differ."""
     counts: Counter[str] = Counter()
-    for kind, messages, tools, schema in conversations():
-        plain, _ = reply(client, messages=messages, tools=tools)
-        wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        typed, content = reply(client, messages=messages, tools=tools, response_format=wanted)
-        if content is not None:
-            jsonschema.validate(json.loads(content), schema)
-        counts["conversations"] += 1
-        counts["with an added call"] += bool(typed - plain)
-        counts["with a lost call"] += bool(plain - typed)
-        counts["with a valid typed answer"] += content is not None
-        print(f"{kind}: {messages[0]['content']}", flush=True)
-        print(f"    plain: {dict(plain) or 'prose'}; typed: {dict(typed) or content}", flush=True)
+    for conversation in conversations():
+        json_schema = {"name": "answer", "schema": conversation.schema}
+        response_format = {"type": "json_schema", "json_schema": json_schema}
+        plain = greedy_reply(client, conversation)
+        typed = greedy_reply(client, conversation, response_format=response_format)
+        if typed.content is not None:
+            jsonschema.validate(json.loads(typed.content), conversation.schema)
+        findings = {
+            "conversations": True,
+            "with an added call": bool(typed.calls - plain.calls),
+            "with a lost call": bool(plain.calls - typed.calls),
+            "with a valid typed answer": typed.content is not None,
+        }
+        for finding, applies in findings.items():
+            counts[finding] += 1 if applies else 0
+        plain_summary = dict(plain.calls) or "prose"
+        typed_summary = dict(typed.calls) or typed.content
+        print(f"{conversation.label}: {conversation.messages[0]['content']}", flush=True)
+        print(f"    plain: {plain_summary}; typed: {typed_summary}", flush=True)
     return counts
 
 
@@ -121,9 +170,12 @@ def main() -> None:
     parser.add_argument("--url", help="a running server to ask, instead of starting one")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        url = arguments.url or stack.enter_context(local_server(arguments.model))[2]
-        counts = compare(stack.enter_context(httpx.Client(base_url=url, timeout=600)))
-    print(", ".join(f"{count} {what}" for what, count in counts.items()))
+        url = arguments.url
+        if not url:
+            _, _, url = stack.enter_context(local_server(arguments.model))
+        client = stack.enter_context(httpx.Client(base_url=url, timeout=600))
+        counts = compare(client)
+    print(", ".join(f"{count} {finding}" for finding, count in counts.items()))
     if counts["with an added call"]:
         raise SystemExit("Typed output caused a call.")
 
