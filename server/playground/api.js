@@ -1,11 +1,15 @@
-// Talking to the server. Each error says what happened, and what to do.
+// This module makes the requests to the server. The errors that it throws are shown to the user,
+// so each message says what happened and what to do about it.
 
 import { state } from "./store.js";
 
-const LOST = "The connection to the server was lost. Check that it is running, then regenerate.";
+const NOT_PRINTABLE_ASCII = /[^ -~]/;
+// This finds both sizes in the server's error for a prompt that is longer than the context.
+const CONTEXT_ERROR = /it has (.+) tokens, and the context holds (\d+)/;
+const CONNECTION_LOST = "The connection to the server was lost. Check that it is running, then regenerate.";
 
 // The API key is missing or wrong.
-export class KeyError extends Error {}
+export class ApiKeyError extends Error {}
 
 export class UnreachableError extends Error {
   message = "The server cannot be reached. Check that it is running, then try again.";
@@ -15,10 +19,10 @@ export function apiKey() {
   return (state.fields.key ?? "").trim();
 }
 
-// Makes a GET request, or with a body a POST request. Any status but success is thrown.
-export async function call(path, body, signal) {
+// Makes a POST request if there is a body, and a GET request otherwise. Throws on an error status.
+async function fetchOrThrow(path, body, signal) {
   const key = apiKey();
-  if (/[^ -~]/.test(key)) throw new KeyError("An API key has only plain ASCII characters. Check the key.");
+  if (NOT_PRINTABLE_ASCII.test(key)) throw new ApiKeyError("An API key has only plain ASCII characters. Check the key.");
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   let response;
   try {
@@ -28,22 +32,23 @@ export async function call(path, body, signal) {
   }
   if (response.ok) return response;
   if (response.status === 401) {
-    throw new KeyError(key ? "That API key is wrong. Correct it below." : "This server needs a key. Enter it below.");
+    throw new ApiKeyError(key ? "That API key is wrong. Correct it below." : "This server needs a key. Enter it below.");
   }
   const problem = await response.json().catch(() => ({}));
-  throw new Error(advice(response.status, problem.text ?? problem.error?.message, path));
+  throw new Error(errorMessage(response.status, problem.text ?? problem.error?.message, path));
 }
 
-export async function callForJson(path, body) {
-  const response = await call(path, body);
+export async function fetchJson(path, body) {
+  const response = await fetchOrThrow(path, body);
   return response.json();
 }
 
-function advice(status, message, path) {
-  const sizes = /it has (.+) tokens, and the context holds (\d+)/.exec(message);
+function errorMessage(status, message, path) {
+  const sizes = CONTEXT_ERROR.exec(message);
   if (!sizes) return message ?? `The server answered ${status}. Check that it is running, then try again.`;
+  const [, promptTokens, contextLength] = sizes;
   const remedy = path.includes("chat") ? "Delete earlier messages, shorten this one, or start a new chat." : "Shorten it.";
-  return `This is too long: it has ${sizes[1]} tokens, and the context holds ${sizes[2]}. ${remedy}`;
+  return `This is too long: it has ${promptTokens} tokens, and the context holds ${contextLength}. ${remedy}`;
 }
 
 // Yields each JSON object of a stream of server-sent events or of NDJSON.
@@ -52,7 +57,7 @@ async function* jsonLines(response, signal) {
   let partialLine = "";
   while (true) {
     const chunk = await reader.read().catch((error) => {
-      throw signal.aborted ? error : new Error(LOST);
+      throw signal.aborted ? error : new Error(CONNECTION_LOST);
     });
     if (chunk.done) return;
     const lines = (partialLine + chunk.value).split("\n");
@@ -64,25 +69,25 @@ async function* jsonLines(response, signal) {
   }
 }
 
-// Yields the deltas of either route as { text, reasoning, tokens, ending }.
-// A token is [id, text, logprob].
-export async function* generate({ path, body }, signal) {
-  const response = await call(path, body, signal);
-  let ending;
+// Streams a reply from /v1/chat/completions or /generate_stream, and yields each delta in one form:
+// { text, reasoning, tokens, finishReason }. Each of the tokens is an array of [id, text, logprob].
+export async function* streamReply({ path, body }, signal) {
+  const response = await fetchOrThrow(path, body, signal);
+  let finishReason;
   for await (const data of jsonLines(response, signal)) {
     if (data.error || data.error_code) throw new Error(data.error?.message ?? data.text);
     const delta = data.choices ? chatDelta(data.choices[0]) : rawDelta(data);
-    ending = delta.ending;
+    finishReason = delta.finishReason;
     yield delta;
   }
-  if (!ending) throw new Error(LOST);
+  if (!finishReason) throw new Error(CONNECTION_LOST);
 }
 
-function chatDelta({ delta, logprobs, finish_reason: ending }) {
+function chatDelta({ delta, logprobs, finish_reason: finishReason }) {
   const tokens = (logprobs?.content ?? []).map((score) => [score.id, score.token, score.logprob]);
-  return { text: delta.content ?? "", reasoning: delta.reasoning_content ?? "", tokens, ending };
+  return { text: delta.content ?? "", reasoning: delta.reasoning_content ?? "", tokens, finishReason };
 }
 
-function rawDelta({ token_id: id, text, logprob, finish_reason: ending }) {
-  return { text, reasoning: "", tokens: [[id, text, logprob]], ending };
+function rawDelta({ token_id: id, text, logprob, finish_reason: finishReason }) {
+  return { text, reasoning: "", tokens: [[id, text, logprob]], finishReason };
 }

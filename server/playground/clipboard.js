@@ -1,14 +1,15 @@
-// Copying text, also on plain HTTP, where a page has no `navigator.clipboard`.
+// This module copies text to the clipboard, even on plain HTTP, where there is no `navigator.clipboard`.
 
-import { add } from "./dom.js";
+import { addElement } from "./dom.js";
 
 const FEEDBACK_MS = 1500;
 
-// Each button's own label. It is no attribute, because a drawing replaces an element whose attributes changed.
+// This remembers each button's usual label while the button says "Copied". The label is not kept in an
+// attribute, because `patchChildren` replaces an element whose attributes have changed.
 const labels = new WeakMap();
 
 // Copies the text, and says on the button whether that worked.
-export async function copy(text, button) {
+export async function copyToClipboard(text, button) {
   let copied;
   try {
     await navigator.clipboard.writeText(text);
@@ -23,9 +24,9 @@ export async function copy(text, button) {
 
 function copyBySelecting(text) {
   const focused = document.activeElement;
-  const field = add(document.body, "textarea", "offscreen");
+  const field = addElement(document.body, "textarea", "offscreen");
   field.value = text;
-  field.readOnly = true; // so that a phone does not open its keyboard
+  field.readOnly = true; // A phone would otherwise open its keyboard.
   field.select();
   const copied = document.execCommand("copy");
   field.remove();

@@ -1,12 +1,12 @@
-// The message box, its buttons, and the speed of the latest reply.
+// The composer is the message box, its buttons, and the line that shows the speed of the latest reply.
 
 import { apiKey } from "./api.js";
-import { copy } from "./clipboard.js";
+import { copyToClipboard } from "./clipboard.js";
 import { byId, onPress, setEnabled, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
-import { answerChat, continuePrompt, stop, timings, userTurn } from "./generation.js";
+import { requestChatReply, requestRawCompletion, stopGeneration, timings, userTurn } from "./generation.js";
 import { buildRequest, curlCommand } from "./request.js";
-import { currentTurns, state, tabChanged } from "./store.js";
+import { currentTurns, state, saveTabAndDraw } from "./store.js";
 import { scrollToEnd } from "./turns.js";
 
 const PLACEHOLDERS = {
@@ -15,13 +15,13 @@ const PLACEHOLDERS = {
 };
 
 const box = byId("prompt");
-let explainsKeyVariable = false;
+let showsApiKeyHint = false;
 
-export function startComposer() {
+export function initComposer() {
   showDraft();
   box.addEventListener("input", () => {
     state.drafts[state.fields.mode] = box.value;
-    tabChanged();
+    saveTabAndDraw();
   });
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.isComposing) return;
@@ -32,11 +32,11 @@ export function startComposer() {
   });
   for (const choice of document.getElementsByName("mode")) choice.addEventListener("change", showDraft);
   document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !event.isComposing) stop();
+    if (event.key === "Escape" && !event.isComposing) stopGeneration();
   });
   // Send and Stop are two buttons, so that a Stop that comes too late cannot send.
   onPress(byId("send"), send);
-  onPress(byId("stop"), stop);
+  onPress(byId("stop"), stopGeneration);
   onPress(byId("curl"), copyAsCurl);
 }
 
@@ -46,7 +46,7 @@ export function drawComposer() {
   setEnabled(byId("send"), !state.request);
   setEnabled(byId("stop"), Boolean(state.request));
   setText(byId("speed"), describeSpeed());
-  byId("key-variable").hidden = !explainsKeyVariable;
+  byId("key-variable").hidden = !showsApiKeyHint;
 }
 
 function showDraft() {
@@ -57,10 +57,10 @@ function showDraft() {
 function setDraft(mode, text) {
   state.drafts[mode] = text;
   showDraft();
-  tabChanged();
+  saveTabAndDraw();
 }
 
-// White space alone is no message, but it is a raw prompt like any other.
+// Returns true if there is something to send. White space alone is a valid raw prompt, but not a message.
 function hasDraft() {
   const text = state.fields.mode === "chat" ? box.value.trim() : box.value;
   return text !== "";
@@ -69,15 +69,16 @@ function hasDraft() {
 async function send() {
   if (state.request || !hasDraft()) return;
   const text = box.value;
-  explainsKeyVariable = false;
+  showsApiKeyHint = false;
   scrollToEnd();
   if (state.fields.mode === "raw") {
-    continuePrompt(text, currentTurns().length);
+    requestRawCompletion(text, currentTurns().length);
     return;
   }
   setDraft("chat", "");
-  const answered = await answerChat([...currentTurns(), userTurn(text)]);
+  const answered = await requestChatReply([...currentTurns(), userTurn(text)]);
   if (answered) return;
+  // No reply came, so the message goes back into the box, ahead of anything typed in the meantime.
   const typedSince = state.drafts.chat;
   setDraft("chat", typedSince ? `${text}\n${typedSince}` : text);
 }
@@ -90,15 +91,16 @@ function copyAsCurl() {
   if (hasDraft() || !last) history = [...turns, userTurn(box.value)];
   else if (last.role === "raw") history = [userTurn(last.given)];
   else history = turns.slice(0, -1);
-  copy(curlCommand(buildRequest(history)), byId("curl"));
-  explainsKeyVariable = apiKey() !== "";
+  copyToClipboard(curlCommand(buildRequest(history)), byId("curl"));
+  showsApiKeyHint = apiKey() !== "";
   requestDraw();
 }
 
-// Describes the newest of the replies on the page, if this page made it.
+// Describes the speed of the newest reply on the page. Only replies since the page loaded have timings.
 function describeSpeed() {
   const timed = currentTurns().filter((turn) => timings.has(turn.id));
-  const reply = timed.sort((a, b) => timings.get(a.id).sent - timings.get(b.id).sent).at(-1);
+  timed.sort((first, second) => timings.get(first.id).sent - timings.get(second.id).sent);
+  const reply = timed.at(-1);
   if (!reply) return "";
   const { sent, firstToken, lastToken } = timings.get(reply.id);
   if (firstToken === undefined) {

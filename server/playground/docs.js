@@ -1,4 +1,6 @@
-// Swagger UI takes any type with "json" in its name for one JSON value, and complains of NDJSON.
+// This script sets up Swagger UI on the /docs page.
+
+// Swagger UI parses any content type with "json" in its name as one JSON value, which fails for NDJSON.
 function showNdjsonAsText(ResponseBody, { React }) {
   return (props) => {
     const isNdjson = String(props.contentType).includes("ndjson");
@@ -9,7 +11,7 @@ function showNdjsonAsText(ResponseBody, { React }) {
 SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#routes",
-  validatorUrl: null, // by default it would show the document to an outside validator
+  validatorUrl: null, // By default, Swagger UI sends the document to an external validator.
   defaultModelsExpandDepth: 0,
   plugins: [() => ({ wrapComponents: { responseBody: showNdjsonAsText } })],
 });

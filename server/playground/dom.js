@@ -1,10 +1,10 @@
-// Small helpers for building the page, and for changing it without disturbing the user.
+// These helpers build the page, and update it without losing the user's focus or selection.
 
 export function byId(id) {
   return document.getElementById(id);
 }
 
-export function add(parent, tag, className = "", text = "") {
+export function addElement(parent, tag, className = "", text = "") {
   const element = document.createElement(tag);
   if (className) element.className = className;
   element.textContent = text;
@@ -12,7 +12,7 @@ export function add(parent, tag, className = "", text = "") {
 }
 
 export function addButton(parent, label, action) {
-  const button = add(parent, "button", "", label);
+  const button = addElement(parent, "button", "", label);
   button.type = "button";
   onPress(button, (event) => {
     // The first click of a double click may have moved another button under the pointer.
@@ -21,6 +21,7 @@ export function addButton(parent, label, action) {
   return button;
 }
 
+// Calls `action` when the button is clicked, unless `setEnabled` has disabled it.
 export function onPress(button, action) {
   button.addEventListener("click", (event) => {
     if (button.getAttribute("aria-disabled") !== "true") action(event);
@@ -38,8 +39,8 @@ export function setText(element, text) {
   else if (text) element.append(text);
 }
 
-// Makes the children of `target` like those of `source`, and keeps every node that already fits.
-// A button keeps its label, which may be saying "Copied".
+// Updates the children of `target` to match those of `source`, and keeps every node that already matches.
+// The text of a button is left alone, because it may be showing "Copied" for the moment.
 export function patchChildren(target, source) {
   const present = [...target.childNodes];
   const wanted = [...source.childNodes];
@@ -60,7 +61,7 @@ function haveSameTagAndAttributes(first, second) {
 function patchText(node, text) {
   const old = node.data;
   if (old === text) return;
-  let shared = 0;
-  while (shared < old.length && old[shared] === text[shared]) shared += 1;
-  node.replaceData(shared, old.length - shared, text.slice(shared));
+  let prefixLength = 0;
+  while (prefixLength < old.length && old[prefixLength] === text[prefixLength]) prefixLength += 1;
+  node.replaceData(prefixLength, old.length - prefixLength, text.slice(prefixLength));
 }

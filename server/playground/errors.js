@@ -1,6 +1,7 @@
-// The error above the message box. While it is about the API key, the key's field is beside it.
+// This module shows errors above the message box. While an error is about the API key, the input for
+// the key moves from the settings to just below the error.
 
-import { KeyError } from "./api.js";
+import { ApiKeyError } from "./api.js";
 import { isUnsaved } from "./chats.js";
 import { byId, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
@@ -21,7 +22,7 @@ export function drawErrors() {
   const warning = isUnsaved(state.chat.id) ? UNSAVED : "";
   setText(byId("error"), error?.message ?? warning);
   byId("error").hidden = !error && !warning;
-  placeKeyField(error instanceof KeyError ? byId("key-by-error") : byId("key-in-settings"));
+  placeKeyField(error instanceof ApiKeyError ? byId("key-by-error") : byId("key-in-settings"));
 }
 
 function placeKeyField(place) {

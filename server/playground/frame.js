@@ -1,11 +1,12 @@
-// Drawing at most once a frame. Code that changes the state calls `requestDraw`.
+// This module redraws the page at most once per animation frame. Code that changes the state calls
+// `requestDraw`, and every function that was registered with `onDraw` then runs in the next frame.
 
-const painters = [];
+const drawFunctions = [];
 let requested = false;
 let paused = false;
 
-export function onDraw(painter) {
-  painters.push(painter);
+export function onDraw(draw) {
+  drawFunctions.push(draw);
 }
 
 export function requestDraw() {
@@ -14,7 +15,7 @@ export function requestDraw() {
   requestAnimationFrame(() => {
     requested = false;
     if (paused) return;
-    for (const painter of painters) painter();
+    for (const draw of drawFunctions) draw();
   });
 }
 

@@ -1,38 +1,39 @@
-// Asking for a reply, and receiving it. A tab has one request in flight at a time.
+// This module requests a reply and streams it into the chat. A tab has at most one request in flight.
 
-import { generate } from "./api.js";
+import { streamReply } from "./api.js";
 import { setError } from "./errors.js";
 import { requestDraw } from "./frame.js";
 import { refreshModel } from "./model.js";
 import { buildRequest } from "./request.js";
-import { chatFields, settingsAreValid } from "./settings.js";
+import { chatSettings, settingsAreValid } from "./settings.js";
 import { newId } from "./storage.js";
-import { chatChanged, currentTurns, state } from "./store.js";
+import { saveChatAndDraw, currentTurns, state } from "./store.js";
 import { turnsOf, withTurns } from "./thread.js";
 
-const CLOCK_MS = 1000; // between drawings of how long the first token is taking
+// The page is redrawn this often even if no token arrives, so that the waiting time counts up.
+const WAITING_REDRAW_MS = 1000;
 
-// The timings of this page's replies, by the turn's id: { sent, firstToken, lastToken }.
+// This maps the id of each reply that this page requested to its times: { sent, firstToken, lastToken }.
 export const timings = new Map();
 
 export function userTurn(content) {
   return { id: newId(), role: "user", content };
 }
 
-// Answers the last turn of `history`. The thread becomes that history and the reply.
-export function answerChat(history) {
+// Requests a reply to the last turn of `history`. The thread then holds that history and the reply.
+export function requestChatReply(history) {
   const reply = newReply("assistant");
-  return run(history, reply, [...history, reply]);
+  return runRequest(history, reply, [...history, reply]);
 }
 
-// Continues a raw prompt. Raw turns are independent, so only the one at `index` is replaced.
-export function continuePrompt(prompt, index) {
+// Requests a completion of a raw prompt. Raw turns are independent, so only the one at `index` is replaced.
+export function requestRawCompletion(prompt, index) {
   const reply = { ...newReply("raw"), given: prompt };
-  return run([userTurn(prompt)], reply, currentTurns().toSpliced(index, 1, reply));
+  return runRequest([userTurn(prompt)], reply, currentTurns().toSpliced(index, 1, reply));
 }
 
 // Resolves once the request in flight, if any, has ended and its chat is saved.
-export function stop() {
+export function stopGeneration() {
   state.request?.controller.abort();
   return state.request?.ended;
 }
@@ -41,19 +42,20 @@ function newReply(role) {
   return { id: newId(), role, content: "", reasoning: "", tokens: [], ending: "unfinished" };
 }
 
-// Resolves to true if any token came. If none did, the thread is put back as it was.
-async function run(history, reply, turns) {
+// Sends `history` to the server and streams the answer into `reply`, while the thread shows `turns`.
+// Resolves to true if any token arrived. If none did, the thread is put back as it was.
+async function runRequest(history, reply, turns) {
   if (state.request || !settingsAreValid()) return false;
   const { chat } = state;
   const { mode } = state.fields;
-  const before = chat.threads[mode];
+  const previousThread = chat.threads[mode];
   const controller = new AbortController();
-  let end;
-  const ended = new Promise((resolve) => (end = resolve));
+  let markEnded;
+  const ended = new Promise((resolve) => (markEnded = resolve));
   state.request = { chat, mode, reply, controller, ended };
-  chat.threads[mode] = withTurns(before, turns);
-  chat.fields = chatFields();
-  chatChanged(chat);
+  chat.threads[mode] = withTurns(previousThread, turns);
+  chat.fields = chatSettings();
+  saveChatAndDraw(chat);
   setError("request", null);
 
   try {
@@ -64,10 +66,10 @@ async function run(history, reply, turns) {
   }
 
   const answered = reply.tokens.length > 0;
-  if (!answered && turnsOf(chat.threads[mode]).includes(reply)) chat.threads[mode] = before;
+  if (!answered && turnsOf(chat.threads[mode]).includes(reply)) chat.threads[mode] = previousThread;
   state.request = null;
-  chatChanged(chat);
-  end();
+  saveChatAndDraw(chat);
+  markEnded();
   refreshModel();
   return answered;
 }
@@ -75,13 +77,13 @@ async function run(history, reply, turns) {
 async function receive(request, reply, signal) {
   const timing = { sent: performance.now() };
   timings.set(reply.id, timing);
-  const clock = setInterval(requestDraw, CLOCK_MS);
+  const clock = setInterval(requestDraw, WAITING_REDRAW_MS);
   try {
-    for await (const delta of generate(request, signal)) {
+    for await (const delta of streamReply(request, signal)) {
       reply.content += delta.text;
       reply.reasoning += delta.reasoning;
       reply.tokens.push(...delta.tokens);
-      reply.ending = delta.ending ?? reply.ending;
+      reply.ending = delta.finishReason ?? reply.ending;
       if (delta.tokens.length > 0) {
         timing.lastToken = performance.now();
         timing.firstToken ??= timing.lastToken;
@@ -95,7 +97,7 @@ async function receive(request, reply, signal) {
 
 // A reply is saved when it starts and ends, and also whenever the page may be about to close.
 function savePartialReply() {
-  if (state.request) chatChanged(state.request.chat);
+  if (state.request) saveChatAndDraw(state.request.chat);
 }
 
 document.addEventListener("visibilitychange", savePartialReply);

@@ -1,29 +1,31 @@
-// Colouring code. The text is only cut into text nodes and spans, so it stays exactly as it is.
+// This module highlights code. It only splits the text into text nodes and spans, so the text stays the same.
 // The page does this rather than the server, where lexing a growing reply several times a second
 // would hold the GIL that the engine needs.
 
-import { add } from "./dom.js";
+import { addElement } from "./dom.js";
 import { grammarFor } from "./languages.js";
 
-const scanners = new Map(); // one regular expression for each grammar
+// This caches one combined regular expression for each grammar.
+const scanners = new Map();
 
 export function highlight(code, language) {
   const grammar = grammarFor(language);
   if (!grammar) return;
   const text = code.textContent;
   code.replaceChildren();
-  let done = 0;
+  let consumed = 0;
   for (const match of text.matchAll(scannerFor(grammar))) {
     const kind = kindOf(match, grammar);
     if (!kind) continue;
-    if (match.index > done) code.append(text.slice(done, match.index));
-    add(code, "span", `code-${kind}`, match[0]);
-    done = match.index + match[0].length;
+    if (match.index > consumed) code.append(text.slice(consumed, match.index));
+    addElement(code, "span", `code-${kind}`, match[0]);
+    consumed = match.index + match[0].length;
   }
-  if (done < text.length) code.append(text.slice(done));
+  if (consumed < text.length) code.append(text.slice(consumed));
 }
 
-// Each rule becomes a named group. Where several match at one place, the first one wins.
+// Returns a regular expression in which each rule is a named group.
+// Where several match at one place, the first one wins.
 function scannerFor(grammar) {
   if (!scanners.has(grammar)) {
     const groups = [];
@@ -35,7 +37,7 @@ function scannerFor(grammar) {
   return scanners.get(grammar);
 }
 
-// Returns the kind of a match, or null for a word that gets no colour.
+// Returns the kind of a match, or null for a word that gets no color.
 function kindOf(match, grammar) {
   const kind = Object.keys(match.groups).find((name) => match.groups[name] !== undefined);
   if (kind !== "word") return kind;

@@ -1,10 +1,11 @@
-// What highlight.js knows of each language: its comments, strings, numbers and keywords.
+// This module describes the comments, strings, numbers and keywords of each language for highlight.js.
 //
-// A comment or string needs no closing mark. Half-written code then keeps its colours as it grows,
-// and no pattern reads far only to fail, which would take quadratic time.
+// The patterns for comments and strings also match when the closing delimiter is missing. Code that is
+// still streaming then keeps its colors, and no pattern scans far only to fail, which would take
+// quadratic time. In these patterns `[^]` is any character, and `$(?![^])` is the end of the whole text.
 
 const HASH_COMMENT = /#.*/;
-const SPACED_HASH_COMMENT = /(?<!\S)#.*/; // not in `$#` or a URL
+const SPACED_HASH_COMMENT = /(?<!\S)#.*/; // This skips the # in `$#` or in a URL.
 const SLASH_COMMENT = /\/\/.*/;
 const DASH_COMMENT = /--.*/;
 const BLOCK_COMMENT = /\/\*[^]*?(?:\*\/|$(?![^]))/;
@@ -12,10 +13,10 @@ const MARKUP_COMMENT = /<!--[^]*?(?:-->|$(?![^]))/;
 
 const DOUBLE_QUOTED = /"(?:\\[^]|[^"\\\n])*"?/;
 const SINGLE_QUOTED = /'(?:\\[^]|[^'\\\n])*'?/;
-const SINGLE_QUOTED_AFTER_SPACE = /(?<!\w)'[^'\n]*'?/; // not an apostrophe
+const SINGLE_QUOTED_AFTER_SPACE = /(?<!\w)'[^'\n]*'?/; // This skips an apostrophe.
 const TRIPLE_QUOTED = /"""[^]*?(?:"""|$(?![^]))|'''[^]*?(?:'''|$(?![^]))/;
 const BACKTICKED = /`(?:\\[^]|[^`\\])*`?/;
-const CHARACTER = /'(?:\\.\w{0,8}|[^'\\\n])'/; // not a Rust lifetime
+const CHARACTER = /'(?:\\.\w{0,8}|[^'\\\n])'/; // This skips a Rust lifetime.
 const QUOTED = [DOUBLE_QUOTED, SINGLE_QUOTED];
 
 const NUMBER = /\d\w*(?:\.\d\w*)?/;

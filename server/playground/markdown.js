@@ -1,36 +1,37 @@
-// Having the server render replies as HTML. A growing reply is rendered a few times a second.
+// This module has the server render a reply's Markdown as HTML.
+// A growing reply is rendered a few times a second.
 
-import { callForJson } from "./api.js";
+import { fetchJson } from "./api.js";
 import { requestDraw } from "./frame.js";
 
-const PAUSE_MS = 120; // between renderings of one reply
-const MAX_LENGTH = 50_000; // the limit of the /markdown route
+const RENDER_INTERVAL_MS = 120;
+const MAX_LENGTH = 50_000; // The /markdown route takes no more characters than this.
 
-// The latest rendering of each reply, by its turn's id. `source` is the text that `html` stands for.
+// This maps a reply's id to its latest rendering, in which `html` was rendered from the text `source`.
 const renderings = new Map();
 
-// Returns the HTML that there is so far, and the `rest` of the reply, to be shown as plain text.
-// If the HTML is behind, a new rendering is started, and a drawing follows when it arrives.
+// Returns the `html` that has been rendered so far, and the `rest` of the reply, to be shown as plain text.
+// If the reply has grown, this also requests a new rendering, and the page is redrawn when that arrives.
 export function renderMarkdown({ id, content }) {
   if (!renderings.has(id)) renderings.set(id, { source: "", html: "", isBusy: false, hasFailed: false });
   const rendering = renderings.get(id);
   const source = content.slice(0, MAX_LENGTH);
-  const isBehind = source !== rendering.source && !rendering.hasFailed;
-  if (isBehind && !rendering.isBusy) update(rendering, source);
+  const isStale = source !== rendering.source && !rendering.hasFailed;
+  if (isStale && !rendering.isBusy) requestRendering(rendering, source);
   // The newest words wait for their rendering, or they would flicker between two styles.
-  const holdsBack = isBehind && rendering.html !== "";
+  const holdsBack = isStale && rendering.html !== "";
   return { html: rendering.html, rest: holdsBack ? "" : content.slice(rendering.source.length) };
 }
 
-// Lets the renderings that failed be tried again, now that the server answers.
+// Allows failed renderings to be tried again. Call this when the server is reachable again.
 export function retryMarkdown() {
   for (const rendering of renderings.values()) rendering.hasFailed = false;
 }
 
-async function update(rendering, source) {
+async function requestRendering(rendering, source) {
   rendering.isBusy = true;
   try {
-    const { html } = await callForJson("markdown", JSON.stringify({ text: source.toWellFormed() }));
+    const { html } = await fetchJson("markdown", JSON.stringify({ text: source.toWellFormed() }));
     Object.assign(rendering, { source, html });
   } catch {
     rendering.hasFailed = true;
@@ -39,5 +40,5 @@ async function update(rendering, source) {
   setTimeout(() => {
     rendering.isBusy = false;
     requestDraw();
-  }, PAUSE_MS);
+  }, RENDER_INTERVAL_MS);
 }

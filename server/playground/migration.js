@@ -1,7 +1,7 @@
-// Importing the one chat that the page kept before it had a list of chats.
+// This module imports a chat from the legacy storage format, which held one chat instead of a list.
 //
-// That page stored { turns: { chat, raw }, drafts, fields, undo } under PREFIX: in sessionStorage
-// for its own tab, and in localStorage for the next new tab. The two may hold different chats.
+// That format stored { turns: { chat, raw }, drafts, fields, undo } under PREFIX: in sessionStorage
+// for the tab itself, and in localStorage for the next new tab. The two may hold different chats.
 
 import { MODES, isUnsaved, loadChat, newChat, writeChat } from "./chats.js";
 import { PREFIX } from "./storage.js";
@@ -41,7 +41,7 @@ export function importSingleChat(storage) {
   return { chatId, fields: old.fields, drafts: old.drafts, edits };
 }
 
-// The id is a hash of the text, so a chat that several tabs hold is imported once.
+// Returns a hash of the chat's text. With that as its id, a chat that several tabs hold is imported once.
 function fingerprint({ turns, undo }) {
   const lists = [turns.chat, turns.raw, undo?.turns ?? []];
   const text = JSON.stringify(lists, ["role", "given", "content", "reasoning"]);

@@ -1,7 +1,8 @@
-// What the server serves. It is asked again whenever it may have been restarted with another model.
+// This module shows which model and adapters the server has. It asks again whenever the server may
+// have been restarted with another model.
 
-import { KeyError, UnreachableError, callForJson } from "./api.js";
-import { add, byId, setText } from "./dom.js";
+import { ApiKeyError, UnreachableError, fetchJson } from "./api.js";
+import { addElement, byId, setText } from "./dom.js";
 import { errors, setError } from "./errors.js";
 import { retryMarkdown } from "./markdown.js";
 import { setFields } from "./settings.js";
@@ -9,11 +10,13 @@ import { currentTurns, state } from "./store.js";
 
 const HEALTH_INTERVAL_MS = 3000;
 
-let shown = null; // { info, adapters }
+// Once the server has answered, this is { info, adapters }.
+let served = null;
+// Refreshes are numbered, so that a slow answer cannot overwrite a newer one.
 let latestRefresh = 0;
 let wasHealthy = true;
 
-export function startModel() {
+export function initModel() {
   byId("key").addEventListener("change", refreshModel);
   document.addEventListener("visibilitychange", () => {
     if (!document.hidden) refreshModel();
@@ -38,33 +41,36 @@ export async function refreshModel() {
   const thisRefresh = latestRefresh;
   let info, models;
   try {
-    [info, models] = await Promise.all([callForJson("info"), callForJson("v1/models")]);
+    [info, models] = await Promise.all([fetchJson("info"), fetchJson("v1/models")]);
   } catch (error) {
     if (thisRefresh !== latestRefresh) return;
     if (error instanceof UnreachableError) wasHealthy = false;
-    // A request that failed for the same reason needs no error that would outlast this one.
-    if (errors.request?.message === error.message || errors.request instanceof KeyError) setError("request", null);
+    // If the last request failed for the same reason, its error is dropped. It would otherwise stay
+    // on the page after the server has recovered.
+    const hasSameCause = errors.request?.message === error.message || errors.request instanceof ApiKeyError;
+    if (hasSameCause) setError("request", null);
     setError("server", error);
     return;
   }
   if (thisRefresh !== latestRefresh) return;
   if (errors.server) retryMarkdown();
-  if (errors.request instanceof KeyError) setError("request", null);
+  if (errors.request instanceof ApiKeyError) setError("request", null);
   setError("server", null);
+  // The first model in the list is the base model.
   const adapters = models.data.slice(1).map((model) => model.id);
-  if (JSON.stringify({ info, adapters }) !== JSON.stringify(shown)) showModel(info, adapters);
+  if (JSON.stringify({ info, adapters }) !== JSON.stringify(served)) showModel(info, adapters);
 }
 
 function showModel(info, adapters) {
-  shown = { info, adapters };
+  served = { info, adapters };
   setText(byId("model"), info.model);
   byId("model").title = info.model;
 
   const { version, dtype, device, runner, kernels, context_length: context } = info;
   byId("details").replaceChildren();
   for (const [name, value] of Object.entries({ version, dtype, device, runner, kernels, context })) {
-    add(byId("details"), "dt", "", name);
-    add(byId("details"), "dd", "", value);
+    addElement(byId("details"), "dt", "", name);
+    addElement(byId("details"), "dd", "", value);
   }
 
   const options = adapters.map((name) => new Option(name, name, false, name === state.fields.adapter));
@@ -76,15 +82,15 @@ function showModel(info, adapters) {
   if (lacksChatTemplate() && !hasBegunChat) setFields({ mode: "raw" });
 }
 
-// The stored choice may date from a server that had other adapters.
+// Deselects the adapter if the server lacks it. The stored setting may come from an earlier server.
 export function dropUnknownAdapter() {
   const { adapter } = state.fields;
-  if (shown && adapter && !shown.adapters.includes(adapter)) setFields({ adapter: "" });
+  if (served && adapter && !served.adapters.includes(adapter)) setFields({ adapter: "" });
 }
 
-// An adapter may bring a template of its own.
+// Returns false if an adapter is selected, because an adapter may bring its own chat template.
 function lacksChatTemplate() {
-  return shown?.info.chat_template === "none" && !state.fields.adapter;
+  return served?.info.chat_template === "none" && !state.fields.adapter;
 }
 
 export function drawModel() {

@@ -1,22 +1,23 @@
-// The page's entry point. Handlers change the state in store.js, and the painters below draw it.
+// This is the page's entry point. Event handlers change the state in store.js and request a redraw.
+// The draw functions below then update the page from that state.
 
-import { drawComposer, startComposer } from "./composer.js";
+import { drawComposer, initComposer } from "./composer.js";
 import { byId } from "./dom.js";
 import { drawErrors } from "./errors.js";
 import { onDraw, pauseWhilePressed, requestDraw } from "./frame.js";
-import { drawModel, startModel } from "./model.js";
-import { startSettings } from "./settings.js";
-import { drawSidebar, startSidebar } from "./sidebar.js";
-import { drawToolbar, startToolbar } from "./toolbar.js";
+import { drawModel, initModel } from "./model.js";
+import { initSettings } from "./settings.js";
+import { drawSidebar, initSidebar } from "./sidebar.js";
+import { drawToolbar, initToolbar } from "./toolbar.js";
 import { drawTurns } from "./turns.js";
 
-startSettings();
-startSidebar();
-startToolbar();
-startComposer();
-startModel();
+initSettings();
+initSidebar();
+initToolbar();
+initComposer();
+initModel();
 
-for (const painter of [drawTurns, drawSidebar, drawToolbar, drawModel, drawErrors, drawComposer]) onDraw(painter);
+for (const draw of [drawTurns, drawSidebar, drawToolbar, drawModel, drawErrors, drawComposer]) onDraw(draw);
 pauseWhilePressed(byId("log"));
 pauseWhilePressed(byId("chats"));
 requestDraw();

@@ -1,8 +1,8 @@
-// The body of a reply, as text or as tokens.
-// A model's text enters the page as text, or as the server's sanitised Markdown.
+// This module draws the body of a reply, either as text or as tokens. A model's output enters the page
+// only as plain text, or as HTML that the server has rendered from Markdown and sanitized.
 
-import { copy } from "./clipboard.js";
-import { add, patchChildren, setText } from "./dom.js";
+import { copyToClipboard } from "./clipboard.js";
+import { addElement, patchChildren, setText } from "./dom.js";
 import { highlight } from "./highlight.js";
 import { renderMarkdown } from "./markdown.js";
 
@@ -12,25 +12,25 @@ export class ReplyView {
   constructor({ role, given }) {
     this.element = document.createElement("div");
     this.element.className = `turn ${role}`;
-    this.thoughts = add(this.element, "details", "thoughts");
-    add(this.thoughts, "summary", "", "Reasoning");
-    this.reasoning = add(this.thoughts, "div", "plain");
-    this.text = add(this.element, "div", "text");
-    if (role === "raw") add(this.text, "span", "given", given);
-    this.markdown = add(this.text, "div", "markdown");
+    this.reasoning = addElement(this.element, "details", "reasoning");
+    addElement(this.reasoning, "summary", "", "Reasoning");
+    this.reasoningText = addElement(this.reasoning, "div", "plain");
+    this.text = addElement(this.element, "div", "text");
+    if (role === "raw") addElement(this.text, "span", "given", given);
+    this.markdown = addElement(this.text, "div", "markdown");
     this.markdown.addEventListener("click", copyCode);
-    this.plain = add(this.text, "span", "plain");
-    this.tokens = add(this.element, "div", "tokens");
+    this.plain = addElement(this.text, "span", "plain");
+    this.tokens = addElement(this.element, "div", "tokens");
     this.html = "";
   }
 
   draw(turn, asTokens) {
-    const tokens = turn.tokens ?? []; // a chat gives up its scores when storage is full
+    const tokens = turn.tokens ?? []; // A chat drops its tokens when storage is full.
     const showsTokens = asTokens && tokens.length > 0;
     this.tokens.hidden = !showsTokens;
     this.markdown.hidden = showsTokens;
     this.plain.hidden = showsTokens;
-    this.thoughts.hidden = showsTokens || !turn.reasoning;
+    this.reasoning.hidden = showsTokens || !turn.reasoning;
     if (showsTokens) {
       for (const token of tokens.slice(this.tokens.childElementCount)) addToken(this.tokens, token);
     } else {
@@ -39,7 +39,7 @@ export class ReplyView {
   }
 
   drawText(turn) {
-    setText(this.reasoning, turn.reasoning ?? "");
+    setText(this.reasoningText, turn.reasoning ?? "");
     const { html, rest } = turn.role === "raw" ? { html: "", rest: turn.content } : renderMarkdown(turn);
     setText(this.plain, rest);
     if (html === this.html) return;
@@ -51,13 +51,13 @@ export class ReplyView {
   }
 }
 
-// The button has a bar of its own above the code, so it covers none of it.
+// Highlights a code block and adds its Copy button, in a bar above the code so that it covers none of it.
 function decorateCode(code) {
   const language = code.className.replace(/^language-/, "");
   const bar = document.createElement("div");
   bar.className = "code-bar";
   bar.dataset.language = language;
-  add(bar, "button", "", "Copy code").type = "button";
+  addElement(bar, "button", "", "Copy code").type = "button";
   code.before(bar);
   highlight(code, language);
 }
@@ -65,13 +65,13 @@ function decorateCode(code) {
 function copyCode(event) {
   if (!event.target.matches(".code-bar button")) return;
   const code = event.target.closest("pre").querySelector("code");
-  copy(code.textContent.replace(/\n$/, ""), event.target);
+  copyToClipboard(code.textContent.replace(/\n$/, ""), event.target);
 }
 
 function addToken(parent, [id, text, logprob]) {
   const visible = text.replace(/[ \n\t\r]/g, (space) => VISIBLE_SPACES[space]);
   const probability = Math.exp(logprob);
-  const token = add(parent, "span", "token", visible || "∅");
+  const token = addElement(parent, "span", "token", visible || "∅");
   token.dataset.note = `${id} · ${percent(probability)}`;
   token.title = `Token ${id}, probability ${percent(probability)}`;
   token.style.setProperty("--unsure", `${70 * (1 - probability)}%`);

@@ -1,9 +1,10 @@
-// The request that the page's settings describe, and the same request as a curl command.
+// This module builds the request that the page's settings describe, and writes it as a curl command.
 
 import { apiKey } from "./api.js";
 import { state } from "./store.js";
 
 const NUMBER_FIELDS = ["temperature", "top_p", "top_k", "repetition_penalty", "max_tokens"];
+const WHOLE_NUMBER = /^\s*-?\d+\s*$/;
 
 // Returns { path, body }. The last turn of `history` is the message or raw prompt to be answered.
 export function buildRequest(history) {
@@ -28,11 +29,12 @@ function chatBody(history, system) {
 // A seed may have more digits than a JavaScript number holds, so it is written in as text.
 function toJson(body, seed) {
   const json = JSON.stringify(body);
-  if (!/^\s*-?\d+\s*$/.test(seed)) return json;
+  if (!WHOLE_NUMBER.test(seed)) return json;
   return `${json.slice(0, -1)},"seed":${BigInt(seed)}}`;
 }
 
-// The key itself is left out, since commands get shared. If its variable is unset, the shell says so.
+// Returns a curl command for the request. People share such commands, so it reads the API key from a
+// variable instead of containing it. If the variable is unset, the shell reports that.
 export function curlCommand({ path, body }) {
   const words = ["curl -N", shellQuote(new URL(path, location.href).href)];
   if (apiKey()) words.push('-H "Authorization: Bearer ${TOKENWELL_API_KEY:?set it to your API key}"');

@@ -1,16 +1,16 @@
-// The settings' controls. `state.fields` holds the value of each, by its name.
+// This module keeps the controls for the settings in step with `state.fields`, which has their values by name.
 
 import { byId } from "./dom.js";
-import { state, tabChanged } from "./store.js";
+import { state, saveTabAndDraw } from "./store.js";
 
 const controls = document.querySelectorAll("aside :is(input, textarea, select), .switch input");
 
-export function startSettings() {
+export function initSettings() {
   for (const control of controls) {
     state.fields[control.name] ??= control.value;
     control.addEventListener("input", () => {
       state.fields[control.name] = control.value;
-      tabChanged();
+      saveTabAndDraw();
     });
   }
   showFields();
@@ -20,16 +20,16 @@ export function startSettings() {
 export function setFields(fields) {
   Object.assign(state.fields, fields);
   showFields();
-  tabChanged();
+  saveTabAndDraw();
 }
 
 // Returns the settings that are saved with a chat, and come back when it is opened.
-export function chatFields() {
+export function chatSettings() {
   const { key, view, ...fields } = state.fields;
   return fields;
 }
 
-// If a setting is out of range, the browser points to it.
+// Returns true if every sampling setting is valid. Otherwise the browser points out the invalid one.
 export function settingsAreValid() {
   return byId("sampling").reportValidity();
 }

@@ -1,10 +1,10 @@
-// The list of chats: a sidebar in a wide window, and a popover in a narrow one.
+// This module draws the list of chats, which is a sidebar in a wide window and a popover in a narrow one.
 
 import { deleteChat, listChats, loadChat, newChat, saveChat } from "./chats.js";
-import { add, addButton, byId, onPress, setText } from "./dom.js";
+import { addButton, addElement, byId, onPress, setText } from "./dom.js";
 import { setError } from "./errors.js";
 import { requestDraw } from "./frame.js";
-import { stop } from "./generation.js";
+import { stopGeneration } from "./generation.js";
 import { dropUnknownAdapter } from "./model.js";
 import { setFields } from "./settings.js";
 import { state } from "./store.js";
@@ -12,20 +12,23 @@ import { scrollToEnd } from "./turns.js";
 
 const DATE_FORMAT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 
-const items = new Map(); // the list's items, by the chat's id
-const deleted = new Map(); // { summary, chat } by id, for Restore until the page is closed
-let drawn = "";
+// This maps each chat's id to its item in the list.
+const items = new Map();
+// This maps the id of each deleted chat to { summary, chat }, so that it can be restored until the page closes.
+const deleted = new Map();
+// This is the JSON of what the list last showed, so that an unchanged list is not drawn again.
+let drawnJson = "";
 
-export function startSidebar() {
+export function initSidebar() {
   onPress(byId("new-chat"), () => {
-    show(newChat());
+    showChat(newChat());
     closePopover();
     byId("prompt").focus();
   });
-  // Escape closes the popover, and should not also stop a reply.
   byId("chats").addEventListener("toggle", (event) => {
     if (event.newState === "open") byId("new-chat").focus();
   });
+  // Escape closes the popover, and should not also stop a reply.
   byId("chats").addEventListener("keydown", (event) => {
     if (event.key === "Escape" && byId("chats").matches(":popover-open")) event.stopPropagation();
   });
@@ -33,13 +36,13 @@ export function startSidebar() {
 
 export function drawSidebar() {
   const summaries = [...listChats()];
-  for (const { id } of summaries) deleted.delete(id); // another tab has saved it again
+  for (const { id } of summaries) deleted.delete(id); // Another tab may have saved a deleted chat again.
   for (const { summary } of deleted.values()) summaries.push(summary);
   summaries.sort((first, second) => second.updated - first.updated);
 
-  const wanted = JSON.stringify([summaries, [...deleted.keys()], state.chat.id]);
-  if (wanted === drawn) return;
-  drawn = wanted;
+  const wantedJson = JSON.stringify([summaries, [...deleted.keys()], state.chat.id]);
+  if (wantedJson === drawnJson) return;
+  drawnJson = wantedJson;
 
   for (const [id, item] of items) {
     if (summaries.some((summary) => summary.id === id)) continue;
@@ -54,30 +57,30 @@ export function drawSidebar() {
     if (list.children[index] !== item.element) list.insertBefore(item.element, list.children[index]);
     item.draw(summary);
   }
-  if (list.contains(focused)) focused.focus(); // an element loses the focus when it is moved
+  if (list.contains(focused)) focused.focus(); // An element loses the focus when it is moved.
 }
 
 class ChatItem {
   constructor(list, id) {
-    this.element = add(list, "li");
-    this.opener = addButton(this.element, "", () => open(id));
-    this.opener.className = "open";
-    this.title = add(this.opener, "span", "title");
-    this.date = add(this.opener, "span", "date");
-    this.remover = addButton(this.element, "", () => (deleted.has(id) ? restore(id) : remove(id)));
-    this.remover.className = "remove";
+    this.element = addElement(list, "li");
+    this.openButton = addButton(this.element, "", () => openChat(id));
+    this.openButton.className = "open";
+    this.title = addElement(this.openButton, "span", "title");
+    this.date = addElement(this.openButton, "span", "date");
+    this.removeButton = addButton(this.element, "", () => (deleted.has(id) ? restoreChat(id) : removeChat(id)));
+    this.removeButton.className = "remove";
   }
 
   draw({ id, title, updated }) {
     const isDeleted = deleted.has(id);
     this.element.classList.toggle("deleted", isDeleted);
     this.element.setAttribute("aria-current", String(id === state.chat.id));
-    this.opener.disabled = isDeleted;
+    this.openButton.disabled = isDeleted;
     setText(this.title, title);
     setText(this.date, isDeleted ? "Deleted" : DATE_FORMAT.format(updated));
-    setText(this.remover, isDeleted ? "Restore" : "×");
-    this.remover.title = isDeleted ? "Restore chat" : "Delete chat";
-    this.remover.setAttribute("aria-label", `${this.remover.title}: ${title}`);
+    setText(this.removeButton, isDeleted ? "Restore" : "×");
+    this.removeButton.title = isDeleted ? "Restore chat" : "Delete chat";
+    this.removeButton.setAttribute("aria-label", `${this.removeButton.title}: ${title}`);
   }
 }
 
@@ -86,13 +89,13 @@ function findChat(id) {
   return state.request?.chat.id === id ? state.request.chat : loadChat(id);
 }
 
-function open(id) {
+function openChat(id) {
   const chat = findChat(id);
-  if (chat && id !== state.chat.id) show(chat);
+  if (chat && id !== state.chat.id) showChat(chat);
   closePopover();
 }
 
-function show(chat) {
+function showChat(chat) {
   state.chat = chat;
   setFields(chat.fields);
   dropUnknownAdapter();
@@ -100,16 +103,16 @@ function show(chat) {
   scrollToEnd();
 }
 
-async function remove(id) {
-  if (state.request?.chat.id === id) await stop();
+async function removeChat(id) {
+  if (state.request?.chat.id === id) await stopGeneration();
   const chat = loadChat(id);
   if (chat) deleted.set(id, { chat, summary: listChats().find((summary) => summary.id === id) });
   deleteChat(id);
-  if (id === state.chat.id) show(newChat());
+  if (id === state.chat.id) showChat(newChat());
   requestDraw();
 }
 
-function restore(id) {
+function restoreChat(id) {
   const { chat } = deleted.get(id);
   deleted.delete(id);
   saveChat(chat);

@@ -1,47 +1,48 @@
-// JSON in the browser's storage, which may be full, turned off, or hold something else.
+// This module keeps JSON in the browser's storage. It never throws, even if the storage is full, is
+// turned off, or holds something that is not JSON.
 
 // Servers behind one proxy share an origin, so every key names the page's path.
 export const PREFIX = `tokenwell ${location.pathname}`;
 
 class JsonStorage {
-  // `area` is a function, because with storage turned off even `window.localStorage` throws.
-  constructor(area) {
-    this.area = area;
+  // `getStorage` is a function, because with storage turned off even `window.localStorage` throws.
+  constructor(getStorage) {
+    this.getStorage = getStorage;
   }
 
   read(key) {
-    return attempt(() => JSON.parse(this.area().getItem(key)), null);
+    return tryOr(() => JSON.parse(this.getStorage().getItem(key)), null);
   }
 
   // Returns true if the value was stored.
   write(key, value) {
-    return attempt(() => {
-      this.area().setItem(key, JSON.stringify(value));
+    return tryOr(() => {
+      this.getStorage().setItem(key, JSON.stringify(value));
       return true;
     }, false);
   }
 
   remove(key) {
-    attempt(() => this.area().removeItem(key));
+    tryOr(() => this.getStorage().removeItem(key));
   }
 
   keys() {
-    return attempt(() => Object.keys(this.area()), []);
+    return tryOr(() => Object.keys(this.getStorage()), []);
   }
 }
 
-function attempt(action, otherwise) {
+function tryOr(action, fallback) {
   try {
     return action();
   } catch {
-    return otherwise;
+    return fallback;
   }
 }
 
 export const sharedStorage = new JsonStorage(() => localStorage);
 export const tabStorage = new JsonStorage(() => sessionStorage);
 
-// `crypto.randomUUID` does not exist on plain HTTP.
+// Returns a random id. It cannot use `crypto.randomUUID`, which does not exist on plain HTTP.
 export function newId() {
   const [number] = crypto.getRandomValues(new BigUint64Array(1));
   return number.toString(36);

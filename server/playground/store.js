@@ -1,28 +1,30 @@
-// The state of this tab: the chat that it has open, its settings, and what is typed but not sent.
+// This module holds the state of this tab: its open chat, its settings, and the text that is not yet sent.
 // A reload restores it. A new tab starts as a copy of the tab in which something last changed.
 
 import { MODES, isAboutChats, loadChat, newChat, saveChat, writeChat } from "./chats.js";
 import { requestDraw } from "./frame.js";
 import { importSingleChat } from "./migration.js";
 import { PREFIX, sharedStorage, tabStorage } from "./storage.js";
-import { continues, turnsOf } from "./thread.js";
+import { startsWithTurns, turnsOf } from "./thread.js";
 
 const TAB_KEY = `${PREFIX} tab`;
 
-export const state = restore();
+export const state = restoreState();
 saveForReload();
 
-function restore() {
-  const importedLatest = importSingleChat(sharedStorage);
-  if (importedLatest) sharedStorage.write(TAB_KEY, importedLatest);
-  const importedOwn = importSingleChat(tabStorage);
-  const saved = tabStorage.read(TAB_KEY) ?? importedOwn ?? importedLatest ?? sharedStorage.read(TAB_KEY);
+function restoreState() {
+  const importedFromShared = importSingleChat(sharedStorage);
+  if (importedFromShared) sharedStorage.write(TAB_KEY, importedFromShared);
+  const importedFromTab = importSingleChat(tabStorage);
+  const saved = tabStorage.read(TAB_KEY) ?? importedFromTab ?? importedFromShared ?? sharedStorage.read(TAB_KEY);
   return {
     chat: loadChat(saved?.chatId) ?? newChat(),
     fields: { mode: "chat", view: "text", ...saved?.fields },
     drafts: { chat: "", raw: "", ...saved?.drafts },
-    edits: { ...saved?.edits }, // the text of each open editor, by its turn's id
-    request: null, // the request in flight: { chat, mode, reply, controller, ... }
+    // This maps the id of each message that is being edited to the text in its editor.
+    edits: { ...saved?.edits },
+    // While a request is in flight, this is { chat, mode, reply, controller, ended }.
+    request: null,
   };
 }
 
@@ -36,18 +38,18 @@ export function currentTurns() {
 
 export function setCurrentThread(thread) {
   state.chat.threads[state.fields.mode] = thread;
-  chatChanged(state.chat);
+  saveChatAndDraw(state.chat);
 }
 
-export function chatChanged(chat) {
+export function saveChatAndDraw(chat) {
   chat.updated = Date.now();
   saveChat(chat);
-  tabChanged();
+  saveTabAndDraw();
 }
 
-export function tabChanged() {
+export function saveTabAndDraw() {
   const saved = saveForReload();
-  // The API key stays with this tab.
+  // New tabs start from this copy. It leaves out the API key, which must not outlive this tab.
   sharedStorage.write(TAB_KEY, { ...saved, fields: { ...saved.fields, key: undefined } });
   requestDraw();
 }
@@ -67,14 +69,21 @@ function followOtherTabs() {
   const theirs = loadChat(ours.id);
   if (!theirs || theirs.revision === ours.revision || state.request?.chat === ours) return;
 
-  const pairs = MODES.map((mode) => [turnsOf(theirs.threads[mode]), turnsOf(ours.threads[mode])]);
-  if (pairs.every(([their, our]) => continues(their, our))) {
-    const newest = pairs.map(([their, our]) => their.slice(our.length).at(-1));
-    const isStreaming = newest.some((turn) => turn?.ending === "unfinished");
-    if (!isStreaming) state.chat = theirs;
+  let onlyAddedTurns = true;
+  let isStreamingThere = false;
+  for (const mode of MODES) {
+    const ourTurns = turnsOf(ours.threads[mode]);
+    const theirTurns = turnsOf(theirs.threads[mode]);
+    if (!startsWithTurns(theirTurns, ourTurns)) onlyAddedTurns = false;
+    const addedTurns = theirTurns.slice(ourTurns.length);
+    if (addedTurns.at(-1)?.ending === "unfinished") isStreamingThere = true;
+  }
+  if (onlyAddedTurns) {
+    if (!isStreamingThere) state.chat = theirs;
     return;
   }
-  ours.id = ours.revision; // so that all tabs that show this revision share one copy
+  // With the revision as the new id, all tabs that show this revision share one copy.
+  ours.id = ours.revision;
   if (!loadChat(ours.id)) writeChat(ours);
   saveForReload();
 }
@@ -82,4 +91,5 @@ function followOtherTabs() {
 window.addEventListener("storage", (event) => {
   if (isAboutChats(event)) followOtherTabs();
 });
-window.addEventListener("pageshow", followOtherTabs); // a page in the back/forward cache gets no events
+// A page gets no storage events while it is in the back/forward cache, so it catches up when it returns.
+window.addEventListener("pageshow", followOtherTabs);

@@ -1,16 +1,17 @@
-// Undo, Redo and Clear. Each is always in its place, so that a second tap cannot hit another.
+// The toolbar has Undo, Redo and Clear. They are disabled rather than hidden, so that they never move
+// and a second tap cannot hit a different button.
 
 import { byId, onPress, setEnabled } from "./dom.js";
 import { setError } from "./errors.js";
-import { stop } from "./generation.js";
+import { stopGeneration } from "./generation.js";
 import { currentThread, currentTurns, setCurrentThread, state } from "./store.js";
 import { canRedo, canUndo, redone, undone, withTurns } from "./thread.js";
 
-export function startToolbar() {
+export function initToolbar() {
   onPress(byId("undo"), () => setCurrentThread(undone(currentThread())));
   onPress(byId("redo"), () => setCurrentThread(redone(currentThread())));
   onPress(byId("clear"), () => {
-    if (isStreamingHere()) stop();
+    if (isStreamingHere()) stopGeneration();
     setError("request", null);
     setCurrentThread(withTurns(currentThread(), []));
   });

@@ -1,14 +1,15 @@
-// The conversation: a row for each turn, with its actions.
-// Rows are updated in place, so that clicks, the selection and the focus survive a drawing.
+// This module draws the conversation, with one row for each turn and its buttons.
+// Rows are updated in place, so that clicks, the selection and the focus survive a redraw.
 
-import { copy } from "./clipboard.js";
-import { add, addButton, byId, setEnabled, setText } from "./dom.js";
+import { copyToClipboard } from "./clipboard.js";
+import { addButton, addElement, byId, setEnabled, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
-import { answerChat, continuePrompt, userTurn } from "./generation.js";
+import { requestChatReply, requestRawCompletion, userTurn } from "./generation.js";
 import { ReplyView } from "./reply.js";
-import { currentThread, currentTurns, setCurrentThread, state, tabChanged } from "./store.js";
+import { currentThread, currentTurns, setCurrentThread, state, saveTabAndDraw } from "./store.js";
 import { withTurns } from "./thread.js";
 
+// The conversation scrolls along with a growing reply only while the view is this close to its end.
 const FOLLOW_MARGIN_PX = 60;
 const WAITING = "Waiting for the first token…";
 const ENDING_NOTES = {
@@ -27,7 +28,7 @@ export function scrollToEnd() {
 }
 
 export function drawTurns() {
-  const follows = mustScroll || (isNearEnd() && !hasSelection());
+  const scrollsToEnd = mustScroll || (isNearEnd() && !hasSelection());
   const hadFocus = log.contains(document.activeElement);
   const turns = currentTurns();
   for (const [index, turn] of turns.entries()) {
@@ -42,7 +43,7 @@ export function drawTurns() {
   log.setAttribute("aria-busy", String(turns.includes(state.request?.reply)));
   byId("legend").hidden = state.fields.view !== "tokens";
   if (hadFocus && !log.contains(document.activeElement)) log.focus();
-  if (follows) log.scrollTop = log.scrollHeight;
+  if (scrollsToEnd) log.scrollTop = log.scrollHeight;
   mustScroll = false;
 }
 
@@ -59,17 +60,17 @@ function hasSelection() {
   return !selection.isCollapsed && log.contains(selection.anchorNode);
 }
 
-// A user's message, or the editor for it.
+// A MessageRow shows a user's message, or the editor for that message.
 class MessageRow {
   constructor(index) {
     this.index = index;
-    this.element = add(log, "div", "row mine");
-    this.text = add(this.element, "div", "turn user");
-    this.editor = add(this.element, "textarea", "editor");
+    this.element = addElement(log, "div", "row mine");
+    this.text = addElement(this.element, "div", "turn user");
+    this.editor = addElement(this.element, "textarea", "editor");
     this.editor.setAttribute("aria-label", "Edited message");
     this.editor.addEventListener("input", () => this.setEdit(this.editor.value));
     this.editor.addEventListener("keydown", (event) => this.onEditorKey(event));
-    const actions = add(this.element, "div", "actions");
+    const actions = addElement(this.element, "div", "actions");
     this.editButton = addButton(actions, "Edit", () => this.openEditor());
     this.deleteButton = addButton(actions, "Delete", () => this.deleteExchange());
     this.cancelButton = addButton(actions, "Cancel", () => this.closeEditor());
@@ -88,11 +89,12 @@ class MessageRow {
     setEnabled(this.resendButton, !state.request && Boolean(edit?.trim()));
   }
 
-  // This draws at once, because a hidden element cannot be given the focus.
+  // Sets the editor's text, or closes the editor if `text` is undefined. The row is drawn at once instead
+  // of in the next frame, because the caller cannot focus an element that is still hidden.
   setEdit(text) {
     if (text === undefined) delete state.edits[this.turn.id];
     else state.edits[this.turn.id] = text;
-    tabChanged();
+    saveTabAndDraw();
     this.draw(this.turn);
   }
 
@@ -109,19 +111,19 @@ class MessageRow {
   onEditorKey(event) {
     if (event.isComposing) return;
     if (event.key === "Escape") {
-      event.stopPropagation(); // or it would also stop a reply
+      event.stopPropagation(); // Escape would otherwise also stop a reply.
       this.closeEditor();
     } else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
       this.resend();
     }
   }
 
-  // If no reply comes, the old turn returns with its editor still open.
+  // Sends the edited message. If no reply comes, the old turn returns with its editor still open.
   async resend() {
     const { id } = this.turn;
     const text = state.edits[id];
     if (state.request || !text?.trim()) return;
-    const answering = answerChat([...currentTurns().slice(0, this.index), userTurn(text)]);
+    const answering = requestChatReply([...currentTurns().slice(0, this.index), userTurn(text)]);
     if (state.request) {
       drawTurns();
       this.editButton.focus();
@@ -129,9 +131,10 @@ class MessageRow {
     }
     if (!(await answering)) return;
     delete state.edits[id];
-    tabChanged();
+    saveTabAndDraw();
   }
 
+  // Deletes this message and the reply to it.
   deleteExchange() {
     // This row is about to show the next message, which a second Enter would delete as well.
     log.focus();
@@ -139,14 +142,14 @@ class MessageRow {
   }
 }
 
-// A reply to a message, or a raw prompt with its continuation.
+// A ReplyRow shows a reply to a message, or a raw prompt with its completion.
 class ReplyRow {
   constructor(index) {
     this.index = index;
-    this.element = add(log, "div", "row");
-    this.note = add(this.element, "p", "note");
-    const actions = add(this.element, "div", "actions");
-    addButton(actions, "Copy", (button) => copy(this.turn.content, button));
+    this.element = addElement(log, "div", "row");
+    this.note = addElement(this.element, "p", "note");
+    const actions = addElement(this.element, "div", "actions");
+    addButton(actions, "Copy", (button) => copyToClipboard(this.turn.content, button));
     this.regenerateButton = addButton(actions, "Regenerate", () => this.regenerate());
   }
 
@@ -172,9 +175,9 @@ class ReplyRow {
 
   regenerate() {
     if (this.turn.role === "raw") {
-      continuePrompt(this.turn.given, this.index);
+      requestRawCompletion(this.turn.given, this.index);
     } else {
-      answerChat(currentTurns().slice(0, this.index));
+      requestChatReply(currentTurns().slice(0, this.index));
       scrollToEnd();
     }
   }

@@ -1,24 +1,30 @@
-"""What a user does on the playground's page, and what they see there."""
+"""These helpers act on the playground's page as a user would, and find what the user sees."""
 
 from playwright.sync_api import expect
 
+DESKTOP = {"width": 1280, "height": 720}
 PHONE = {"width": 390, "height": 844}
 # The browser resolves this name to 127.0.0.1, but does not trust it as it does that address.
 PLAIN_HTTP_HOST = "playground.test"
 
 
-def open_tab(context, server):
-    page = context.new_page()
+def load_playground(page, server):
+    """Load the playground, and wait until it shows the model's details."""
     page.goto(server.url)
     expect(page.locator("#details")).to_contain_text("fused")
+
+
+def open_tab(context, server):
+    page = context.new_page()
+    load_playground(page, server)
     return page
 
 
-def box(page):
+def message_box(page):
     return page.get_by_label("Prompt", exact=True)
 
 
-def choice(page, name):
+def radio(page, name):
     return page.get_by_role("radio", name=name, exact=True)
 
 
@@ -26,15 +32,15 @@ def buttons(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
-def texts(page):
+def turn_texts(page):
     return page.locator(".user:visible, .assistant .text, .raw .text")
 
 
-def titles(page):
+def chat_titles(page):
     return page.locator("#chat-list .title")
 
 
-def centre(locator):
+def center(locator):
     place = locator.bounding_box()
     return place["x"] + place["width"] / 2, place["y"] + place["height"] / 2
 
@@ -44,7 +50,7 @@ def press(page, name):
 
 
 def send(page, text):
-    box(page).fill(text)
+    message_box(page).fill(text)
     page.keyboard.press("Control+Enter")
 
 
@@ -59,12 +65,14 @@ def wait_for_reply(page):
 
 
 def exchange(page, server, text, reply):
+    """Send a message, make the model answer with `reply`, and wait until that is drawn."""
     server.tap.say(reply)
     send(page, text)
     wait_for_reply(page)
 
 
-def copied(page, name):
+def press_and_read_clipboard(page, name):
+    """Press a button that copies something, and return the text on the clipboard."""
     press(page, name)
     expect(buttons(page, "Copied")).to_be_visible()
     return page.evaluate("navigator.clipboard.readText()")

@@ -3,23 +3,26 @@
 import json
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.server.playground.browsing import (
     PHONE,
-    box,
     buttons,
-    choice,
+    chat_titles,
     exchange,
+    message_box,
     open_tab,
     press,
+    radio,
     send,
-    texts,
-    titles,
+    turn_texts,
     wait_for_reply,
 )
 
-# The sessionStorage of a tab, as the page wrote it when it kept one chat. Never rewrite this file.
+pytestmark = pytest.mark.slow
+
+# This is a real tab's sessionStorage in the legacy format of one chat. Never rewrite the file.
 SINGLE_CHAT = json.loads(Path(__file__).with_name("single_chat.json").read_text())
 SINGLE_CHAT_KEY = "tokenwell /"
 
@@ -33,7 +36,7 @@ FILL_STORAGE = """() => {
 
 
 def open_chat(page, title):
-    titles(page).get_by_text(title, exact=True).click()
+    chat_titles(page).get_by_text(title, exact=True).click()
 
 
 def store_single_chat(page, server, storage, state):
@@ -52,16 +55,16 @@ def test_a_reloaded_tab_loses_no_chat_of_a_closed_one(context, page, server):
     other.close()
 
     page.reload()
-    expect(texts(page)).to_have_text(["Apples", "a", "More", "b"])
-    expect(titles(page)).to_have_text(["Pears", "Apples"])
-    expect(texts(open_tab(context, server))).to_have_text(["Pears", "c"])
+    expect(turn_texts(page)).to_have_text(["Apples", "a", "More", "b"])
+    expect(chat_titles(page)).to_have_text(["Pears", "Apples"])
+    expect(turn_texts(open_tab(context, server))).to_have_text(["Pears", "c"])
 
     page.set_viewport_size(PHONE)
     press(page, "Chats")
     open_chat(page, "Pears")
-    expect(texts(page)).to_have_text(["Pears", "c"])
+    expect(turn_texts(page)).to_have_text(["Pears", "c"])
     expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
-    expect(titles(page).first).to_be_hidden()
+    expect(chat_titles(page).first).to_be_hidden()
 
 
 def test_two_tabs_that_change_one_chat_each_keep_their_own(context, page, server):
@@ -69,8 +72,8 @@ def test_two_tabs_that_change_one_chat_each_keep_their_own(context, page, server
     other = open_tab(context, server)
     press(other, "Clear")
     exchange(other, server, "Pears", "b")
-    expect(titles(page)).to_have_text(["Pears", "Apples"])
-    expect(texts(page)).to_have_text(["Apples", "a"])
+    expect(chat_titles(page)).to_have_text(["Pears", "Apples"])
+    expect(turn_texts(page)).to_have_text(["Apples", "a"])
 
     open_chat(other, "Apples")
     server.tap.say("c")
@@ -81,8 +84,8 @@ def test_two_tabs_that_change_one_chat_each_keep_their_own(context, page, server
     for tab, question in ((page, "Red?"), (other, "Green?")):
         wait_for_reply(tab)
         tab.reload()
-        expect(texts(tab)).to_have_text(["Apples", "a", question, "c"])
-    expect(titles(other)).to_have_text(["Apples", "Apples", "Pears"])
+        expect(turn_texts(tab)).to_have_text(["Apples", "a", question, "c"])
+    expect(chat_titles(other)).to_have_text(["Apples", "Apples", "Pears"])
 
 
 def test_a_reply_goes_to_its_own_chat_and_a_deleted_chat_can_be_restored(page, server):
@@ -92,7 +95,7 @@ def test_a_reply_goes_to_its_own_chat_and_a_deleted_chat_can_be_restored(page, s
     press(page, "New chat")
     server.tap.release()
     wait_for_reply(page)
-    expect(texts(page)).to_have_count(0)
+    expect(turn_texts(page)).to_have_count(0)
 
     press(page, "Delete chat: Count")
     expect(buttons(page, "Restore chat: Count")).to_be_visible()
@@ -100,7 +103,7 @@ def test_a_reply_goes_to_its_own_chat_and_a_deleted_chat_can_be_restored(page, s
     press(page, "Restore chat: Count")
     page.reload()
     open_chat(page, "Count")
-    expect(texts(page)).to_have_text(["Count", "one two"])
+    expect(turn_texts(page)).to_have_text(["Count", "one two"])
 
 
 def test_undo_and_redo_reach_every_version(page, server):
@@ -115,42 +118,42 @@ def test_undo_and_redo_reach_every_version(page, server):
     exchange(page, server, "5", "z")
     page.reload()
     press(page, "Undo")
-    expect(texts(page)).to_have_text(["1", "x"])
+    expect(turn_texts(page)).to_have_text(["1", "x"])
     press(page, "Undo")
-    expect(texts(page)).to_have_text(whole)
+    expect(turn_texts(page)).to_have_text(whole)
 
     buttons(page, "Delete").first.dblclick(delay=40)
-    expect(texts(page)).to_have_text(whole[2:])
+    expect(turn_texts(page)).to_have_text(whole[2:])
     press(page, "Undo")
-    expect(texts(page)).to_have_text(whole)
+    expect(turn_texts(page)).to_have_text(whole)
     press(page, "Undo")  # what was undone before the deletion is still there
-    expect(texts(page)).to_have_text(["1", "y", "5", "z"])
+    expect(turn_texts(page)).to_have_text(["1", "y", "5", "z"])
     press(page, "Redo")
-    expect(texts(page)).to_have_text(whole)
+    expect(turn_texts(page)).to_have_text(whole)
 
 
-def test_a_chat_stored_before_the_list_opens_whole(context, blank, server):
-    page = blank
+def test_a_chat_in_the_legacy_format_opens_whole(context, blank_page, server):
+    page = blank_page
     fields = {name: value for name, value in SINGLE_CHAT["fields"].items() if name != "key"}
     store_single_chat(page, server, "localStorage", {**SINGLE_CHAT, "fields": fields})
     page.goto(server.url)
     page.reload()
-    expect(titles(page)).to_have_text(["Name a river."])
-    expect(box(page)).to_have_value("Unsent")
+    expect(chat_titles(page)).to_have_text(["Name a river."])
+    expect(message_box(page)).to_have_value("Unsent")
     expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
     expect(page.get_by_label("New tokens")).to_have_value("3")
     expect(page.get_by_label("Edited message")).to_have_value("Name a sea.")
     press(page, "Cancel")
-    expect(texts(page)).to_have_text(["Name a river.", "The Amazon River"])
+    expect(turn_texts(page)).to_have_text(["Name a river.", "The Amazon River"])
     expect(page.locator(".note")).to_contain_text("cut at its limit")
     press(page, "Undo")
     press(page, "Cancel")
     exchange(page, server, "More", "Yes")
     undone = ["Name a river.", "The Amazon River", "And a lake?", "The Great Lakes"]
-    expect(texts(page)).to_have_text([*undone, "More", "Yes"])
-    choice(page, "Raw prompt").check()
-    expect(texts(page)).to_have_text(["One, two, three, four"])
-    choice(page, "Tokens").check()
+    expect(turn_texts(page)).to_have_text([*undone, "More", "Yes"])
+    radio(page, "Raw prompt").check()
+    expect(turn_texts(page)).to_have_text(["One, two, three, four"])
+    radio(page, "Tokens").check()
     expect(page.locator(".token").first).to_have_attribute("data-note", "1296 · 38%")
 
     # Another tab was open across the upgrade, with a chat of its own that was too large for scores.
@@ -160,30 +163,30 @@ def test_a_chat_stored_before_the_list_opens_whole(context, blank, server):
     store_single_chat(other, server, "localStorage", {**SINGLE_CHAT, "fields": fields})
     store_single_chat(other, server, "sessionStorage", own)
     other.goto(server.url)
-    expect(texts(other)).to_have_text(["Mine", "Yours"])
-    expect(titles(other)).to_have_text(["Mine", "Name a river."])
+    expect(turn_texts(other)).to_have_text(["Mine", "Yours"])
+    expect(chat_titles(other)).to_have_text(["Mine", "Name a river."])
     expect(other.get_by_label("API key")).to_have_value("secret")
     assert "secret" not in other.evaluate("JSON.stringify(localStorage)")
     open_chat(other, "Name a river.")
-    expect(texts(other).last).to_have_text("Yes")
+    expect(turn_texts(other).last).to_have_text("Yes")
 
 
-def test_full_storage_costs_scores_and_then_is_reported(page, server):
+def test_full_storage_drops_logprobs_first_and_is_then_reported(page, server):
     long_reply = "word" + " word" * 60
     exchange(page, server, "Old", long_reply)
     press(page, "New chat")
     page.evaluate(FILL_STORAGE)
     exchange(page, server, "New", "a")
     page.reload()
-    expect(titles(page)).to_have_text(["New", "Old"])
-    choice(page, "Tokens").check()
+    expect(chat_titles(page)).to_have_text(["New", "Old"])
+    radio(page, "Tokens").check()
     expect(page.locator(".token").first).to_have_text("a")
     open_chat(page, "Old")
     expect(page.locator(".token")).to_have_count(0)
-    expect(texts(page)).to_have_text(["Old", long_reply])
+    expect(turn_texts(page)).to_have_text(["Old", long_reply])
 
     press(page, "New chat")
     page.evaluate(FILL_STORAGE)
     exchange(page, server, "Refused " * 50, "b")
     expect(page.get_by_role("alert")).to_contain_text("will not store this chat")
-    expect(titles(page)).to_have_count(3)
+    expect(chat_titles(page)).to_have_count(3)

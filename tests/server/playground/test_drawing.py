@@ -1,20 +1,23 @@
-"""How a reply is drawn: while it is awaited, while it streams, and where it has code."""
+"""The playground draws a reply while it waits, while it streams, and where it has code."""
 
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.server.playground.browsing import (
-    box,
     buttons,
-    centre,
+    center,
     exchange,
+    message_box,
     send,
-    texts,
+    turn_texts,
     wait_for_drawing,
     wait_for_reply,
 )
 from tests.support import wait_for
+
+pytestmark = pytest.mark.slow
 
 SELECT_WORD = """(element, word) => {
   const text = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode();
@@ -59,7 +62,7 @@ SAMPLES = [
 
 
 def allow_text(server, text):
-    """Lets a held reply grow by this text. It must repeat nothing, or a draft would run ahead."""
+    """Let a held reply grow by this text. It must repeat nothing, or a draft would run ahead."""
     tokens = server.post("/tokenize", prompt=text, add_special_tokens=False).json()["count"]
     server.tap.allow(tokens)
 
@@ -91,7 +94,7 @@ def test_a_click_and_a_selection_survive_streaming(page, server):
     allow_text(server, parts[0])
     expect(page.locator("pre code")).to_have_text("x = 1")
 
-    page.mouse.move(*centre(buttons(page, "Copy code")))
+    page.mouse.move(*center(buttons(page, "Copy code")))
     page.mouse.down()
     allow_text(server, parts[1])
     wait_for_drawing(page)
@@ -109,20 +112,20 @@ def test_a_click_and_a_selection_survive_streaming(page, server):
 
 def test_regenerate_keeps_the_focus_and_a_late_stop_sends_nothing(page, server):
     exchange(page, server, "One", "a")
-    box(page).fill("Unsent")
+    message_box(page).fill("Unsent")
     server.tap.say("b")
     server.tap.hold()
     buttons(page, "Regenerate").press("Enter")
     expect(buttons(page, "Stop")).to_be_enabled()
-    stop = centre(buttons(page, "Stop"))
+    stop = center(buttons(page, "Stop"))
     server.tap.release()
     wait_for_reply(page)
     expect(buttons(page, "Regenerate")).to_be_focused()
 
     page.mouse.click(*stop)
     wait_for_drawing(page)
-    expect(box(page)).to_have_value("Unsent")
-    expect(texts(page)).to_have_text(["One", "b"])
+    expect(message_box(page)).to_have_value("Unsent")
+    expect(turn_texts(page)).to_have_text(["One", "b"])
 
 
 def test_a_burst_of_tokens_is_drawn_once_a_frame(page):
@@ -138,17 +141,17 @@ def test_a_burst_of_tokens_is_drawn_once_a_frame(page):
     assert 0 < changes <= frames + 1
 
 
-def test_code_is_coloured_and_stays_text(page, server):
+def test_code_is_colored_and_stays_text(page, server):
     code = "def f():\n    return '<img src=x>'"
     exchange(page, server, "Code", f'```python\n{code}\n```\n```"><b>x\nif\n```')
     expect(page.locator(".code-keyword")).to_have_text(["def", "return"])
     expect(page.locator("pre code")).to_have_count(2)
     assert page.locator("pre code").all_text_contents() == [f"{code}\n", "if\n"]
     assert page.locator("#log :is(img, b)").count() == 0
-    colours = page.locator("pre code, pre span").evaluate_all(
+    colors = page.locator("pre code, pre span").evaluate_all(
         "all => all.map(element => getComputedStyle(element).color)"
     )
-    assert len(set(colours)) == 4  # plain, keyword, name and string
+    assert len(set(colors)) == 4  # plain, keyword, name and string
 
     for language, text, spans in SAMPLES:
         assert page.evaluate(HIGHLIGHT, [language, text]) == [text, spans]

@@ -1,4 +1,4 @@
-"""The playground and /docs, in a real browser."""
+"""The playground and /docs work in a real browser."""
 
 import json
 import os
@@ -15,18 +15,20 @@ from tests.live import command, process, serving
 from tests.server.playground.browsing import (
     PHONE,
     PLAIN_HTTP_HOST,
-    box,
     buttons,
-    centre,
-    choice,
-    copied,
+    center,
     exchange,
+    message_box,
     press,
+    press_and_read_clipboard,
+    radio,
     send,
-    texts,
+    turn_texts,
     wait_for_drawing,
 )
 from tests.support import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_markdown_is_rendered_and_html_stays_text(page, server):
@@ -41,9 +43,9 @@ def test_markdown_is_rendered_and_html_stays_text(page, server):
     assert page.locator("#log [href]").evaluate_all("all => all.map(a => a.href)") == [
         "http://example.org/b.png"
     ]
-    expect(page.locator(".thoughts .plain")).to_be_hidden()
+    expect(page.locator(".reasoning .plain")).to_be_hidden()
     page.get_by_text("Reasoning").click()
-    expect(page.locator(".thoughts .plain")).to_have_text("Hm.")
+    expect(page.locator(".reasoning .plain")).to_have_text("Hm.")
     page.locator("#log a[href]").focus()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
@@ -57,31 +59,31 @@ def test_no_typed_text_is_lost(page, server):
     expect(buttons(page, "Stop")).to_be_enabled()
     page.keyboard.type("Second")
     page.keyboard.press("Escape")
-    expect(box(page)).to_have_value("First\nSecond")
+    expect(message_box(page)).to_have_value("First\nSecond")
     page.reload()
-    expect(box(page)).to_have_value("First\nSecond")
+    expect(message_box(page)).to_have_value("First\nSecond")
     send(page, "Third")
     page.reload()  # the request's failure may come before the page goes, or not
     expect(page.locator("#details")).to_contain_text("fused")
     wait_for_drawing(page)
-    assert [*page.locator(".user").all_inner_texts(), box(page).input_value()][0] == "Third"
+    assert [*page.locator(".user").all_inner_texts(), message_box(page).input_value()][0] == "Third"
 
 
 def test_chats_survive_a_switch_a_reload_and_clear(page, server):
     exchange(page, server, "Hi", "Hello")
-    box(page).fill("Unsent")
+    message_box(page).fill("Unsent")
     page.get_by_label("Raw prompt").check()
     exchange(page, server, "Count:", " one")
     page.get_by_label("Seed").fill("7")
     page.reload()
-    expect(texts(page)).to_have_text(["Count: one"])
+    expect(turn_texts(page)).to_have_text(["Count: one"])
     expect(page.get_by_label("Seed")).to_have_value("7")
-    choice(page, "Chat").check()
-    expect(box(page)).to_have_value("Unsent")
+    radio(page, "Chat").check()
+    expect(message_box(page)).to_have_value("Unsent")
     press(page, "Clear")
-    expect(texts(page)).to_have_count(0)
+    expect(turn_texts(page)).to_have_count(0)
     press(page, "Undo")
-    expect(texts(page)).to_have_text(["Hi", "Hello"])
+    expect(turn_texts(page)).to_have_text(["Hi", "Hello"])
 
 
 def test_edit_and_regenerate(page, server):
@@ -89,21 +91,26 @@ def test_edit_and_regenerate(page, server):
     exchange(page, server, "Two", "b")
     server.tap.say("c")
     press(page, "Regenerate")
-    expect(texts(page)).to_have_text(["One", "a", "Two", "c"])
+    expect(turn_texts(page)).to_have_text(["One", "a", "Two", "c"])
     page.get_by_role("button", name="Edit").first.click()
     page.keyboard.press("Control+A")
     page.keyboard.type("Uno")
     page.reload()
     press(page, "Save and resend")
-    expect(texts(page)).to_have_text(["Uno", "c"])
+    expect(turn_texts(page)).to_have_text(["Uno", "c"])
     press(page, "Undo")
-    expect(texts(page)).to_have_text(["One", "a", "Two", "c"])
+    expect(turn_texts(page)).to_have_text(["One", "a", "Two", "c"])
 
 
-def test_escape_closes_the_editor_and_white_space_is_not_sent(page, server):
+def test_escape_closes_the_editor_and_white_space_is_not_sent(page, server, request):
     exchange(page, server, "One", "a")
     sent = []
-    page.on("request", lambda request: sent.append(request.url))
+
+    def record(sent_request):
+        sent.append(sent_request.url)
+
+    page.on("request", record)
+    request.addfinalizer(lambda: page.remove_listener("request", record))
     send(page, "  \n ")
     press(page, "Edit")
     page.get_by_label("Edited message").fill("   ")
@@ -112,7 +119,7 @@ def test_escape_closes_the_editor_and_white_space_is_not_sent(page, server):
     page.keyboard.press("Escape")
     expect(page.get_by_label("Edited message")).to_be_hidden()
     expect(buttons(page, "Edit")).to_be_focused()
-    expect(texts(page)).to_have_text(["One", "a"])
+    expect(turn_texts(page)).to_have_text(["One", "a"])
     assert [url for url in sent if "completions" in url] == []
 
 
@@ -130,28 +137,28 @@ def test_on_a_phone_code_is_uncovered_and_no_button_takes_anothers_place(page, s
     def places():
         return [buttons(page, name).bounding_box() for name in ("Undo", "Redo", "Clear")]
 
-    clear = centre(buttons(page, "Clear"))
+    clear = center(buttons(page, "Clear"))
     press(page, "Chats")
     page.touchscreen.tap(*clear)  # on the dimmed page, to close the list
     expect(buttons(page, "New chat")).to_be_hidden()
     wait_for_drawing(page)
-    expect(texts(page)).to_have_count(2)
+    expect(turn_texts(page)).to_have_count(2)
 
     before = places()
     buttons(page, "Clear").dblclick(delay=40)
     expect(buttons(page, "Undo")).to_be_enabled()
-    expect(texts(page)).to_have_count(0)
+    expect(turn_texts(page)).to_have_count(0)
     assert places() == before
 
 
 def test_streams_and_stops_but_not_by_a_double_click(page, server):
     server.tap.say("one two three four")
     server.tap.hold()
-    box(page).fill("Count")
+    message_box(page).fill("Count")
     page.locator("#send").dblclick()
     wait_for(lambda: server.load().running or server.load().waiting)
     server.tap.allow(2)
-    expect(texts(page)).to_have_text(["Count", "one two"])
+    expect(turn_texts(page)).to_have_text(["Count", "one two"])
     press(page, "Stop")
     expect(page.locator(".note")).to_have_text("Stopped.")
     wait_for(lambda: server.server.state.open_requests == 0)
@@ -161,33 +168,34 @@ def test_streams_and_stops_but_not_by_a_double_click(page, server):
 def test_curl_is_what_the_page_shows(page, server):
     exchange(page, server, "It's me", "Hello")
     page.get_by_label("Seed").fill("12345678901234567891")
-    command = copied(page, "Copy as curl")
+    command = press_and_read_clipboard(page, "Copy as curl")
     body = json.loads(command.partition("-d '")[2][:-1].replace("'\\''", "'"))
     assert body["seed"] == 12345678901234567891
     assert body["messages"] == [{"role": "user", "content": "It's me"}]
     assert b'"finish_reason":"stop"' in subprocess.check_output(["sh", "-c", command])
 
 
-def test_tokens_show_spaces_and_small_chances(page, server):
+def test_tokens_show_spaces_and_small_probabilities(page, server):
     server.tap.say(" a\n")
     dictate = server.tap.after
     expect(page.locator("#legend")).to_be_hidden()
-    choice(page, "Tokens").check()
+    radio(page, "Tokens").check()
     expect(page.get_by_text("Under each token: its id and probability")).to_be_visible()
     page.get_by_label("Temperature").fill("0")
 
-    def barely(chunk, logits):
+    def dictate_with_low_probability(chunk, logits):
         logits[:] = 0
         dictate(chunk, logits)
         logits[logits > 0] = 4.6
 
-    server.tap.after = barely
+    server.tap.after = dictate_with_low_probability
     send(page, "Hi")
     expect(page.locator(".token")).to_have_text(["·a", "↵", "<|im_end|>"])
     expect(page.locator(".token").first).to_have_attribute("data-note", "253 · 0.2%")
     expect(page.locator(".token").first).to_be_visible()
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("width", "height"), [(360, 700), (720, 340), (1000, 300)])
 def test_limits_are_explained_in_any_window(page, server, width, height):
     page.set_viewport_size({"width": width, "height": height})
@@ -196,16 +204,16 @@ def test_limits_are_explained_in_any_window(page, server, width, height):
     expect(page.locator(".note")).to_contain_text("Raise New tokens")
     send(page, "a " * 3000)
     expect(page.get_by_role("alert")).to_contain_text("holds 2048. Delete earlier messages")
-    expect(box(page)).to_have_value("a " * 3000)
+    expect(message_box(page)).to_have_value("a " * 3000)
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator("#log").bounding_box()["height"] >= 150
     press(page, "Delete")
-    expect(texts(page)).to_have_count(0)
+    expect(turn_texts(page)).to_have_count(0)
 
 
 @pytest.fixture(scope="module")
-def guarded(tiny_llama, tmp_path_factory):
-    """A server with an API key and an adapter."""
+def keyed_server(tiny_llama, tmp_path_factory):
+    """Yield a server that has an API key and a LoRA adapter."""
     adapter = tmp_path_factory.mktemp("adapter")
     pair = {
         "lm_head.lora_A.weight": torch.ones(1, 64),
@@ -222,10 +230,10 @@ def enter_key(page, key):
     page.keyboard.press("Enter")
 
 
-def test_a_key_and_an_adapter(blank, guarded):
-    page = blank
+def test_a_key_and_an_adapter(blank_page, keyed_server):
+    page = blank_page
     page.set_viewport_size(PHONE)
-    page.goto(guarded.url)
+    page.goto(keyed_server.url)
     error = page.get_by_role("alert")
     expect(error).to_contain_text("needs a key")
     expect(error).to_be_in_viewport(ratio=1)
@@ -236,33 +244,33 @@ def test_a_key_and_an_adapter(blank, guarded):
         expect(page.get_by_label("API key")).to_be_focused()
     enter_key(page, "secret")
     expect(error).to_be_hidden()
-    expect(box(page)).to_be_focused()
+    expect(message_box(page)).to_be_focused()
 
     page.get_by_label("Adapter").select_option("tuned")
     page.reload()
     expect(page.get_by_label("Adapter")).to_have_value("tuned")
     seen = set()
-    guarded.tap.before = lambda chunks: seen.add(chunks[0].sequence.adapter)
-    exchange(page, guarded, "Hi", "Hello")
+    keyed_server.tap.before = lambda chunks: seen.add(chunks[0].sequence.adapter)
+    exchange(page, keyed_server, "Hi", "Hello")
     assert seen == {1}
     assert "secret" not in page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_copying_over_plain_http_and_curl_with_a_key(blank, guarded):
-    page = blank
-    page.goto(f"http://{PLAIN_HTTP_HOST}:{guarded.port}")
+def test_copying_over_plain_http_and_curl_with_a_key(blank_page, keyed_server):
+    page = blank_page
+    page.goto(f"http://{PLAIN_HTTP_HOST}:{keyed_server.port}")
     assert page.evaluate("typeof navigator.clipboard") == "undefined"
     expect(page.get_by_role("alert")).to_contain_text("needs a key")
     enter_key(page, "secret")
-    exchange(page, guarded, "Hi", "```\none\n  two\n```")
+    exchange(page, keyed_server, "Hi", "```\none\n  two\n```")
     expect(page.locator("pre code")).to_contain_text("two")
 
     def copy_and_paste(name):
         press(page, name)
         expect(page.locator(":focus")).to_have_text("Copied")
-        box(page).press("Control+V")
-        pasted = box(page).input_value()
-        box(page).clear()
+        message_box(page).press("Control+V")
+        pasted = message_box(page).input_value()
+        message_box(page).clear()
         return pasted
 
     assert copy_and_paste("Copy code") == "one\n  two"
@@ -277,11 +285,11 @@ def test_copying_over_plain_http_and_curl_with_a_key(blank, guarded):
     assert b'"finish_reason":"stop"' in subprocess.check_output(["sh", "-c", curl], env=environment)
 
 
-def test_the_api_page_takes_a_key_and_shows_ndjson(blank, guarded):
-    page = blank
-    guarded.tap.say("one two")
-    page.goto(f"{guarded.url}/docs/")
-    expect(page).to_have_url(f"{guarded.url}/docs")
+def test_the_api_page_takes_a_key_and_shows_ndjson(blank_page, keyed_server):
+    page = blank_page
+    keyed_server.tap.say("one two")
+    page.goto(f"{keyed_server.url}/docs/")
+    expect(page).to_have_url(f"{keyed_server.url}/docs")
     expect(page.get_by_text("/v1/messages/count_tokens")).to_be_visible()
     press(page, "Authorize")
     page.locator(".auth-container input").fill("secret")
@@ -295,8 +303,25 @@ def test_the_api_page_takes_a_key_and_shows_ndjson(blank, guarded):
     expect(answer).not_to_contain_text("can't parse JSON")
 
 
-def test_a_killed_server_and_its_successor_with_no_chat_template(blank, tiny_llama, tmp_path):
-    page = blank
+def test_a_broken_stream_and_an_unreachable_server_are_reported(page):
+    score = {"id": 1, "token": "a", "logprob": 0}
+    choice_without_ending = {"delta": {"content": "a"}, "logprobs": {"content": [score]}}
+    stream = f"data: {json.dumps({'choices': [choice_without_ending]})}\n\n"
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=stream))
+    send(page, "Hi")
+    expect(page.get_by_role("alert")).to_contain_text("connection to the server was lost")
+    expect(page.locator(".note")).to_contain_text("interrupted")
+    expect(turn_texts(page)).to_have_text(["Hi", "a"])
+
+    page.route("**/v1/chat/completions", lambda route: route.abort())
+    send(page, "Again")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(message_box(page)).to_have_value("Again")
+
+
+@pytest.mark.extended
+def test_a_killed_server_and_its_successor_with_no_chat_template(blank_page, tiny_llama, tmp_path):
+    page = blank_page
     arguments = command("serve", tiny_llama, "--port", 0, "--max-model-len", "60k")
     with process(arguments) as (child, url):
         page.goto(url)
@@ -311,7 +336,7 @@ def test_a_killed_server_and_its_successor_with_no_chat_template(blank, tiny_lla
         expect(page.locator(".assistant .text")).not_to_be_empty()
         send(page, "Again")
         expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
-        expect(box(page)).to_have_value("Again")
+        expect(message_box(page)).to_have_value("Again")
 
     base_model = tmp_path / "base-model"
     shutil.copytree(tiny_llama, base_model, ignore=shutil.ignore_patterns("chat_template.jinja"))
@@ -323,16 +348,18 @@ def test_a_killed_server_and_its_successor_with_no_chat_template(blank, tiny_lla
         expect(page.locator("#details")).to_contain_text("777")
         expect(page.get_by_role("alert")).to_be_hidden()
         expect(notice).to_be_visible()
-        expect(texts(page).first).to_have_text("Hi")
+        expect(turn_texts(page).first).to_have_text("Hi")
 
         page.evaluate("localStorage.clear(); sessionStorage.clear()")
         page.reload()
         expect(notice).to_be_visible()
-        expect(choice(page, "Raw prompt")).to_be_checked()
+        expect(radio(page, "Raw prompt")).to_be_checked()
 
 
 def test_a_tab_that_was_hidden_during_a_restart_asks_again(page, server):
-    info = {**server.client.get("/info").json(), "model": "successor"}
+    info = {**server.client.get("/info").json(), "model": "successor", "chat_template": "none"}
     page.route("**/info", lambda route: route.fulfill(json=info))
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     expect(page.locator("#model")).to_have_text("successor")
+    expect(page.get_by_text("This model has no chat template")).to_be_visible()
+    expect(radio(page, "Raw prompt")).to_be_checked()
