@@ -1,4 +1,4 @@
-"""Everything that the options name: the base, its adapters, and where the tokenizer is."""
+"""This module finds all that the options name: the base model, its adapters and the tokenizer."""
 
 import logging
 
@@ -12,24 +12,41 @@ log = logging.getLogger(__name__)
 
 
 class ModelSources:
+    """These are the checkpoints that one worker serves.
+
+    `given` is what `--model-path` names. If that is an adapter, `base` is the model that it was
+    trained on, and `default` is the adapter, which then serves each request that names no other.
+    """
+
     def __init__(self, options: WorkerOptions) -> None:
-        self.given = self.base = Checkpoint.find(options.model_path, options.revision)
-        self.default: LoRAAdapter | None = None  # what a request gets that names none
+        self.given = Checkpoint.find(options.model_path, options.revision)
+        self.base = self.given
+        self.default: LoRAAdapter | None = None
+        self.adapters: list[LoRAAdapter] = []
         if self.given.is_adapter:
             self.default = LoRAAdapter(options.model_path, self.given)
             self.base = self.default.find_base()
+            self.adapters.append(self.default)
         elif (self.given.folder / "adapter_config.json").is_file():
             log.warning("Serving the whole model's weights; --lora would add the adapter there")
-        self.adapters = [self.default] if self.default else []
-        for name, path in (item.split("=", 1) for item in options.lora):
+
+        for name_and_path in options.lora:
+            name, path = name_and_path.split("=", 1)
             if name == options.model_path:
                 raise LoadError(f"--lora {name}: the model itself has that name.")
             self.adapters.append(LoRAAdapter(name, Checkpoint.find(path)))
-        self._tokenizer = (
-            Checkpoint.find(options.tokenizer, weights=False) if options.tokenizer else None
-        )
+
+        self._tokenizer_override: Checkpoint | None = None
+        if options.tokenizer:
+            self._tokenizer_override = Checkpoint.find(options.tokenizer, weights=False)
 
     def tokenizer_of(self, adapter: LoRAAdapter | None) -> Checkpoint:
-        """Trainers save it beside an adapter, with any tokens or chat template that they added."""
-        own = adapter.checkpoint if adapter and has_tokenizer(adapter.checkpoint) else self.base
-        return self._tokenizer or own
+        """Return the checkpoint that holds the tokenizer for an adapter, or for the base model.
+
+        Trainers save the tokenizer beside an adapter, with any tokens or chat template they added.
+        """
+        if self._tokenizer_override is not None:
+            return self._tokenizer_override
+        if adapter is not None and has_tokenizer(adapter.checkpoint):
+            return adapter.checkpoint
+        return self.base

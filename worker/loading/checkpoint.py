@@ -1,4 +1,7 @@
-"""Finding a checkpoint's files: the small ones first, so that mistakes show before a download."""
+"""This module finds a checkpoint's files, in a folder or on the hub.
+
+The small files come first, so that a mistake shows before the weights are downloaded.
+"""
 
 import contextlib
 import json
@@ -20,68 +23,88 @@ from huggingface_hub.errors import (
 )
 
 from worker.errors import LoadError, summary
-from worker.loading.format_hints import GGUF, what_is_there
+from worker.loading.format_hints import GGUF_ADVICE, hint_for_folder
 from worker.loading.hub import Repository, download, main_snapshot
 
 log = logging.getLogger(__name__)
 
-_PATIENCE, _PATIENCE_IF_CACHED = 30, 5  # seconds for the hub's first answer
-_SMALL = 100_000_000  # bytes; no tokenizer has a larger file
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# The hub may take so many seconds for its first answer.
+_HUB_TIMEOUT = 30
+_HUB_TIMEOUT_IF_CACHED = 5
+_MAX_SMALL_FILE_BYTES = 100_000_000  # No tokenizer has a larger file.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_GIT_LFS_POINTER_START = b"version https://git-lfs."
+_SHARD_COUNT = re.compile(r"-of-(\d+)")  # An example is model-00001-of-00004.safetensors.
+_OLLAMA_NAME = re.compile(r"[\w./-]{2,}:[\w.-]+")  # An example is llama3.2:3b.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
+    """A checkpoint is a folder with a model, an adapter or a tokenizer in Hugging Face's format."""
+
+    name: str  # This is the hub id or the path, as the user gave it.
     folder: Path
-    commit: str | None = None  # for a hub id
-    for_adapter: bool = False  # its adapter's weights are wanted, whatever else it holds
+    commit: str | None = None  # Only a checkpoint from the hub has one.
+    for_adapter: bool = False  # The adapter's weights are wanted, whatever else the folder holds.
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, weights: bool = True) -> "Checkpoint":
+        """Return the checkpoint at a path or a hub id, with its small files on disk.
+
+        With `weights` false, a newer commit replaces the cached one without fetching its weights.
+        """
         path = Path(name).expanduser()
         if path.is_dir():
-            return cls(name, (main_snapshot(path) or path).resolve())
+            folder = main_snapshot(path) or path
+            return cls(name, folder.resolve())
         if path.suffix.lower() == ".gguf":
-            raise LoadError(f"{name} is in {GGUF}")
+            raise LoadError(f"{name} is in {GGUF_ADVICE}")
         if path.exists():
             raise LoadError(f"{name} is a file: give the folder that holds config.json.")
+        return cls._find_on_hub(name, revision, needs_weights=weights)
+
+    @classmethod
+    def _find_on_hub(cls, name: str, revision: str | None, *, needs_weights: bool) -> "Checkpoint":
+        """Return the newest commit, or a cached one if the hub does not provide that."""
         try:
             repository = Repository(name, revision)
-            cached = [cls(name, folder, folder.name) for folder in repository.cached()]
+            snapshots = repository.cached_snapshots()
         except HFValidationError as error:
-            raise _not_provided(name, revision, error) from None
-        whole = next((checkpoint for checkpoint in cached if checkpoint._is_whole()), None)
+            raise _not_found_error(name, revision, error) from None
+        cached = [cls(name, folder, commit=folder.name) for folder in snapshots]
+        complete = next(filter(cls._is_complete, cached), None)
+        timeout = _HUB_TIMEOUT_IF_CACHED if cached else _HUB_TIMEOUT
         try:
-            folder = repository.fetch_small_files(_PATIENCE_IF_CACHED if cached else _PATIENCE)
-            newest = cls(name, folder, folder.name)
-            if whole and weights:  # an update counts only once all of it is here
-                newest.fetch_weights()
+            folder = repository.fetch_small_files(timeout)
+            newest = cls(name, folder, commit=folder.name)
+            if complete and needs_weights:
+                newest.fetch_weights()  # An update counts only once all of it is on disk.
         except Exception as error:
             if not cached or isinstance(error, RevisionNotFoundError):
-                raise _not_provided(name, revision, error) from error
-            last = whole or cached[0]
-            log.warning("Using the cached %s at %s: %s", name, last.commit, summary(error))
-            return last
+                raise _not_found_error(name, revision, error) from error
+            fallback = complete or cached[0]
+            log.warning("Using the cached %s at %s: %s", name, fallback.commit, summary(error))
+            return fallback
         repository.remember(folder.name)
         return newest
 
     @classmethod
     def require(cls, name: str, revision: str | None = None) -> None:
         """Raise as `find` would, but without asking the hub about a model that is in its cache."""
-        with contextlib.suppress(HFValidationError):  # so it is a path, or a mistake
-            if Repository(name, revision).cached():
+        with contextlib.suppress(HFValidationError):  # The name is a path, or a mistake.
+            if Repository(name, revision).cached_snapshots():
                 return
         cls.find(name, revision)
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """The file's object, or an empty one if there is no such file."""
+        """Return the object in a JSON file, or an empty one if there is no such file."""
         path = self.folder / file
         if not path.is_file():
             return {}
+        require_not_lfs_pointer(path)
         try:
-            values = json.loads(require_content(path).read_bytes())
+            values = json.loads(path.read_bytes())
         except ValueError as error:
             raise LoadError(f"{file} of {self.name} is not valid JSON: {error}.") from None
         if not isinstance(values, dict):
@@ -90,103 +113,156 @@ class Checkpoint:
 
     @cached_property
     def small_files(self) -> Path:
-        """The folder for transformers to read: a copy, if it would not take some file as saved."""
-        files = [f for f in self.folder.glob("[!.]*") if f.is_file() and f.stat().st_size < _SMALL]
-        texts = {f: f.read_bytes() for f in files if f.suffix in (".json", ".jinja")}
-        marked = {f: data for f, data in texts.items() if json.detect_encoding(data) != "utf-8"}
-        if not marked:
+        """Return the folder from which transformers can read the config and the tokenizer.
+
+        transformers reads only plain UTF-8. If a file has a byte order mark or another encoding,
+        the folder is a temporary copy in which that file has been converted.
+        """
+        files = []
+        for file in self.folder.glob("[!.]*"):
+            if file.is_file() and file.stat().st_size < _MAX_SMALL_FILE_BYTES:
+                files.append(file)
+        converted = _convert_to_utf8(files)
+        if not converted:
             return self.folder
+
         copy = Path(tempfile.mkdtemp(prefix="tokenwell-"))
         weakref.finalize(self, shutil.rmtree, copy, ignore_errors=True)
         for file in files:
             shutil.copyfile(file, copy / file.name)
-        if (more := self.folder / "additional_chat_templates").is_dir():
-            shutil.copytree(more, copy / more.name)
-        for file, data in marked.items():
-            (copy / file.name).write_bytes(
-                data.decode(json.detect_encoding(data), "replace").encode()
-            )
+        templates = self.folder / "additional_chat_templates"
+        if templates.is_dir():
+            shutil.copytree(templates, copy / templates.name)
+        for name, content in converted.items():
+            (copy / name).write_bytes(content)
         return copy
 
     @property
     def is_adapter(self) -> bool:
-        """Beside a whole model's weights, an adapter's files are taken for leftovers."""
-        is_whole = any(self._shards(name) or not self._absent([name]) for name in _WEIGHTS)
-        return not is_whole and not self._absent(["adapter_config.json"])
+        """True if the folder holds an adapter. Beside a whole model, it does not count."""
+        for name in _WEIGHT_FILES:
+            if self._shards_of(name) or self._has(name):
+                return False
+        return self._has("adapter_config.json")
 
     def as_adapter(self) -> "Checkpoint":
+        """Return this checkpoint with its adapter's weights chosen, even beside a whole model."""
         return replace(self, for_adapter=True)
 
     def lacking(self, problem: str) -> LoadError:
-        return LoadError(f"{self.name} {problem}.{what_is_there(self.name, self.folder)}")
+        """Return the error for a missing file, with a hint from what the folder does hold."""
+        message = f"{self.name} {problem}."
+        hint = hint_for_folder(self.name, self.folder)
+        return LoadError(f"{message} {hint}" if hint else message)
 
     def fetch_weights(self) -> list[Path]:
-        """Download the weights if need be, in one format only."""
+        """Return the files of the weights. If need be, download them in one file format only."""
+        if self.commit and self._missing(self._weight_files()):
+            self._download_weights(self.commit)
         files = self._weight_files()
-        if self.commit and self._absent(files):
-            try:
-                for files in self._weight_sets():
-                    with contextlib.suppress(RemoteEntryNotFoundError):
-                        download(self.name, self.commit, self._absent(files))
-                        break
-            except Exception as error:
-                raise LoadError(
-                    f"The hub did not provide the weights of {self.name} ({summary(error)})."
-                ) from error
-            files = self._weight_files()
-        if absent := self._absent(files):
-            wanted = " or ".join(self._names[:2]) if absent[0] in self._names else absent[0]
+        missing = self._missing(files)
+        if missing:
+            usual_names = self._weight_file_names()
+            wanted = " or ".join(usual_names[:2]) if missing[0] in usual_names else missing[0]
             raise self.lacking(f"lacks its weights: there is no {wanted}")
-        return [require_content(self.folder / file) for file in files]
+        paths = [self.folder / file for file in files]
+        for path in paths:
+            require_not_lfs_pointer(path)
+        return paths
 
-    @property
-    def _names(self) -> tuple[str, ...]:
+    def _download_weights(self, commit: str) -> None:
+        """Download the first file format that the hub has."""
+        try:
+            for files in self._files_of_each_format():
+                with contextlib.suppress(RemoteEntryNotFoundError):
+                    download(self.name, commit, self._missing(files))
+                    return
+        except Exception as error:
+            raise LoadError(
+                f"The hub did not provide the weights of {self.name} ({summary(error)})."
+            ) from error
+
+    def _weight_file_names(self) -> tuple[str, ...]:
+        """Return the names that unsharded weights may have, with the preferred one first."""
         if self.for_adapter or self.is_adapter:
-            return _ADAPTER_WEIGHTS
-        if not (gptq := self.read_json("quantize_config.json")):
-            return _WEIGHTS
-        usual = f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
-        return (*_WEIGHTS, f"{gptq.get('model_file_base_name') or usual}.safetensors")
+            return _ADAPTER_WEIGHT_FILES
+        gptq = self.read_json("quantize_config.json")
+        if not gptq:
+            return _WEIGHT_FILES
+        default_stem = f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
+        stem = gptq.get("model_file_base_name") or default_stem
+        return (*_WEIGHT_FILES, f"{stem}.safetensors")
 
-    def _weight_sets(self) -> list[list[str]]:
-        """The files of each format, the preferred one first."""
-        return [self._shards(name) or [name] for name in self._names]
+    def _files_of_each_format(self) -> list[list[str]]:
+        """Return the list of files for each file format, with the preferred format first."""
+        return [self._shards_of(name) or [name] for name in self._weight_file_names()]
 
-    def _shards(self, name: str) -> list[str]:
-        """By the index or, where that was left behind, by their numbers."""
-        if listed := self.read_json(f"{name}.index.json").get("weight_map"):
-            return sorted(set(listed.values()))
+    def _shards_of(self, name: str) -> list[str]:
+        """Return the shards of a weight file, from its index or else from the shards' numbers."""
+        weight_map = self.read_json(f"{name}.index.json").get("weight_map")
+        if weight_map:
+            return sorted(set(weight_map.values()))
+        if self._has(name):
+            return []
         stem, _, suffix = name.rpartition(".")
-        found = (re.search(r"-of-(\d+)", f.name) for f in self.folder.glob(f"{stem}-*.{suffix}"))
-        total = next((match[1] for match in found if match and self._absent([name])), "0")
-        return [f"{stem}-{n + 1:05}-of-{total}.{suffix}" for n in range(int(total))]
+        for file in self.folder.glob(f"{stem}-*.{suffix}"):
+            match = _SHARD_COUNT.search(file.name)
+            if match:
+                count = match[1]
+                return [f"{stem}-{n:05}-of-{count}.{suffix}" for n in range(1, int(count) + 1)]
+        return []
 
     def _weight_files(self) -> list[str]:
-        """A format that is all here, or else one that has shards."""
-        sets = self._weight_sets()
-        here = [files for files in sets if not self._absent(files)]
-        return (here or [files for files in sets if files[0] not in self._names] or sets)[0]
+        """Return the files of the first format that is complete, or else of one that is sharded."""
+        formats = self._files_of_each_format()
+        for files in formats:
+            if not self._missing(files):
+                return files
+        for files in formats:
+            if files[0] not in self._weight_file_names():
+                return files
+        return formats[0]
 
-    def _absent(self, files: list[str]) -> list[str]:
-        return [file for file in files if not (self.folder / file).is_file()]
+    def _has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
 
-    def _is_whole(self) -> bool:
-        return not self._absent([*["config.json"] * (not self.is_adapter), *self._weight_files()])
+    def _missing(self, files: list[str]) -> list[str]:
+        return [file for file in files if not self._has(file)]
+
+    def _is_complete(self) -> bool:
+        """True if the weights are on disk, and so is config.json unless this is an adapter."""
+        has_config = self.is_adapter or self._has("config.json")
+        return not self._missing(self._weight_files()) and has_config
 
 
-def require_content(path: Path) -> Path:
+def require_not_lfs_pointer(path: Path) -> None:
+    """Raise LoadError if a file is the stub that `git clone` leaves without Git LFS."""
     with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise LoadError(f"{path.name} is only a Git LFS pointer: run `git lfs pull` there.")
-    return path
+        start = file.read(len(_GIT_LFS_POINTER_START))
+    if start == _GIT_LFS_POINTER_START:
+        raise LoadError(f"{path.name} is only a Git LFS pointer: run `git lfs pull` there.")
 
 
-def _not_provided(name: str, revision: str | None, error: Exception) -> LoadError:
+def _convert_to_utf8(files: list[Path]) -> dict[str, bytes]:
+    """Return the content in UTF-8 of each JSON or Jinja file that has another encoding, by name."""
+    converted = {}
+    for file in files:
+        if file.suffix not in (".json", ".jinja"):
+            continue
+        content = file.read_bytes()
+        encoding = json.detect_encoding(content)
+        if encoding != "utf-8":
+            converted[file.name] = content.decode(encoding, "replace").encode()
+    return converted
+
+
+def _not_found_error(name: str, revision: str | None, error: Exception) -> LoadError:
+    """Explain why a name is neither a folder nor something that the hub provides."""
     if isinstance(error, HFValidationError):
-        problem = f"There is no folder {name}, and that is not a hub id either."
-        if re.fullmatch(r"[\w./-]{2,}:[\w.-]+", name):
-            problem += " It looks like an Ollama name: give the Hugging Face id, as OWNER/MODEL."
-        return LoadError(problem)
+        message = f"There is no folder {name}, and that is not a hub id either."
+        if _OLLAMA_NAME.fullmatch(name):
+            message += " It looks like an Ollama name: give the Hugging Face id, as OWNER/MODEL."
+        return LoadError(message)
     if isinstance(error, RevisionNotFoundError):
         return LoadError(f"{name} has no revision {revision}.")
     if isinstance(error, GatedRepoError):

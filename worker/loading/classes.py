@@ -1,4 +1,7 @@
-"""Which config and model classes a checkpoint needs. All custom code is reached through here."""
+"""This module finds the config class and the model class that a checkpoint needs.
+
+All of a checkpoint's custom code ("remote code") is imported through here.
+"""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto import configuration_auto, modeling_auto
+from transformers import PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+)
 
 from worker.compat.configs import age_config, build_config
 from worker.compat.flash import choose_plain_attention
@@ -23,100 +31,139 @@ from worker.quantization.formats import find_scheme
 
 log = logging.getLogger(__name__)
 
+# Some checkpoints, such as ChatGLM's, register their causal model only under one of these.
 _OTHER_AUTO_CLASSES = ("AutoModelForSeq2SeqLM", "AutoModel")
 
 
 class ModelClasses:
+    """This holds a checkpoint's config and model class, from transformers or from custom code.
+
+    Custom code wins over a built-in class if it is `trusted`.
+    """
+
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         self.checkpoint = checkpoint
         self.trusted = trusted
         self.shims = Shims()
+        self.model_code: CustomCode | None = None  # It stays None for a built-in model class.
+        self._code_by_folder: dict[Path, CustomCode] = {}
+        self._find_repository = cache(Checkpoint.find)
+
         self.values = checkpoint.read_json("config.json")
         if not self.values:
             raise checkpoint.lacking("has no config.json, so it is not a checkpoint")
         require_types(checkpoint.name, self.values)
         self.scheme = find_scheme(checkpoint)
-        if self.values.get("quantization_bit"):  # or its code would build layers that need CUDA
+        if self.values.get("quantization_bit"):
+            # Otherwise ChatGLM's code would build its own quantized layers, which need CUDA.
             self.values["quantization_bit"] = 0
-        self._code: dict[Path, CustomCode] = {}
-        self._find = cache(Checkpoint.find)
-        self.model_code: CustomCode | None = None
+
         auto_map = self.values.get("auto_map") or {}
         with explaining_config_errors(checkpoint.name, self.values):
-            self.config = self._config(auto_map.get("AutoConfig"))
+            self.config = self._load_config(auto_map.get("AutoConfig"))
+        # Tokenwell reads quantized matrices itself, so transformers must not start a quantizer.
         for config in (self.config, self.config.get_text_config()):
-            vars(config).pop("quantization_config", None)  # the codes are read in layouts.py
-        self.model = self._model_class(auto_map)
+            vars(config).pop("quantization_config", None)
+        self.model = self._find_model_class(auto_map)
 
-    def custom(self, reference: str, source: Checkpoint | None = None) -> tuple[Any, CustomCode]:
-        """Import a class named in an `auto_map`, which may point into another repository.
+    def import_custom_class(
+        self, reference: str, source: Checkpoint | None = None
+    ) -> tuple[Any, CustomCode]:
+        """Import a class that an `auto_map` names, and return it with the code that defines it.
 
-        `source` is where the map was found, if not in the model's own folder.
+        A reference is "module.Class", or "owner/repository--module.Class" for another repository.
+        `source` is the checkpoint in which the map was found, if that is not the model's own.
         """
         if not self.trusted:
-            raise self.distrust()
-        repository, _, name = reference.rpartition("--")
-        file = f"{name.rpartition('.')[0]}.py"
-        # save_pretrained copies the code but keeps the prefix.
-        near = (c for c in (source, self.checkpoint) if c and (c.folder / file).is_file())
-        home = next(near, None) or (self._find(repository) if repository else self.checkpoint)
-        if home.folder not in self._code:
-            where = f"{home.name} at revision {home.commit}" if home.commit else str(home.folder)
-            log.warning("Running the checkpoint's own code (%s) from %s", name, where)
-            self._code[home.folder] = CustomCode(home.folder, self.shims)
-        return self._code[home.folder].find_class(name), self._code[home.folder]
+            raise self.untrusted_code_error()
+        repository, _, class_path = reference.rpartition("--")
+        module_name, _, _ = class_path.rpartition(".")
+        owner = self._checkpoint_with_code(f"{module_name}.py", repository, source)
+        if owner.folder not in self._code_by_folder:
+            origin = f"{owner.name} at revision {owner.commit}" if owner.commit else owner.folder
+            log.warning("Running the checkpoint's own code (%s) from %s", class_path, origin)
+            self._code_by_folder[owner.folder] = CustomCode(owner.folder, self.shims)
+        code = self._code_by_folder[owner.folder]
+        return code.find_class(class_path), code
 
     def cache_maker(self, model: CausalModel) -> Callable[[], object]:
+        """Return a function that makes an empty KV cache of the kind that the model expects."""
         if self.model_code:
             return self.model_code.new_cache
         return partial(transformers.DynamicCache, config=model.config.get_text_config())
 
-    def distrust(self) -> LoadError:
+    def untrusted_code_error(self) -> LoadError:
         return LoadError(
             f"{self.checkpoint.name} needs its own code, which --no-trust-remote-code forbids."
         )
 
-    def _config(self, reference: str | None) -> Any:
-        kind = self.values.get("model_type")
-        built_in = kind in configuration_auto.CONFIG_MAPPING
-        if reference and (self.trusted or not built_in):
-            cls, code = self.custom(reference)
-            return build_config(cls, self.values, code, self.shims)
-        if not built_in:
+    def _checkpoint_with_code(
+        self, file: str, repository: str, source: Checkpoint | None
+    ) -> Checkpoint:
+        """Return the checkpoint from which to import a file of custom code.
+
+        A local copy wins, because `save_pretrained` copies the code but leaves the reference.
+        """
+        for checkpoint in (source, self.checkpoint):
+            if checkpoint is not None and (checkpoint.folder / file).is_file():
+                return checkpoint
+        if repository:
+            return self._find_repository(repository)
+        return self.checkpoint
+
+    def _load_config(self, reference: str | None) -> PreTrainedConfig:
+        model_type = self.values.get("model_type")
+        is_built_in = model_type in CONFIG_MAPPING
+        if reference and (self.trusted or not is_built_in):
+            config_class, code = self.import_custom_class(reference)
+            return build_config(config_class, self.values, code, self.shims)
+        if not is_built_in:
             raise LoadError(
-                f"transformers {transformers.__version__} does not know the model type {kind!r}, "
-                f"and {self.checkpoint.name} brings no code for it."
+                f"transformers {transformers.__version__} does not know the model type "
+                f"{model_type!r}, and {self.checkpoint.name} brings no code for it."
             )
         return transformers.AutoConfig.from_pretrained(
             self.checkpoint.small_files, trust_remote_code=False
         )
 
-    def _model_class(self, auto_map: dict[str, str]) -> Any:
+    def _find_model_class(self, auto_map: dict[str, str]) -> Any:
         if getattr(self.config, "is_encoder_decoder", False):
-            raise self._not_causal("an encoder-decoder model")
+            raise self._not_causal_error("an encoder-decoder model")
+        is_built_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         reference = auto_map.get("AutoModelForCausalLM")
-        built_in = type(self.config) in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not reference and not built_in:
-            others = [auto_map[name] for name in _OTHER_AUTO_CLASSES if name in auto_map]
-            reference = others[0] if others and self.shims.apply("auto class") else None
-        if reference and (self.trusted or not built_in):
-            cls, self.model_code = self.custom(reference)
-            age_config(self.config, self.values, self.model_code, self.shims)
-            choose_plain_attention(self.config, self.model_code.source, self.shims)
-            settings = self.checkpoint.read_json("generation_config.json") or self.values
-            adapt_generation(self.model_code, settings, self.shims)
-            return adapt_model_class(cls, self.model_code, self.shims)
-        # BERT and its kin have a causal class too, which their weights were not trained for.
-        architecture = (self.values.get("architectures") or [self.config.model_type])[0]
-        encoder = getattr(self.config, "is_decoder", True) is False and (
-            type(self.config) in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING
-        )
-        if not built_in or encoder or "Classification" in architecture:
-            raise self._not_causal(f"a {architecture}")
-        cls = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        if cls.config_class == self.config.sub_configs.get("text_config"):
-            self.config = self.config.get_text_config()
-        return cls
+        if not reference and not is_built_in:
+            reference = self._reference_under_other_auto_class(auto_map)
+        if reference and (self.trusted or not is_built_in):
+            return self._custom_model_class(reference)
 
-    def _not_causal(self, what: str) -> LoadError:
-        return LoadError(f"{self.checkpoint.name} is {what}, not a causal language model.")
+        architectures = self.values.get("architectures") or [self.config.model_type]
+        if not is_built_in or self._is_encoder() or "Classification" in architectures[0]:
+            raise self._not_causal_error(f"a {architectures[0]}")
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        if model_class.config_class == self.config.sub_configs.get("text_config"):
+            self.config = self.config.get_text_config()  # Only a multimodal model's text is served.
+        return model_class
+
+    def _reference_under_other_auto_class(self, auto_map: dict[str, str]) -> str | None:
+        for auto_class in _OTHER_AUTO_CLASSES:
+            if auto_class in auto_map:
+                return auto_map[auto_class] if self.shims.apply("auto class") else None
+        return None
+
+    def _custom_model_class(self, reference: str) -> Any:
+        """Import the checkpoint's model class, and adapt it and the config to this transformers."""
+        model_class, code = self.import_custom_class(reference)
+        self.model_code = code
+        age_config(self.config, self.values, code, self.shims)
+        choose_plain_attention(self.config, code.source, self.shims)
+        generation_settings = self.checkpoint.read_json("generation_config.json") or self.values
+        adapt_generation(code, generation_settings, self.shims)
+        return adapt_model_class(model_class, code, self.shims)
+
+    def _is_encoder(self) -> bool:
+        """True for BERT and its kin, whose weights were not trained for their causal class."""
+        is_decoder = getattr(self.config, "is_decoder", True)
+        return is_decoder is False and type(self.config) in MODEL_FOR_MASKED_LM_MAPPING
+
+    def _not_causal_error(self, description: str) -> LoadError:
+        return LoadError(f"{self.checkpoint.name} is {description}, not a causal language model.")

@@ -1,62 +1,67 @@
-"""Naming the value in config.json that a model cannot be built with."""
+"""These checks name the value in config.json that a model cannot be built with."""
 
 import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 
 from worker.errors import LoadError, summary
 
-# These are read before transformers has checked anything.
-_TYPES = {
-    "model_type": (str, "a string"),
-    "auto_map": (dict, "an object"),
-    "text_config": (dict, "an object"),
-}
-_NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
+# Tokenwell reads these keys before transformers has checked anything.
+_REQUIRED_TYPES = {"model_type": str, "auto_map": dict, "text_config": dict}
+_JSON_TYPE_NAMES = {str: "a string", dict: "an object"}
+_NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")  # Examples are 64, -0.5 and 1e4.
+_MENTIONS_STR = re.compile(r"\bstr\b")
 
 
-def require_types(name: str, values: Mapping[str, Any]) -> None:
-    for key, (wanted, words) in _TYPES.items():
-        if values.get(key) and not isinstance(values[key], wanted):
-            raise _refusal(name, f"{key} must be {words}")
+def require_types(checkpoint_name: str, config: Mapping[str, object]) -> None:
+    """Raise LoadError if a key that Tokenwell reads itself has a value of the wrong type."""
+    for key, required_type in _REQUIRED_TYPES.items():
+        value = config.get(key)
+        if value and not isinstance(value, required_type):
+            raise _config_error(checkpoint_name, f"{key} must be {_JSON_TYPE_NAMES[required_type]}")
 
 
 @contextlib.contextmanager
-def explaining_config_errors(name: str, values: Mapping[str, Any]) -> Iterator[None]:
+def explaining_config_errors(checkpoint_name: str, config: Mapping[str, object]) -> Iterator[None]:
     """Turn an exception that points to a value of config.json into a LoadError that names it."""
     try:
         yield
-    except StrictDataclassError as error:  # its first line is only a heading
-        raise _refusal(name, " ".join(str(error.__cause__ or error).split())) from error
+    except StrictDataclassError as error:
+        # The first line of this error is only a heading, and its cause has the details.
+        details = str(error.__cause__ or error)
+        raise _config_error(checkpoint_name, " ".join(details.split())) from error
     except (KeyError, AttributeError, TypeError) as error:
-        if problem := _suspect(error, values):
-            raise _refusal(name, problem) from error
-        raise
+        problem = _describe_faulty_value(error, config)
+        if problem is None:
+            raise
+        raise _config_error(checkpoint_name, problem) from error
 
 
-def _suspect(error: Exception, values: Mapping[str, Any]) -> str | None:
-    for key, text in _strings(values):
+def _describe_faulty_value(error: Exception, config: Mapping[str, object]) -> str | None:
+    """Describe the string in the config that probably caused an error, if there is one."""
+    for key, text in _string_values(config):
         if isinstance(error, TypeError):
-            if _NUMBER.fullmatch(text) and re.search(r"\bstr\b", str(error)):
+            if _NUMBER.fullmatch(text) and _MENTIONS_STR.search(str(error)):
                 return f"{key} is the string {json.dumps(text)}, not a number ({summary(error)})"
-        elif str(error).endswith(repr(text)):
-            hint = "" if text == text.lower() else ". Such names are usually in lower case"
-            return f"{key} is {json.dumps(text)}, which the model's code does not know{hint}"
+        elif str(error).endswith(repr(text)):  # A lookup of the string as a name has failed.
+            problem = f"{key} is {json.dumps(text)}, which the model's code does not know"
+            if text != text.lower():
+                problem += ". Such names are usually in lower case"
+            return problem
     return None
 
 
-def _strings(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _string_values(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield each string value with its dotted path, but no versions, which look like numbers."""
-    for key, value in values.items():
+    for key, value in config.items():
         if isinstance(value, dict):
-            yield from _strings(value, f"{prefix}{key}.")
+            yield from _string_values(value, f"{prefix}{key}.")
         elif isinstance(value, str) and "version" not in key:
             yield prefix + key, value
 
 
-def _refusal(name: str, problem: str) -> LoadError:
-    return LoadError(f"config.json of {name} cannot be used: {problem.rstrip('.')}.")
+def _config_error(checkpoint_name: str, problem: str) -> LoadError:
+    return LoadError(f"config.json of {checkpoint_name} cannot be used: {problem.rstrip('.')}.")

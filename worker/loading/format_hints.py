@@ -1,13 +1,14 @@
-"""What to say of a folder that is not a checkpoint, by what it does hold."""
+"""These hints tell the user what a folder holds, when that is not a checkpoint to serve."""
 
 from pathlib import Path
 
-GGUF = (
+# Each piece of advice completes a sentence such as "It holds ...".
+GGUF_ADVICE = (
     "llama.cpp's GGUF format, which Tokenwell does not read: serve the checkpoint that it was "
     "made from, with --dtype int4."
 )
-_KINDS = {
-    "*.gguf": GGUF,
+_ADVICE_BY_PATTERN = {
+    "*.gguf": GGUF_ADVICE,
     "global_step*": "DeepSpeed's shards: run the zero_to_fp32.py beside them.",
     "*/*.distcp": "FSDP's shards: join them with `accelerate merge-weights`.",
     "consolidated*": "the trainer's own format: fetch the Hugging Face version of the model.",
@@ -16,21 +17,39 @@ _KINDS = {
     "*.onnx": "ONNX: serve the checkpoint that it was exported from.",
     "*.incomplete": "a download that has not finished.",
 }
+_NESTED_CONFIG_PATTERNS = (
+    "*/config.json",
+    "*/adapter_config.json",
+    "*/*/config.json",
+    "*/*/adapter_config.json",
+)
+_WEIGHT_FILE_PATTERNS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt")
 
 
-def what_is_there(name: str, folder: Path) -> str:
-    """A sentence to follow another, or nothing."""
-    for pattern, advice in _KINDS.items():
+def hint_for_folder(name: str, folder: Path) -> str | None:
+    """Return a sentence that follows the error about a missing file, if there is a hint to give."""
+    for pattern, advice in _ADVICE_BY_PATTERN.items():
         if any(folder.glob(pattern)):
-            return f" It holds {advice}"
-    if "gguf" in Path(name).name.lower():  # such files are not downloaded
-        return f" By its name, it holds {GGUF}"
-    inner = [*folder.glob("*/*config.json"), *folder.glob("*/*/config.json")]
-    inner = [file for file in inner if file.name in ("config.json", "adapter_config.json")]
-    if inner:
-        return f" Did you mean {max(inner, key=lambda file: file.stat().st_mtime).parent}?"
-    others = [f.name for s in ("safetensors", "pt", "pth", "ckpt") for f in folder.glob(f"*.{s}")]
-    if len(others) == 1 and (folder / "config.json").is_file():
-        usual = "model.safetensors" if others[0].endswith("safetensors") else "pytorch_model.bin"
-        return f" If {others[0]} holds them, rename it {usual}."
-    return ""
+            return f"It holds {advice}"
+    if "gguf" in Path(name).name.lower():  # GGUF files are never downloaded from the hub.
+        return f"By its name, it holds {GGUF_ADVICE}"
+
+    nested_configs = files_matching(folder, _NESTED_CONFIG_PATTERNS)
+    if nested_configs:
+        newest = max(nested_configs, key=lambda file: file.stat().st_mtime)
+        return f"Did you mean {newest.parent}?"
+
+    weight_files = files_matching(folder, _WEIGHT_FILE_PATTERNS)
+    if len(weight_files) == 1 and (folder / "config.json").is_file():
+        found = weight_files[0].name
+        usual = "model.safetensors" if found.endswith("safetensors") else "pytorch_model.bin"
+        return f"If {found} holds them, rename it {usual}."
+    return None
+
+
+def files_matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Return the paths in a folder that match any of the glob patterns."""
+    files: list[Path] = []
+    for pattern in patterns:
+        files.extend(folder.glob(pattern))
+    return files

@@ -1,11 +1,10 @@
-"""The devices, memory and cores that this process may use."""
+"""This module finds the devices, the memory and the cores that the process may use."""
 
 import contextlib
 import ctypes
 import gc
 import importlib
 import logging
-import math
 import os
 import platform
 import shutil
@@ -21,87 +20,118 @@ from worker.options import format_size
 log = logging.getLogger(__name__)
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_CONTEXT_BYTES = 500 << 20  # about what a process takes of a GPU before its first tensor
+_CUDA_CONTEXT_BYTES = 500 << 20  # A process takes about so much of a GPU before its first tensor.
+_FIRST_CAPABILITY_WITH_BFLOAT16 = 8  # This is the major compute capability of Ampere.
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """These are the devices that a model is loaded on. They are all of one kind."""
+
     devices: tuple[torch.device, ...]
-    budgets: tuple[int, ...]  # bytes on each device
+    budgets: tuple[int, ...]  # Tokenwell may use so many bytes on each device.
     has_bfloat16: bool = True
 
     @property
     def kind(self) -> str:
+        """Return "cpu", "cuda" or "mps"."""
         return self.devices[0].type
 
     @property
     def name(self) -> str:
+        """Return the devices as `--device` spells them, such as "cuda:0,cuda:1"."""
         return ",".join(map(str, self.devices))
 
 
-def find_hardware(device: str, max_memory: int | None, gpu_share: float = 1.0) -> Hardware:
-    devices = _devices(device)
-    if devices[0].type != "cuda":
-        free = [free_memory()]
-        has_bfloat16 = True
+def find_hardware(
+    device: str, max_memory: int | None, gpu_memory_utilization: float = 1.0
+) -> Hardware:
+    """Return the devices that `--device` names, each with its memory budget."""
+    devices = _parse_devices(device)
+    if devices[0].type == "cuda":
+        _select_gpu(devices[0])
+        budgets = [_gpu_budget(gpu, gpu_memory_utilization) for gpu in devices]
+        _disable_unwanted_cuda_kernels()
+        has_bfloat16 = all(map(_supports_bfloat16, devices))
     else:
-        # Before any other CUDA call, which would otherwise make a context on GPU 0.
-        try:
-            torch.cuda.set_device(devices[0])
-        except RuntimeError as error:
-            reason = summary(error) if torch.cuda.is_available() else _cuda_failure()
-            raise LoadError(f"Cannot use {devices[0]}: {reason}.") from error
-        sizes = map(torch.cuda.mem_get_info, devices)
-        free = [min(left, _part_of(total, gpu_share)) for left, total in sizes]
-        _prepare_torch()
-        has_bfloat16 = all(torch.cuda.get_device_capability(each)[0] >= 8 for each in devices)
-    return Hardware(devices, tuple(min(size, max_memory or size) for size in free), has_bfloat16)
+        budgets = [free_memory()]
+        has_bfloat16 = True
+    if max_memory:
+        budgets = [min(budget, max_memory) for budget in budgets]
+    return Hardware(devices, tuple(budgets), has_bfloat16)
 
 
 def describe_gpus(hardware: Hardware) -> list[str]:
-    """For a bug report."""
-    cards = [torch.cuda.get_device_properties(d) for d in hardware.devices if d.type == "cuda"]
-    return [
-        f"{card.name} (sm_{card.major}{card.minor}, {format_size(card.total_memory)}, "
-        f"CUDA {torch.version.cuda})"
-        for card in cards
-    ]
+    """Describe each GPU in one line, for a bug report."""
+    descriptions = []
+    for device in hardware.devices:
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            descriptions.append(
+                f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {format_size(gpu.total_memory)}, "
+                f"CUDA {torch.version.cuda})"
+            )
+    return descriptions
 
 
-def _part_of(total: int, share: float) -> int:
-    return total if share == 1 else max(1, int(total * share) - _CONTEXT_BYTES)
+def _select_gpu(device: torch.device) -> None:
+    """Make a GPU the current one. Any CUDA call before this would create a context on GPU 0."""
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:
+        reason = summary(error) if torch.cuda.is_available() else _explain_cuda_failure()
+        raise LoadError(f"Cannot use {device}: {reason}.") from error
 
 
-def _prepare_torch() -> None:
-    # cuDNN's attention builds a plan for each new shape, and every decode step has one.
+def _gpu_budget(device: torch.device, utilization: float) -> int:
+    """Return a GPU's free memory, within the given share of its whole memory."""
+    free, total = torch.cuda.mem_get_info(device)
+    if utilization == 1:
+        return min(free, total)
+    allowed = int(total * utilization) - _CUDA_CONTEXT_BYTES
+    return min(free, max(1, allowed))
+
+
+def _supports_bfloat16(device: torch.device) -> bool:
+    major, _ = torch.cuda.get_device_capability(device)
+    return major >= _FIRST_CAPABILITY_WITH_BFLOAT16
+
+
+def _disable_unwanted_cuda_kernels() -> None:
+    # cuDNN's attention builds a plan for each new shape, and every decode step has a new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # Some of torch's own operations are Triton kernels, which fail without a C compiler.
-    with contextlib.suppress(ImportError, AttributeError):  # older versions have none
+    with contextlib.suppress(ImportError, AttributeError):  # Older versions of torch have none.
         importlib.import_module("torch.backends.python_native").triton.enabled = False
 
 
-def _devices(name: str) -> tuple[torch.device, ...]:
-    if name == "auto":
-        name = _default_device()
-    if name == "mps" and not torch.backends.mps.is_available():
+def _parse_devices(option: str) -> tuple[torch.device, ...]:
+    """Return the devices that the value of `--device` names, or raise LoadError for absent ones."""
+    if option == "auto":
+        option = _default_device()
+    if option == "cuda":
+        option = "cuda:0"
+    if option == "mps" and not torch.backends.mps.is_available():
         raise LoadError("--device mps was asked for, but torch finds no Apple GPU.")
-    names = ["cuda:0"] if name == "cuda" else name.split(",")
-    for each in names:
-        if each.startswith("cuda") and int(each.partition(":")[2]) >= torch.cuda.device_count():
-            raise LoadError(f"There is no device {each}: {_gpus_found()}.")
+    names = option.split(",")
+    for name in names:
+        kind, _, index = name.partition(":")
+        if kind == "cuda" and int(index) >= torch.cuda.device_count():
+            raise LoadError(f"There is no device {name}: {_explain_gpu_count()}.")
     return tuple(map(torch.device, names))
 
 
 def _default_device() -> str:
     """Choose CUDA if it works, and say why not if this machine has a GPU."""
     problem = None
-    if torch.cuda.device_count():  # this asks NVML, which works with a driver of any age
+    gpus_are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.device_count():  # This asks NVML, which works with a driver of any age.
         if torch.cuda.is_available():
             return "cuda"
-        problem = _cuda_failure()
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _has_nvidia_driver():
-        problem = _gpus_found()
+        problem = _explain_cuda_failure()
+    elif not gpus_are_hidden and _has_nvidia_driver():
+        problem = _explain_gpu_count()
     if problem:
         log.warning("This machine has a GPU, but the model will run on the CPU: %s", problem)
     return "cpu"
@@ -111,13 +141,13 @@ def _has_nvidia_driver() -> bool:
     return shutil.which("nvidia-smi") is not None or Path("/dev/nvidiactl").exists()
 
 
-def _gpus_found() -> str:
+def _explain_gpu_count() -> str:
     if torch.version.cuda is None and torch.version.hip is None:
         return "this is a CPU build of torch"
     return f"torch finds {torch.cuda.device_count()} GPU(s)"
 
 
-def _cuda_failure() -> str:
+def _explain_cuda_failure() -> str:
     """Explain why torch cannot use the GPUs that it counts."""
     runtime = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm"
     problem = f"torch cannot start {runtime}"
@@ -132,14 +162,18 @@ def _cuda_failure() -> str:
 
 
 def free_memory(cgroup: Path = _CGROUP) -> int:
-    """What the machine has available, within a container's limit."""
-    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    """Return the bytes of host memory that are available, within a container's limit."""
     available = int(psutil.virtual_memory().available)
-    return min(available, limit[0] - psutil.Process().memory_info().rss) if limit else available
+    # The first file is that of cgroup v2, and the second that of v1.
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        limit = _read_integers(cgroup / file)
+        if limit:
+            return min(available, limit[0] - psutil.Process().memory_info().rss)
+    return available
 
 
 def release_memory() -> None:
-    """Give back what Python, torch and the C library keep of objects that are gone."""
+    """Give back the memory that Python, torch and the C library keep of objects that are gone."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -147,27 +181,39 @@ def release_memory() -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory, and ever larger tensors never fit in its gaps."""
+    """Return glibc's freed memory to the system. Ever larger tensors never fit in its gaps."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def default_threads(cgroup: Path = _CGROUP) -> int:
-    """The physical cores, within the affinity mask and a container's quota."""
+    """Return the number of physical cores, within the affinity mask and a container's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    quota = _numbers(cgroup / "cpu.max") or [
-        *_numbers(cgroup / "cpu/cpu.cfs_quota_us"),
-        *_numbers(cgroup / "cpu/cpu.cfs_period_us"),
-    ]
-    if len(quota) == 2 and quota[0] > 0:
-        cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
-    return cores
+    allowed_cores = _cores_in_cpu_quota(cgroup)
+    if allowed_cores is None:
+        return cores
+    return min(cores, allowed_cores)
 
 
-def _numbers(path: Path) -> list[int]:
+def _cores_in_cpu_quota(cgroup: Path) -> int | None:
+    """Return how many whole cores a container may keep busy, or None if it has no quota."""
+    values = _read_integers(cgroup / "cpu.max")
+    if not values:  # In cgroup v1, the quota and its period have a file each.
+        values = _read_integers(cgroup / "cpu/cpu.cfs_quota_us")
+        values += _read_integers(cgroup / "cpu/cpu.cfs_period_us")
+    if len(values) != 2:
+        return None
+    quota, period = values
+    if quota <= 0:
+        return None
+    return max(1, quota // period)
+
+
+def _read_integers(path: Path) -> list[int]:
+    """Return the integers in a cgroup file, or none if the file is absent or says "max"."""
     try:
         return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):  # no such file, or "max"
+    except (OSError, ValueError):
         return []

@@ -1,4 +1,8 @@
-"""The hub and its cache. A model that has served once keeps starting, whatever the hub does."""
+"""This module talks to the Hugging Face Hub and reads its cache.
+
+A model that has been served once must keep starting, whatever the hub does. In the cache, a
+snapshot is the folder of one commit, and a ref is a file that names the commit of a revision.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -12,75 +16,120 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-_SMALL = ("*.json", "*.py", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*vocab*")
-_IN_FOLDERS = ("*.py", "additional_chat_templates/*")
-# Without one of these a model may well load, and then stop or chat wrongly.
-_VITAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_SMALL_FILE_PATTERNS = (
+    "*.json",
+    "*.py",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.jinja",
+    "*.spm",
+    "*vocab*",
+)
+_SMALL_FILE_PATTERNS_IN_SUBFOLDERS = ("*.py", "additional_chat_templates/*")
+# Without one of these files a model may well load, and then stop or chat wrongly.
+_ESSENTIAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_DOWNLOAD_THREADS = 8
 
 
 class Repository:
+    """This is one revision of a model repository, on the hub and in the local cache."""
+
     def __init__(self, name: str, revision: str | None) -> None:
         validate_repo_id(name)
         self._name = name
         self._revision = revision or constants.DEFAULT_REVISION
-        self._root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
-        self._ref = self._root / "refs" / self._revision
+        root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        self._snapshots = root / "snapshots"
+        self._refs = root / "refs"
 
-    def cached(self) -> list[Path]:
-        """Snapshots of this revision, the likeliest first. Any may lack files."""
-        snapshots = self._root / "snapshots"
-        if not self._ref.is_file():
-            return [path for path in [snapshots / self._revision] if path.is_dir()]
-        found = [snapshots / self._ref.read_text().strip()]
+    def cached_snapshots(self) -> list[Path]:
+        """Return the snapshots that may be of this revision, the likeliest first.
+
+        Any of them may lack files.
+        """
+        ref = self._refs / self._revision
+        if not ref.is_file():  # The revision may be a commit itself.
+            snapshot = self._snapshots / self._revision
+            return [snapshot] if snapshot.is_dir() else []
+        candidates = [self._snapshots / _read_ref(ref)]
         if self._revision == constants.DEFAULT_REVISION:
-            # Other programs move the ref before they download, so an earlier one may be needed.
-            named = {
-                ref.read_text().strip() for ref in self._root.glob("refs/**/*") if ref.is_file()
-            }
-            unnamed = [path for path in snapshots.glob("*") if path.name not in named]
-            found += sorted(unnamed, key=lambda path: -path.stat().st_mtime)
-        return [path for path in found if path.is_dir() and not self._lacks_vital_file(path)]
+            # Other programs move the ref before they download, so an earlier commit may be needed.
+            candidates += self._snapshots_without_ref()
+        return [path for path in candidates if path.is_dir() and self._has_essential_files(path)]
 
-    def fetch_small_files(self, seconds: float) -> Path:
-        """The newest snapshot. `seconds` is how long the hub may take to say which that is."""
-        info = HfApi().model_info(self._name, revision=self._revision, timeout=seconds)
-        files = [sibling.rfilename for sibling in info.siblings or ()]
-        wanted = [
-            f for f in files if any(fnmatch(f, p) for p in (_IN_FOLDERS if "/" in f else _SMALL))
-        ]
-        if "adapter_config.json" in files:  # whether it is a leftover shows only beside these
-            wanted += [f for f in ("model.safetensors", "pytorch_model.bin") if f in files][:1]
-        download(self._name, str(info.sha), wanted)
-        return self._root / "snapshots" / str(info.sha)
+    def fetch_small_files(self, timeout: float) -> Path:
+        """Download the newest commit's config, code and tokenizer, and return its snapshot.
+
+        The hub may take `timeout` seconds to say which commit that is.
+        """
+        info = HfApi().model_info(self._name, revision=self._revision, timeout=timeout)
+        files = [sibling.rfilename for sibling in info.siblings or []]
+        wanted = list(filter(_is_small_file, files))
+        if "adapter_config.json" in files:
+            # Only the presence of a whole model's weights shows that the adapter is not to be used.
+            for weights in ("model.safetensors", "pytorch_model.bin"):
+                if weights in files:
+                    wanted.append(weights)
+                    break
+        commit = str(info.sha)
+        download(self._name, commit, wanted)
+        return self._snapshots / commit
 
     def remember(self, commit: str) -> None:
-        """Point the revision at a snapshot, for starts without the hub."""
-        # A commit that was asked for gets a ref too, so that it never passes for an earlier main.
-        ref = self._root / "refs" / "pinned" / commit if commit == self._revision else self._ref
-        with contextlib.suppress(OSError):  # a read-only cache
+        """Point the revision's ref at a commit, for later starts without the hub."""
+        ref = self._refs / self._revision
+        if commit == self._revision:
+            # A pinned commit gets a ref too, so that it never passes for an earlier main.
+            ref = self._refs / "pinned" / commit
+        with contextlib.suppress(OSError):  # The cache may be read-only.
             ref.parent.mkdir(parents=True, exist_ok=True)
             if not ref.is_file() or ref.read_text() != commit:
                 ref.write_text(commit)
 
-    def _lacks_vital_file(self, snapshot: Path) -> bool:
+    def _snapshots_without_ref(self) -> list[Path]:
+        """Return the snapshots that no revision names, with the newest first."""
+        named = {_read_ref(ref) for ref in self._refs.glob("**/*") if ref.is_file()}
+        unnamed = [path for path in self._snapshots.glob("*") if path.name not in named]
+        return sorted(unnamed, key=lambda path: path.stat().st_mtime, reverse=True)
+
+    def _has_essential_files(self, snapshot: Path) -> bool:
+        """True unless the cached listing of the commit has an essential file that is not here."""
         try:
-            listed = {
-                file.path for file in get_cached_repo_tree(self._name, revision=snapshot.name)
-            }
+            listing = list(get_cached_repo_tree(self._name, revision=snapshot.name))
         except CachedRepoTreeNotFoundError:
-            return False
-        return any(name in listed and not (snapshot / name).is_file() for name in _VITAL)
+            return True
+        for file in listing:
+            if file.path in _ESSENTIAL_FILES and not (snapshot / file.path).is_file():
+                return False
+        return True
 
 
 def main_snapshot(folder: Path) -> Path | None:
-    """Of one of the cache's `models--...` folders."""
-    ref, all_of_them = folder / "refs" / "main", list(folder.glob("snapshots/*"))
-    named = [s for s in all_of_them if ref.is_file() and s.name == ref.read_text().strip()]
-    found = named or all_of_them
-    return found[0] if len(found) == 1 and not (folder / "config.json").exists() else None
+    """Return the snapshot to serve if `folder` is one of the cache's `models--...` folders."""
+    if (folder / "config.json").exists():
+        return None
+    snapshots = list(folder.glob("snapshots/*"))
+    ref = folder / "refs" / "main"
+    for snapshot in snapshots:
+        if ref.is_file() and snapshot.name == _read_ref(ref):
+            return snapshot
+    return snapshots[0] if len(snapshots) == 1 else None
 
 
 def download(name: str, commit: str, files: Iterable[str]) -> None:
-    """By commit, which asks the hub nothing about files that are there, and moves no ref."""
-    with ThreadPoolExecutor(8) as pool:
+    """Download files into the cache.
+
+    Naming a commit, and not a branch, moves no ref and asks the hub nothing about cached files.
+    """
+    with ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
         list(pool.map(partial(hf_hub_download, name, revision=commit), files))
+
+
+def _read_ref(ref: Path) -> str:
+    return ref.read_text().strip()
+
+
+def _is_small_file(path: str) -> bool:
+    patterns = _SMALL_FILE_PATTERNS_IN_SUBFOLDERS if "/" in path else _SMALL_FILE_PATTERNS
+    return any(fnmatch(path, pattern) for pattern in patterns)

@@ -28,6 +28,8 @@ def with_loading_hooks(
     filled: list[Tensor] = []
 
     class Hooked(model_class):  # type: ignore[misc]
+        """This subclass only overrides the steps of `from_pretrained`, and has no instances."""
+
         def __new__(cls, config: Any, *args: object, **kwargs: object) -> Any:
             config.name_or_path = folder  # Some custom code looks for its files there.
             return model_class(config, *args, **kwargs)

@@ -1,6 +1,6 @@
 """This module lists the keys of a `quantization_config` that are known to be safe.
 
-A quantiser may store ordinary-looking codes that are right only with some extra arithmetic at
+A quantizer may store ordinary-looking codes that are right only with some extra arithmetic at
 inference time. GPTQModel's `rotation`, for example, needs a Hadamard transform of the activations.
 Only the config shows this, so a key that is not listed here is a reason to refuse the checkpoint.
 """
@@ -8,14 +8,14 @@ Only the config shows this, so a key that is not listed here is a reason to refu
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-# These describe the stored tensors. layouts.py reads them, or learns the same from the tensors.
+# These describe the stored tensors. Tokenwell reads them, or learns the same from the tensors.
 _STORAGE = (
     "quant_method method checkpoint_format format is_marlin_format pack_dtype scale_dtype "
     "bits w_bit group_size q_group_size sym zero_point desc_act static_groups "
     "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit "
     "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
 )
-# These say which modules were quantised, which the tensors' names show too.
+# These say which modules were quantized, which the tensors' names show too.
 _MODULES = (
     "lm_head modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize "
     "module_name_preceding_first_block quant_block_list to_quant_block_names ignored_layers "
@@ -41,10 +41,10 @@ _PROVENANCE = (
     "meta provider autoround_version model_name_or_path base_model_name_or_path name_or_path "
     "model_file_base_name"
 )
-# These have no effect unless `act_bits` asks for quantised activations.
+# These have no effect unless `act_bits` asks for quantized activations.
 _ACTIVATIONS = "act_data_type act_dynamic act_group_size act_sym"
 
-_HARMLESS = frozenset(
+_HARMLESS_KEYS = frozenset(
     f"{_STORAGE} {_MODULES} {_CALIBRATION} {_KERNELS} {_PROVENANCE} {_ACTIVATIONS}".split()
 )
 # These are harmless only with one of the listed values.
@@ -53,7 +53,7 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "data_type": ("int",),
 }
 # One layout serves the whole checkpoint, so a rule for some modules must not change these.
-_LAYOUT = ("quant_method", "method", "checkpoint_format", "format")
+_LAYOUT_KEYS = ("quant_method", "method", "checkpoint_format", "format")
 
 
 def without_unset(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,21 +67,21 @@ def unsupported_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, objec
         if key == "dynamic" and isinstance(value, dict):
             yield from _unsupported_overrides(value, config)
         elif key == "version" and str(config.get("quant_method")).lower() == "awq":
-            continue  # AWQ's name for the layout
-        elif key not in _HARMLESS and value not in _HARMLESS_VALUES.get(key, ()):
+            continue  # This is AWQ's name for the layout, which has been checked already.
+        elif key not in _HARMLESS_KEYS and value not in _HARMLESS_VALUES.get(key, ()):
             yield key, value
 
 
 def _unsupported_overrides(
     rules: Mapping[str, Any], config: Mapping[str, Any]
 ) -> Iterator[tuple[str, object]]:
-    """Check GPTQModel's `dynamic`, which maps a pattern of module names to their own settings."""
-    layout = [config[key] for key in _LAYOUT if key in config]
+    """Check GPTQModel's `dynamic`, which maps patterns of module names to their own settings."""
+    declared_layout = [config[key] for key in _LAYOUT_KEYS if key in config]
     for pattern, overrides in rules.items():
         if pattern.startswith("-:") or not isinstance(overrides, dict):
-            continue  # these modules were left unquantised
+            continue  # These modules were left unquantized.
         for key, value in unsupported_settings(overrides):
             yield f"dynamic.{key}", value
-        for key in _LAYOUT:
-            if key in overrides and overrides[key] not in layout:
+        for key in _LAYOUT_KEYS:
+            if key in overrides and overrides[key] not in declared_layout:
                 yield f"dynamic.{key}", overrides[key]

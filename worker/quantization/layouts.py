@@ -85,7 +85,7 @@ def _unpack_words(words: Tensor, bits: int) -> Tensor:
     """Split each word of each row into its fields, from the lowest bits up."""
     shifts = torch.arange(0, _WORD_BITS, bits)
     fields = (words[..., None] >> shifts) & (2**bits - 1)
-    return fields.flatten(1)
+    return torch.flatten(fields, 1)
 
 
 def _take_gptq(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
