@@ -8,16 +8,11 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, save_tiny
+from tests.support import ROOT
 from worker import LoadError
 from worker.api.preflight import check_names
 from worker.options import WorkerOptions
 from worker.startup import start
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("model"), "llama")[0]
 
 
 @pytest.mark.parametrize(
@@ -32,36 +27,39 @@ def folder(tmp_path_factory):
         ({"auto_map": "modeling.Model"}, "auto_map must be an object"),
     ],
 )
-def test_a_wrong_value_in_the_config_is_named(folder, tmp_path, values, message):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text())
+def test_a_wrong_value_in_the_config_is_named(small_llama, tmp_path, values, message):
+    shutil.copytree(small_llama, tmp_path, dirs_exist_ok=True)
+    config = json.loads((small_llama / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | values))
     with pytest.raises(LoadError, match=f"^config.json of .* cannot be used: .*{message}"):
         start(WorkerOptions(model_path=tmp_path, device="cpu"))
 
 
 @pytest.mark.parametrize(
-    ("runner", "own_stages"),
+    ("runner", "runner_stages"),
     [
         ("fused", ["Finding the model's structure", "Setting up the fused runner"]),
         ("generic", ["Checking what the model's own forward can"]),
     ],
 )
-def test_each_stage_is_logged_in_order(load, folder, caplog, runner, own_stages):
+def test_each_stage_is_logged_in_order(load, small_llama, caplog, runner, runner_stages):
     with caplog.at_level("INFO", "worker"):
-        load(folder, "int8", runner=runner)
+        load(small_llama, "int8", runner=runner)
     stages = ["Loading the tokenizer", "Loading the weights", "Packing", "Running the model's own"]
-    stages += [*own_stages, "Learning", "Warming up"]
-    logged = [stage for line in caplog.messages for stage in stages if line.startswith(stage)]
+    stages += [*runner_stages, "Learning", "Warming up"]
+    logged = []
+    for line in caplog.messages:
+        logged.extend(filter(line.startswith, stages))
     assert logged == stages
 
 
+@pytest.mark.slow
 def test_a_mistyped_name_is_refused_before_torch_is_imported():
     arguments = [sys.executable, "-X", "importtime", "-m", "server", "serve", "no/such-model"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENWELL_PORT": "0"}
-    done = subprocess.run(arguments, cwd=ROOT, env=offline, capture_output=True, text=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "There is no folder no/such-model" in done.stderr
+    process = subprocess.run(arguments, cwd=ROOT, env=offline, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert "There is no folder no/such-model" in process.stderr
     assert imported & {"huggingface_hub", "torch", "transformers"} == {"huggingface_hub"}
 
 
@@ -74,6 +72,6 @@ def test_a_mistyped_name_is_refused_before_torch_is_imported():
         ({"model_path": "llama3.2:3b"}, "looks like an Ollama name"),
     ],
 )
-def test_every_name_is_checked_early(folder, options, message):
+def test_every_name_is_checked_early(small_llama, options, message):
     with pytest.raises(LoadError, match=message):
-        check_names(WorkerOptions(**{"model_path": folder} | options))
+        check_names(WorkerOptions(**{"model_path": small_llama} | options))

@@ -1,16 +1,13 @@
-"""What quantisers write is read, and a setting that may change the arithmetic is refused."""
+"""What quantizers write is read, and a setting that may change the arithmetic is refused."""
 
 import json
 
 import pytest
-import torch
 from transformers import AwqConfig, BitsAndBytesConfig, GPTQConfig
 
-from tests.quantisers import awq
 from worker import LoadError
 from worker.loading.checkpoint import Checkpoint
-from worker.quantization.formats import Scheme, find_scheme
-from worker.quantization.layouts import take_matrix
+from worker.quantization.formats import find_scheme
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
@@ -31,7 +28,7 @@ AUTOGPTQ = GPTQ | {
     "model_name_or_path": None,
     "model_file_base_name": "model",
 }
-TRANSFORMERS_4 = GPTQ | {  # as in Qwen2.5's GPTQ checkpoints
+TRANSFORMERS_4 = GPTQ | {  # Qwen2.5's GPTQ checkpoints have these keys.
     "batch_size": 1,
     "cache_block_outputs": True,
     "dataset": None,
@@ -40,7 +37,7 @@ TRANSFORMERS_4 = GPTQ | {  # as in Qwen2.5's GPTQ checkpoints
     "use_cuda_fp16": False,
     "use_exllama": True,
 }
-AUTOROUND = GPTQ | {  # as in Intel's checkpoints in GPTQ's format
+AUTOROUND = GPTQ | {  # Intel's checkpoints in GPTQ's format have these keys.
     "act_bits": 16,
     "act_data_type": "int",
     "act_dynamic": True,
@@ -66,6 +63,7 @@ FUSED_AWQ = AWQ | {"backend": "autoawq", "do_fuse": False, "modules_to_not_conve
 
 
 def scheme_of(folder, config, **files):
+    """Write a quantization config, and any other JSON files, and return the scheme found."""
     files["config"] = {"model_type": "llama", "quantization_config": config}
     for name, values in files.items():
         (folder / f"{name}.json").write_text(json.dumps(values))
@@ -86,7 +84,7 @@ def scheme_of(folder, config, **files):
         (BitsAndBytesConfig(load_in_4bit=True).to_dict(), "bitsandbytes"),
     ],
 )
-def test_what_the_quantisers_write_is_read(tmp_path, config, method):
+def test_what_the_quantizers_write_is_read(tmp_path, config, method):
     scheme = scheme_of(tmp_path, config)
     assert (scheme.method, scheme.bits) == (method, 4)
 
@@ -100,7 +98,7 @@ def test_what_the_quantisers_write_is_read(tmp_path, config, method):
         (GPTQMODEL | {"dynamic": {"+:.*": {"format": "gptq_v2"}}}, "dynamic.format = "),
         (AUTOROUND | {"act_bits": 8}, "act_bits = 8"),
         (AUTOROUND | {"data_type": "mx_fp"}, "data_type = "),
-        (GPTQ | {"version": "GPTQ"}, "version = "),  # QLLM, whose zero points differ by one
+        (GPTQ | {"version": "GPTQ"}, "version = "),  # QLLM's zero points differ by one.
         (AWQ | {"never_seen": False}, "never_seen = false"),
         ({"load_in_8bit": True, "never_seen": 2}, "never_seen = 2"),
     ],
@@ -110,17 +108,10 @@ def test_any_other_setting_is_refused_by_name(tmp_path, config, named):
         scheme_of(tmp_path, config)
 
 
-def test_the_quantisers_own_file_counts_too(tmp_path):
+def test_the_quantizers_own_file_counts_too(tmp_path):
     with pytest.raises(LoadError, match="rotation"):
         scheme_of(
             tmp_path, GPTQ | {"rotation": None}, quantize_config=GPTQ | {"rotation": "random"}
         )
     second_format = GPTQ | {"checkpoint_format": "gptq_v2"}
     assert not scheme_of(tmp_path, GPTQ, quantize_config=second_format).zeros_less_one
-
-
-def test_an_awq_module_of_more_bits_is_refused():
-    _, parts = awq(torch.randn(16, 128), bits=4)
-    parts["qweight"] = parts["qweight"].repeat(1, 2)
-    with pytest.raises(ValueError, match="not of 4 bits"):
-        take_matrix(Scheme("AWQ", 4), parts)

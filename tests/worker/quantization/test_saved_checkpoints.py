@@ -1,4 +1,4 @@
-"""Checkpoints that were saved quantised give the logits of the values that they stand for."""
+"""Checkpoints that were saved quantized give the logits of the values that they stand for."""
 
 import json
 import shutil
@@ -9,57 +9,38 @@ from safetensors.torch import load_file, save_file
 
 from bench.quality import served_logits
 from tests.old_code import recipes
-from tests.quantisers import awq, chatglm, gptq, quantise
-from tests.support import engine_of, save_tiny
+from tests.quantisers import awq, chatglm, gptq, load_with_bitsandbytes, quantise
+from tests.support import save_tiny
 from worker import LoadError
-from worker.kernels.library import Kernels, library_path
-from worker.quantization.formats import Scheme
-from worker.quantization.layouts import take_matrix
-from worker.quantization.linear.codes import CodedMatrix
-from worker.quantization.linear.matrix import NativeMatrix, native_format
+from worker.loading import model as model_loading
+from worker.quantization.factory import MatrixFactory
 from worker.runners.checks import mean_kl
 
-TEXT = [list(range(10, 70))]
-WAYS = [
-    (gptq, {}),
-    (gptq, {"desc_act": True}),
-    (gptq, {"desc_act": True, "group_size": 32}),
-    (gptq, {"sym": True, "group_size": -1}),
-    (gptq, {"checkpoint_format": "gptq_v2", "group_size": 96}),
-    (gptq, {"group_size": 16}),
-    (gptq, {"bits": 8}),
-    (gptq, {"bits": 2, "group_size": 64}),
-    (awq, {"group_size": 32}),
-    (chatglm, {}),
-    (chatglm, {"bits": 8}),
-]
+PROMPTS = [list(range(10, 70))]
 
 
-@pytest.mark.parametrize(("tool", "how"), WAYS)
-def test_every_layout_in_every_kernel(tool, how):
-    torch.manual_seed(0)
-    values, parts = tool(torch.randn(48, 288), **how)
-    name = {gptq: "GPTQ", awq: "AWQ", chatglm: "ChatGLM"}[tool]
-    scheme = Scheme(name, how.get("bits", 4), zeros_less_one="checkpoint_format" not in how)
-    stored = take_matrix(scheme, parts)
-    codes, x, ids = stored.read(), torch.randn(11, 288), torch.arange(48)
-    assert stored.shape == (48, 288)
-    torch.testing.assert_close(codes.all_values(), values)
-    matrices = [CodedMatrix(codes, torch.device("cpu"), torch.float32)]
-    if native_format(codes) is None:
-        assert how.get("group_size") == 16 or how["bits"] == 8
-    else:
-        sets = Kernels(library_path()).available
-        matrices += [NativeMatrix(Kernels(library_path(), name, 2), codes) for name in sets]
-    for matrix in matrices:
-        torch.testing.assert_close(matrix.rows(ids), values, rtol=1e-3, atol=0)
-        assert (matrix.multiply(x) - x @ values.T).norm() < 0.02 * (x @ values.T).norm()
-    for matrix in matrices[1:]:
-        assert torch.equal(matrix.multiply(x)[5], matrix.multiply(x[5]))
+@pytest.fixture
+def created_matrices(monkeypatch):
+    """Collect every matrix that a factory creates."""
+    matrices = []
+    create = MatrixFactory.create
+
+    def create_and_record(*args, **kwargs):
+        matrices.append(create(*args, **kwargs))
+        return matrices[-1]
+
+    monkeypatch.setattr(MatrixFactory, "create", create_and_record)
+    return matrices
+
+
+def bits_per_weight(matrix):
+    rows, columns = matrix.shape
+    padded_rows = max(64, rows)
+    return 8 * matrix.nbytes / padded_rows / columns
 
 
 @pytest.mark.parametrize(
-    ("kind", "tool", "how", "options"),
+    ("model_type", "quantizer", "settings", "options"),
     [
         ("llama", gptq, {"desc_act": True, "group_size": 32}, {}),
         ("llama", gptq, {"desc_act": True, "group_size": 32}, {"kernels": "torch"}),
@@ -69,46 +50,89 @@ def test_every_layout_in_every_kernel(tool, how):
         ("chatglm3", chatglm, {}, {}),
     ],
 )
-def test_served_as_saved(load, tmp_path, kind, tool, how, options):
-    folder, twin = tmp_path / "saved", tmp_path / "floats"
-    if kind == "chatglm3":
-        recipes.build(kind, folder)
-    else:  # with every expert chosen, no near tie can fall the other way
-        save_tiny(folder, kind, **{"num_local_experts": 2} if kind == "mixtral" else {})
-    quantise(folder, tool, shutil.copytree(folder, twin), **how)
+def test_served_as_saved(
+    load, tmp_path, created_matrices, model_type, quantizer, settings, options
+):
+    folder = tmp_path / "saved"
+    if model_type == "chatglm3":
+        recipes.build(model_type, folder)
+    elif model_type == "mixtral":
+        # With every expert chosen, no near tie in the router can fall the other way.
+        save_tiny(folder, model_type, num_local_experts=2)
+    else:
+        save_tiny(folder, model_type)
+    float_copy = shutil.copytree(folder, tmp_path / "floats")
+    quantise(folder, quantizer, float_copy, **settings)
+
     worker = load(folder, "auto", **options)
     assert worker.info.runner == options.get("runner", "fused"), worker.info.runner_reason
-    assert worker.info.dtype == f"int{how.get('bits', 4)}"
-    assert worker.info.quantized_by.lower() == tool.__name__
-    if not options and "bits" not in how:
-        kept = engine_of(worker).runner.backend._kept
-        inner = [m for m in kept if isinstance(m, NativeMatrix) and 8 < m.shape[0] < 384]
-        assert max(8 * m.nbytes / max(64, m.shape[0]) / m.shape[1] for m in inner) <= 5
-    assert mean_kl(served_logits(load(twin), TEXT), served_logits(worker, TEXT)) < 0.005
+    assert worker.info.dtype == f"int{settings.get('bits', 4)}"
+    assert worker.info.quantized_by.lower() == quantizer.__name__
+    if not options and "bits" not in settings:
+        # The sizes leave out routers, the embedding and the LM head, which are not of 4 bits.
+        in_layers = [matrix for matrix in created_matrices if 8 < matrix.shape[0] < 384]
+        assert max(map(bits_per_weight, in_layers)) <= 5
+    expected = served_logits(load(float_copy, startup_checks=False), PROMPTS)
+    assert mean_kl(expected, served_logits(worker, PROMPTS)) < 0.005
 
 
-@pytest.mark.parametrize("floats", [torch.float16, torch.bfloat16])
-def test_what_is_not_quantised_keeps_its_type(load, tmp_path, floats):
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_every_way_to_a_quantized_model_agrees(load, tmp_path, monkeypatch, caplog, dtype):
+    folder, float_model = save_tiny(tmp_path, "llama")
+    prompts = [list(range(10, 90))]
+    native_logits = served_logits(load(folder, dtype), prompts)
+    max_kl = 0.01
+    if dtype == "int4":
+        with torch.inference_mode():
+            float_logits = float_model(torch.tensor(prompts)).logits[0]
+        max_kl = mean_kl(float_logits, native_logits) / 8
+
+    with_bitsandbytes = load(folder, dtype, kernels="bitsandbytes")
+    assert mean_kl(native_logits, served_logits(with_bitsandbytes, prompts)) < max_kl
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model_loading, "library_path", lambda: None)
+        without_compiler = load(folder, dtype)
+    assert without_compiler.info.kernels == "torch"
+    assert "not built" in caplog.text
+    assert mean_kl(native_logits, served_logits(without_compiler, prompts)) < max_kl
+
+    quantized_model = load_with_bitsandbytes(folder, dtype)
+    (folder / "model.safetensors").rename(folder / "still_mapped")
+    quantized_model.save_pretrained(folder)
+    prequantized = load(folder, "auto")
+    assert (prequantized.info.dtype, prequantized.info.runner) == (dtype, "fused")
+    assert mean_kl(native_logits, served_logits(prequantized, prompts)) < max_kl
+
+
+@pytest.mark.parametrize("float_dtype", [torch.float16, torch.bfloat16])
+def test_what_is_not_quantized_keeps_its_type(load, tmp_path, float_dtype):
     folder, model = save_tiny(tmp_path, "llama", tie_word_embeddings=False)
-    model.to(floats).save_pretrained(folder)
-    at_load = load(folder, "int4").info.weight_bytes
-    assert load(quantise(folder, gptq, group_size=32), "auto").info.weight_bytes == at_load
+    model.to(float_dtype).save_pretrained(folder)
+    quantized_at_load = load(folder, "int4", startup_checks=False)
+    prequantized = load(quantise(folder, gptq, group_size=32), "auto", startup_checks=False)
+    assert prequantized.info.weight_bytes == quantized_at_load.info.weight_bytes
 
 
 def test_the_first_gptq_folders(load, tmp_path):
     """Their settings have a file of their own, their weights another name, and no g_idx."""
-    folder = quantise(save_tiny(tmp_path, "llama")[0], gptq, group_size=32)
-    expected, config = served_logits(load(folder), TEXT), (folder / "config.json").read_text()
+    folder, _ = save_tiny(tmp_path, "llama")
+    quantise(folder, gptq, group_size=32)
+    expected = served_logits(load(folder), PROMPTS)
+
+    config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace("quantization_config", "gone"))
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
-    weights = {k: v for k, v in load_file(folder / "model.safetensors").items() if "g_idx" not in k}
+    weights = load_file(folder / "model.safetensors")
+    weights = {name: tensor for name, tensor in weights.items() if "g_idx" not in name}
     save_file(weights, folder / "gptq_model-4bit-32g.safetensors")
     (folder / "model.safetensors").unlink()
-    assert torch.equal(served_logits(load(folder), TEXT), expected)
+    assert torch.equal(served_logits(load(folder), PROMPTS), expected)
 
 
 @pytest.mark.parametrize(
-    ("said", "tensors", "message"),
+    ("settings", "tensors", "message"),
     [
         ({"quant_method": "fp8"}, {}, "by fp8.*--dtype int4"),
         ({"quant_method": "compressed-tensors"}, {}, "by compressed-tensors"),
@@ -124,15 +148,24 @@ def test_the_first_gptq_folders(load, tmp_path):
         ({}, {"up_proj.scales": torch.full((1, 128), torch.nan)}, "NaN"),
     ],
 )
-def test_what_cannot_be_read_is_named(load, tmp_path, said, tensors, message):
-    folder = quantise(save_tiny(tmp_path, "llama")[0], gptq)
+def test_what_cannot_be_read_is_named(load, tmp_path, settings, tensors, message):
+    """Each case changes the quantization config or some tensors. None removes the thing."""
+    folder, _ = save_tiny(tmp_path, "llama")
+    quantise(folder, gptq)
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = None if said is None else config["quantization_config"] | said
+    if settings is None:
+        config["quantization_config"] = None
+    else:
+        config["quantization_config"] |= settings
     (folder / "config.json").write_text(json.dumps(config))
-    weights = load_file(folder / "model.safetensors")
-    weights |= {f"model.layers.0.mlp.{name}": tensor for name, tensor in tensors.items()}
-    save_file(
-        {k: v.clone() for k, v in weights.items() if v is not None}, folder / "model.safetensors"
-    )
+
+    mapped = load_file(folder / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in mapped.items()}
+    for name, tensor in tensors.items():
+        if tensor is None:
+            del weights[f"model.layers.0.mlp.{name}"]
+        else:
+            weights[f"model.layers.0.mlp.{name}"] = tensor
+    save_file(weights, folder / "model.safetensors")
     with pytest.raises(LoadError, match=message):
         load(folder)

@@ -1,4 +1,4 @@
-"""Folders as trainers, editors and downloads leave them."""
+"""Folders are served as trainers, editors and downloads leave them, or are refused with advice."""
 
 import argparse
 import json
@@ -7,34 +7,44 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.old_code import recipes
 from tests.support import SMOL, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 
+PROMPT = [5, 6, 7]
+
 
 @pytest.fixture
-def saved(tmp_path):
-    folder, model = save_tiny(tmp_path / "model", "llama")
-    return folder, reference_ids(model, [5, 6, 7], 4)
+def folder(small_llama, tmp_path):
+    """Return a copy of the tiny model that a test may change."""
+    return shutil.copytree(small_llama, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def expected_ids(small_llama):
+    return reference_ids(AutoModelForCausalLM.from_pretrained(small_llama), PROMPT, 4)
 
 
 def take_weights(folder):
-    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    """Delete the file of the weights, and return them."""
+    mapped = load_file(folder / "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in mapped.items()}
     (folder / "model.safetensors").unlink()
     return weights
 
 
 def renamed(change):
     def rename(folder):
-        weights = {change(k): v for k, v in take_weights(folder).items()}
+        weights = {change(name): tensor for name, tensor in take_weights(folder).items()}
         save_file(weights, folder / "model.safetensors")
 
     return rename
 
 
 def in_a_trainers_file(folder):
-    weights = {f"module.{k}": v for k, v in take_weights(folder).items()}
+    weights = {f"module.{name}": tensor for name, tensor in take_weights(folder).items()}
     torch.save({"epoch": 3, "state_dict": weights}, folder / "pytorch_model.bin")
 
 
@@ -82,27 +92,33 @@ def beside_stale_files(folder):
         beside_stale_files,
     ],
 )
-def test_these_serve_as_a_clean_one(load, saved, change):
-    folder, expected = saved
-    assert ids_of(start(load(change(folder) or folder), [5, 6, 7], 4)) == expected
+def test_untidy_folders_serve_as_a_clean_one(load, folder, expected_ids, change):
+    path = change(folder) or folder
+    worker = load(path, runner="generic", startup_checks=False)
+    assert ids_of(start(worker, PROMPT, 4)) == expected_ids
+
+
+def generated_texts(worker):
+    return [event.text for event in start(worker, "The well", 4)]
 
 
 @pytest.mark.parametrize("name", ["llama", "glm4", "baichuan"])
 def test_a_tokenizer_from_elsewhere(load, tmp_path, name):
     whole = tmp_path / "whole"
-    save_tiny(whole, name) if name == "llama" else recipes.build(name, whole)
+    if name == "llama":
+        save_tiny(whole, name)
+    else:
+        recipes.build(name, whole)
     bare = shutil.copytree(whole, tmp_path / "bare", ignore=shutil.ignore_patterns("token*"))
     with pytest.raises(LoadError, match=r"bare has no tokenizer files\. --tokenizer"):
         load(bare)
-    texts = [
-        [event.text for event in start(worker, "The well", 4)]
-        for worker in (load(whole), load(bare, tokenizer=whole))
-    ]
-    assert texts[0] == texts[1]
+    expected = generated_texts(load(whole, startup_checks=False))
+    assert generated_texts(load(bare, tokenizer=whole, startup_checks=False)) == expected
 
 
-def test_a_tokenizer_too_large_for_the_model_is_remarked(load, tmp_path, caplog):
-    load(save_tiny(tmp_path, "llama")[0], tokenizer=SMOL)
+@pytest.mark.slow
+def test_a_tokenizer_too_large_for_the_model_causes_a_warning(load, small_llama, caplog):
+    load(small_llama, tokenizer=SMOL)
     assert "--tokenizer has 49152 tokens, and the model only 384" in caplog.text
 
 
@@ -119,7 +135,10 @@ def test_a_tokenizer_too_large_for_the_model_is_remarked(load, tmp_path, caplog)
 def test_other_folders_get_advice(load, tmp_path, file, message):
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).touch()
-    for path in [tmp_path, tmp_path / file][: 1 + file.endswith("gguf")]:
+    paths = [tmp_path]
+    if file.endswith("gguf"):
+        paths.append(tmp_path / file)
+    for path in paths:
         with pytest.raises(LoadError, match=message):
             load(path)
 
@@ -139,6 +158,18 @@ def a_shard_short(folder):
     (folder / "model-00002-of-00002.safetensors").unlink()
 
 
+def under_another_name(folder):
+    (folder / "model.safetensors").rename(folder / "best.safetensors")
+
+
+def with_tokenizer_json(text):
+    return lambda folder: (folder / "tokenizer.json").write_text(text)
+
+
+def with_python_objects(folder):
+    torch.save({**take_weights(folder), "args": argparse.Namespace()}, folder / "pytorch_model.bin")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -146,18 +177,13 @@ def a_shard_short(folder):
         (smaller_config, r"embed_tokens.weight \(\[384, 64\], where config.json implies \[380, 64"),
         (a_shard_short, "no model-00002-of-00002.safetensors"),
         (renamed(lambda key: key.replace("q_proj", "q_proj.lora_A.default")), "unmerged adapter"),
-        (lambda f: (f / "model.safetensors").rename(f / "best.safetensors"), "If best.safetensors"),
-        (lambda f: (f / "tokenizer.json").write_text("version https://git-lfs.x/"), "git lfs pull"),
-        (lambda f: (f / "tokenizer.json").write_text('{"model": '), "tokenizer.json .* not valid"),
-        (
-            lambda f: torch.save(
-                {**take_weights(f), "a": argparse.Namespace()}, f / "pytorch_model.bin"
-            ),
-            "holds Python objects",
-        ),
+        (under_another_name, "If best.safetensors"),
+        (with_tokenizer_json("version https://git-lfs.x/"), "git lfs pull"),
+        (with_tokenizer_json('{"model": '), "tokenizer.json .* not valid"),
+        (with_python_objects, "holds Python objects"),
     ],
 )
-def test_damage_is_named(load, saved, change, message):
-    change(saved[0])
+def test_damage_is_named(load, folder, change, message):
+    change(folder)
     with pytest.raises(LoadError, match=message):
-        load(saved[0])
+        load(folder)
