@@ -1,4 +1,4 @@
-"""What has been released, and so must keep working. Add to these lists; never take from them."""
+"""Everything here has been released, and must keep working. Add to these lists; never remove."""
 
 import argparse
 import dataclasses
@@ -39,7 +39,7 @@ SAMPLING = (
 )
 GENERATE = f"{SAMPLING} prompt input_ids messages chat_template_kwargs max_new_tokens logprobs"
 OPENAI = f"{SAMPLING} model n stream stream_options max_tokens max_completion_tokens logprobs"
-BODIES = {
+REQUEST_FIELDS = {
     "/generate_stream": GENERATE,
     "/generate": GENERATE,
     "/v1/completions": f"{OPENAI} prompt echo add_special_tokens",
@@ -48,7 +48,7 @@ BODIES = {
     "/tokenize": "prompt add_special_tokens messages",
     "/detokenize": "tokens",
 }
-ANSWERS = {
+RESPONSE_FIELDS = {
     "/health": "status",
     "/info": "model revision dtype device runner runner_reason kernels threads context_length "
     "batching max_batch_size chat_template weight_bytes cache_bytes shims checks",
@@ -76,7 +76,7 @@ RECORDS = {
 BENCHMARKS = ("chart", "compare", "overhead", "quality", "real_size", "side_by_side", "soak")
 
 
-def lacking(released, present):
+def missing_names(released, present):
     return [name for name in released.split() if name not in present]
 
 
@@ -88,9 +88,9 @@ def test_the_library():
         "dtype",
         "device",
     ]
-    assert not lacking("generate generate_stream close __enter__", dir(worker.ModelWorker))
-    assert not lacking("close __enter__ __iter__ __aiter__", dir(streaming.TokenStreamer))
-    assert not lacking(GENERATE, worker.GenerateRequest.model_fields)
+    assert not missing_names("generate generate_stream close __enter__", dir(worker.ModelWorker))
+    assert not missing_names("close __enter__ __iter__ __aiter__", dir(streaming.TokenStreamer))
+    assert not missing_names(GENERATE, worker.GenerateRequest.model_fields)
     assert worker.GenerateRequest(prompt="a", max_tokens=3).max_new_tokens == 3
     for name, released in RECORDS.items():
         fields = [field.name for field in dataclasses.fields(getattr(streaming, name))]
@@ -98,15 +98,16 @@ def test_the_library():
 
 
 @pytest.mark.parametrize(
-    ("cls", "own"), [(Settings, ""), (CheckSettings, "json"), (RaySettings, RAY_FLAGS)]
+    ("cls", "command_flags"), [(Settings, ""), (CheckSettings, "json"), (RaySettings, RAY_FLAGS)]
 )
-def test_each_flag_and_its_variable(cls, own, tmp_path, monkeypatch):
+def test_each_flag_and_its_variable(cls, command_flags, tmp_path, monkeypatch):
     def parse(*arguments):
         return parse_settings(cls, list(arguments), argparse.ArgumentParser())
 
     monkeypatch.chdir(tmp_path)
-    for flag in f"{MODEL_FLAGS} {SERVER_FLAGS} {own}".split():
-        by_flag, (name, _, value) = parse(f"--{flag}"), flag.partition("=")
+    for flag in f"{MODEL_FLAGS} {SERVER_FLAGS} {command_flags}".split():
+        by_flag = parse(f"--{flag}")
+        name, _, value = flag.partition("=")
         assert by_flag != parse(), flag
         if flag != "json":
             variable = "TOKENWELL_" + name.removeprefix("no-").upper().replace("-", "_")
@@ -117,19 +118,20 @@ def test_each_flag_and_its_variable(cls, own, tmp_path, monkeypatch):
 
 def test_the_routes(server):
     paths = server.client.get("/openapi.json").json()["paths"]
-    for path, released in ANSWERS.items():
-        if path in BODIES:
+    for path, released in RESPONSE_FIELDS.items():
+        if path in REQUEST_FIELDS:
             media = paths[path]["post"]["requestBody"]["content"]["application/json"]
-            assert not lacking(BODIES[path], media["schema"]["properties"])
+            assert not missing_names(REQUEST_FIELDS[path], media["schema"]["properties"])
             response = server.post(path, **media["example"])
         else:
             response = server.client.get(path)
-        assert not lacking(released, json.loads(response.text.splitlines()[-1]))
-    assert not lacking(METRICS, server.client.get("/metrics").text)
-    assert not lacking(ANSWERS["/info"], dir(server.worker.info))
+        assert not missing_names(released, json.loads(response.text.splitlines()[-1]))
+    assert not missing_names(METRICS, server.client.get("/metrics").text)
+    assert not missing_names(RESPONSE_FIELDS["/info"], dir(server.worker.info))
     assert [server.client.get(path).status_code for path in ("/", "/docs")] == [200, 200]
 
 
+@pytest.mark.slow
 def test_the_commands():
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
     assert scripts["tokenwell"] == f"{main.__module__}:{main.__name__}" == "server.cli:main"

@@ -104,6 +104,7 @@ def test_hub_variables_are_exported_and_the_rest_is_named(save, caplog):
     assert "secret" not in caplog.text.lower()
 
 
+@pytest.mark.slow
 def test_hub_variables_are_set_before_its_client_reads_them(save, tmp_path):
     save("HF_HUB_OFFLINE=1")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}

@@ -1,3 +1,5 @@
+"""Settings come from flags, variables and `.env`, and a mistake in any of them is explained."""
+
 import argparse
 import os
 import re
@@ -36,7 +38,7 @@ def test_a_flag_beats_a_variable_beats_the_file(parse, monkeypatch):
     saved = b"TOKENWELL_PORT=1\nTOKENWELL_DTYPE=int8\nTOKENWELL_MAX_MEMORY=1.5GiB\nOTHER=x y\n"
     settings = parse("--port", "3", "--no-trust-remote-code", dotenv=saved)
     assert (settings.port, settings.dtype, settings.max_memory) == (3, "bfloat16", 3 << 29)
-    assert not (settings.trust_remote_code)
+    assert not settings.trust_remote_code
     assert settings.host == "127.0.0.1"
 
 
@@ -73,18 +75,16 @@ def test_a_setting_is_never_lost_in_silence(parse, saved, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.slow
+@pytest.mark.sweep(every=2)
 def test_chat_templates_as_people_save_them(load, tiny_llama, tmp_path, encoding):
     path = tmp_path / "chat.jinja"
     path.write_bytes(
         "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n".encode(encoding)
     )
-    jobs = input_processor_of(load(tiny_llama, chat_template=path))
-    assert (
-        jobs.tokenizer.decode(
-            jobs.encode(Conversation(messages=[{"role": "user", "content": "Hi"}]))
-        )
-        == "Hi\n"
-    )
+    input_processor = input_processor_of(load(tiny_llama, chat_template=path))
+    token_ids = input_processor.encode(Conversation(messages=[{"role": "user", "content": "Hi"}]))
+    assert input_processor.tokenizer.decode(token_ids) == "Hi\n"
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,7 @@ def test_unusable_chat_templates(tmp_path, saved, message):
         read_template(tmp_path / "t")
 
 
+@pytest.mark.slow
 def test_help_needs_no_torch():
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "server", "--help"],
@@ -169,13 +170,13 @@ def test_flags_as_people_type_them(parse):
         ("quantize", "--output"),
     ],
 )
-def test_a_slip_gets_a_suggestion(parse, monkeypatch, capsys, arguments, message):
+def test_a_mistyped_argument_gets_a_suggestion(parse, monkeypatch, capsys, arguments, message):
     monkeypatch.setattr(os, "_exit", sys.exit)
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
-    said = capsys.readouterr().err
-    assert message in said
-    assert "secret" not in said
+    stderr = capsys.readouterr().err
+    assert message in stderr
+    assert "secret" not in stderr
 
 
 @pytest.mark.parametrize(("command", "cls"), [("serve", Settings), ("ray", RaySettings)])

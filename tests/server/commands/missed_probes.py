@@ -1,4 +1,4 @@
-"""Ray's own routing loop, over replicas that are slow to answer its probes.
+"""This script runs Ray's own routing loop over replicas that are slow to answer its probes.
 
 test_ray.py runs this in a network namespace. It is a module of its own, so that it needs no torch.
 """
@@ -16,7 +16,7 @@ DEPLOYMENT = DeploymentID("tokenwell")
 
 class Replica:
     max_ongoing_requests = 9
-    delay = 0  # seconds that a probe would take
+    delay = 0  # A probe would take this many seconds.
 
     def __init__(self, name):
         self.replica_id = ReplicaID(name, DEPLOYMENT)
@@ -28,7 +28,8 @@ class Replica:
 
 
 async def converse():
-    first, second = Replica("first"), Replica("second")
+    first = Replica("first")
+    second = Replica("second")
     router = ConversationRouter(DEPLOYMENT, DeploymentHandleSource.UNKNOWN)
     router.initialize_state()
     router.update_replicas([first, second])

@@ -1,9 +1,10 @@
-"""Replicas on a local Ray cluster.
+"""These tests cover `tokenwell ray`: its options, its routing, and replicas on a local cluster.
 
 Ray listens on every interface and probes outside addresses, so the cluster runs in a network
 namespace that has only loopback: the test starts itself again inside one.
 """
 
+import asyncio
 import contextlib
 import importlib.util
 import json
@@ -24,7 +25,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from server.commands.ray.affinity import PrefixAffinity
 from server.commands.ray.deployment import deployment_options, replica_settings, with_gpu_share
-from server.commands.ray.sessions import hash_prefixes
+from server.commands.ray.sessions import SessionIdMiddleware, hash_prefixes
 from server.settings import RaySettings, Settings
 from tests.live import command, process
 from tests.old_code import recipes
@@ -82,7 +83,8 @@ def test_a_conversation_stays_unless_its_replica_is_much_busier():
     def turns(*texts):
         return {"messages": [{"content": text} for text in ("Be brief.", *texts)]}
 
-    affinity, idle = PrefixAffinity(), {"a": 0, "b": 0}
+    affinity = PrefixAffinity()
+    idle = {"a": 0, "b": 0}
 
     def choose(body, loads=idle):
         return affinity.choose(hash_prefixes(body), loads)
@@ -99,16 +101,49 @@ def test_a_conversation_stays_unless_its_replica_is_much_busier():
     assert {choose({"prompt": "well " * 30 + more * 99}) for more in "abc"} == {home}
 
 
-def test_a_billing_line_does_not_rename_a_conversation():
-    def names(checksum, instructions):
+def test_a_billing_line_does_not_change_a_conversations_hashes():
+    def hashes(checksum, instructions):
         texts = [f"x-anthropic-billing-header: cch={checksum};", instructions]
         system = [{"type": "text", "text": text} for text in texts]
         return hash_prefixes({"system": system, "messages": [{"content": "Hi"}]})
 
-    assert names(1, "Be brief.") == names(2, "Be brief.") != names(1, "Be kind.")
+    assert hashes(1, "Be brief.") == hashes(2, "Be brief.") != hashes(1, "Be kind.")
+
+
+def pass_through_proxy(chunks, headers=()):
+    """Post a body through the proxy's middleware. Return the headers and body that come out."""
+    messages = [{"body": chunk, "more_body": True} for chunk in chunks]
+    messages[-1]["more_body"] = False
+    seen_headers = {}
+    seen_body = bytearray()
+
+    async def receive_from_client():
+        return messages.pop(0)
+
+    async def replica(scope, receive, send):
+        seen_headers.update(scope["headers"])
+        for _ in chunks:
+            seen_body.extend((await receive())["body"])
+
+    scope = {"method": "POST", "headers": list(headers)}
+    asyncio.run(SessionIdMiddleware(replica)(scope, receive_from_client, None))
+    return seen_headers, seen_body
+
+
+def test_the_proxy_adds_a_session_id_and_passes_the_body_on():
+    conversation = {"messages": [{"content": "Be brief."}, {"content": "Hi"}]}
+    body = json.dumps(conversation).encode()
+    session_id = ",".join(hash_prefixes(conversation)).encode()
+    assert pass_through_proxy([body[:9], body[9:]]) == ({b"x-session-id": session_id}, body)
+
+    clients_header = {b"x-session-id": b"mine"}
+    assert pass_through_proxy([body], clients_header.items()) == (clients_header, body)
+    for chunks in ([b"{"], [b"[]"], [b" " * 1_000_001, body]):
+        assert pass_through_proxy(chunks) == ({}, b"".join(chunks))
 
 
 def run_isolated(module, *arguments):
+    """Run a module in a network namespace that has only loopback."""
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs the ray extra")
     if sys.platform != "linux" or subprocess.run([*ISOLATED, "true"]).returncode:
@@ -117,12 +152,14 @@ def run_isolated(module, *arguments):
     subprocess.run([*ISOLATED, *run], cwd=ROOT, check=True, timeout=SCENARIO_SECONDS + 2 * PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_conversation_outlasts_a_missed_probe():
     run_isolated(f"{__package__}.missed_probes")
 
 
 @pytest.mark.parametrize("scenario", ["two_replicas", "autoscaling"])
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
+@pytest.mark.extended
 def test_on_a_cluster(old_checkpoint, tmp_path, scenario):
     log = tmp_path / "log"
     log.touch()
@@ -158,10 +195,11 @@ def samples(client, url, name):
 
 
 def converse(client, log):
-    """Eight conversations of four turns, whose requests are the cluster's first."""
+    """Hold eight conversations of four turns. Their requests must be the cluster's first."""
 
     def conversation(number):
-        turns, usages = [{"role": "system", "content": "Be brief."}], []
+        turns = [{"role": "system", "content": "Be brief."}]
+        usages = []
         for turn in range(4):
             turns.append({"role": "user", "content": f"{number} Is the old well dry? " * 3})
             body = {"messages": turns, "max_tokens": 5, "ignore_eos": True}
@@ -188,11 +226,11 @@ def converse(client, log):
             return sum(generated().values()) == 32 * 5
 
     wait_for(all_counted)
-    each = generated()
-    assert len(each) == 2 and min(each.values()) >= 20, each
+    tokens_by_replica = generated()
+    assert len(tokens_by_replica) == 2 and min(tokens_by_replica.values()) >= 20, tokens_by_replica
     for _ in range(6):
-        [own] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
-        assert own.value == each[own.labels["replica"]]
+        [local_sample] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
+        assert local_sample.value == tokens_by_replica[local_sample.labels["replica"]]
     wait_for(lambda: log.read_text().count("id=turn-") == 32)
 
 
@@ -205,7 +243,9 @@ def autoscaling(folder, log):
         "temperature": 0,
         "ignore_eos": True,
     }
-    expected, grown, answered = recipes.recorded()["glm4"]["outputs"][0], threading.Event(), set()
+    expected = recipes.recorded()["glm4"]["outputs"][0]
+    grown = threading.Event()
+    answered = set()
 
     def slowly():
         yield b" "
@@ -217,8 +257,9 @@ def autoscaling(folder, log):
 
     def serving_with(count):
         assert client.post("/generate", json=body).json()["token_ids"] == expected
-        [own] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
-        answered.update([own.labels["replica"]] * bool(own.value))
+        [local_sample] = samples(client, "/metrics", "tokenwell_generated_tokens_total")
+        if local_sample.value:
+            answered.add(local_sample.labels["replica"])
         time.sleep(0.3)
         return len(replicas_of(child)) == count
 

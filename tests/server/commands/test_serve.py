@@ -1,4 +1,4 @@
-"""The command, as a process."""
+"""These tests run the `tokenwell` command as a process."""
 
 import json
 import os
@@ -15,15 +15,18 @@ import pytest
 
 from bench.soak import soak
 from server import VERSION
+from server.commands.check import check
+from server.settings import CheckSettings
 from tests.live import command, process
 from tests.support import PATIENCE, ROOT, wait_for
 
+pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 STREAM = {"prompt": "Hi", "ignore_eos": True}
 
 
 def with_step(statement, *arguments):
-    """The command, with a statement run before each step past the warm-up."""
+    """Return the command line of a server that runs `statement` before each step past warm-up."""
     program = (
         "import sys, time\n"
         "from server.cli import main\n"
@@ -42,8 +45,8 @@ def stream(url, count):
     body = {**STREAM, "max_new_tokens": count}
     with httpx.stream(
         "POST", f"{url}/generate_stream", json=body, timeout=PATIENCE, trust_env=False
-    ) as r:
-        yield from map(json.loads, r.iter_lines())
+    ) as response:
+        yield from map(json.loads, response.iter_lines())
 
 
 def status_of(url):
@@ -68,11 +71,9 @@ def test_a_mistake_is_one_sentence(flags, message):
     assert result.returncode != 0 and message in line
 
 
-def test_check_reports_for_people_and_for_scripts(old_checkpoint, tmp_path):
-    def check(*flags):
-        return subprocess.run(command("check", *flags), cwd=ROOT, capture_output=True, text=True)
-
-    table = check("--model-path", old_checkpoint("prefix"))
+def test_check_prints_a_table_for_people(old_checkpoint):
+    arguments = command("check", "--model-path", old_checkpoint("prefix"))
+    table = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert table.returncode == 0
     assert "Running the checkpoint's own code" in table.stderr
     for part in (
@@ -83,17 +84,28 @@ def test_check_reports_for_people_and_for_scripts(old_checkpoint, tmp_path):
         "tokens/s",
     ):
         assert part in table.stdout
-    failed = check("--model-path", tmp_path, "--json")
+
+
+def test_check_reports_a_failure_as_json_for_scripts(tmp_path):
+    arguments = command("check", "--model-path", tmp_path / "missing", "--json")
+    failed = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True)
     assert failed.returncode == 1
-    assert "no config.json" in json.loads(failed.stdout)["error"]
+    assert "There is no folder" in json.loads(failed.stdout)["error"]
+
+
+def test_check_reports_a_folder_that_holds_no_model(tmp_path, capsys):
+    assert check(CheckSettings(model_path=str(tmp_path), json=True)) == 1
+    assert "no config.json" in json.loads(capsys.readouterr().out)["error"]
 
 
 @posix
 def test_sigterm_lets_streams_finish_within_the_grace(tiny_llama):
     arguments = with_step("time.sleep(0.02)", "--model-path", tiny_llama, "--shutdown-grace", 4)
     with process(arguments) as (child, url):
-        short, endless = stream(url, 30), stream(url, 2000)
-        next(endless), next(short)
+        short = stream(url, 30)
+        endless = stream(url, 2000)
+        next(endless)
+        next(short)
         child.terminate()
         wait_for(lambda: status_of(url) == 503)
         assert list(stream(url, 1)) == [{"text": "The server is shutting down.", "error_code": 1}]
@@ -125,10 +137,8 @@ def test_ctrl_c_while_loading(old_checkpoint, tmp_path):
 
 
 def test_a_dead_engine_ends_streams_and_the_process(tiny_llama):
-    with process(with_step("raise SystemError('broken')", "--model-path", tiny_llama)) as (
-        child,
-        url,
-    ):
+    arguments = with_step("raise SystemError('broken')", "--model-path", tiny_llama)
+    with process(arguments) as (child, url):
         assert list(stream(url, 100))[-1]["text"] == "The engine has died: SystemError: broken"
         assert (status_of(url), child.wait(PATIENCE)) == (503, 1)
 
@@ -153,7 +163,8 @@ def test_streams_pass_nginx_token_by_token(server, tmp_path):
                 server.tap.say("one two three four")
                 server.tap.hold()
                 server.tap.allow(1, wait=False)
-                url, body = f"http://127.0.0.1:{port}{path}", {**STREAM, "stream": True}
+                url = f"http://127.0.0.1:{port}{path}"
+                body = {**STREAM, "stream": True}
                 with server.client.stream("POST", url, json=body) as response:
                     lines = filter(None, response.iter_lines())
                     for word in ("one", "two", "three"):
@@ -178,16 +189,15 @@ def test_variables_that_set_nothing_are_pointed_out(tmp_path):
     variables = {"APIKEY": "secret", "PORT": link, "PORT_80_TCP": link, "PORT_80_TCP_PORT": "80"}
     variables |= {"SERVICE_HOST": "10.0.0.1", "HOST": "127.0.0.2"}
     environment = os.environ | {f"TOKENWELL_{name}": value for name, value in variables.items()}
-    result = subprocess.run(
-        command("--model-path", tmp_path), cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    arguments = command("--model-path", tmp_path / "missing")  # This fails before the slow imports.
+    result = subprocess.run(arguments, cwd=ROOT, env=environment, capture_output=True, text=True)
     typo, port = [line for line in result.stderr.splitlines() if "WARNING" in line]
     assert "TOKENWELL_APIKEY" in typo
     assert "the nearest is TOKENWELL_API_KEY" in typo
     assert "TOKENWELL_PORT, which Kubernetes" in port
     assert "No API key is required" in result.stderr
     assert "secret" not in result.stderr
-    assert "no config.json" in result.stderr
+    assert "There is no folder" in result.stderr
 
 
 def test_the_tokenwell_command_is_safe_from_files_in_the_working_folder(tmp_path):
@@ -200,7 +210,7 @@ def test_the_tokenwell_command_is_safe_from_files_in_the_working_folder(tmp_path
 
 @posix
 def test_the_log_of_a_whole_run(tiny_llama):
-    environment = {k: v for k, v in os.environ.items() if "PROGRESS_BARS" not in k}
+    environment = {name: value for name, value in os.environ.items() if "PROGRESS_BARS" not in name}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     arguments = command("serve", tiny_llama, "--port", 0)
     with subprocess.Popen(
@@ -210,6 +220,6 @@ def test_the_log_of_a_whole_run(tiny_llama):
         child.terminate()
         lines = child.stderr.read().splitlines()
     assert all(re.match(r"\S+ \S+ INFO ", line) for line in lines), lines  # so no progress bar
-    said = [line.partition("INFO")[2].strip() for line in lines]
-    assert said[:2] == [f"Tokenwell {VERSION} is starting", "No API key is required"]
-    assert said[-2:] == ["Shutting down, with 0 requests open", "Stopped after 0 requests"]
+    messages = [line.partition("INFO")[2].strip() for line in lines]
+    assert messages[:2] == [f"Tokenwell {VERSION} is starting", "No API key is required"]
+    assert messages[-2:] == ["Shutting down, with 0 requests open", "Stopped after 0 requests"]

@@ -1,17 +1,20 @@
-"""Limits, access, metrics and logs."""
+"""The server guards itself with an API key, origin checks, timeouts and size limits."""
 
 import json
 import logging
 import socket
+from contextlib import suppress
 
+import anthropic
+import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from server.commands.serve import log_api_key_status
 from server.logs import JsonFormatter
 from server.settings import Settings
 from tests import support
 from tests.live import serving
+from tests.server.clients import QUESTION, anthropic_messages, openai_client
 from tests.support import start, wait_for
 
 KEY = "a-long-secret"
@@ -27,8 +30,8 @@ def guarded(tiny_llama):
         yield live
 
 
-def raw(server, data):
-    """Everything that the server says before it closes the connection."""
+def send_raw(server, data):
+    """Send the text, and return all that the server says before it closes the connection."""
     with socket.create_connection(("127.0.0.1", server.port), support.PATIENCE) as connection:
         connection.sendall(data.encode())
         return connection.makefile("rb").read().decode()
@@ -46,13 +49,13 @@ HEAD = f"POST /generate HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
     ],
     ids=["declared", "undeclared", "stalled"],
 )
-def test_uploads(guarded, rest, status, flag):
-    answer = raw(guarded, HEAD + rest)
+def test_an_upload_that_is_too_large_or_too_slow_is_refused(guarded, rest, status, flag):
+    answer = send_raw(guarded, HEAD + rest)
     assert answer.startswith(f"HTTP/1.1 {status}") and flag in answer
 
 
 def test_unfinished_headers_are_dropped(guarded):
-    assert raw(guarded, HEAD) == ""
+    assert send_raw(guarded, HEAD) == ""
 
 
 def test_a_reader_that_never_reads_is_dropped(guarded):
@@ -88,7 +91,7 @@ def test_limits_name_their_flag(server, fields, flag):
     assert flag in response.text
 
 
-def test_bottomless_json(server):
+def test_very_deep_json_is_refused(server):
     assert "--max-json-depth" in server.client.post("/generate", content="[" * 200_000).text
 
 
@@ -147,12 +150,12 @@ def test_a_foreign_page_cannot_drive_the_server(server, origin, host, status):
 
 def test_a_named_origin_gets_cors(guarded):
     origin = {"Origin": "https://app.example"}
-    asking = {
+    preflight = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",
     }
     for response in (
-        guarded.client.options("/v1/completions", headers=origin | asking),
+        guarded.client.options("/v1/completions", headers=origin | preflight),
         guarded.client.post("/v1/completions", json=HI, headers=origin | BEARER),
     ):
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (
@@ -162,7 +165,7 @@ def test_a_named_origin_gets_cors(guarded):
 
 
 def test_one_log_line_without_key_or_prompt(guarded, caplog):
-    guarded.wait_until_idle()  # an earlier request may have yet to log
+    guarded.wait_until_idle()  # An earlier request may have yet to log.
     caplog.clear()
     caplog.set_level(logging.DEBUG, "server")
     body = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}
@@ -175,29 +178,6 @@ def test_one_log_line_without_key_or_prompt(guarded, caplog):
     assert "private" not in text and KEY not in text
 
 
-def test_counters_and_histograms(server):
-    def read():
-        families = text_string_to_metric_families(server.client.get("/metrics").text)
-        return {s.name.removeprefix("tokenwell_"): s.value for f in families for s in f.samples}
-
-    before = read()
-    for _ in range(2):
-        server.lines(input_ids=[321] * 20, max_new_tokens=5, ignore_eos=True)
-    after = read()
-    expected = {
-        "prompt_tokens_total": 40,
-        "generated_tokens_total": 10,
-        "prefix_hit_tokens_total": 19,
-    }
-    expected |= {
-        "queue_seconds_count": 2,
-        "first_token_seconds_count": 2,
-        "inter_token_seconds_count": 8,
-    }
-    assert {name: after[name] - before[name] for name in expected} == expected
-    assert after["vllm:kv_cache_usage_perc"] == 0
-
-
 @pytest.mark.parametrize(
     ("host", "key", "warns"),
     [("0.0.0.0", None, True), ("0.0.0.0", KEY, False), ("::1", None, False)],
@@ -205,3 +185,33 @@ def test_counters_and_histograms(server):
 def test_an_open_server_without_a_key_is_pointed_out(caplog, host, key, warns):
     log_api_key_status(Settings(host=host, api_key=key))
     assert ("no --api-key" in caplog.text) == warns
+
+
+def test_an_idle_connection_outlasts_the_client_timeout(guarded):
+    def request_health(connection):
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        response = b""
+        while not response.endswith(b"}"):
+            chunk = connection.recv(999)
+            assert chunk
+            response += chunk
+
+    assert guarded.server.config.timeout_keep_alive > 60
+    address = ("127.0.0.1", guarded.port)
+    with socket.create_connection(address, support.PATIENCE) as used:
+        request_health(used)
+        silent = socket.create_connection(address, support.PATIENCE)
+        with silent, suppress(ConnectionError):
+            assert silent.recv(1) == b""  # It was dropped, so the client timeout has passed.
+        request_health(used)
+
+
+def test_the_sdks_understand_a_wrong_key_and_a_wrong_model_name(guarded):
+    body = {"messages": QUESTION, "max_tokens": 1}
+    assert anthropic_messages(guarded, KEY).create(model="well", **body).model == "well"
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        anthropic_messages(guarded).count_tokens(model="well", messages=QUESTION)
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        anthropic_messages(guarded, KEY).create(model="other", **body)
+    with pytest.raises(openai.AuthenticationError):
+        openai_client(guarded).responses.create(model="well", input="a")

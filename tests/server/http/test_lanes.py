@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.server.protocols.test_openai import ASK
+from tests.server.clients import (
+    QUESTION,
+)
 from tests.support import PATIENCE, input_processor_of, wait_for
 from worker.structured.compiler import GrammarCache
 from worker.structured.grammar import GrammarBackend
@@ -13,9 +15,10 @@ from worker.structured.grammar import GrammarBackend
 
 @pytest.fixture
 def compiled(server, monkeypatch):
-    """The grammars that are compiled from now on, with a cache that starts empty."""
+    """Empty the grammar cache, and return a list that gets each grammar that is compiled."""
     monkeypatch.setattr(input_processor_of(server.worker), "_grammar_cache", GrammarCache())
-    grammars, compile_ = [], GrammarBackend.compile
+    grammars = []
+    compile_ = GrammarBackend.compile
 
     def counted(self, grammar):
         grammars.append(grammar)
@@ -23,6 +26,20 @@ def compiled(server, monkeypatch):
 
     monkeypatch.setattr(GrammarBackend, "compile", counted)
     return grammars
+
+
+def record_slow_lane(server, monkeypatch):
+    """Return a list that gets an entry for each request that enters the slow lane."""
+    lane = server.server.state.lanes.slow
+    submit = lane.submit
+    entries = []
+
+    def recording_submit(*args):
+        entries.append(args)
+        return submit(*args)
+
+    monkeypatch.setattr(lane, "submit", recording_submit)
+    return entries
 
 
 def strict_tools(count):
@@ -34,7 +51,7 @@ def strict_tools(count):
 
 
 def chat(server, **fields):
-    response = server.post("/v1/chat/completions", messages=ASK, max_tokens=1, **fields)
+    response = server.post("/v1/chat/completions", messages=QUESTION, max_tokens=1, **fields)
     assert response.status_code == 200, response.text
 
 
@@ -60,11 +77,10 @@ def test_the_cache_drops_its_least_recently_used_grammar(server, compiled, monke
 
 
 def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, monkeypatch):
-    state, release, waiting = server.server.state, threading.Event(), []
-    submit = state.lanes.slow.submit
-    submit(release.wait, PATIENCE)
-    monkeypatch.setattr(state.lanes.slow, "submit", lambda *a: waiting.append(1) or submit(*a))
-    body = {"messages": ASK, "max_tokens": 1, "tools": strict_tools(60)}
+    release = threading.Event()
+    server.server.state.lanes.slow.submit(release.wait, PATIENCE)
+    waiting = record_slow_lane(server, monkeypatch)
+    body = {"messages": QUESTION, "max_tokens": 1, "tools": strict_tools(60)}
     with ThreadPoolExecutor(4) as pool:  # as many as the quick lane has threads
         try:
             slow = [
@@ -82,9 +98,10 @@ def test_requests_with_many_grammars_delay_no_quick_request(server, compiled, mo
 
 
 def test_very_many_tools_are_rendered_in_the_slow_lane(server, monkeypatch):
-    lane, moved = server.server.state.lanes.slow, []
-    submit = lane.submit
-    monkeypatch.setattr(lane, "submit", lambda *a: moved.append(1) or submit(*a))
+    moved = record_slow_lane(server, monkeypatch)
     for count, moves in [(128, 0), (400, 1)]:
-        assert server.post("/tokenize", messages=ASK, tools=strict_tools(count)).status_code == 200
+        assert (
+            server.post("/tokenize", messages=QUESTION, tools=strict_tools(count)).status_code
+            == 200
+        )
         assert len(moved) == moves

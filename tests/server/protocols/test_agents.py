@@ -1,4 +1,4 @@
-"""Agent frameworks as they come, on real weights that were trained to call tools."""
+"""Unmodified agent frameworks call tools through the server, on a model trained to call them."""
 
 import json
 import os
@@ -18,10 +18,12 @@ from pydantic import BaseModel
 
 from tests.live import serving
 
+pytestmark = pytest.mark.slow
+
 MODEL = "ibm-granite/granite-4.0-350m"
 QUESTION = "What is the temperature in Paris?"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-asked = []
+cities_asked = []
 
 
 class Weather(BaseModel):
@@ -31,7 +33,7 @@ class Weather(BaseModel):
 
 def get_temperature(city: str) -> str:
     """Get the current temperature in a city."""
-    asked.append(city)
+    cities_asked.append(city)
     return "17 degrees Celsius"
 
 
@@ -39,7 +41,7 @@ def get_temperature(city: str) -> str:
 def granite():
     with serving(MODEL, dtype="int8", max_model_len=2048) as live:
 
-        def greedily(chunk, logits):  # the clients set no seed
+        def greedily(chunk, logits):  # The clients set no seed.
             logits[logits.argmax()] += 1000
 
         live.tap.after = greedily
@@ -51,9 +53,9 @@ def base_url(granite, monkeypatch):
     for prefix, path in (("OPENAI", "/v1"), ("ANTHROPIC", "")):
         monkeypatch.setenv(f"{prefix}_BASE_URL", granite.url + path)
         monkeypatch.setenv(f"{prefix}_API_KEY", "unused")
-    asked.clear()
+    cities_asked.clear()
     yield
-    assert asked == ["Paris"]
+    assert cities_asked == ["Paris"]
 
 
 def test_the_openai_agents_sdk():
@@ -71,8 +73,8 @@ def test_pydantic_ai():
 
 
 def test_a_tool_loop_with_responses_stream():
-    about = {"description": get_temperature.__doc__, "parameters": CITY}
-    tools = [{"type": "function", "name": "get_temperature", **about}]
+    definition = {"description": get_temperature.__doc__, "parameters": CITY}
+    tools = [{"type": "function", "name": "get_temperature", **definition}]
     items = [{"role": "user", "content": QUESTION}]
     for _ in range(2):
         with openai.OpenAI().responses.stream(model="granite", input=items, tools=tools) as stream:
@@ -87,20 +89,24 @@ def test_a_tool_loop_with_responses_stream():
 
 
 def test_a_tool_loop_with_messages_stream():
-    about = {"description": get_temperature.__doc__, "input_schema": CITY}
+    definition = {"description": get_temperature.__doc__, "input_schema": CITY}
     options = {
         "model": "granite",
         "max_tokens": 99,
-        "tools": [{"name": "get_temperature", **about}],
+        "tools": [{"name": "get_temperature", **definition}],
     }
     turns = [{"role": "user", "content": QUESTION}]
     for _ in range(2):
         with anthropic.Anthropic().messages.stream(messages=turns, **options) as stream:
             message = stream.get_final_message()
         results = [
-            {"type": "tool_result", "tool_use_id": b.id, "content": get_temperature(**b.input)}
-            for b in message.content
-            if b.type == "tool_use"
+            {
+                "type": "tool_result",
+                "tool_use_id": block.id,
+                "content": get_temperature(**block.input),
+            }
+            for block in message.content
+            if block.type == "tool_use"
         ]
         turns += [message.to_param(), {"role": "user", "content": results}]
     assert "17" in message.content[0].text
@@ -119,7 +125,8 @@ def test_anthropics_tool_runner_which_first_asks_the_server_to_keep_the_history(
 
 
 def test_langchain():
-    thermometer, turns = tool(get_temperature), [HumanMessage(QUESTION)]
+    thermometer = tool(get_temperature)
+    turns = [HumanMessage(QUESTION)]
     model = ChatOpenAI(model="granite").bind_tools([thermometer])
     turns.append(model.invoke(turns))
     turns += [thermometer.invoke(call) for call in turns[-1].tool_calls]

@@ -7,8 +7,13 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from server.protocols.openai.responses.custom_tools import CustomInputParser
-from tests.server.protocols.test_openai import ASK, client_of
-from tests.server.protocols.test_turns import FUNCTION, events_of, prompts_seen
+from tests.server.clients import (
+    QUESTION,
+    RESPONSES_TOOL,
+    openai_client,
+    parse_named_events,
+    record_prompts,
+)
 from tests.templates import SHAPES
 
 PATCH = '*** Begin Patch\n+print("é\\n 🙂")\n*** End Patch'
@@ -25,9 +30,11 @@ CALLS = {
 def test_a_custom_tool_is_called_with_text_and_answered(server, use_template, shape):
     use_template(SHAPES[shape])
     server.tap.say(CALLS[shape])
-    responses = client_of(server).responses
-    body = {"model": "m", "input": ASK, "tools": [FUNCTION, CUSTOM]}
-    events = events_of(server.post("/v1/responses", **body, stream=True), ResponseStreamEvent)
+    responses = openai_client(server).responses
+    body = {"model": "m", "input": QUESTION, "tools": [RESPONSES_TOOL, CUSTOM]}
+    events = parse_named_events(
+        server.post("/v1/responses", **body, stream=True), ResponseStreamEvent
+    )
     for response in (responses.create(**body), events[-1].response):
         [call] = response.output
         assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", PATCH)
@@ -37,17 +44,22 @@ def test_a_custom_tool_is_called_with_text_and_answered(server, use_template, sh
     assert len(deltas) > 1
 
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
-    seen = prompts_seen(server)
-    responses.create(**body | {"input": [*ASK, call, result]}, max_output_tokens=1)
+    seen = record_prompts(server)
+    responses.create(**body | {"input": [*QUESTION, call, result]}, max_output_tokens=1)
     assert "Lark grammar:\\nstart: " in seen[0]
     assert f"{CALLS[shape]}<|im_end|><|im_start|>tool\nDone" in seen[0]
 
 
 def test_a_custom_tool_can_be_forced_and_a_cut_call_is_incomplete(server):
     server.tap.say('<tool_call>\n{"name": "patch", "arguments": {"input": "' + " on" * 60)
-    body = {"model": "m", "input": ASK, "tools": [FUNCTION, CUSTOM], "max_output_tokens": 40}
+    body = {
+        "model": "m",
+        "input": QUESTION,
+        "tools": [RESPONSES_TOOL, CUSTOM],
+        "max_output_tokens": 40,
+    }
     choice = {"type": "custom", "name": "patch"}
-    [call] = client_of(server).responses.create(**body, tool_choice=choice).output
+    [call] = openai_client(server).responses.create(**body, tool_choice=choice).output
     assert (call.type, call.name, call.status) == ("custom_tool_call", "patch", "incomplete")
     assert call.input.endswith(" on on on")
 
@@ -58,6 +70,6 @@ def test_the_input_is_the_same_however_its_json_is_cut(escaped):
         text = "".join(characters)
         arguments = json.dumps({"input": text}, ensure_ascii=escaped)
         for size in (1, 2, 5, 99):
-            reader = CustomInputParser()
-            pieces = [arguments[at : at + size] for at in range(0, len(arguments), size)]
-            assert "".join(map(reader.feed, pieces)) == text
+            parser = CustomInputParser()
+            deltas = [arguments[start : start + size] for start in range(0, len(arguments), size)]
+            assert "".join(map(parser.feed, deltas)) == text

@@ -1,4 +1,4 @@
-"""A field that asks for something is honoured or refused. One that changes nothing is accepted."""
+"""A field that asks for something is honored or refused. One that changes nothing is accepted."""
 
 import json
 import logging
@@ -9,25 +9,32 @@ from tests import support
 from tests.live import serving
 from tests.support import input_processor_of
 
-ASK = [{"role": "user", "content": "Count."}]
-ROUTES = ["/generate_stream", "/generate", "/v1/completions", "/v1/chat/completions"]
-COLOUR = {"enum": ["red"]}
+QUESTION = [{"role": "user", "content": "Count."}]
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+GENERATE_ROUTES = ["/generate_stream", "/generate"]
+ROUTES = [*GENERATE_ROUTES, COMPLETIONS, CHAT]
+COLOR_SCHEMA = {"enum": ["red"]}
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
 
 def ask(server, path, **fields):
-    prompt = {"messages": ASK} if "chat" in path else {"prompt": "Count."}
+    prompt = {"messages": QUESTION} if "chat" in path else {"prompt": "Count."}
     return server.post(path, **{**prompt, **fields})
 
 
 def text_of(response):
+    """Return the generated text in the response of any of the routes."""
     assert response.status_code == 200, response.text
-    items = list(map(json.loads, response.text.splitlines()))
-    choices = [choice for item in items for choice in item.get("choices", [item])]
-    return "".join(c["message"]["content"] if "message" in c else c["text"] for c in choices)
+    text = ""
+    for line in response.text.splitlines():
+        body = json.loads(line)
+        for choice in body.get("choices", [body]):
+            text += choice["message"]["content"] if "message" in choice else choice["text"]
+    return text
 
 
-def prompt_seen(server, path, **fields):
+def prompt_ids_of(server, path, **fields):
     seen = []
     server.tap.before = lambda chunks: seen.append(list(chunks[0].sequence.tokens))
     text_of(server.post(path, max_tokens=1, **fields))
@@ -40,16 +47,16 @@ def prompt_seen(server, path, **fields):
     [
         ({"guided_choice": ["red"]}, "red"),
         ({"guided_regex": "re[d]"}, "red"),
-        ({"guided_json": COLOUR}, '"red"'),
-        ({"guided_json": json.dumps(COLOUR)}, '"red"'),
+        ({"guided_json": COLOR_SCHEMA}, '"red"'),
+        ({"guided_json": json.dumps(COLOR_SCHEMA)}, '"red"'),
         ({"guided_grammar": 'root ::= "r" rest\nrest ::= "e" [d]'}, "red"),
         ({"grammar": 'root ::= "red"', "json_schema": None}, "red"),
         ({"grammar": 'start: "re" D\nD: "d"'}, "red"),
-        ({"json_schema": COLOUR, "grammar": ""}, '"red"'),
+        ({"json_schema": COLOR_SCHEMA, "grammar": ""}, '"red"'),
         ({"structured_outputs": {"choice": ["red"]}}, "red"),
-        ({"structured_outputs": {"json": COLOUR}}, '"red"'),
-        ({"response_format": {"type": "json_object", "schema": COLOUR}}, '"red"'),
-        ({"response_format": {"type": "json_schema", "schema": COLOUR}}, '"red"'),
+        ({"structured_outputs": {"json": COLOR_SCHEMA}}, '"red"'),
+        ({"response_format": {"type": "json_object", "schema": COLOR_SCHEMA}}, '"red"'),
+        ({"response_format": {"type": "json_schema", "schema": COLOR_SCHEMA}}, '"red"'),
         ({"choice": ["red"], "guided_choice": ["red"]}, "red"),
     ],
     ids=json.dumps,
@@ -104,7 +111,7 @@ def test_do_sample(server, path):
     ],
     ids=json.dumps,
 )
-def test_what_is_not_honoured_is_refused_by_name(server, path, fields):
+def test_what_is_not_honored_is_refused_by_name(server, path, fields):
     response = ask(server, path, **fields)
     assert response.status_code == 400
     assert next(iter(fields)) in response.text
@@ -131,7 +138,7 @@ def test_a_field_of_another_route_is_refused(server, path, fields):
     [
         ({"system": "Be brief."}, "the role system"),
         ({"format": "json"}, "response_format"),
-        ({"format": COLOUR}, "response_format"),
+        ({"format": COLOR_SCHEMA}, "response_format"),
         ({"options": {"temperature": 0}}, "top level"),
         ({"images": ["AA"]}, "only text"),
         ({"raw": False}, "send messages"),
@@ -142,7 +149,7 @@ def test_a_field_of_another_route_is_refused(server, path, fields):
     ids=json.dumps,
 )
 def test_what_an_ollama_body_asks_for_is_refused_with_advice(server, fields, advice):
-    for path in ROUTES[:2]:
+    for path in GENERATE_ROUTES:
         response = ask(server, path, **fields)
         assert response.status_code == 400
         assert response.json()["text"].startswith(f"{next(iter(fields))}: ")
@@ -167,8 +174,8 @@ def test_hints_and_neutral_values_are_accepted_in_silence(server, path, caplog):
 )
 def test_a_refusal_in_the_history_is_its_text(server, turn):
     def seen(fields):
-        return prompt_seen(
-            server, ROUTES[3], messages=[*ASK, {"role": "assistant", **fields}, *ASK]
+        return prompt_ids_of(
+            server, CHAT, messages=[*QUESTION, {"role": "assistant", **fields}, *QUESTION]
         )
 
     assert seen(turn) == seen({"content": "I will not."})
@@ -180,18 +187,20 @@ def test_an_unknown_field_is_logged_once_and_only_so_many_are(server, caplog, mo
     for path in ROUTES:
         text_of(ask(server, path, max_tokens=1, temprature=0))
     assert caplog.messages == ["Ignoring the unknown request field 'temprature' (temperature?)"]
-    text_of(ask(server, ROUTES[0], max_tokens=1, **{f"line\n{i}" * 50: 1 for i in range(500)}))
+    text_of(
+        ask(server, "/generate_stream", max_tokens=1, **{f"line\n{i}" * 50: 1 for i in range(500)})
+    )
     assert len(caplog.messages) == 100
     assert max(map(len, caplog.messages)) < 120
     assert "\n" not in "".join(caplog.messages)
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/chat/completions"])
-def test_the_last_turn_goes_on(server, path):
-    messages = [*ASK, {"role": "assistant", "content": "One, two,"}]
+def test_the_final_message_is_continued(server, path):
+    messages = [*QUESTION, {"role": "assistant", "content": "One, two,"}]
 
     def ending(**fields):
-        ids = prompt_seen(server, path, messages=messages, **fields)
+        ids = prompt_ids_of(server, path, messages=messages, **fields)
         return (
             input_processor_of(server.worker).tokenizer.decode(ids, True).rpartition("One, two,")[2]
         )
@@ -205,21 +214,22 @@ def test_the_last_turn_goes_on(server, path):
 
 
 @pytest.mark.parametrize("name", ["internlm", "chatglm3", "alibi"])
-def test_a_turn_goes_on_in_a_format_without_a_template(old_checkpoint, name):
+@pytest.mark.slow
+def test_a_message_is_continued_in_a_format_without_a_template(old_checkpoint, name):
     with serving(old_checkpoint(name)) as live:
-        begun = [*ASK, {"role": "assistant", "content": "It is"}]
+        begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
         body = {"messages": begun, "continue_final_message": True}
-        ids = prompt_seen(live, ROUTES[3], **body)
-        assert prompt_seen(live, ROUTES[3], messages=[*begun, *ASK])[: len(ids)] == ids
+        ids = prompt_ids_of(live, CHAT, **body)
+        assert prompt_ids_of(live, CHAT, messages=[*begun, *QUESTION])[: len(ids)] == ids
         assert input_processor_of(live.worker).tokenizer.decode(ids).endswith("It is")
         live.tap.say(input_processor_of(live.worker).tokenizer.encode_continuation(" the"))
-        assert text_of(live.post(ROUTES[3], **body)) == " the"
+        assert text_of(live.post(CHAT, **body)) == " the"
 
 
-def test_a_turn_that_goes_on_inside_its_reasoning(server):
+def test_a_message_is_continued_inside_its_reasoning(server):
     server.tap.say(" so.</think>Four.")
-    messages = [*ASK, {"role": "assistant", "content": "<think>Two and two,"}]
-    reply = server.post(ROUTES[3], messages=messages, continue_final_message=True).json()
+    messages = [*QUESTION, {"role": "assistant", "content": "<think>Two and two,"}]
+    reply = server.post(CHAT, messages=messages, continue_final_message=True).json()
     message = reply["choices"][0]["message"]
     assert message == {"role": "assistant", "content": "Four.", "reasoning_content": " so."}
 
@@ -235,7 +245,7 @@ def test_a_keyword_that_cannot_be_enforced_matters_only_if_strict(server, where,
     if where == "tools":
         tool = {"type": "function", "function": {**wanted, "parameters": schema}}
         fields = {"tools": [tool], "tool_choice": "required"}
-    response = ask(server, ROUTES[3], **fields)
+    response = ask(server, CHAT, **fields)
     if strict:
         assert response.json()["error"]["param"] == where
     else:
@@ -246,8 +256,8 @@ def test_a_keyword_that_cannot_be_enforced_matters_only_if_strict(server, where,
 def test_a_prompt_past_the_context_has_openais_code(server, words):
     text = "a " * words
     for path, body in (
-        (ROUTES[2], {"prompt": text}),
-        (ROUTES[3], {"messages": [{"role": "user", "content": text}]}),
+        (COMPLETIONS, {"prompt": text}),
+        (CHAT, {"messages": [{"role": "user", "content": text}]}),
     ):
         assert server.post(path, **body).json()["error"]["code"] == "context_length_exceeded"
 
@@ -263,7 +273,7 @@ def test_a_prompt_past_the_context_has_openais_code(server, words):
     ],
 )
 def test_a_near_miss_of_a_route_gives_the_path(server, path, meant):
-    assert f"Did you mean {meant}?" in server.post(path, messages=ASK).text
+    assert f"Did you mean {meant}?" in server.post(path, messages=QUESTION).text
 
 
 @pytest.mark.parametrize(
@@ -299,22 +309,24 @@ def test_each_token_has_its_own_offset(server, stream):
     assert offsets[-6:] == [2, 4, 7, 11, 17, 22]
 
 
+@pytest.mark.slow
 def test_tokenize_gives_the_ids_of_generation(server, old_checkpoint):
-    chat = {"messages": ASK, "tools": TOOLS}
-    assert server.post("/tokenize", **chat).json()["tokens"] == prompt_seen(
-        server, ROUTES[3], **chat
-    )
+    chat = {"messages": QUESTION, "tools": TOOLS}
+    assert server.post("/tokenize", **chat).json()["tokens"] == prompt_ids_of(server, CHAT, **chat)
     names = server.post("/tokenize", prompt="one two", return_token_strs=True).json()["token_strs"]
     assert names == ["one", " two"]
     with serving(old_checkpoint("baichuan")) as live:
         ids = live.post("/tokenize", prompt="<s>the").json()["tokens"]
         assert ids.count(1) == 1
-        assert ids == prompt_seen(live, "/generate", prompt="<s>the")
-        echoed = live.post(ROUTES[2], prompt="the the", echo=True, logprobs=0, max_tokens=0).json()
+        assert ids == prompt_ids_of(live, "/generate", prompt="<s>the")
+        echoed = live.post(
+            COMPLETIONS, prompt="the the", echo=True, logprobs=0, max_tokens=0
+        ).json()
         assert echoed["choices"][0]["logprobs"]["text_offset"] == [0, 0, 3]
 
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
+@pytest.mark.slow
 def test_a_cache_salt_keeps_prefixes_apart(load, tiny_llama, runner):
     worker = load(tiny_llama, runner=runner)
     runs = [list(support.start(worker, [9] * 33, 1, cache_salt=salt)) for salt in "abb"]

@@ -1,4 +1,4 @@
-"""/generate_stream and /generate, on a real uvicorn."""
+"""These tests drive /generate_stream and /generate on a real uvicorn server."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +58,9 @@ def test_the_three_forms_of_prompt_and_the_whole_answer(server):
         {"input_ids": ids},
         {"messages": [{"role": "system", "content": "Be brief."}]},
     ]
-    answers = [[x["token_id"] for x in server.lines(max_new_tokens=6, **form)] for form in forms]
+    answers = []
+    for form in forms:
+        answers.append([line["token_id"] for line in server.lines(max_new_tokens=6, **form)])
     whole = server.post("/generate", prompt=["Hi", text], max_new_tokens=6).json()
     assert answers == [whole[1]["token_ids"]] * 3
     assert whole[0] == server.post("/generate", prompt="Hi", max_new_tokens=6).json()
@@ -91,20 +93,28 @@ def test_an_id_beyond_the_tokenizer_cannot_break_the_stream(server):
     assert server.text(prompt="Hi") == " two two"
 
 
+@pytest.mark.slow
 def test_the_checkpoints_defaults_and_all_its_end_tokens(load, tmp_path):
     folder, _ = support.save_tiny(tmp_path, "llama")
 
-    def job(saved, **fields):
+    def engine_request(saved, **fields):
         (folder / "generation_config.json").write_text(json.dumps(saved))
-        order = support.GenerateRequest(prompt="a", **fields).order()
-        return load(folder).client.prepare(order, RequestLimits()).engine_requests[0]
+        request = support.GenerateRequest(prompt="a", **fields).order()
+        return load(folder).client.prepare(request, RequestLimits()).engine_requests[0]
 
-    plain = job({"eos_token_id": [7, 8], "temperature": 0.3})
+    plain = engine_request({"eos_token_id": [7, 8], "temperature": 0.3})
     assert (plain.sampling.temperature, plain.stopping.ids, plain.max_tokens) == (0, {2, 7, 8}, 256)
-    asked = job({}, top_p=0.9).sampling
+    asked = engine_request({}, top_p=0.9).sampling
     assert (asked.temperature, asked.top_k) == (1, 50)
-    own = job({"do_sample": True, "top_k": 7, "top_p": 0.1, "repetition_penalty": 1.2}).sampling
-    assert (own.temperature, own.top_p, own.top_k, own.repetition_penalty) == (1, 1, 7, 1.2)
+    from_checkpoint = engine_request(
+        {"do_sample": True, "top_k": 7, "top_p": 0.1, "repetition_penalty": 1.2}
+    ).sampling
+    assert (
+        from_checkpoint.temperature,
+        from_checkpoint.top_p,
+        from_checkpoint.top_k,
+        from_checkpoint.repetition_penalty,
+    ) == (1, 1, 7, 1.2)
 
 
 def test_a_seed_gives_the_same_tokens_among_other_requests(server):
@@ -163,12 +173,16 @@ def test_a_prompt_that_fits_generates_up_to_the_limit(server, length, count):
     assert (len(lines), lines[-1]["finish_reason"]) == (count, "length")
 
 
-def test_megabytes_of_prompt_are_refused_without_being_tokenised(server, monkeypatch):
-    tokenizer, sizes = input_processor_of(server.worker).tokenizer, []
+def test_megabytes_of_prompt_are_refused_without_being_tokenized(server, monkeypatch):
+    tokenizer = input_processor_of(server.worker).tokenizer
     encode = tokenizer.encode
-    monkeypatch.setattr(
-        tokenizer, "encode", lambda text, s: sizes.append(len(text)) or encode(text, s)
-    )
+    sizes = []
+
+    def measuring_encode(text, *args, **kwargs):
+        sizes.append(len(text))
+        return encode(text, *args, **kwargs)
+
+    monkeypatch.setattr(tokenizer, "encode", measuring_encode)
     text = "word " * 1_000_000
     for body in ({"prompt": text}, {"messages": [{"role": "user", "content": text}]}):
         assert "the context holds 2048" in server.post("/generate_stream", **body).json()["text"]
@@ -189,7 +203,7 @@ def test_work_stops_within_a_step_when_the_client_leaves(server, path, fields, m
     prompt = f"{path} {fields} {moment}" + " a" * (1500 if moment == "prefill" else 0)
     blocker = None
     server.tap.hold()
-    if moment == "queued":  # the engine is inside another request's step
+    if moment == "queued":  # The engine is inside another request's step.
         blocker = support.start(server.worker, "Hi", 1)
         wait_for(lambda: server.load().running)
     with connect(server, path, {"prompt": prompt, **LONG, **fields}):
@@ -202,6 +216,7 @@ def test_work_stops_within_a_step_when_the_client_leaves(server, path, fields, m
     assert server.tap.steps - steps <= 1
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_holds_nobody_up(server):
     body = {"prompt": "Hi", "logprobs": 20, **LONG}
     with connect(server, "/generate_stream", body):

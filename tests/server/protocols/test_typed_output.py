@@ -1,24 +1,30 @@
-"""Typed output beside tools, and schemas with patterns that no grammar can enforce."""
+"""Structured output works beside tools, and with patterns that no grammar can enforce."""
 
 import json
 
 import jsonschema
 import pytest
 
-from tests.server.protocols.test_openai import ASK
-from tests.server.protocols.test_styles import NAMED, SOUND, TOOLS, ask, written
+from tests.server.clients import (
+    QUESTION,
+    VERDICT_SCHEMA,
+)
+from tests.server.protocols.test_reply_formats import (
+    FORCE_WEATHER,
+    STRICT_TOOLS,
+    VALID_ARGUMENTS,
+    chat_messages,
+    model_reply,
+)
 from tests.support import input_processor_of
 from tests.templates import LOSSY_SHAPES, SHAPES
 
 ALL_SHAPES = SHAPES | LOSSY_SHAPES
-VERDICT = {
-    "type": "object",
-    "properties": {"good": {"type": "boolean"}},
-    "required": ["good"],
-    "additionalProperties": False,
+VERDICT_FORMAT = {
+    "type": "json_schema",
+    "json_schema": {"name": "verdict", "schema": VERDICT_SCHEMA},
 }
-TYPED = {"type": "json_schema", "json_schema": {"name": "verdict", "schema": VERDICT}}
-CALL = [("weather", SOUND)]
+CALL = [("weather", VALID_ARGUMENTS)]
 LOOKAHEAD = {"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z]+$", "maxLength": 6}
 
 
@@ -30,10 +36,10 @@ def prefer(server, *texts):
     ]
 
     def dictate(chunk, logits):
-        made = chunk.end - chunk.sequence.prompt_length
+        num_generated = chunk.end - chunk.sequence.prompt_length
         for rank, script in reversed(list(enumerate(scripts))):
-            if made < len(script):
-                logits[script[made]] = 1000 - 100 * rank
+            if num_generated < len(script):
+                logits[script[num_generated]] = 1000 - 100 * rank
 
     server.tap.after = dictate
 
@@ -48,41 +54,45 @@ def test_a_model_that_wants_prose_answers_and_one_that_wants_a_call_calls(
     server, use_template, shape
 ):
     use_template(ALL_SHAPES[shape])
-    prose = written(shape, [], "It is good.")
-    call = written(shape, CALL).replace("'", '"')
+    prose = model_reply(shape, [], "It is good.")
+    call = model_reply(shape, CALL).replace("'", '"')
     if shape.startswith("python, "):
         call = '<think>Hm.</think>[weather(days=2, zip="0042", note="ab")]'
-    fields = {"tools": TOOLS, "response_format": TYPED, "temperature": 0}
+    fields = {"tools": STRICT_TOOLS, "response_format": VERDICT_FORMAT, "temperature": 0}
     prefer(server, prose, call)
-    [message] = ask(server, **fields)
+    [message] = chat_messages(server, **fields)
     assert calls_of(message) == []
-    jsonschema.validate(json.loads(message["content"]), VERDICT)
+    jsonschema.validate(json.loads(message["content"]), VERDICT_SCHEMA)
     prefer(server, call, prose)
-    [message] = ask(server, **fields)
+    [message] = chat_messages(server, **fields)
     assert (calls_of(message), message["content"]) == (CALL, None)
 
 
 def test_prose_that_begins_like_a_call_leaves_nothing_in_the_answer(server):
     server.tap.say("<tool_box> is no call.")
-    [message] = ask(server, tools=TOOLS, response_format=TYPED, temperature=0)
+    [message] = chat_messages(
+        server, tools=STRICT_TOOLS, response_format=VERDICT_FORMAT, temperature=0
+    )
     assert calls_of(message) == []
-    jsonschema.validate(json.loads(message["content"]), VERDICT)
+    jsonschema.validate(json.loads(message["content"]), VERDICT_SCHEMA)
 
 
 def test_prose_after_a_call_causes_no_second_call(server, use_template):
     use_template(SHAPES["markers"])
-    prefer(server, written("markers", CALL) + "Done now.", written("markers", CALL * 2))
-    fields = {"tools": TOOLS, "response_format": TYPED, "parallel_tool_calls": True}
-    [message] = ask(server, **fields, temperature=0)
+    prefer(server, model_reply("markers", CALL) + "Done now.", model_reply("markers", CALL * 2))
+    fields = {"tools": STRICT_TOOLS, "response_format": VERDICT_FORMAT, "parallel_tool_calls": True}
+    [message] = chat_messages(server, **fields, temperature=0)
     assert (calls_of(message), message["content"]) == (CALL, None)
-    prefer(server, written("markers", CALL * 2))
-    assert calls_of(ask(server, **fields, temperature=0)[0]) == CALL * 2
+    prefer(server, model_reply("markers", CALL * 2))
+    assert calls_of(chat_messages(server, **fields, temperature=0)[0]) == CALL * 2
 
 
-@pytest.mark.parametrize("wanted", [{"response_format": TYPED}, {"guided_json": VERDICT}])
+@pytest.mark.parametrize(
+    "wanted", [{"response_format": VERDICT_FORMAT}, {"guided_json": VERDICT_SCHEMA}]
+)
 def test_a_format_leaves_the_prompt_alone_and_tokenize_counts_it(server, wanted):
     """A line about the schema would make some models call tools that they do not need."""
-    body = {"messages": ASK, "tools": TOOLS}
+    body = {"messages": QUESTION, "tools": STRICT_TOOLS}
     usage = server.post("/v1/chat/completions", **body, **wanted, max_tokens=1).json()["usage"]
     assert server.post("/tokenize", **body, **wanted).json()["count"] == usage["prompt_tokens"]
     assert server.post("/tokenize", **body).json()["count"] == usage["prompt_tokens"]
@@ -103,13 +113,17 @@ def test_a_lookahead_is_skipped_unless_the_tool_is_strict(server, use_template, 
         "pattern": {"type": "string", "pattern": "^[0-9]{2}$"},
     }
     parameters = {"properties": properties, "required": list(properties)}
-    call = written(shape, [("weather", {"to": ".a", "copies": ["b"], "pattern": "no"})])
+    call = model_reply(shape, [("weather", {"to": ".a", "copies": ["b"], "pattern": "no"})])
     server.tap.say(call.replace("'", '"'))
-    [message] = ask(server, tools=tool_with(parameters), tool_choice=NAMED, temperature=0)
+    [message] = chat_messages(
+        server, tools=tool_with(parameters), tool_choice=FORCE_WEATHER, temperature=0
+    )
     [(_, arguments)] = calls_of(message)
     assert (arguments["to"], arguments["copies"]) == (".a", ["b"])
     assert arguments["pattern"].isdigit()
-    refusal = server.post("/v1/chat/completions", messages=ASK, tools=tool_with(parameters, True))
+    refusal = server.post(
+        "/v1/chat/completions", messages=QUESTION, tools=tool_with(parameters, True)
+    )
     assert refusal.status_code == 400
     assert "lookaround" in refusal.text
 
@@ -118,7 +132,7 @@ def test_a_lookahead_is_skipped_unless_the_tool_is_strict(server, use_template, 
 def test_a_lookahead_in_a_response_format(server, strict, status):
     schema = {"properties": {"to": LOOKAHEAD}, "patternProperties": {"^(?!x)": LOOKAHEAD}}
     wanted = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
-    body = {"messages": ASK, "response_format": wanted, "max_tokens": 2}
+    body = {"messages": QUESTION, "response_format": wanted, "max_tokens": 2}
     assert server.post("/v1/chat/completions", **body).status_code == status
 
 
@@ -132,16 +146,24 @@ def test_a_forced_value_may_hold_its_own_closing_tag(server, use_template, shape
     )
     properties = {"text": {"type": "string"}, "days": {"type": "integer"}}
     calls = [("weather", {"text": f"End it with {close} like so.", "days": 2})]
-    server.tap.say(written(shape, calls))
+    server.tap.say(model_reply(shape, calls))
     tools = tool_with({"properties": properties, "required": list(properties)})
-    assert calls_of(ask(server, tools=tools, tool_choice=NAMED, temperature=0)[0]) == calls
+    assert (
+        calls_of(chat_messages(server, tools=tools, tool_choice=FORCE_WEATHER, temperature=0)[0])
+        == calls
+    )
 
 
 def test_forced_nested_tags_fit_their_schema(server, use_template):
     use_template(LOSSY_SHAPES["nested tags"])
-    rows = {"type": "array", "items": VERDICT, "minItems": 1, "maxItems": 2}
-    parameters = {"properties": {"rows": rows, "last": VERDICT}, "required": ["rows", "last"]}
+    rows = {"type": "array", "items": VERDICT_SCHEMA, "minItems": 1, "maxItems": 2}
+    parameters = {
+        "properties": {"rows": rows, "last": VERDICT_SCHEMA},
+        "required": ["rows", "last"],
+    }
     server.tap.say("<calls>")
-    for message in ask(server, tools=tool_with(parameters, True), tool_choice=NAMED, n=2, seed=1):
+    for message in chat_messages(
+        server, tools=tool_with(parameters, True), tool_choice=FORCE_WEATHER, n=2, seed=1
+    ):
         [(_, arguments)] = calls_of(message)
         jsonschema.validate(arguments, parameters)

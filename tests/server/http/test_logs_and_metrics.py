@@ -1,20 +1,17 @@
-"""What an operator sees: log lines, request ids and metrics."""
+"""An operator can follow requests by their log lines, request ids and metrics."""
 
 import json
 import logging
-import socket
-from contextlib import suppress
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from server import VERSION
 from server.logs import TextFormatter
-from tests.live import serving
-from tests.support import PATIENCE, input_processor_of
+from tests.support import input_processor_of
 from worker.inputs.renderer import ChatRenderer
 
-# What the queries of vLLM's Grafana dashboard read, each with the label model_name.
+# The queries of vLLM's Grafana dashboard read these series, each with the label model_name.
 DASHBOARD = """
     e2e_request_latency_seconds_bucket e2e_request_latency_seconds_sum
     e2e_request_latency_seconds_count prompt_tokens_total generation_tokens_total
@@ -28,7 +25,16 @@ DASHBOARD = """
 """
 
 
-def line_for(server, caplog, path, body, **headers):
+def scrape(server):
+    """Return all the samples on /metrics."""
+    samples = []
+    for family in text_string_to_metric_families(server.client.get("/metrics").text):
+        samples.extend(family.samples)
+    return samples
+
+
+def post_and_log(server, caplog, path, body, **headers):
+    """Send a request, and return its response and its log record."""
     server.wait_until_idle()
     caplog.clear()
     caplog.set_level(logging.INFO, "server")
@@ -51,16 +57,11 @@ def line_for(server, caplog, path, body, **headers):
 def test_a_refusal_has_its_reason_and_none_of_the_text(
     server, caplog, monkeypatch, path, body, reason
 ):
-    input_processor, tells = (
-        input_processor_of(server.worker),
-        "{{ raise_exception(messages[-1].content) }}",
-    )
-    monkeypatch.setattr(
-        input_processor,
-        "chat",
-        ChatRenderer(input_processor.tokenizer, tells, None, set(), literal=True),
-    )
-    _, record = line_for(server, caplog, path, body)
+    input_processor = input_processor_of(server.worker)
+    leaky_template = "{{ raise_exception(messages[-1].content) }}"
+    renderer = ChatRenderer(input_processor.tokenizer, leaky_template, None, set(), literal=True)
+    monkeypatch.setattr(input_processor, "chat", renderer)
+    _, record = post_and_log(server, caplog, path, body)
     assert reason in record.fields["reason"]
     assert "private" not in TextFormatter().format(record)
 
@@ -71,7 +72,7 @@ def test_a_refusal_has_its_reason_and_none_of_the_text(
 )
 def test_a_callers_id_and_the_queue_time(server, caplog, given, kept):
     body = {"prompt": "a", "max_tokens": 1}
-    response, record = line_for(server, caplog, "/generate", body, **{"x-request-id": given})
+    response, record = post_and_log(server, caplog, "/generate", body, **{"x-request-id": given})
     assert (response.headers["x-request-id"] == given) == kept
     assert record.fields["id"] == response.headers["x-request-id"]
     assert 0 <= record.fields["queue_ms"] <= record.fields["first_token_ms"]
@@ -79,20 +80,21 @@ def test_a_callers_id_and_the_queue_time(server, caplog, given, kept):
 
 
 def test_vllms_dashboard_finds_its_series(server):
-    def scrape():
-        families = text_string_to_metric_families(server.client.get("/metrics").text)
-        return [sample for family in families for sample in family.samples]
+    def total(samples, name):
+        return sum(sample.value for sample in samples if sample.name == name)
 
     def gain(name):
-        return sum(s.value for s in after if s.name == name) - sum(
-            s.value for s in before if s.name == name
-        )
+        return total(after, name) - total(before, name)
 
-    before = scrape()
+    before = scrape(server)
     server.post("/v1/completions", prompt=[5, 6, 7], max_tokens=4, n=2, ignore_eos=True)
     server.wait_until_idle()
-    after = scrape()
-    named = {s.name for s in after if s.labels.get("model_name") == server.worker.info.model}
+    after = scrape(server)
+    named = {
+        sample.name
+        for sample in after
+        if sample.labels.get("model_name") == server.worker.info.model
+    }
     assert {f"vllm:{name}" for name in DASHBOARD.split()} - named == set()
     assert gain("vllm:generation_tokens_total") == gain("tokenwell_generated_tokens_total") == 8
     assert gain("vllm:request_generation_tokens_sum") == 8
@@ -103,24 +105,28 @@ def test_vllms_dashboard_finds_its_series(server):
     ]
     assert min(parts) > 0
     assert sum(parts) == pytest.approx(gain("vllm:e2e_request_latency_seconds_sum"))
-    assert any(s.labels.get("finished_reason") == "length" for s in after)
-    [build] = [s.labels for s in after if s.name == "tokenwell_build_info"]
+    assert any(sample.labels.get("finished_reason") == "length" for sample in after)
+    [build] = [sample.labels for sample in after if sample.name == "tokenwell_build_info"]
     assert (build["version"], build["runner"]) == (VERSION, "fused")
 
 
-def test_an_idle_connection_outlasts_the_client_timeout(tiny_llama):
-    def ask(connection):
-        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
-        answer = b""
-        while not answer.endswith(b"}"):
-            answer += (more := connection.recv(999))
-            assert more
+def test_counters_and_histograms(server):
+    def read():
+        return {sample.name.removeprefix("tokenwell_"): sample.value for sample in scrape(server)}
 
-    with serving(tiny_llama, client_timeout=0.3) as live:
-        assert live.server.config.timeout_keep_alive > 60
-        address = ("127.0.0.1", live.port)
-        with socket.create_connection(address, PATIENCE) as used:
-            ask(used)
-            with socket.create_connection(address, PATIENCE) as silent, suppress(ConnectionError):
-                assert silent.recv(1) == b""  # dropped, so that much time has passed
-            ask(used)
+    before = read()
+    for _ in range(2):
+        server.lines(input_ids=[321] * 20, max_new_tokens=5, ignore_eos=True)
+    after = read()
+    expected = {
+        "prompt_tokens_total": 40,
+        "generated_tokens_total": 10,
+        "prefix_hit_tokens_total": 19,
+    }
+    expected |= {
+        "queue_seconds_count": 2,
+        "first_token_seconds_count": 2,
+        "inter_token_seconds_count": 8,
+    }
+    assert {name: after[name] - before[name] for name in expected} == expected
+    assert after["vllm:kv_cache_usage_perc"] == 0

@@ -1,10 +1,8 @@
-"""/v1/responses and /v1/messages, through their SDKs and against those SDKs' own types."""
+"""These tests drive /v1/responses and /v1/messages through their SDKs, and those SDKs' types."""
 
-import functools
 import re
 
 import anthropic
-import openai
 import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
@@ -15,70 +13,72 @@ from openai.types.responses import Response, ResponseStreamEvent, response_creat
 from server.protocols.anthropic.request import MessagesRequest
 from server.protocols.openai.requests import ChatRequest
 from server.protocols.openai.responses.request import ResponsesRequest
-from tests.live import connect, serving
-from tests.server.protocols.test_openai import ASK, CITY, client_of
-from tests.support import input_processor_of, wait_for
+from tests.live import connect
+from tests.server.clients import (
+    CITY_SCHEMA,
+    MESSAGES_TOOL,
+    MINIMAL_BODIES,
+    QUESTION,
+    RESPONSES_TOOL,
+    anthropic_messages,
+    openai_client,
+    parse_named_events,
+    record_prompts,
+)
+from tests.support import wait_for
 from tests.templates import SHAPES
 from tests.worker.tool_calls.test_parser import PARIS, TAGGED
 from worker.request_types.base import _ASKING, _HINTS, _SYNONYMS
 
 REPLY = f"<think>Hm, so.</think>Wait here.{TAGGED}"
-FUNCTION = {"type": "function", "name": "weather", "parameters": CITY}
-TOOL = {"name": "weather", "input_schema": CITY}
-SPACE = {"type": "namespace", "name": "sky", "description": "Look up.", "tools": [FUNCTION]}
-BODIES = {"/v1/responses": {"input": ASK}, "/v1/messages": {"messages": ASK}}
-adapter_for = functools.cache(pydantic.TypeAdapter)
-
-
-def claude(live, key="none"):
-    return anthropic.Anthropic(base_url=live.url, api_key=key, max_retries=0).messages
-
-
-def events_of(response, kind):
-    pairs = [block.split("\n") for block in response.text.split("\n\n") if block]
-    events = [adapter_for(kind).validate_json(data[6:]) for _, data in pairs]
-    assert [name for name, _ in pairs] == [f"event: {event.type}" for event in events]
-    return events
-
-
-def prompts_seen(live):
-    seen, tokenizer = [], input_processor_of(live.worker).tokenizer
-    live.tap.before = lambda chunks: seen.append(tokenizer.decode(chunks[0].sequence.tokens, True))
-    return seen
+NAMESPACE = {
+    "type": "namespace",
+    "name": "sky",
+    "description": "Look up.",
+    "tools": [RESPONSES_TOOL],
+}
 
 
 def test_a_response_streamed_and_whole(server):
     server.tap.say(REPLY)
-    body = {"input": "Rain?", "tools": [FUNCTION], "instructions": "Be brief."}
+    body = {"input": "Rain?", "tools": [RESPONSES_TOOL], "instructions": "Be brief."}
     whole = Response.model_validate(server.post("/v1/responses", **body).json())
-    events = events_of(server.post("/v1/responses", **body, stream=True), ResponseStreamEvent)
+    events = parse_named_events(
+        server.post("/v1/responses", **body, stream=True), ResponseStreamEvent
+    )
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    with client_of(server).responses.stream(model="m", **body) as stream:
+    with openai_client(server).responses.stream(model="m", **body) as stream:
         final = stream.get_final_response()
     for response in (whole, events[-1].response, final):
-        thought, _, call = response.output
-        assert (thought.content[0].text, response.output_text) == ("Hm, so.", "Wait here.")
+        reasoning, _, call = response.output
+        assert (reasoning.content[0].text, response.output_text) == ("Hm, so.", "Wait here.")
         assert (call.name, call.arguments, response.status) == (*PARIS, "completed")
         assert 0 < response.usage.output_tokens_details.reasoning_tokens < 10
     deltas = [e.delta for e in events if e.type == "response.function_call_arguments.delta"]
     assert "".join(deltas) == PARIS[1]
     assert len(deltas) > 1
-    cut = client_of(server).responses.create(model="m", input="a", max_output_tokens=5)
+    cut = openai_client(server).responses.create(model="m", input="a", max_output_tokens=5)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
 def test_a_message_streamed_and_whole(server):
     server.tap.say(REPLY)
-    body = {"model": "m", "messages": ASK, "tools": [TOOL], "max_tokens": 99}
+    body = {"model": "m", "messages": QUESTION, "tools": [MESSAGES_TOOL], "max_tokens": 99}
     whole = Message.model_validate(server.post("/v1/messages", **body).json())
-    events = events_of(server.post("/v1/messages", **body, stream=True), RawMessageStreamEvent)
+    events = parse_named_events(
+        server.post("/v1/messages", **body, stream=True), RawMessageStreamEvent
+    )
     assert (events[0].message.content, events[-1].type) == ([], "message_stop")
-    with claude(server).stream(**body) as stream:
+    with anthropic_messages(server).stream(**body) as stream:
         final = stream.get_final_message()
-    count = claude(server).count_tokens(model="m", messages=ASK, tools=[TOOL]).input_tokens
+    count = (
+        anthropic_messages(server)
+        .count_tokens(model="m", messages=QUESTION, tools=[MESSAGES_TOOL])
+        .input_tokens
+    )
     for message in (whole, final):
-        thought, text, call = message.content
-        assert (thought.thinking, text.text) == ("Hm, so.", "Wait here.")
+        reasoning, text, call = message.content
+        assert (reasoning.thinking, text.text) == ("Hm, so.", "Wait here.")
         assert (call.input, message.stop_reason) == ({"city": "Paris"}, "tool_use")
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == count
     assert final.usage.cache_read_input_tokens > 0
@@ -87,43 +87,51 @@ def test_a_message_streamed_and_whole(server):
 def test_every_protocol_makes_the_same_prompt_of_a_history(server, use_template):
     use_template(SHAPES["markers"])
     server.tap.say("<think>Hm.</think>Wait.<call>" + TAGGED[11:-12] + "</call>")
-    responses, chat = client_of(server).responses, client_of(server).chat.completions
-    function = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
-    system, limit = "Be brief.", {"model": "m", "max_tokens": 99}
+    responses = openai_client(server).responses
+    chat = openai_client(server).chat.completions
+    function = {"type": "function", "function": {"name": "weather", "parameters": CITY_SCHEMA}}
+    system = "Be brief."
+    limit = {"model": "m", "max_tokens": 99}
 
-    said = responses.create(model="m", input=ASK, tools=[FUNCTION]).output
-    result = {"type": "function_call_output", "call_id": said[-1].call_id, "output": "Sunny"}
-    seen = prompts_seen(server)
-    responses.create(model="m", input=[*ASK, *said, result], tools=[FUNCTION], instructions=system)
+    reply = responses.create(model="m", input=QUESTION, tools=[RESPONSES_TOOL]).output
+    result = {"type": "function_call_output", "call_id": reply[-1].call_id, "output": "Sunny"}
+    seen = record_prompts(server)
+    responses.create(
+        model="m", input=[*QUESTION, *reply, result], tools=[RESPONSES_TOOL], instructions=system
+    )
     first = seen[0]
     assert "<think>Hm.</think>Wait.<call>" in first
 
-    said = claude(server).create(messages=ASK, tools=[TOOL], **limit).content
-    result = {"type": "tool_result", "tool_use_id": said[-1].id, "content": "Sunny"}
-    turns = [{"role": "assistant", "content": said}, {"role": "user", "content": [result]}]
+    reply = (
+        anthropic_messages(server).create(messages=QUESTION, tools=[MESSAGES_TOOL], **limit).content
+    )
+    result = {"type": "tool_result", "tool_use_id": reply[-1].id, "content": "Sunny"}
+    turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": [result]}]
     seen.clear()
-    claude(server).create(messages=ASK + turns, tools=[TOOL], system=system, **limit)
+    anthropic_messages(server).create(
+        messages=QUESTION + turns, tools=[MESSAGES_TOOL], system=system, **limit
+    )
     assert seen[0] == first
 
-    said = chat.create(messages=ASK, tools=[function], **limit).choices[0].message
-    result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "Sunny"}
+    reply = chat.create(messages=QUESTION, tools=[function], **limit).choices[0].message
+    result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Sunny"}
     seen.clear()
-    turns = [{"role": "system", "content": system}, *ASK, said, result]
+    turns = [{"role": "system", "content": system}, *QUESTION, reply, result]
     chat.create(messages=turns, tools=[function], **limit)
     assert seen[0] == first
 
 
 def test_functions_in_a_namespace(server):
     server.tap.say(TAGGED.replace("weather", "sky__weather"))
-    body = {"model": "m", "tools": [FUNCTION, SPACE]}
-    events = events_of(
-        server.post("/v1/responses", **body, input=ASK, stream=True), ResponseStreamEvent
+    body = {"model": "m", "tools": [RESPONSES_TOOL, NAMESPACE]}
+    events = parse_named_events(
+        server.post("/v1/responses", **body, input=QUESTION, stream=True), ResponseStreamEvent
     )
     [call] = events[-1].response.output
     assert (call.namespace, call.name, call.arguments) == ("sky", *PARIS)
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
-    seen = prompts_seen(server)
-    client_of(server).responses.create(**body, input=[*ASK, call, result])
+    seen = record_prompts(server)
+    openai_client(server).responses.create(**body, input=[*QUESTION, call, result])
     assert '{"name": "sky__weather", "description": "Look up."' in seen[0]
     assert '{"name": "sky__weather", "arguments"' in seen[0]
 
@@ -132,37 +140,46 @@ def test_a_tool_search_result_names_the_tools_found(server):
     call = {"type": "tool_use", "id": "t", "name": "weather", "input": {}}
     found = [{"type": "tool_reference", "tool_name": "bucket"}]
     result = {"type": "tool_result", "tool_use_id": "t", "content": found}
-    turns = [*ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
-    seen = prompts_seen(server)
-    claude(server).create(model="m", messages=turns, tools=[TOOL], max_tokens=1)
+    turns = [
+        *QUESTION,
+        {"role": "assistant", "content": [call]},
+        {"role": "user", "content": [result]},
+    ]
+    seen = record_prompts(server)
+    anthropic_messages(server).create(
+        model="m", messages=turns, tools=[MESSAGES_TOOL], max_tokens=1
+    )
     assert "bucket" in seen[0]
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"),
+    ("sdk_params", "body_class"),
     [
         (message_create_params.MessageCreateParamsStreaming, MessagesRequest),
         (response_create_params.ResponseCreateParamsStreaming, ResponsesRequest),
         (completion_create_params.CompletionCreateParamsStreaming, ChatRequest),
     ],
 )
-def test_no_field_of_an_sdk_is_unknown(theirs, ours):
-    """An unknown one would be ignored, whatever it asks for."""
+def test_no_field_of_an_sdk_is_unknown(sdk_params, body_class):
+    """An unknown field would be ignored, whatever it asks for."""
     headers = {"betas", "user_profile_id", "workspace_id"}
-    known = {*ours.model_fields, *ours.hints, *ours.refused, *_HINTS, *_ASKING}
-    assert set(theirs.__annotations__) - headers - known.union(*_SYNONYMS) == set()
+    known = {*body_class.model_fields, *body_class.hints, *body_class.refused, *_HINTS, *_ASKING}
+    assert set(sdk_params.__annotations__) - headers - known.union(*_SYNONYMS) == set()
 
 
 def test_prefill_and_the_reasons_to_stop(server):
     server.tap.say(" two, three; four")
-    seen, turns = prompts_seen(server), [*ASK, {"role": "assistant", "content": "One,"}]
+    seen = record_prompts(server)
+    turns = [*QUESTION, {"role": "assistant", "content": "One,"}]
     body = {"model": "m", "messages": turns}
-    message = claude(server).create(**body, max_tokens=9, stop_sequences=["five", "; f"])
+    message = anthropic_messages(server).create(
+        **body, max_tokens=9, stop_sequences=["five", "; f"]
+    )
     assert seen[0].endswith("assistant\nOne,")
     assert (message.content[0].text, message.stop_sequence) == (" two, three", "; f")
     assert message.stop_reason == "stop_sequence"
-    assert claude(server).create(**body, max_tokens=9).stop_reason == "end_turn"
-    assert claude(server).create(**body, max_tokens=2).stop_reason == "max_tokens"
+    assert anthropic_messages(server).create(**body, max_tokens=9).stop_reason == "end_turn"
+    assert anthropic_messages(server).create(**body, max_tokens=2).stop_reason == "max_tokens"
 
 
 class Verdict(pydantic.BaseModel):
@@ -170,19 +187,20 @@ class Verdict(pydantic.BaseModel):
 
 
 @pytest.mark.parametrize("shape", ["tags", "name, then JSON"])
-def test_a_thought_ends_at_its_budget_and_then_the_schema_binds(server, use_template, shape):
+def test_reasoning_ends_at_its_budget_and_then_the_schema_binds(server, use_template, shape):
     use_template(SHAPES[shape])
-    server.tap.say("<repo_name>" * (shape != "tags") + " on" * 60)
+    opening = "" if shape == "tags" else "<repo_name>"  # The "tags" prompt opens the reasoning.
+    server.tap.say(opening + " on" * 60)
     thinking = {"type": "enabled", "budget_tokens": 5}
-    message = claude(server).parse(
-        model="m", messages=ASK, max_tokens=40, thinking=thinking, output_format=Verdict
+    message = anthropic_messages(server).parse(
+        model="m", messages=QUESTION, max_tokens=40, thinking=thinking, output_format=Verdict
     )
     assert message.content[0].thinking == "on on on on on"
     assert isinstance(message.parsed_output, Verdict)
 
 
 def test_a_typed_response(server):
-    response = client_of(server).responses.parse(model="m", input="Good?", text_format=Verdict)
+    response = openai_client(server).responses.parse(model="m", input="Good?", text_format=Verdict)
     assert isinstance(response.output_parsed, Verdict)
 
 
@@ -197,8 +215,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "store: false"),
         ("/v1/responses", {"input": [{"id": "msg_1"}]}, "input.0: .*store: false"),
         ("/v1/responses", {"input": IMAGE}, "'image'"),
-        ("/v1/responses", {"input": ASK * 10_001}, "input: .*--max-messages"),
-        ("/v1/responses", {"tools": [{**FUNCTION, "description": "a" * 300_000}]}, "schema-size"),
+        ("/v1/responses", {"input": QUESTION * 10_001}, "input: .*--max-messages"),
+        (
+            "/v1/responses",
+            {"tools": [{**RESPONSES_TOOL, "description": "a" * 300_000}]},
+            "schema-size",
+        ),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_2025"),
         ("/v1/messages", {"messages": IMAGE}, "'image'"),
         ("/v1/messages", {"stop_sequences": ["a"] * 65}, "--max-stop-strings"),
@@ -207,11 +229,15 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("/v1/messages", {"thread": {"type": "create"}}, "thread: .*stores nothing"),
         ("/v1/messages", {"compaction": {"type": "summarize"}}, "compaction"),
         ("/v1/messages", {"system": "well " * 3000}, r"^prompt is too long: \d+ tokens > 2048 max"),
-        ("/v1/responses", {"tools": [SPACE, {**FUNCTION, "name": "sky__weather"}]}, "one name"),
+        (
+            "/v1/responses",
+            {"tools": [NAMESPACE, {**RESPONSES_TOOL, "name": "sky__weather"}]},
+            "one name",
+        ),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(server, route, fields, message):
-    response = server.post(route, **BODIES[route] | fields, stream=True)
+def test_what_cannot_be_honored_is_refused_by_name(server, route, fields, message):
+    response = server.post(route, **MINIMAL_BODIES[route] | fields, stream=True)
     assert response.status_code == 400
     assert response.json().get("type") == ("error" if "messages" in route else None)
     assert response.json()["error"]["type"] == "invalid_request_error"
@@ -223,32 +249,26 @@ def test_a_fault_in_mid_stream(server):
         raise ValueError("dry")
 
     server.tap.before = fail
-    events = events_of(server.post("/v1/responses", input="a", stream=True), ResponseStreamEvent)
+    events = parse_named_events(
+        server.post("/v1/responses", input="a", stream=True), ResponseStreamEvent
+    )
     assert "dry" in events[-1].response.error.message
     with pytest.raises(anthropic.APIStatusError, match="dry"):
-        list(claude(server).create(model="m", messages=ASK, max_tokens=9, stream=True))
+        list(
+            anthropic_messages(server).create(
+                model="m", messages=QUESTION, max_tokens=9, stream=True
+            )
+        )
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("route", BODIES)
-def test_a_client_that_leaves_frees_its_place(server, route, stream):
+@pytest.mark.parametrize("route", MINIMAL_BODIES)
+def test_a_client_that_leaves_frees_its_batch_slot(server, route, stream):
     server.tap.hold()
     steps = server.tap.steps
-    with connect(server, route, {**BODIES[route], "stream": stream, "ignore_eos": True}):
+    with connect(server, route, {**MINIMAL_BODIES[route], "stream": stream, "ignore_eos": True}):
         wait_for(lambda: server.load().running or server.load().waiting)
     wait_for(lambda: not server.server.state.open_requests)
     server.tap.release()
     server.wait_until_idle()
     assert server.tap.steps - steps <= 2
-
-
-def test_keys_and_model_names(tiny_llama):
-    with serving(tiny_llama, api_key="secret", served_model_name="well") as live:
-        body = {"messages": ASK, "max_tokens": 1}
-        assert claude(live, "secret").create(model="well", **body).model == "well"
-        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
-            claude(live).count_tokens(model="well", messages=ASK)
-        with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
-            claude(live, "secret").create(model="other", **body)
-        with pytest.raises(openai.AuthenticationError):
-            client_of(live).responses.create(model="well", input="a")
