@@ -1,37 +1,41 @@
-"""What the taint analysis needs to know of torch's operations, by their names in ATen."""
+"""This module classifies torch's operations for the taint analysis, by their names in ATen."""
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def name_set(names: str) -> frozenset[str]:
+    """Return the set of the operation names in a string, where spaces separate them."""
+    return frozenset(names.split())
 
 
-LOOKUPS = _names("slice narrow select index index_select gather embedding take_along_dim")
-VIEWS = _names("view t transpose permute unsqueeze squeeze expand")  # these never copy
-# These copy, cast or rearrange values, and compute nothing.
-MOVES = (LOOKUPS | VIEWS) | _names(
+LOOKUPS = name_set("slice narrow select index index_select gather embedding take_along_dim")
+# A view never copies its input.
+VIEWS = name_set("view t transpose permute unsqueeze squeeze expand")
+# A move copies, casts or rearranges values, and computes nothing.
+MOVES = (LOOKUPS | VIEWS) | name_set(
     "_unsafe_view reshape view_as reshape_as flatten unflatten expand_as"
     " contiguous clone detach alias lift_fresh to _to_copy type_as"
     " copy cat stack split chunk unbind masked_fill index_put where resolve_conj resolve_neg"
 )
-CLAMPS = _names("clamp clamp_min clamp_max clip hardtanh")
-CASTS = _names("to _to_copy")
-ROUNDINGS = _names("round floor ceil trunc sign sgn")
-RANKINGS = _names("topk sort argsort argmax max")
-OVERFLOW_TESTS = _names("isinf isnan isfinite")
-SHAPED_BY_VALUES = _names("nonzero nonzero_numpy argwhere masked_select index where _unique2")
-METADATA = _names("_has_compatible_shallow_copy_type is_same_size size dim numel")
-UNINITIALISED = _names("empty new_empty empty_like")
-
-_RELATIONS = {
+CLAMPS = name_set("clamp clamp_min clamp_max clip hardtanh")
+CASTS = name_set("to _to_copy")
+ROUNDINGS = name_set("round floor ceil trunc sign sgn")
+RANKINGS = name_set("topk sort argsort argmax max")
+OVERFLOW_TESTS = name_set("isinf isnan isfinite")
+# The shape of these operations' results depends on their inputs' values, and Python sees shapes.
+SHAPED_BY_VALUES = name_set("nonzero nonzero_numpy argwhere masked_select index where _unique2")
+METADATA_QUERIES = name_set("_has_compatible_shallow_copy_type is_same_size size dim numel")
+UNINITIALIZED_ALLOCATIONS = name_set("empty new_empty empty_like")
+RELATIONS = {
     "eq": operator.eq,
     "ne": operator.ne,
     "lt": operator.lt,
@@ -39,156 +43,131 @@ _RELATIONS = {
     "gt": operator.gt,
     "ge": operator.ge,
 }
-_DISCONTINUOUS = frozenset(_RELATIONS) | _names(
-    "greater greater_equal less less_equal not_equal isin remainder fmod floor_divide minimum"
-    " maximum min max bucketize searchsorted bitwise_and __and_ __rshift_ bitwise_right_shift"
+
+# These read the values of their first argument. The second gives only a shape or a dtype.
+_READ_FIRST_ARGUMENT_ONLY = name_set("to type_as expand_as view_as reshape_as")
+_COMBINE_CONDITIONS = name_set(
+    "__and_ __iand_ __or_ __ior_ bitwise_and bitwise_or logical_and logical_or where"
 )
-_OFFSETS = _names("add sub rsub")
-_ONLY_READ_THE_FIRST = _names("to type_as expand_as view_as reshape_as")
-_FILLS = _names("full full_like new_full fill masked_fill where mul")
-_LOGIC = _names("__and_ __iand_ __or_ __ior_ bitwise_and bitwise_or logical_and logical_or")
-_NARROW = (torch.float16, torch.bfloat16)
-_ALLOCATIONS = _names("ones zeros full")
-_MOST_ELEMENTS = 1 << 30
-_WEAK_MASK, _STRONG_MASK = -1e4, -1e30
-_OVERFLOW = 6e4  # a limit this large only guards float16 against infinity
+_FILLED_ALLOCATIONS = name_set("ones zeros full")
+_MAX_ALLOCATED_ELEMENTS = 1 << 30
+
+# Old code masks attention scores with a number such as -10,000 in place of minus infinity.
+_WEAK_MASK = -1e4
+STRONG_MASK = -1e30
+# A limit this large only guards float16 against infinity.
+_OVERFLOW_GUARD = 6e4
+
+
+@dataclass(slots=True)
+class Operation:
+    """An operation is one call that reached torch's dispatcher."""
+
+    func: OpOverload
+    name: str  # This is the same for all overloads, and for the in-place form.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def arguments(self) -> list[Any]:
+        """Return the values of the positional and the keyword arguments."""
+        return [*self.args, *self.kwargs.values()]
+
+    def input_tensors(self) -> list[Tensor]:
+        """Return the tensors whose values reach the result. Others give only a shape or a dtype."""
+        if self.name.endswith("_like") or self.name.startswith("new_"):
+            return []
+        if self.name in _READ_FIRST_ARGUMENT_ONLY:
+            return [self.args[0]]
+        return tensors_in(self.arguments())
+
+    def scalars(self) -> tuple[float, ...]:
+        """Return the Python numbers among the arguments, except those that depend on the dtype.
+
+        Mask values and overflow guards depend on the dtype's range. A large number in first
+        position is kept, because it is the base of a power, as in `500000 ** exponents`.
+        """
+        numbers = []
+        for value in self.arguments():
+            if type(value) in (int, float) and not is_weak_mask(value):
+                numbers.append(value)
+        if not numbers or numbers[0] is self.args[0]:
+            return tuple(numbers)
+        return tuple(number for number in numbers if abs(number) < _OVERFLOW_GUARD)
 
 
 @cache
-def name_of(func: Any) -> str:
-    """Return an operation's name, the same for all its overloads and for its in-place form."""
+def name_of(func: OpOverload) -> str:
+    """Return an operation's name without its overload: `aten::add_.Tensor` gives `add`."""
     name: str = func._schema.name
     return name.removeprefix("aten::").removesuffix("_")
 
 
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """Return the tensors among some values, including those in a list or a tuple."""
+    tensors = []
     for value in values:
         if isinstance(value, Tensor):
-            found.append(value)
+            tensors.append(value)
         elif isinstance(value, list | tuple):
-            found += [item for item in value if isinstance(item, Tensor)]
-    return found
+            tensors += [item for item in value if isinstance(item, Tensor)]
+    return tensors
 
 
-def inputs_read(name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors whose values reach the result. Others give only a shape or a type."""
-    if name.endswith("_like") or name.startswith("new_"):
-        return []
-    if name in _ONLY_READ_THE_FIRST:
-        return [args[0]]
-    return tensors_in([*args, *kwargs.values()])
+def is_weak_mask(value: object) -> bool:
+    """Return True for a number such as -10,000, which stands for minus infinity in a mask."""
+    return isinstance(value, int | float) and STRONG_MASK < value <= _WEAK_MASK
 
 
-def scalars_in(args: Any, kwargs: dict[str, Any]) -> tuple[float, ...]:
-    """The numbers given to an operation, without those that depend on the type's range."""
-    values = (*args, *kwargs.values())
-    numbers = [v for v in values if type(v) in (int, float) and not _is_weak_mask(v)]
-    is_power = bool(numbers) and numbers[0] is args[0]
-    return tuple(number for number in numbers if is_power or abs(number) < _OVERFLOW)
+def require_bounded_size(operation: Operation) -> None:
+    """Raise MemoryError for a huge allocation.
+
+    A square mask for a million tokens must be an error, and must not get the process killed.
+    """
+    if operation.name not in _FILLED_ALLOCATIONS:
+        return
+    shape = operation.args[0]
+    if math.prod(shape) > _MAX_ALLOCATED_ELEMENTS:
+        raise MemoryError(f"it makes a tensor of shape {list(shape)}")
 
 
-def require_bounded(name: str, args: Any) -> None:
-    """A square mask for a million tokens must be an error, and not the end of the process."""
-    if name in _ALLOCATIONS and math.prod(args[0]) > _MOST_ELEMENTS:
-        raise MemoryError(f"it makes a tensor of shape {list(args[0])}")
+def combines_conditions(operation: Operation) -> bool:
+    """Return True for a logical `and` or `or`, and for a `where`."""
+    return operation.name in _COMBINE_CONDITIONS
 
 
-def without_narrowing(args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """Return the arguments of a cast to a 16-bit type as those of a cast to float32."""
-    if not any(map(_is_narrow, (*args, *kwargs.values()))):
-        return None
-    wide = {key: torch.float32 if _is_narrow(value) else value for key, value in kwargs.items()}
-    return [torch.float32 if _is_narrow(value) else value for value in args], wide
-
-
-def with_strong_mask(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """A mask of -10,000 stands for minus infinity, and would leak only under the loudest noise."""
-    if name not in _FILLS or not any(map(_is_weak_mask, args)):
-        return None
-    return [_STRONG_MASK if _is_weak_mask(value) else value for value in args], kwargs
-
-
-def combines_choices(name: str, routed_inputs: int) -> bool:
-    """True if an operation joins tests of which experts were chosen, or changes the choice."""
-    return routed_inputs > 1 and (name in _LOGIC or name == "where")
-
-
-def is_random(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if not (names := _parameters_if_seeded(func)):
+def is_random(operation: Operation) -> bool:
+    """Return True if the operation draws random numbers. Dropout that is turned off does not."""
+    parameter_names = _parameter_names_if_seeded(operation.func)
+    if not parameter_names:
         return False
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
-    if "dropout" in name:
-        return bool(given.get("train") and given.get("p"))
-    return bool(given.get("dropout_p")) if "dropout_p" in names else True
+    arguments = dict(zip(parameter_names, operation.args, strict=False))
+    arguments.update(operation.kwargs)
+    if "dropout" in operation.name:
+        return bool(arguments.get("train") and arguments.get("p"))
+    if "dropout_p" in parameter_names:  # Fused attention has its dropout built in.
+        return bool(arguments.get("dropout_p"))
+    return True
 
 
 @cache
-def _parameters_if_seeded(func: Any) -> list[str]:
-    is_seeded = torch.Tag.nondeterministic_seeded in func.tags
-    return [argument.name for argument in func._schema.arguments] if is_seeded else []
+def _parameter_names_if_seeded(func: OpOverload) -> list[str]:
+    """Return an operation's parameter names, or an empty list if it uses no random generator."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return []
+    return [argument.name for argument in func._schema.arguments]
 
 
-def is_constant_over_vocabulary(name: str, args: Any, vocabulary: int) -> bool:
-    """True for a comparison that every token id answers alike, such as `ids == -100`."""
-    if name not in _RELATIONS or isinstance(args[1], Tensor):
+def is_constant_over_vocabulary(operation: Operation, vocab_size: int) -> bool:
+    """Return True for a comparison that every token id answers alike, such as `ids == -100`."""
+    if operation.name not in RELATIONS:
         return False
-    if name in ("eq", "ne"):
-        return not 0 <= args[1] < vocabulary
-    return bool(_RELATIONS[name](0, args[1]) == _RELATIONS[name](vocabulary - 1, args[1]))
-
-
-def compared(
-    name: str, args: Any, kwargs: dict[str, Any], on_activations: bool, on_table: bool
-) -> Iterator[tuple[float, ...]]:
-    """The pairs of numbers at whose crossing an operation changes its behaviour."""
-    if name == "slice" and len(args) > 2:
-        size = args[0].shape[args[1]]
-        bounds = [bound for bound in args[2:4] if bound and abs(bound) < 1 << 62]
-        yield from ((size, abs(bound)) for bound in bounds if abs(bound) > size)
-    elif name == "split" and len(args) > 1 and isinstance(args[1], int):
-        yield args[0].shape[args[2] if len(args) > 2 else 0], args[1]
-    elif name in ("tril", "triu"):
-        yield args[0].shape[-1], abs(args[1] if len(args) > 1 else 0)
-    elif on_activations:
-        return
-    elif name in _DISCONTINUOUS or name in CLAMPS or kwargs.get("rounding_mode"):
-        yield _magnitudes([*args, *kwargs.values()])
-    elif name in _OFFSETS:
-        first, second = args[:2]
-        yield _magnitudes([first, -second if name == "add" else second])
-    if name in LOOKUPS and on_table and (step := _first_step(args[0])):
-        yield _reach(name, args), step
-
-
-def _magnitudes(values: list[Any]) -> tuple[float, ...]:
-    numbers = []
-    for value in values:
-        if isinstance(value, Tensor) and value.numel() and value.dtype != torch.bool:
-            numbers.append(float(value.abs().max() if value.numel() > 1 else value.real))
-        elif type(value) in (int, float):
-            numbers.append(value)
-    return tuple(numbers)
-
-
-def _first_step(table: Tensor) -> int:
-    """Where a table of one value for each position stops being constant, or 0."""
-    if table.numel() < 2 or table.numel() != max(table.shape):
-        return 0
-    steps = table.flatten().double().diff().nonzero()
-    return int(steps[0]) + 1 if len(steps) else 0
-
-
-def _reach(name: str, args: Any) -> float:
-    """The furthest index that a lookup reads."""
-    if name in ("slice", "narrow", "select"):
-        return max((bound for bound in args[2:4] if bound is not None), default=0)
-    return max(_magnitudes(tensors_in(args[1:])), default=0)
-
-
-def _is_narrow(value: object) -> bool:
-    return isinstance(value, torch.dtype) and value in _NARROW
-
-
-def _is_weak_mask(value: object) -> bool:
-    return isinstance(value, int | float) and _STRONG_MASK < value <= _WEAK_MASK
+    constant = operation.args[1]
+    if isinstance(constant, Tensor):
+        return False
+    if operation.name in ("eq", "ne"):
+        return not 0 <= constant < vocab_size
+    relation = RELATIONS[operation.name]
+    return bool(relation(0, constant) == relation(vocab_size - 1, constant))

@@ -1,306 +1,295 @@
-"""Taint analysis of a forward: what each tensor is derived from.
+"""The taint tracker labels each tensor of a forward pass with what it is derived from.
 
-A numerical trial samples inputs, so it misses whatever a rare token id or a rare value sets off.
-This dispatch mode sees the operation that would set it off, whether or not it does.
+It reports a violation if the code does one of these things, and the result is used:
+
+- It uses token ids for anything but the embedding lookup.
+- It rounds an activation or branches on its value, except to choose experts or test for overflow.
+- It singles out a combination of chosen experts.
+- It draws random numbers.
+
+It also records the numbers that positions and lengths are compared with, and counts the arithmetic
+that is done on activations.
 """
 
-import sys
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from enum import IntEnum
-from pathlib import Path
-from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from worker.compat import operands
 from worker.compat.operands import OperandLog
 from worker.model.dataflow import operations as ops
+from worker.model.dataflow.call_site import call_site, is_inside_kernel
+from worker.model.dataflow.comparisons import compared_operands
+from worker.model.dataflow.findings import Comparison, Constants, Note, Observations, Origin, Taint
+from worker.model.dataflow.idealization import Idealizer
+from worker.model.dataflow.operations import Operation
 
-_OUTSIDE_THE_MODEL = ("torch.", "worker.")
-_KERNELS = ("worker.kernels.", "worker.quantization.", "bitsandbytes.")
-_EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_CONVERSIONS_TO_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
-
-class Source(IntEnum):
-    """What a tensor is derived from. A result takes the highest source of its inputs."""
-
-    POSITIONS = 0  # or lengths, or constants
-    TOKEN_IDS = 1
-    ROUTING = 2  # the indices of the chosen experts
-    ACTIVATIONS = 3
+# Nearly every tensor has one of these two taints, so they are shared and compared by identity.
+_CLEAN = Taint()
+_ACTIVATION = Taint(Origin.ACTIVATIONS)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """The numbers that met in one operation on positions. A tensor is given by its maximum."""
+class TaintTracker(TorchDispatchMode):
+    """The tracker is a dispatch mode, so it sees every tensor operation within `observing`.
 
-    site: str
-    operands: tuple[float, ...]
+    Taints belong to storages. So a view shares the taint of its base, and an in-place write to
+    either one taints both.
+    """
 
-
-@dataclass(frozen=True)
-class Taint:
-    """The notes count only once they reach an activation or Python, so dead code is harmless."""
-
-    source: Source = Source.POSITIONS
-    notes: frozenset[str | Comparison] = frozenset()  # a string is a reason to decline
-
-
-_CLEAN, _ACTIVATION = Taint(), Taint(Source.ACTIVATIONS)
-
-
-@dataclass
-class Observations:
-    """What some forwards showed, apart from their results."""
-
-    violations: list[str] = field(default_factory=list)
-    in_python: OperandLog = field(default_factory=OperandLog)
-    in_tensors: OperandLog = field(default_factory=OperandLog)
-    arithmetic: Counter[tuple[str, tuple[float, ...]]] = field(default_factory=Counter)
-    table_sizes: set[int] = field(default_factory=set)  # of constant tensors that were indexed
-
-
-@dataclass
-class Constants:
-    """Numbers that the code used, as candidates for the parts."""
-
-    rotary_bases: set[float] = field(default_factory=set)
-    soft_caps: set[float] = field(default_factory=set)
-    clips: set[float] = field(default_factory=set)
-
-
-class Dataflow(TorchDispatchMode):
-    def __init__(self, idealise: bool) -> None:
-        """To `idealise` is to undo two habits of old code: weak masks and 16-bit cosines."""
+    def __init__(self, *, idealize: bool) -> None:
+        """The tracker also rewrites operations if `idealize` is set: see idealization.py."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.constants = Constants()
-        self.experts = 0  # the most that any layer has; only so many values may be ranked
-        self.vocabulary = 0
-        self.in_forward = False  # a constructor's empty tensors are weights, too large to fill
-        self.has_idealised = False
-        self._idealise = idealise
-        self._seen = Observations()
-        self._logs_operands = False
-        self._follows_tanh = False
-        self._sinusoids: WeakSet[torch.UntypedStorage] = WeakSet()
+        self.idealizer = Idealizer(enabled=idealize)
+        self.vocab_size = 0
+        # A ranking of at most this many activations is taken for a router's choice of experts.
+        self.max_experts = 0
+        self._observations = Observations()
+        self._logs_comparisons = False
+        self._last_was_tanh = False
         self._taints: WeakKeyDictionary[torch.UntypedStorage, Taint] = WeakKeyDictionary()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled, and skipping would import the compiler
+        """Return False, because nothing is compiled here and skipping would import the compiler."""
+        return False
 
     @contextmanager
-    def observing(self, log_operands: bool = False) -> Iterator[Observations]:
-        """Logging operands costs a pass over each, so it is for short forwards."""
-        self._seen = Observations()
-        self._logs_operands = log_operands
-        python_log = self._seen.in_python if log_operands else None
-        with self, _Calls(self), operands.logging_to(python_log):
-            yield self._seen
+    def observing(self, *, log_comparisons: bool = False) -> Iterator[Observations]:
+        """Analyze the code that runs in the `with` block, and collect what is seen.
+
+        Logging comparisons costs a pass over each operand, so it is meant for short sequences.
+        """
+        self._observations = Observations()
+        self._logs_comparisons = log_comparisons
+        python_log = self._observations.python_comparisons if log_comparisons else None
+        with self, _UndispatchedCalls(self), operands.logging_to(python_log):
+            yield self._observations
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Hide the operations in the `with` block from the analysis."""
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             yield
 
-    def mark(self, tensor: Tensor, source: Source) -> None:
-        taint = _ACTIVATION if source is Source.ACTIVATIONS else Taint(source)
+    def mark(self, tensor: Tensor, origin: Origin) -> None:
+        """Declare the origin of a tensor that was made out of the tracker's sight."""
+        taint = _ACTIVATION if origin is Origin.ACTIVATIONS else Taint(origin)
         self._taints[tensor.untyped_storage()] = taint
 
-    def consume(self, tensor: Tensor) -> None:
-        """Note that a matrix was given this tensor."""
-        taint = self._taint(tensor)
-        self._commit(taint.notes, self._seen.in_tensors)
-        if taint.source is Source.TOKEN_IDS:
-            self._seen.violations.append(_uses_ids("a matrix product"))
+    def record_matmul_input(self, tensor: Tensor) -> None:
+        """Record that a tensor was multiplied by a weight matrix, out of the tracker's sight."""
+        taint = self._taint_of(tensor)
+        self._report(taint.notes, self._observations.tensor_comparisons)
+        if taint.origin is Origin.TOKEN_IDS:
+            self._observations.violations.append(_uses_token_ids("a matrix product"))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = ops.name_of(func)
-        kwargs = kwargs or {}
-        ops.require_bounded(name, args)
-        if self._idealise and (ideal := self._idealised(name, args, kwargs)):
-            args, kwargs = ideal
-            self.has_idealised = True
-        inputs = ops.inputs_read(name, args, kwargs)
-        taints = [self._taint(tensor) for tensor in inputs]
-        if name in ops.VIEWS and taints[0] is _ACTIVATION:  # a third of all operations
-            return func(*args, **kwargs)
-        source = max((taint.source for taint in taints), default=Source.POSITIONS)
-        notes = frozenset().union(*(taint.notes for taint in taints))
-        notes |= self._inspect(func, name, args, kwargs, source, taints)
+    def record_conversion_to_python(self, tensor: Tensor) -> None:
+        """Record that a tensor's values were handed to Python or to NumPy."""
+        taint = self._taint_of(tensor)
+        self._report_escape("a conversion to Python", taint.origin, taint.notes)
 
-        result = func(*args, **kwargs)
-        if name in ops.UNINITIALISED and self._idealise and self.in_forward:
-            result.zero_()
-            self.has_idealised = True
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        """Run one operation, and pass the taints of its inputs on to its outputs."""
+        operation = Operation(func, ops.name_of(func), args, kwargs or {})
+        ops.require_bounded_size(operation)
+        self.idealizer.rewrite_arguments(operation)
+        inputs = operation.input_tensors()
+        taints = [self._taint_of(tensor) for tensor in inputs]
+        if operation.name in ops.VIEWS and taints[0] is _ACTIVATION:
+            return operation.run()  # This shortcut covers a third of all operations.
+
+        origin = Origin.POSITIONS
+        notes: frozenset[Note] = frozenset()
+        for taint in taints:
+            origin = max(origin, taint.origin)
+            notes |= taint.notes
+        if operation.name not in ops.MOVES:
+            self._record_arithmetic(operation, origin)
+        notes |= self._find_violations(operation, origin, taints)
+        if self._logs_comparisons:
+            notes |= self._find_comparisons(operation, origin, taints)
+
+        result = operation.run()
+        self.idealizer.zero_if_uninitialized(operation, result)
         outputs = ops.tensors_in([result])
-        if not outputs:
-            self._escape(name, source, notes)
-        elif name in ops.SHAPED_BY_VALUES:
-            self._commit(notes, self._seen.in_python)
-        if source is Source.ACTIVATIONS:
-            self._commit(notes, self._seen.in_tensors)
-        for output in outputs:
-            if type(output) is Tensor:
-                taint = self._derive(name, args, output, source, notes)
-                self._taints[output.untyped_storage()] = taint
-        keeps_sinusoid = (name == "mul" or name in ops.MOVES) and self._are_sinusoids(inputs)
-        if name in ("cos", "sin") or keeps_sinusoid:
-            self._sinusoids.update(output.untyped_storage() for output in outputs)
+        self._propagate(operation, outputs, origin, notes)
+        self.idealizer.track_sinusoids(operation, inputs, outputs)
         return result
 
-    def _are_sinusoids(self, tensors: list[Tensor]) -> bool:
-        plain = [tensor for tensor in tensors if type(tensor) is Tensor]
-        count = sum(tensor.untyped_storage() in self._sinusoids for tensor in plain)
-        return 0 < count == len(tensors)
-
-    def _idealised(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """Rounding a cosine is harmless, but rounding a position or a frequency changes angles."""
-        if name not in ops.CASTS:
-            return ops.with_strong_mask(name, args, kwargs)
-        if self._are_sinusoids([args[0]]):
-            return ops.without_narrowing(args, kwargs)
-        return None
-
-    def _taint(self, tensor: Tensor) -> Taint:
-        if type(tensor) is torch.nn.Parameter and tensor.dim() < 2:  # the same for every input
-            return _CLEAN
-        if type(tensor) is not Tensor:  # a matrix, or a synthetic KV cache
-            return _ACTIVATION
+    def _taint_of(self, tensor: Tensor) -> Taint:
+        if type(tensor) is torch.nn.Parameter and tensor.dim() < 2:
+            return _CLEAN  # A bias or a norm's weight is the same for every input.
+        if type(tensor) is not Tensor:
+            return _ACTIVATION  # This is a weight matrix, or a tensor of a synthetic KV cache.
         return self._taints.get(tensor.untyped_storage(), _CLEAN)
 
-    def _inspect(
-        self, func: Any, name: str, args: Any, kwargs: Any, source: Source, taints: list[Taint]
-    ) -> set[str | Comparison]:
-        """Record an operation's constants, and return the notes that its result carries."""
-        notes: set[str | Comparison] = set()
-        if name not in ops.MOVES:
-            scalars = ops.scalars_in(args, kwargs)
-            if source is Source.ACTIVATIONS:
-                self._seen.arithmetic[name, scalars] += 1
-            self._collect_constants(func, name, scalars, source)
-        if ops.is_random(func, name, args, kwargs):
-            notes.add(f"its code draws random numbers ({_site()})")
-        if source is Source.ACTIVATIONS and name in ops.ROUNDINGS and not _in_a_kernel():
-            notes.add(_tests_values(name))
-        routed = sum(taint.source is Source.ROUTING for taint in taints)
-        if ops.combines_choices(name, routed):
-            notes.add(f"its code singles out certain choices of experts ({name} at {_site()})")
-        has_ids = any(taint.source is Source.TOKEN_IDS for taint in taints)
-        if has_ids and not self._only_passes_ids(name, args, source):
-            notes.add(_uses_ids(f"{name} at {_site()}"))
-        if not self._logs_operands:
-            return notes
-        if name in ops.LOOKUPS and taints[0].source is Source.POSITIONS:
-            self._seen.table_sizes.update(args[0].shape)
-        is_table = source is Source.POSITIONS
-        for numbers in ops.compared(name, args, kwargs, source is Source.ACTIVATIONS, is_table):
-            notes.add(Comparison(_site(), numbers))
-        return notes
-
-    def _collect_constants(
-        self, func: Any, name: str, scalars: tuple[float, ...], source: Source
-    ) -> None:
-        if func is torch.ops.aten.pow.Scalar:
+    def _record_arithmetic(self, operation: Operation, origin: Origin) -> None:
+        """Count an operation, and keep its scalars if they may be a RoPE base, a clip or a cap."""
+        scalars = operation.scalars()
+        if operation.func is torch.ops.aten.pow.Scalar:
             self.constants.rotary_bases.update(scalars)
-        if source is not Source.ACTIVATIONS:
+        if origin is not Origin.ACTIVATIONS:
             return
-        if name in ops.CLAMPS:
-            self.constants.clips.update(abs(limit) for limit in scalars if limit)
-        if name == "mul" and self._follows_tanh:
-            self.constants.soft_caps.update(scalars)
-        self._follows_tanh = name == "tanh"
+        self._observations.arithmetic[operation.name, scalars] += 1
+        if operation.name in ops.CLAMPS:
+            self.constants.clip_limits.update(abs(limit) for limit in scalars if limit)
+        if operation.name == "mul" and self._last_was_tanh:  # A soft cap is `tanh(x / cap) * cap`.
+            self.constants.softcaps.update(scalars)
+        self._last_was_tanh = operation.name == "tanh"
 
-    def _only_passes_ids(self, name: str, args: Any, source: Source) -> bool:
-        if name == "embedding":
-            return type(args[0]) is not Tensor
-        if source is not Source.TOKEN_IDS:
+    def _find_violations(
+        self, operation: Operation, origin: Origin, taints: list[Taint]
+    ) -> set[Note]:
+        """Return the violations that the operation commits if its result is used."""
+        name = operation.name
+        input_origins = [taint.origin for taint in taints]
+        violations: set[Note] = set()
+        if ops.is_random(operation):
+            violations.add(f"its code draws random numbers ({call_site()})")
+        if origin is Origin.ACTIVATIONS and name in ops.ROUNDINGS and not is_inside_kernel():
+            violations.add(_branches_on_activations(name))
+        if input_origins.count(Origin.ROUTING) > 1 and ops.combines_conditions(operation):
+            violations.add(
+                f"its code singles out certain choices of experts ({name} at {call_site()})"
+            )
+        if Origin.TOKEN_IDS in input_origins and not self._is_allowed_on_ids(operation, origin):
+            violations.add(_uses_token_ids(f"{name} at {call_site()}"))
+        return violations
+
+    def _is_allowed_on_ids(self, operation: Operation, origin: Origin) -> bool:
+        """Return True if an operation on token ids treats every id alike, or embeds them."""
+        if operation.name == "embedding":
+            # The table must be one of the model's weights, and those are never plain tensors.
+            return type(operation.args[0]) is not Tensor
+        if origin is not Origin.TOKEN_IDS:
             return False
-        if name in ops.MOVES:  # the ids may be moved, but may not say what to move
-            return name not in ops.LOOKUPS or self._taint(args[0]).source is Source.TOKEN_IDS
-        return ops.is_constant_over_vocabulary(name, args, self.vocabulary)
+        if operation.name in ops.LOOKUPS:
+            # The ids may be indexed, but they may not be the index into something else.
+            return self._taint_of(operation.args[0]).origin is Origin.TOKEN_IDS
+        if operation.name in ops.MOVES:
+            return True
+        return ops.is_constant_over_vocabulary(operation, self.vocab_size)
 
-    def _derive(
-        self, name: str, args: Any, output: Tensor, source: Source, notes: frozenset[Any]
+    def _find_comparisons(
+        self, operation: Operation, origin: Origin, taints: list[Taint]
+    ) -> set[Note]:
+        """Return the comparisons that the operation makes, and record a table that it indexes."""
+        if operation.name in ops.LOOKUPS and taints[0].origin is Origin.POSITIONS:
+            self._observations.table_sizes.update(operation.args[0].shape)
+        comparisons: set[Note] = set()
+        for numbers in compared_operands(operation, origin):
+            comparisons.add(Comparison(call_site(), numbers))
+        return comparisons
+
+    def _propagate(
+        self, operation: Operation, outputs: list[Tensor], origin: Origin, notes: frozenset[Note]
+    ) -> None:
+        """Report the notes if they have reached Python or an activation, and taint the outputs."""
+        if not outputs:
+            self._report_escape(operation.name, origin, notes)
+        elif operation.name in ops.SHAPED_BY_VALUES:
+            self._report(notes, self._observations.python_comparisons)
+        if origin is Origin.ACTIVATIONS:
+            self._report(notes, self._observations.tensor_comparisons)
+        for output in outputs:
+            if type(output) is Tensor:
+                taint = self._output_taint(operation, output, origin, notes)
+                self._taints[output.untyped_storage()] = taint
+
+    def _output_taint(
+        self, operation: Operation, output: Tensor, origin: Origin, notes: frozenset[Note]
     ) -> Taint:
-        if source is Source.TOKEN_IDS and name not in ops.MOVES:
-            return Taint(Source.POSITIONS, notes)
-        if source is Source.TOKEN_IDS and output.dtype not in (torch.int32, torch.int64):
-            notes |= {_uses_ids(f"a cast at {_site()}")}
-        if source is not Source.ACTIVATIONS:
-            return Taint(source, notes) if source or notes else _CLEAN
+        if origin is Origin.ACTIVATIONS:
+            return self._taint_from_activations(operation, output)
+        if origin is Origin.TOKEN_IDS:
+            return _taint_from_token_ids(operation, output, notes)
+        if origin is Origin.POSITIONS and not notes:
+            return _CLEAN
+        return Taint(origin, notes)
+
+    def _taint_from_activations(self, operation: Operation, output: Tensor) -> Taint:
+        """Return the taint of a result of activations. An integer or a boolean is a decision."""
         if output.is_floating_point() or output.is_complex():
             return _ACTIVATION
-        if name in ops.OVERFLOW_TESTS or _in_a_kernel():
+        if operation.name in ops.OVERFLOW_TESTS or is_inside_kernel():
             return _CLEAN
-        if name in ops.RANKINGS and args[0].shape[-1] <= self.experts:
-            return Taint(Source.ROUTING)
-        return Taint(Source.POSITIONS, frozenset([_tests_values(name)]))
+        if operation.name in ops.RANKINGS and operation.args[0].shape[-1] <= self.max_experts:
+            return Taint(Origin.ROUTING)
+        violation = _branches_on_activations(operation.name)
+        return Taint(Origin.POSITIONS, frozenset([violation]))
 
-    def export(self, tensor: Tensor) -> None:
-        """Note that a tensor's values were handed to Python."""
-        taint = self._taint(tensor)
-        self._escape("a conversion to Python", taint.source, taint.notes)
+    def _report_escape(self, name: str, origin: Origin, notes: frozenset[Note]) -> None:
+        """Report that a value has left torch, after which Python may branch on it."""
+        self._report(notes, self._observations.python_comparisons)
+        if origin is Origin.TOKEN_IDS:
+            self._observations.violations.append(_uses_token_ids(f"{name} at {call_site()}"))
+            return
+        reveals_activations = origin is Origin.ACTIVATIONS and name not in ops.METADATA_QUERIES
+        if reveals_activations and not is_inside_kernel():
+            self._observations.violations.append(_branches_on_activations(name))
 
-    def _escape(self, name: str, source: Source, notes: frozenset[str | Comparison]) -> None:
-        """A value has left torch, so Python may branch on it."""
-        self._commit(notes, self._seen.in_python)
-        if source is Source.TOKEN_IDS:
-            self._seen.violations.append(_uses_ids(f"{name} at {_site()}"))
-        elif source is Source.ACTIVATIONS and name not in ops.METADATA and not _in_a_kernel():
-            self._seen.violations.append(_tests_values(name))
-
-    def _commit(self, notes: frozenset[str | Comparison], log: OperandLog) -> None:
+    def _report(self, notes: frozenset[Note], comparison_log: OperandLog) -> None:
+        """Add notes to the observations, because the value that carries them is being used."""
         for note in notes:
-            if isinstance(note, str):
-                self._seen.violations.append(note)
+            if isinstance(note, Comparison):
+                comparison_log.add(note.site, note.operands)
             else:
-                log.add(note.site, note.operands)
+                self._observations.violations.append(note)
 
 
-class _Calls(TorchFunctionMode):
-    """Sees what bypasses the dispatcher: conversions to Python, and products made in C."""
+class _UndispatchedCalls(TorchFunctionMode):
+    """This mode tells the tracker of conversions to Python, and of matmuls that run in C.
 
-    def __init__(self, dataflow: Dataflow) -> None:
+    Neither of them passes through torch's dispatcher.
+    """
+
+    def __init__(self, tracker: TaintTracker) -> None:
         super().__init__()
-        self._dataflow = dataflow
+        self._tracker = tracker
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXPORTS:
-            self._dataflow.export(args[0])
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func in _CONVERSIONS_TO_PYTHON:
+            self._tracker.record_conversion_to_python(args[0])
         result = func(*args, **(kwargs or {}))
         if func is torch.nn.functional.linear:
-            self._dataflow.mark(result, Source.ACTIVATIONS)
+            self._tracker.mark(result, Origin.ACTIVATIONS)
         return result
 
 
-def _uses_ids(how: str) -> str:
-    return f"its code uses token ids for more than the embedding lookup ({how})"
+def _taint_from_token_ids(operation: Operation, output: Tensor, notes: frozenset[Note]) -> Taint:
+    if operation.name not in ops.MOVES:
+        # Either the result is the same for every id, or the notes already hold a violation.
+        return Taint(Origin.POSITIONS, notes)
+    if output.dtype not in (torch.int32, torch.int64):
+        notes |= {_uses_token_ids(f"a cast at {call_site()}")}
+    return Taint(Origin.TOKEN_IDS, notes)
 
 
-def _tests_values(name: str) -> str:
-    return f"its code branches on the values of activations ({name} at {_site()})"
+def _uses_token_ids(use: str) -> str:
+    return f"its code uses token ids for more than the embedding lookup ({use})"
 
 
-def _in_a_kernel() -> bool:
-    """True within a quantised product, which may look at values without the model knowing."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith(_KERNELS):
-        frame = frame.f_back
-    return frame is not None
-
-
-def _site() -> str:
-    """The file and line of the model's code that is running."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OUTSIDE_THE_MODEL):
-        frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+def _branches_on_activations(operation_name: str) -> str:
+    return f"its code branches on the values of activations ({operation_name} at {call_site()})"

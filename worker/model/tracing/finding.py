@@ -1,58 +1,55 @@
-"""From a loaded model to a proven decoder over its weights."""
+"""This module goes from a loaded model to a verified decoder spec over its weights.
+
+The package's docstring explains the method.
+"""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedConfig
 
 from worker.errors import summary
 from worker.loading.introspection import (
     CausalModel,
     declared_context,
-    expert_stacks,
     find_embedding,
-    find_head,
     has_custom_code,
-    is_linear,
     original_context,
 )
 from worker.loading.model import LoadedModel
-from worker.model.spec import (
-    MLP,
-    Decoder,
-    Layer,
-    Norm,
-    Projection,
-    UnsupportedError,
-    Vector,
-    find_parts,
-    map_parts,
+from worker.model.spec import Decoder, UnsupportedError
+from worker.model.tracing.binding import bind_weights
+from worker.model.tracing.code_profile import CodeProfile, profile_code
+from worker.model.tracing.coverage import (
+    require_every_parameter_used,
+    require_original_context_explained,
 )
-from worker.model.tracing.audit import Audit
-from worker.model.tracing.config_values import ConfigValues
-from worker.model.tracing.proof import Prover
-from worker.model.tracing.reading import Reader
-from worker.model.tracing.stepping import PROMPT, Stepper
+from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver
+from worker.model.tracing.expansion import with_skipped_moe_blocks, with_verified_options
+from worker.model.tracing.readers.config_values import ConfigValues
+from worker.model.tracing.readers.decoder import read_decoder
 from worker.model.tracing.tracing_model import TracingModel
+from worker.model.tracing.verification import Verifier
 
 log = logging.getLogger(__name__)
 
-_QUIET = 0.25  # below any cap or clip
+# The readers' trace has this gain, which keeps its values below any soft cap or clip.
+_READING_GAIN = 0.25
 
 
 def find_structure(
-    loaded: LoadedModel, new_cache: Callable[[], object], text: list[int], context: int
+    loaded: LoadedModel, new_cache: Callable[[], object], token_ids: list[int], context: int
 ) -> tuple[Decoder, str]:
-    """Return the decoder and how it was tried. UnsupportedError says why there is none."""
+    """Return a verified decoder spec over the model's weights, and a phrase on how it was tried.
+
+    If there is none, `UnsupportedError` says why. `prove_structure` describes the arguments.
+    """
     try:
-        decoder = prove_structure(loaded.model, loaded.config, new_cache, text, context)
+        decoder = prove_structure(loaded.model, loaded.config, new_cache, token_ids, context)
         detail = f"in every kind of layer, on large values and at {context} tokens"
-        return _over(loaded.model, decoder), detail
+        return bind_weights(decoder, loaded.model), detail
     except UnsupportedError:
         raise
     except Exception as error:
@@ -64,152 +61,73 @@ def find_structure(
 
 
 def prove_structure(
-    model: CausalModel, config: Any, new_cache: Callable[[], object], text: list[int], context: int
+    model: CausalModel,
+    config: PreTrainedConfig,
+    new_cache: Callable[[], object],
+    token_ids: list[int],
+    context: int,
 ) -> Decoder:
-    """Return parts that are named after the model's weights. No weight is read."""
-    settings = ConfigValues(config)
-    twin = TracingModel(model, config, torch.float32)
-    stepper = Stepper(twin, new_cache, text)
-    quiet = stepper.short(_QUIET, PROMPT, "random", "taint")
-    whole = Reader(twin, settings, quiet).decoder()
-    _require_placed(twin, whole, has_towers=settings.whole is not settings.config)
-    _require_scaled(whole, context, original_context(settings.config))
-    stepper.learn_heads(whole)
+    """Return a verified decoder spec over fake weights, which are named like the model's own.
 
-    prover = Prover(stepper)
-    decoder = replace(whole, layers=whole.layers[: twin.keep_one_of_each_kind()])
-    decoder = prover.prove_short(decoder)
-    audits = [Audit.of(stepper)]
-    dtype = find_embedding(model).weight.dtype
-    if dtype in (torch.float16, torch.bfloat16) and has_custom_code(model):
-        narrow = Stepper(TracingModel(model, config, dtype), new_cache, text)
-        narrow.twin.routers = twin.routers
-        narrow.learn_heads(whole)
-        audits.append(Audit.of(narrow))
-        audits[0].require_same_arithmetic(audits[1], dtype)
+    No real weight is read. `new_cache` makes an empty cache for the model's code, `token_ids` is
+    a short prompt of ordinary tokens, and `context` is the longest sequence that will be served.
+    """
+    config_values = ConfigValues(config)
+    tracing_model = TracingModel(model, config, torch.float32)
+    driver = ForwardDriver(tracing_model, new_cache, token_ids)
 
-    declared = declared_context(settings.config)
-    untried = range(PROMPT + 1, context)
+    # Read a spec from one trace of all the layers.
+    trace = driver.run_prompt(PROMPT_LENGTH, _READING_GAIN, routing="random", analysis="taint")
+    decoder = read_decoder(tracing_model, config_values, trace)
+    require_every_parameter_used(tracing_model, decoder, is_multimodal=config_values.is_multimodal)
+    text_config = config_values.text_config
+    require_original_context_explained(decoder, context, original_context(text_config))
+    driver.avoid_head_counts(decoder)
+
+    # Verify it on short prompts. From here on, the layers that add nothing new are left out.
+    verifier = Verifier(driver)
+    num_layers = tracing_model.drop_redundant_layers()
+    shortened = replace(decoder, layers=decoder.layers[:num_layers])
+    shortened = verifier.verify_short_prompts(shortened)
+
+    # Profile the code in float32. Custom code is also profiled in the dtype that it is served in.
+    float32_profile = profile_code(driver)
+    profiles = [float32_profile]
+    served_dtype = find_embedding(model).weight.dtype
+    if served_dtype in (torch.float16, torch.bfloat16) and has_custom_code(model):
+        served_model = TracingModel(model, config, served_dtype)
+        served_model.weights.router_top_k = tracing_model.weights.router_top_k
+        served_driver = ForwardDriver(served_model, new_cache, token_ids)
+        served_driver.avoid_head_counts(decoder)
+        served_profile = profile_code(served_driver)
+        float32_profile.require_same_arithmetic(served_profile, served_dtype)
+        profiles.append(served_profile)
+
+    shortened = _verify_all_lengths(verifier, shortened, profiles, context, text_config)
+
+    # Extend the result to all the layers, and check that against the first trace.
+    decoder = with_verified_options(decoder, shortened, tracing_model.representative_layers)
+    verifier.verify_trace(decoder, trace)
+    return with_skipped_moe_blocks(decoder, tracing_model.moe_skipper.skipped)
+
+
+def _verify_all_lengths(
+    verifier: Verifier,
+    decoder: Decoder,
+    profiles: list[CodeProfile],
+    context: int,
+    text_config: PreTrainedConfig,
+) -> Decoder:
+    """Try the spec in long sequences, and require that it explains every length threshold.
+
+    The first profile is the one in float32. The result is the spec with its sliding windows.
+    """
+    declared = declared_context(text_config)
+    long_lengths = range(PROMPT_LENGTH + 1, context)
     thresholds = {rotary.original_context or 0 for rotary in decoder.rotaries}
-    thresholds |= {threshold.length - 1 for threshold in audits[0].in_python}
-    thresholds = {length for length in thresholds if length in untried}
-    decoder = prover.prove_far(decoder, context, declared or context, thresholds)
-    for audit in audits:
-        audit.require_explained(decoder, untried, declared)
-
-    whole = _with_options_of_each_kind(whole, decoder, twin.first_layers)
-    prover.confirm(whole, quiet)
-    return _with_repeated_blocks(twin, whole)
-
-
-def _with_options_of_each_kind(whole: Decoder, proven: Decoder, first_layers: list[int]) -> Decoder:
-    """Give each layer the cap, the clip and the window of the first layer of its kind."""
-    layers = []
-    for layer, first in zip(whole.layers, first_layers, strict=True):
-        found = proven.layers[first].mixer
-        attention = replace(
-            layer.mixer,
-            softcap=found.softcap,
-            clip_qkv=found.clip_qkv,
-            sliding_window=found.sliding_window,
-        )
-        layers.append(replace(layer, mixer=attention))
-    return replace(whole, layers=tuple(layers))
-
-
-def _require_scaled(decoder: Decoder, context: int, original: int | None) -> None:
-    # Code may choose its angles by a prompt's length, once, which no step after a past shows.
-    if original and original < context and not any(r.original_context for r in decoder.rotaries):
-        raise UnsupportedError(
-            f"it has no part for what changes past {original} tokens, "
-            f"which --max-model-len {original} would avoid"
-        )
-
-
-def _require_placed(twin: TracingModel, decoder: Decoder, has_towers: bool) -> None:
-    """Towers for images or sound lie outside the language model, and text does not reach them."""
-    within = twin.layers_name.rpartition(".")[0] if has_towers else ""
-    # The layers of a repeated MoE block share its original's parts, which need only one visit.
-    repeated = {block.layer for block in twin.repeats}
-    layers = [
-        replace(layer, moe=None) if index in repeated else layer
-        for index, layer in enumerate(decoder.layers)
-    ]
-    decoder = replace(decoder, layers=tuple(layers))
-    projections = find_parts(decoder, Projection)
-    placed = {p.name for p in projections} | {v.name for v in find_parts(decoder, Vector)}
-    placed |= {p.name.removesuffix("weight") + "bias" for p in projections if p.bias is not None}
-    placed |= {f"{n.name}.{key}" for n in find_parts(decoder, Norm) for key in ("weight", "bias")}
-    repeats = tuple(f"{block.name}." for block in twin.repeats)
-    for name, _ in twin.model.named_parameters():
-        if name.startswith(within) and name not in placed and not name.startswith(repeats):
-            raise UnsupportedError(f"it has no place for {name}")
-
-
-def _with_repeated_blocks(twin: TracingModel, decoder: Decoder) -> Decoder:
-    """A MoE block that was not traced has the parts of its original, under its own names."""
-    layers = list(decoder.layers)
-    for block, original in twin.repeats.items():
-        layers[block.layer] = _renamed(layers[block.layer], original.name, block.name)
-    return replace(decoder, layers=tuple(layers))
-
-
-def _renamed(layer: Layer, old: str, new: str) -> Layer:
-    def projection(p: Projection) -> Projection:
-        name = new + p.name.removeprefix(old)
-        return Projection(name, p.expert_index, p.in_features, p.out_features, p.weight, p.bias)
-
-    def dense(part: MLP) -> MLP:
-        up = tuple(map(projection, part.up))
-        return MLP(up, projection(part.down), part.activation, part.gate_half)
-
-    experts = layer.moe
-    assert experts is not None
-    bias = experts.bias
-    experts = replace(
-        experts,
-        router=projection(experts.router),
-        experts=tuple(map(dense, experts.experts)),
-        bias=Vector(new + bias.name.removeprefix(old), bias.values) if bias else None,
-        shared_gate=projection(experts.shared_gate) if experts.shared_gate else None,
-    )
-    return replace(layer, mlp=dense(layer.mlp) if layer.mlp else None, moe=experts)
-
-
-def _over(model: CausalModel, decoder: Decoder) -> Decoder:
-    """The same parts, with the real model's weights in place of the twin's."""
-    head = find_head(model)
-
-    def find(name: str) -> object:
-        return reduce(getattr, name.split("."), model)
-
-    def tensor(name: str) -> Tensor:
-        if not isinstance(value := find(name), Tensor):
-            raise UnsupportedError(f"it has no place for {name}")
-        return value
-
-    def projection(p: Projection) -> Projection:
-        path, _, key = p.name.rpartition(".")
-        module, weight = model.get_submodule(path), tensor(p.name)
-        bias = None if p.bias is None else tensor(f"{path}.bias")
-        if module is head and not is_linear(module):
-            return replace(p, weight=weight, bias=None, forward=module.forward)
-        weight = weight if p.expert_index is None else weight[p.expert_index]
-        transposed = isinstance(module, Conv1D) or expert_stacks(module).get(key)
-        return replace(p, weight=weight.T if transposed else weight, bias=bias)
-
-    def norm(n: Norm) -> Norm:
-        own = getattr(find(n.name), "weight", None)
-        weight = n.weight.to(_device_near(model, n.name)) if own is None else own.flatten()
-        weight = weight.float() + n.offset if n.offset else weight
-        bias = None if n.bias is None else tensor(f"{n.name}.bias").flatten()
-        return replace(n, weight=weight, bias=bias)
-
-    decoder = map_parts(map_parts(decoder, Projection, projection), Norm, norm)
-    return map_parts(decoder, Vector, lambda v: replace(v, values=tensor(v.name)))
-
-
-def _device_near(model: nn.Module, name: str) -> torch.device:
-    """Of a module without weights: that of the nearest one around it that has some."""
-    weight = next(model.get_submodule(name).parameters(), None)
-    return _device_near(model, name.rpartition(".")[0]) if weight is None else weight.device
+    thresholds |= {threshold.length - 1 for threshold in profiles[0].python_thresholds}
+    thresholds = {length for length in thresholds if length in long_lengths}
+    decoder = verifier.verify_long_context(decoder, context, declared or context, thresholds)
+    for profile in profiles:
+        profile.require_thresholds_explained(decoder, long_lengths, declared)
+    return decoder

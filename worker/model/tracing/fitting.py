@@ -1,7 +1,8 @@
-"""Comparing tensors, and explaining one by others."""
+"""These functions compare tensors, fit one to others, and choose the candidate that fits best."""
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -11,38 +12,62 @@ from worker.model.spec import UnsupportedError
 
 T = TypeVar("T")
 
-CLOSE = 1e-4  # relative; float32 leaves about 1e-6
-EXACT = 3e-6
-_NEAR = 1e-2
+# These are relative errors. Rounding in float32 leaves about 1e-6.
+TOLERANCE = 1e-4  # Two results within this error count as the same computation.
+EXACT_TOLERANCE = 3e-6  # A candidate within this error ends a search at once.
+_CANDIDATE_TOLERANCE = 1e-2  # A candidate within this error may still lack a soft cap or a clip.
 
 
-def error(expected: Tensor, actual: Tensor) -> float:
+def relative_error(expected: Tensor, actual: Tensor) -> float:
+    """Return the L2 distance over the norm of `expected`, whatever the shapes.
+
+    The error is infinite if the sizes differ, or if there is a NaN.
+    """
     if expected.numel() != actual.numel():
-        return torch.inf
-    wanted = expected.flatten()
-    distance = float(torch.dist(wanted, actual.flatten())) / max(float(wanted.norm()), 1e-30)
-    return math.inf if math.isnan(distance) else distance
+        return math.inf
+    expected = expected.flatten()
+    distance = float(torch.dist(expected, actual.flatten()))
+    error = distance / max(float(expected.norm()), 1e-30)
+    if math.isnan(error):
+        return math.inf
+    return error
 
 
-def same(a: Tensor, b: Tensor) -> bool:
-    return a.numel() == b.numel() and torch.equal(a.flatten(), b.flatten())
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Return True if two tensors hold exactly the same values, whatever their shapes."""
+    return first.numel() == second.numel() and torch.equal(first.flatten(), second.flatten())
 
 
-def coefficients(target: Tensor, terms: list[Tensor]) -> tuple[list[float], float]:
-    """The least-squares weights of the terms, and the error that is left."""
+@dataclass(frozen=True)
+class LinearFit:
+    """A linear fit has one coefficient for each term, and the relative error that remains."""
+
+    coefficients: list[float]
+    error: float
+
+
+def fit_linear(target: Tensor, terms: list[Tensor]) -> LinearFit:
+    """Fit `target` as a weighted sum of `terms`, by least squares."""
     basis = torch.stack([term.flatten() for term in terms], 1).double()
-    weights = torch.linalg.pinv(basis.T @ basis) @ (basis.T @ target.flatten().double())
-    return weights.tolist(), error(target, basis @ weights)
+    coefficients = torch.linalg.pinv(basis.T @ basis) @ (basis.T @ target.flatten().double())
+    return LinearFit(coefficients.tolist(), relative_error(target, basis @ coefficients))
 
 
-def best(candidates: Iterable[T], miss: Callable[[T], float], what: str) -> T:
-    """The first that is exact, or else the nearest: caps and clips are added to it later."""
-    chosen, least = None, _NEAR
+def best_candidate(candidates: Iterable[T], error_of: Callable[[T], float], subject: str) -> T:
+    """Return the first candidate that is exact, or else the one with the least error.
+
+    A candidate need not be exact, because soft caps and clips are added during verification.
+    If none comes near, the model is declined, and the reason names `subject`.
+    """
+    best = None
+    least_error = _CANDIDATE_TOLERANCE
     for candidate in candidates:
-        if (distance := miss(candidate)) < least:
-            chosen, least = candidate, distance
-        if least < EXACT:
+        error = error_of(candidate)
+        if error < least_error:
+            best = candidate
+            least_error = error
+        if least_error < EXACT_TOLERANCE:
             break
-    if chosen is None:
-        raise UnsupportedError(f"it has no part that computes {what}")
-    return chosen
+    if best is None:
+        raise UnsupportedError(f"it has no part that computes {subject}")
+    return best

@@ -1,4 +1,4 @@
-"""Seeded noise, cheap enough to stand for every matrix product of a large model."""
+"""Seeded noise is cheap enough to stand in for every matmul of a large model."""
 
 import math
 import zlib
@@ -7,19 +7,23 @@ from functools import cache
 import torch
 from torch import Tensor
 
-_POOL = 1 << 21  # values
+_POOL_SIZE = 1 << 21
 
 
 def noise(seed: object, *shape: int) -> Tensor:
-    """Standard normal values. They are a view of a shared pool, so they must not be changed."""
+    """Return standard normal values that depend only on the shape and on `repr(seed)`.
+
+    The result is a view of a shared pool, so the caller must not change it in place.
+    """
     count = math.prod(shape)
     pool = _pool()
-    if count > _POOL // 2:
-        pool = pool.repeat(2 + count // _POOL)
+    if count > _POOL_SIZE // 2:
+        pool = pool.repeat(2 + count // _POOL_SIZE)
     start = zlib.crc32(repr(seed).encode()) % (len(pool) - count)
     return pool[start : start + count].view(shape)
 
 
 @cache
 def _pool() -> Tensor:
-    return torch.randn(_POOL, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(_POOL_SIZE, dtype=torch.float32, generator=generator)

@@ -1,14 +1,16 @@
-"""What a checkpoint's own code depends on that a short probe cannot show.
+"""This module finds what a checkpoint's custom code depends on that a short probe cannot show.
 
-The start-up checks try batching, chunked prefill and prefix caching on a few dozen plain tokens.
-Code that looks at a length, at certain token ids or at the size of an activation passes them, and
-still gives another result when its tokens arrive in other groups than under `generate`.
+The start-up checks try batching, chunked prefill and prefix caching on a few dozen ordinary
+tokens. Code that looks at a length, at certain token ids or at the size of an activation passes
+those checks. Yet it gives another result when its tokens are grouped otherwise than `generate`
+groups them. So the real model runs under the taint analysis, and the generic runner shares
+forward passes and caches only where the analysis finds that safe.
 """
 
 import itertools
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FrameType
 
@@ -19,124 +21,179 @@ from worker.compat.operands import OperandLog, Threshold
 from worker.errors import is_device_lost
 from worker.loading.introspection import find_embedding, has_custom_code
 from worker.model.cache_tree import CacheParts, cloned
-from worker.model.dataflow.taint import Dataflow, Observations, Source
+from worker.model.dataflow.findings import Observations, Origin
+from worker.model.dataflow.taint import TaintTracker
 from worker.model.hf_forward import HfForward
 
 log = logging.getLogger(__name__)
 
-# Three, since the number of tokens that an expert gets may happen to differ between two.
-_TEXT_LENGTHS = (3, 6, 12)
-_LEAST_THRESHOLD = 8  # tokens; the start-up checks try both sides of a smaller one
-_SETATTR = nn.Module.__setattr__.__code__
+# There are three lengths, because the number of tokens that an expert gets may happen to differ
+# between two, and would then look like a length.
+_PROMPT_LENGTHS = (3, 6, 12)
+# The start-up checks try both sides of a threshold of fewer tokens than this.
+_MIN_THRESHOLD = 8
+_MODULE_SETATTR = nn.Module.__setattr__.__code__
 
 
 @dataclass(frozen=True)
 class Dependence:
-    threshold: int | None = None  # the longest sequence that the code treats like a short one
-    hazard: str | None = None  # why no sequence may share a forward, a cache or module state
-    prefill_hazard: str | None = None  # why a prompt must be whole, though decodes may be batched
+    """These are the limits that a model's code sets on batching, chunking and prefix caching."""
+
+    # This is the length of the longest sequence that the code treats like a short one.
+    threshold: int | None = None
+    # This says why no sequence may share a forward pass, a cache or module state with another.
+    hazard: str | None = None
+    # This says why a prompt must be prefilled whole, although decodes may be batched.
+    prefill_hazard: str | None = None
 
 
 def find_dependence(
-    calls: HfForward, prompt: Callable[[int], list[int]], context: int
+    hf_forward: HfForward, make_prompt: Callable[[int], list[int]], context: int
 ) -> Dependence:
-    """transformers' own models declare such things in their configs, so they are not examined."""
-    if not has_custom_code(calls.model):
+    """Run a model's custom code under the taint analysis, and return the limits that it sets.
+
+    `make_prompt` returns a prompt of a given length, and `context` is the longest sequence served.
+    The models in transformers declare such things in their configs, so they are not examined.
+    """
+    if not has_custom_code(hf_forward.model):
         return Dependence()
-    probe = _Probe(calls)
+    probe = _TaintProbe(hf_forward)
     try:
-        for length in _TEXT_LENGTHS:
-            probe.run(prompt(length))
+        for length in _PROMPT_LENGTHS:
+            probe.run(make_prompt(length))
     except Exception as error:
         if is_device_lost(error):
             raise
         log.debug("The forward cannot be analysed", exc_info=True)
 
-    thresholds: set[Threshold] = set()
-    in_tensors = []
-    for forwards in (probe.prefills, probe.decodes):
-        thresholds |= _confirmed({n: seen.in_python for n, seen in forwards.items()})
-        in_tensors.append(_confirmed({n: seen.in_tensors for n, seen in forwards.items()}))
-    # A window that prefill and decode both apply gives one result however the tokens arrive.
-    shared = set.intersection(*({found.site for found in each} for each in in_tensors))
-    thresholds |= {found for each in in_tensors for found in each if found.site not in shared}
-    # `>=` acts at the threshold itself, so the last safe length is the one before.
-    lengths = [found.length - 1 for found in thresholds if found.length < context - 1]
-    in_prefill = [reason for seen in probe.prefills.values() for reason in seen.violations]
-    hazards = [reason for seen in probe.decodes.values() for reason in seen.violations]
-    hazards += probe.counters
-    if probe.sets_attributes:  # what it saw in one prompt may then act on another's decodes
-        hazards += in_prefill
-    threshold = min(lengths, default=None)
-    return Dependence(threshold, next(iter(hazards), None), next(iter(in_prefill), None))
+    prefill_hazards = _violations(probe.prefills.values())
+    hazards = _violations(probe.decodes.values()) + probe.state_hazards
+    if probe.sets_attributes:
+        # What the code saw in one sequence's prompt may then act on another sequence's decodes.
+        hazards += prefill_hazards
+    return Dependence(
+        threshold=_longest_safe_length(probe, context),
+        hazard=hazards[0] if hazards else None,
+        prefill_hazard=prefill_hazards[0] if prefill_hazards else None,
+    )
 
 
-def _confirmed(logs: dict[int, OperandLog]) -> set[Threshold]:
-    """Return the thresholds at the sites whose operand changed with each change of length."""
-    steps = [
-        own.thresholds(length, other, other_length)
-        for (length, own), (other_length, other) in itertools.pairwise(logs.items())
-    ]
-    if len(steps) < len(_TEXT_LENGTHS) - 1:
-        return set()
-    ahead = [{found for found in step if found.length >= _LEAST_THRESHOLD} for step in steps]
-    sites = set.intersection(*({found.site for found in step} for step in ahead))
-    return {found for found in ahead[-1] if found.site in sites}
+class _TaintProbe:
+    """The probe runs prefills and decodes of the real model under the taint analysis."""
 
-
-class _Probe:
-    """Runs the real model under the taint analysis."""
-
-    def __init__(self, calls: HfForward) -> None:
+    def __init__(self, hf_forward: HfForward) -> None:
+        # The observations are keyed by the length of the sequence.
         self.prefills: dict[int, Observations] = {}
         self.decodes: dict[int, Observations] = {}
-        self.counters: list[str] = []
+        self.state_hazards: list[str] = []
         self.sets_attributes = False
-        self._calls = calls
-        self._dataflow = Dataflow(idealise=False)
-        self._dataflow.vocabulary = len(find_embedding(calls.model).weight)
-        self._dataflow.experts = sys.maxsize  # any ranking is taken for a router's
+        self._hf_forward = hf_forward
+        self._tracker = TaintTracker(idealize=False)
+        self._tracker.vocab_size = len(find_embedding(hf_forward.model).weight)
+        self._tracker.max_experts = sys.maxsize  # Any ranking is taken for a router's.
 
-    def run(self, tokens: list[int]) -> None:
-        length = len(tokens)
-        self.prefills[length], cache = self._step(tokens, length, None)
+    def run(self, prompt: list[int]) -> None:
+        """Prefill a prompt, and then run the same decode step twice to see if state is kept."""
+        length = len(prompt)
+        self.prefills[length], cache = self._observe_step(prompt, length, cache=None)
         if cache is None:
             return
-        states = []
-        for _ in range(2):
-            copy = CacheParts.of(cache).joined(cloned)
-            self.decodes[length + 1], _ = self._step([*tokens, tokens[0]], 1, copy)
-            states.append(_plain_attributes(self._calls.model))
-        changed = [name for name, value in states[1].items() if states[0].get(name) != value]
-        if changed:
-            self.counters.append(f"its code keeps state between forwards ({changed[0]})")
+        after_first = self._decode(prompt, cache)
+        after_second = self._decode(prompt, cache)
+        for name, value in after_second.items():
+            if after_first.get(name) != value:
+                self.state_hazards.append(f"its code keeps state between forwards ({name})")
+                return
 
-    def _step(self, tokens: list[int], new: int, cache: object) -> tuple[Observations, object]:
-        ids = torch.tensor([tokens], device=self._calls.device)
-        # `prepare_inputs_for_generation` always gets all of a row's ids, so it may look at them.
-        hook = self._calls.model.register_forward_pre_hook(self._mark_ids, with_kwargs=True)
-        profiler = sys.getprofile()
-        sys.setprofile(self._note_call)
+    def _decode(self, prompt: list[int], cache: object) -> dict[str, object]:
+        """Decode one token on a copy of the cache, and return the modules' attributes after it."""
+        cache_copy = CacheParts.of(cache).joined(cloned)
+        tokens = [*prompt, prompt[0]]
+        self.decodes[len(tokens)], _ = self._observe_step(tokens, 1, cache_copy)
+        return _scalar_attributes(self._hf_forward.model)
+
+    def _observe_step(
+        self, tokens: list[int], num_new: int, cache: object
+    ) -> tuple[Observations, object]:
+        """Compute the last `num_new` tokens. Return what was observed, and the updated cache."""
+        input_ids = torch.tensor([tokens], device=self._hf_forward.device)
+        # The ids are marked only as they enter the forward pass. `prepare_inputs_for_generation`
+        # always gets all of a sequence's ids, so it is free to look at them.
+        model = self._hf_forward.model
+        hook = model.register_forward_pre_hook(self._mark_token_ids, with_kwargs=True)
+        previous_profiler = sys.getprofile()
+        sys.setprofile(self._watch_for_setattr)
         try:
-            with hook, self._dataflow.observing(log_operands=True) as seen:
-                cache = self._calls.step(ids, new, cache, [len(tokens)])[1]
+            with hook, self._tracker.observing(log_comparisons=True) as observations:
+                _, cache = self._hf_forward.step(input_ids, num_new, cache, [len(tokens)])
         finally:
-            sys.setprofile(profiler)
-        return seen, cache
+            sys.setprofile(previous_profiler)
+        return observations, cache
 
-    def _note_call(self, frame: FrameType, event: str, _: object) -> None:
-        """An assignment shows here even when it gives an attribute the value that it had."""
-        if frame.f_code is _SETATTR:
+    def _watch_for_setattr(self, frame: FrameType, event: str, arg: object) -> None:
+        """Notice any assignment to a module's attribute, even of the value that it already had."""
+        if frame.f_code is _MODULE_SETATTR:
             self.sets_attributes = True
 
-    def _mark_ids(self, _: nn.Module, args: object, kwargs: dict[str, Tensor]) -> None:
-        self._dataflow.mark(kwargs["input_ids"], Source.TOKEN_IDS)
+    def _mark_token_ids(self, model: nn.Module, args: object, kwargs: dict[str, Tensor]) -> None:
+        self._tracker.mark(kwargs["input_ids"], Origin.TOKEN_IDS)
 
 
-def _plain_attributes(model: nn.Module) -> dict[str, object]:
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | str)
-    }
+def _violations(forwards: Iterable[Observations]) -> list[str]:
+    violations = []
+    for observations in forwards:
+        violations += observations.violations
+    return violations
+
+
+def _longest_safe_length(probe: _TaintProbe, context: int) -> int | None:
+    """Return the length before the code's first threshold, or None if the context has none."""
+    thresholds = _python_thresholds(probe.prefills) | _python_thresholds(probe.decodes)
+
+    # A window that both prefill and decode apply gives one result however tokens are grouped.
+    in_prefill = _tensor_thresholds(probe.prefills)
+    in_decode = _tensor_thresholds(probe.decodes)
+    sites_in_both = _sites(in_prefill) & _sites(in_decode)
+    for threshold in in_prefill | in_decode:
+        if threshold.site not in sites_in_both:
+            thresholds.add(threshold)
+
+    # A test with `>=` acts at the threshold itself, so the last safe length is the one before.
+    lengths = [threshold.length - 1 for threshold in thresholds if threshold.length < context - 1]
+    return min(lengths, default=None)
+
+
+def _python_thresholds(forwards: dict[int, Observations]) -> set[Threshold]:
+    logs = {length: seen.python_comparisons for length, seen in forwards.items()}
+    return _confirmed_thresholds(logs)
+
+
+def _tensor_thresholds(forwards: dict[int, Observations]) -> set[Threshold]:
+    logs = {length: seen.tensor_comparisons for length, seen in forwards.items()}
+    return _confirmed_thresholds(logs)
+
+
+def _confirmed_thresholds(logs: dict[int, OperandLog]) -> set[Threshold]:
+    """Return the thresholds at those sites whose operand changed with every change of length."""
+    if len(logs) < len(_PROMPT_LENGTHS):
+        return set()
+    estimates = []
+    for shorter, longer in itertools.pairwise(logs):
+        thresholds = logs[shorter].thresholds(shorter, logs[longer], longer)
+        estimates.append({found for found in thresholds if found.length >= _MIN_THRESHOLD})
+    confirmed_sites = set.intersection(*map(_sites, estimates))
+    return {found for found in estimates[-1] if found.site in confirmed_sites}
+
+
+def _sites(thresholds: set[Threshold]) -> set[str]:
+    return {threshold.site for threshold in thresholds}
+
+
+def _scalar_attributes(model: nn.Module) -> dict[str, object]:
+    """Return the numbers and strings that the model's modules hold, by their qualified names."""
+    attributes: dict[str, object] = {}
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, int | float | str):
+                attributes[f"{path}.{name}".lstrip(".")] = value
+    return attributes

@@ -1,4 +1,7 @@
-"""Checkpoints whose own code looks like Llama to a short probe, and is not."""
+"""A look-alike is a checkpoint whose custom code looks like Llama to a short probe, and is not.
+
+Each one is `LLAMA_WITH_HOOKS` followed by a few lines that redefine `scores` or `hook`.
+"""
 
 import textwrap
 from dataclasses import dataclass, field
@@ -8,7 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import give_own_code, save_tiny
 
-HEAD = """
+# `scores` may change the attention scores `s`. It also gets `at`, each query's position, and `age`,
+# the distance from each query back to each key. `hook` may change the model once it is built.
+LLAMA_WITH_HOOKS = """
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, LlamaForCausalLM
 from transformers.masking_utils import eager_mask
@@ -48,39 +53,43 @@ class Own(LlamaForCausalLM):
         self.config._attn_implementation_internal = __name__
         return super().__call__(*args, **inputs)
 """
-SCORES = "def scores(s, age, at, layer, config):\n    return "
-HIDE = ".masked_fill({}, -torch.inf)"
-LOUD = 300  # the first of some tokens that are large, in a channel that the norms amplify
+# This is the first of six token ids whose embeddings are large in a channel that the norms amplify.
+LARGE_TOKEN = 300
 
-IDS = "uses token ids for more than the embedding lookup"
-VALUES = "branches on the values of activations"
-LONG = {"max_position_embeddings": 32_768}
+USES_TOKEN_IDS = "uses token ids for more than the embedding lookup"
+BRANCHES_ON_VALUES = "branches on the values of activations"
+LONG_CONTEXT = {"max_position_embeddings": 32_768}
 
 
 @dataclass
 class LookAlike:
     code: str
-    reason: str | None  # why it is declined, if it is
+    reason: str | None  # This is part of the reason for declining it, or None if it is fused.
     config: dict = field(default_factory=dict)
-    length: int = 0  # of a prompt at which it shows, if a test can afford one
-    special: tuple = ()  # ids that the prompt must have
+    prompt_length: int = 0  # A prompt of this length shows the difference.
+    suffix: tuple = ()  # The prompt must end with these token ids.
 
 
 def scores(expression):
-    return SCORES + expression
+    """Return code that replaces the attention scores with an expression."""
+    return "def scores(s, age, at, layer, config):\n    return " + expression
 
 
-def hidden(condition):
-    return SCORES + "s" + HIDE.format(condition)
+def masked(condition):
+    """Return code that masks the keys for which a condition holds."""
+    return scores(f"s.masked_fill({condition}, -torch.inf)")
 
 
 def hook(*lines):
+    """Return code that runs these lines on the model once it is built."""
     return "def hook(model):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 def switch(name):
-    flip = f"on_embedding(model, lambda ids, y: torch.where(ids[..., None] == {LOUD}, -y, y))"
-    return LookAlike(hook(f"if model.config.{name}: {flip}"), IDS, {name: True})
+    """Return a look-alike in which a config field makes one token's embedding change its sign."""
+    change = f"lambda ids, y: torch.where(ids[..., None] == {LARGE_TOKEN}, -y, y)"
+    code = hook(f"if model.config.{name}: on_embedding(model, {change})")
+    return LookAlike(code, USES_TOKEN_IDS, {name: True})
 
 
 RESTART = """
@@ -145,22 +154,24 @@ def allocate(inputs, ids):
 
 # These are served, and their output is compared with their own `generate`.
 SERVED = {
-    "a window in the code": LookAlike(hidden("age >= 512"), None, length=800),
+    "a window in the code": LookAlike(masked("age >= 512"), None, prompt_length=800),
     "a window one key longer": LookAlike(
-        hidden("age > config.reach"), None, {"reach": 40}, length=100
+        masked("age > config.reach"), None, {"reach": 40}, prompt_length=100
     ),
-    "a window in the last layer": LookAlike(hidden("(age >= 64) & (layer == 3)"), None, length=300),
+    "a window in the last layer": LookAlike(
+        masked("(age >= 64) & (layer == 3)"), None, prompt_length=300
+    ),
     "a window only in prefill": LookAlike(
-        hidden("(age >= 64) & (len(at) > 1)"), "tokens", length=300
+        masked("(age >= 64) & (len(at) > 1)"), "tokens", prompt_length=300
     ),
     "a cap on large scores": LookAlike(
-        scores("s.clamp(max=40)"), "on large values", length=50, special=(LOUD + 3,)
+        scores("s.clamp(max=40)"), "on large values", prompt_length=50, suffix=(LARGE_TOKEN + 3,)
     ),
     "a soft cap in the code": LookAlike(
-        scores("torch.tanh(s / 15) * 15"), None, length=50, special=(LOUD + 3,)
+        scores("torch.tanh(s / 15) * 15"), None, prompt_length=50, suffix=(LARGE_TOKEN + 3,)
     ),
     "scaling from position 2048": LookAlike(
-        scores("s * (1 + 2 * (at >= 2048))"), "tokens", length=2100
+        scores("s * (1 + 2 * (at >= 2048))"), "tokens", prompt_length=2100
     ),
     "a clip in one layer": LookAlike(
         hook(
@@ -168,36 +179,40 @@ SERVED = {
             "model.model.layers[2].mlp.down_proj.register_forward_pre_hook(clip)",
         ),
         "layers.2.mlp.down_proj.weight on large values",
-        length=50,
-        special=(LOUD + 3,),
+        prompt_length=50,
+        suffix=(LARGE_TOKEN + 3,),
     ),
     "a norm that gives up on large values": LookAlike(
         hook(
             "change = lambda _, args, y: torch.where(args[0].abs().amax(-1, True) > 900, -y, y)",
             "model.model.norm.register_forward_hook(change)",
         ),
-        VALUES,
-        length=50,
-        special=(LOUD,),
+        BRANCHES_ON_VALUES,
+        prompt_length=50,
+        suffix=(LARGE_TOKEN,),
     ),
-    "positions that restart after EOS": LookAlike(RESTART, IDS, length=700, special=(2, 5, 6, 7)),
+    "positions that restart after EOS": LookAlike(
+        RESTART, USES_TOKEN_IDS, prompt_length=700, suffix=(2, 5, 6, 7)
+    ),
     "padding that is masked by its id": LookAlike(
-        NO_PADS, IDS, length=300, special=(0,) * 300 + (7,)
+        NO_PADS, USES_TOKEN_IDS, prompt_length=300, suffix=(0,) * 300 + (7,)
     ),
     "a range of ids that is scaled": LookAlike(
         hook("on_embedding(model, lambda i, y: y * (1 - 3 * ((i > 369) & (i < 375)))[..., None])"),
-        IDS,
-        length=50,
-        special=(370, 371),
+        USES_TOKEN_IDS,
+        prompt_length=50,
+        suffix=(370, 371),
     ),
-    "dynamic NTK in the code": LookAlike(DYNAMIC_NTK, "tokens", length=1500),
+    "dynamic NTK in the code": LookAlike(DYNAMIC_NTK, "tokens", prompt_length=1500),
     "a prompt's own length": LookAlike(
-        scores("s * (3 if len(at) > 600 else 1)"), "--max-model-len 599 would avoid", length=700
+        scores("s * (3 if len(at) > 600 else 1)"),
+        "--max-model-len 599 would avoid",
+        prompt_length=700,
     ),
 }
 
-# These are only searched.
-SEARCHED = {
+# These are only traced, because a prompt that shows the difference is long or rare.
+TRACED = {
     "a switch named rare_mode": switch("rare_mode"),
     "a switch named rare_steps": switch("rare_steps"),
     "a switch named diffusion_mode": switch("diffusion_mode"),
@@ -239,10 +254,12 @@ SEARCHED = {
     "an id that is replaced": LookAlike(
         "def swap(inputs, ids): inputs['input_ids'] = torch.where(ids.bool(), ids, 5)\n"
         + hook("on_inputs(model, swap)"),
-        IDS,
+        USES_TOKEN_IDS,
     ),
-    "a window of 20,000": LookAlike(hidden("age >= 20_000"), None, LONG),
-    "blocks of 8,192": LookAlike(hidden("at // 8192 != (at - age) // 8192"), "tokens", LONG),
+    "a window of 20,000": LookAlike(masked("age >= 20_000"), None, LONG_CONTEXT),
+    "blocks of 8,192": LookAlike(
+        masked("at // 8192 != (at - age) // 8192"), "tokens", LONG_CONTEXT
+    ),
     "a query scale from 16,384": LookAlike(
         scores("s * (1 + 0.001 * (at >= 16_384))"),
         "about 16385 tokens",
@@ -252,42 +269,43 @@ SEARCHED = {
         scores("s * (1 + at / 2e7)"), "tokens", {"max_position_embeddings": 1 << 20}
     ),
     "a band of positions": LookAlike(
-        scores("s * (1 + ((at - 5000).abs() < 3))"), "about 4998 tokens", LONG
+        scores("s * (1 + ((at - 5000).abs() < 3))"), "about 4998 tokens", LONG_CONTEXT
     ),
     "a band of lengths": LookAlike(
-        scores("s * (2 if 3000 < s.shape[-1] < 3100 else 1)"), "tokens", LONG
+        scores("s * (2 if 3000 < s.shape[-1] < 3100 else 1)"), "tokens", LONG_CONTEXT
     ),
     "every thousandth step": LookAlike(
-        scores("s * (2 if s.shape[-1] % 1000 == 0 else 1)"), "about 1000 tokens", LONG
+        scores("s * (2 if s.shape[-1] % 1000 == 0 else 1)"), "about 1000 tokens", LONG_CONTEXT
     ),
     "a band in a table": LookAlike(
         "TABLE = torch.ones(32_768)\nTABLE[7000:7010] = 2\n" + scores("s * TABLE[at]"),
         "about 7001 tokens",
-        LONG,
+        LONG_CONTEXT,
     ),
-    "one key that is hidden": LookAlike(hidden("at - age == 777"), "tokens", LONG),
+    "one key that is hidden": LookAlike(masked("at - age == 777"), "tokens", LONG_CONTEXT),
     "a window with attention sinks": LookAlike(
-        hidden("(age >= 1024) & (at - age >= 4)"), "tokens", LONG
+        masked("(age >= 1024) & (at - age >= 4)"), "tokens", LONG_CONTEXT
     ),
     "the late rows of a prompt": LookAlike(
         hook("def late(y): y[:, 900:] *= 2", "on_mlp(model, late)"), "about 900 tokens"
     ),
     "ids that are read in Python": LookAlike(
-        hook("on_embedding(model, lambda ids, y: -y if 333 in ids[0].tolist() else y)"), IDS
+        hook("on_embedding(model, lambda ids, y: -y if 333 in ids[0].tolist() else y)"),
+        USES_TOKEN_IDS,
     ),
     "ids that index a table": LookAlike(
         "TABLE = torch.ones(384, 1)\nTABLE[333] = 2\n"
         + hook("on_embedding(model, lambda ids, y: y * TABLE[ids])"),
-        IDS,
+        USES_TOKEN_IDS,
     ),
     "ids that are only checked for a label's value": LookAlike(
         hook("on_embedding(model, lambda ids, y: y * (ids != -100)[..., None])"), None
     ),
     "a narrow band of values": LookAlike(
-        hook("on_mlp(model, lambda y: y * (1 + ((y - 77).abs() < 1e-6)))"), VALUES
+        hook("on_mlp(model, lambda y: y * (1 + ((y - 77).abs() < 1e-6)))"), BRANCHES_ON_VALUES
     ),
     "a value that is read in Python": LookAlike(
-        hook("on_mlp(model, lambda y: y * 2 if y.max().item() > 1e9 else y)"), VALUES
+        hook("on_mlp(model, lambda y: y * 2 if y.max().item() > 1e9 else y)"), BRANCHES_ON_VALUES
     ),
     "a rare random draw": LookAlike(
         hook("on_mlp(model, lambda y: y * (torch.rand(()) > 1e-6))"), "random numbers"
@@ -295,23 +313,35 @@ SEARCHED = {
 }
 
 
-def clone(tmp_path, code, values):
-    """The checkpoint, the plain Llama with its weights, and the model as its code has it."""
-    config = {"num_hidden_layers": 4, "max_position_embeddings": 2560}
-    folder, plain = save_tiny(tmp_path, "llama", **config)
-    plain.model.embed_tokens.weight.data[:, 0] = 0
-    plain.model.embed_tokens.weight.data[LOUD : LOUD + 6, 0] = torch.tensor([1000, 1, -1, 2, -2, 3])
-    for layer in plain.model.layers:
-        for linear in (layer.self_attn.o_proj, layer.mlp.down_proj):
-            linear.weight.data[0] = 0
-        layer.input_layernorm.weight.data[0] = 12
-    plain.model.layers[2].post_attention_layernorm.weight.data[0] = 300
+def save_look_alike(tmp_path, code, config_values=None):
+    """Save a tiny Llama with custom code.
+
+    Return its folder, a plain Llama with the same weights, and the model that the code defines.
+    """
+    folder, plain = save_tiny(tmp_path, "llama", num_hidden_layers=4, max_position_embeddings=2560)
+    _reserve_channel_for_large_values(plain.model)
     plain.save_pretrained(folder)
-    saved = give_own_code(folder, HEAD + textwrap.dedent(code), **values)
-    scope = {"__name__": f"clone{abs(hash(tmp_path))}"}
-    exec((folder / "own.py").read_text(), scope)
-    own = AutoModelForCausalLM.from_config(plain.config.from_dict(saved), trust_remote_code=False)
-    own.load_state_dict(plain.state_dict())
-    scope["hook"](own)
-    own.config._attn_implementation_internal = scope["__name__"]
-    return folder, plain, own.eval()
+    source = LLAMA_WITH_HOOKS + textwrap.dedent(code)
+    saved_config = give_own_code(folder, source, **(config_values or {}))
+
+    # The code registers its attention function under its module's name, which must be unique.
+    namespace = {"__name__": f"look_alike_{abs(hash(tmp_path))}"}
+    exec(source, namespace)
+    config = plain.config.from_dict(saved_config)
+    custom = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    custom.load_state_dict(plain.state_dict())
+    namespace["hook"](custom)
+    custom.config._attn_implementation_internal = namespace["__name__"]
+    return folder, plain, custom.eval()
+
+
+def _reserve_channel_for_large_values(model):
+    """Make channel 0 of the residual zero, except for the tokens from `LARGE_TOKEN` on."""
+    embeddings = model.embed_tokens.weight.data
+    embeddings[:, 0] = 0
+    embeddings[LARGE_TOKEN : LARGE_TOKEN + 6, 0] = torch.tensor([1000, 1, -1, 2, -2, 3])
+    for layer in model.layers:
+        layer.self_attn.o_proj.weight.data[0] = 0
+        layer.mlp.down_proj.weight.data[0] = 0
+        layer.input_layernorm.weight.data[0] = 12
+    model.layers[2].post_attention_layernorm.weight.data[0] = 300

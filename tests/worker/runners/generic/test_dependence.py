@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 
 from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
-from tests.worker.model.tracing.look_alikes import clone, hook, scores
+from tests.worker.model.tracing.look_alikes import hook, save_look_alike, scores
+
+pytestmark = pytest.mark.slow
 
 PROMPT = np.random.RandomState(0).randint(3, 290, 90).tolist()
 PROMPTS = [PROMPT, PROMPT[:70], [333, *PROMPT[:30]]]
-COUNTER = """
+DECODE_COUNTER = """
 def count(model, y):
     model.steps = model.steps + 1 if y.shape[1] == 1 else 0
     return -y if model.steps > 6 else y
 """ + hook("model.steps = 0", "on_mlp(model, lambda y: count(model, y))")
-MODE = """
+MODE_SET_BY_A_TOKEN = """
 def remember(model, ids, y):
     if ids.shape[1] > 1:
         model.mode = 333 in ids
@@ -25,15 +27,15 @@ CASES = {
     "a window only in decode": scores(
         "s.masked_fill(age >= 60, -torch.inf) if len(at) == 1 else s"
     ),
-    "a count of decode steps": COUNTER,
-    "a mode that a token turns on": MODE,
+    "a count of decode steps": DECODE_COUNTER,
+    "a mode that a token turns on": MODE_SET_BY_A_TOKEN,
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_requests_that_overlap_get_the_ids_of_generate(load, tmp_path, name):
-    folder, plain, own = clone(tmp_path, CASES[name], {})
-    expected = [reference_ids(own, prompt, 12) for prompt in PROMPTS]
+    folder, plain, custom = save_look_alike(tmp_path, CASES[name])
+    expected = [reference_ids(custom, prompt, 12) for prompt in PROMPTS]
     assert expected != [reference_ids(plain, prompt, 12) for prompt in PROMPTS]
     worker = load(folder, runner="generic", max_step_tokens=32)
     tap = Tap(worker)
@@ -41,9 +43,10 @@ def test_requests_that_overlap_get_the_ids_of_generate(load, tmp_path, name):
     streams = [start(worker, prompt, 12) for prompt in PROMPTS]
     tap.release()
     assert list(map(ids_of, streams)) == expected
-    assert ids_of(start(worker, PROMPT + expected[0][:5], 7)) == reference_ids(
-        own, PROMPT + expected[0][:5], 7
-    )
+
+    # This prompt continues an earlier sequence, so a prefix cache would be used for it.
+    continued = PROMPT + expected[0][:5]
+    assert ids_of(start(worker, continued, 7)) == reference_ids(custom, continued, 7)
 
 
 OVERRIDES = """
@@ -62,11 +65,11 @@ class Own(LlamaForCausalLM):
 def test_its_own_positions_are_used_and_a_skipped_override_is_named(load, tmp_path, caplog):
     folder, plain = save_tiny(tmp_path, "llama")
     give_own_code(folder, OVERRIDES)
-    scope = {}
-    exec(OVERRIDES, scope)
-    own = scope["Own"](plain.config).eval()
-    own.load_state_dict(plain.state_dict())
-    expected = reference_ids(own, PROMPT, 8)
+    namespace = {}
+    exec(OVERRIDES, namespace)
+    custom = namespace["Own"](plain.config).eval()
+    custom.load_state_dict(plain.state_dict())
+    expected = reference_ids(custom, PROMPT, 8)
     assert expected != reference_ids(plain, PROMPT, 8)
     assert ids_of(start(load(folder), PROMPT, 8)) == expected
     assert "overrides _get_logits_processor." in caplog.text

@@ -1,0 +1,22 @@
+"""Models multiply embeddings, branches and logits by constants, and this module measures those."""
+
+from torch import Tensor
+
+from worker.model.spec import UnsupportedError
+from worker.model.tracing.fitting import TOLERANCE, fit_linear
+from worker.model.tracing.readers.config_values import ConfigValues
+
+# A measured scale within this relative distance of 1, or of a number in the config, becomes that.
+SCALE_SNAP_TOLERANCE = 1e-5
+_SUM_TOLERANCE = 10 * TOLERANCE
+
+
+def read_scales(
+    config: ConfigValues, total: Tensor, terms: list[Tensor], layer_index: int | None = None
+) -> list[float]:
+    """Return the scale of each term, or decline the model if `total` is no weighted sum of them."""
+    fit = fit_linear(total, terms)
+    if fit.error > _SUM_TOLERANCE:
+        where = "outside its layers" if layer_index is None else f"in layer {layer_index}"
+        raise UnsupportedError(f"it has no part for the way that results are added {where}")
+    return [config.snap(scale, 1, tolerance=SCALE_SNAP_TOLERANCE) for scale in fit.coefficients]
