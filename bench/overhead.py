@@ -1,4 +1,4 @@
-"""The engine's own cost per token as prompts, outputs and the queue grow. No model runs."""
+"""Measure the engine's own cost per token as prompts, outputs and the queue grow. No model runs."""
 
 import random
 import threading
@@ -7,49 +7,52 @@ import time
 import numpy as np
 from transformers import AutoTokenizer
 
-from worker.engine.batch import Chunk, RunnerTraits, Scorer
+from worker.engine.batch import ForwardBatch, ForwardOutput
 from worker.engine.engine import Engine
 from worker.engine.request import EngineRequest
-from worker.engine.sequence import Sequence
+from worker.engine.runner import RunnerTraits
+from worker.kv_cache.spec import KVCacheLayout
 from worker.options import DEFAULT_MODEL, WorkerOptions
 from worker.sampling.cpu import CpuLogits
-from worker.sampling.metadata import Logits
 from worker.sampling.params import StopConditions
+from worker.sequence import SequenceInfo
 from worker.tokenizer import Tokenizer
 
 
 class _FreeRunner:
+    """This runner computes nothing, and returns the same random logits at every step."""
+
     name = "free"
-    traits = RunnerTraits(paged=True, chunked=True)
+    traits = RunnerTraits(cache_layout=KVCacheLayout(), chunked_prefill=True)
 
     def __init__(self, vocabulary: int) -> None:
         self._rows = np.random.default_rng(0).standard_normal((64, vocabulary), np.float32)
 
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
-        return CpuLogits(self._rows)
+    def run(self, batch: ForwardBatch) -> ForwardOutput:
+        return ForwardOutput(CpuLogits(self._rows))
 
-    def reusable(self, sequence: Sequence, limit: int) -> int:
+    def lookup_prefix(self, sequence: SequenceInfo, limit: int) -> int:
         return 0
 
     def copy_page(self, source: int, target: int) -> None:
         pass
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget(self, sequence: SequenceInfo) -> None:
         pass
 
 
 def microseconds(tokenizer: Tokenizer, prompt: int, output: int, queue: int) -> float:
     engine = Engine(_FreeRunner(tokenizer.vocab_size), 1 << 16, tokenizer.decode, WorkerOptions())
     prompts = [random.choices(range(tokenizer.vocab_size), k=prompt) for _ in range(32 + queue)]
-    jobs = [
+    requests = [
         EngineRequest(ids, output, stopping=StopConditions(strings=("\n\nUser:", "###")))
         for ids in prompts
     ]
-    streams = [engine.submit([job])[0] for job in jobs]
+    streams = [engine.submit([request])[0] for request in requests]
     thread = threading.Thread(target=engine.run)
     start = time.perf_counter()
     thread.start()
-    while (load := engine.stats()).running or load.waiting:
+    while (stats := engine.stats()).running or stats.waiting:
         time.sleep(0.005)
     seconds = time.perf_counter() - start
     engine.stop("done")

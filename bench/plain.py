@@ -1,54 +1,47 @@
-"""A model as transformers alone runs it."""
+"""The baseline streams tokens with transformers alone, on a `generate` thread per request."""
 
 import queue
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import PreTrainedModel
 
-from worker.quantization.scales import bitsandbytes_functions
+from tests.oracles import load_reference
+
+load = load_reference
 
 
 class _Streamer:
+    """`generate` calls this with each token. None in the queue marks the end."""
+
     def __init__(self) -> None:
-        self.ids: queue.Queue[int | None] = queue.Queue()
+        self.token_ids: queue.Queue[int | None] = queue.Queue()
 
     def put(self, value: torch.Tensor) -> None:
-        if value.dim() == 1:  # the prompt comes first, with two
-            self.ids.put(int(value))
+        if value.dim() == 1:  # The first call has the prompt, with two dimensions.
+            self.token_ids.put(int(value))
 
     def end(self) -> None:
-        self.ids.put(None)
+        self.token_ids.put(None)
 
 
-def load(path: str, dtype: str, device: str) -> Any:
-    options: dict[str, Any] = {"dtype": dtype}
-    if dtype in ("int4", "int8"):
-        bitsandbytes_functions()
-        config = BitsAndBytesConfig(
-            load_in_8bit=dtype == "int8",
-            load_in_4bit=dtype == "int4",
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=torch.bfloat16,
-        )
-        options = {"dtype": torch.bfloat16, "quantization_config": config}
-    return AutoModelForCausalLM.from_pretrained(path, device_map=device, **options)
-
-
-def stream(model: Any, ids: list[int], count: int) -> Iterator[int]:
-    """Tokens from a `generate` thread of their own, which starts at once."""
-    streamer, prompt = _Streamer(), torch.tensor([ids], device=model.device)
-    options = {"max_new_tokens": count, "min_new_tokens": count, "streamer": streamer}
-    inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
+def stream(model: PreTrainedModel, prompt: list[int], count: int) -> Iterator[int]:
+    """Start generating exactly `count` tokens on a new thread, and return an iterator over them."""
+    streamer = _Streamer()
+    input_ids = torch.tensor([prompt], device=model.device)
 
     def generate() -> None:
         try:
-            model.generate(**inputs, **options)
+            model.generate(
+                input_ids=input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                max_new_tokens=count,
+                min_new_tokens=count,
+                streamer=streamer,
+            )
         finally:
             streamer.end()
 
     threading.Thread(target=generate).start()
-    return iter(streamer.ids.get, None)
+    return iter(streamer.token_ids.get, None)

@@ -3,6 +3,7 @@
 import copy
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,8 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.old_code import recipes
 from worker import GenerateRequest
-from worker.engine.batch import Chunk
-from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.kv_cache.spec import KVCacheLayout
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +48,7 @@ def save_tiny(folder, kind, real_tokenizer=False, **values):
 
 
 def engine_of(worker):
-    return worker.client._engine
+    return worker.engine
 
 
 def input_processor_of(worker):
@@ -97,15 +97,18 @@ def run_with_preemption(load, like, prompts, count):
     lengths = [
         len(input_processor_of(like).encode(p) if isinstance(p, str) else p) for p in prompts
     ]
-    needed = max(pages_for(max(lengths) + count), sum(map(pages_for, lengths)))
-    page_bytes = info.cache_bytes // engine_of(like)._scheduler.pool.size
+    layout = like.engine.runner.traits.cache_layout or KVCacheLayout()
+    longest = max(lengths) + count
+    needed = max(layout.peak_pages(longest), sum(map(layout.peak_pages, lengths)))
+    page_bytes = info.cache_bytes // like.engine.scheduler.cache.num_pages
     kernels = info.kernels
     worker = load(
         info.model,
         kernels=kernels,
         runner=info.runner,
         kv_cache_size=needed * page_bytes,
-        max_model_len=min(info.context_length, needed * PAGE_SIZE),
+        max_model_len=min(info.context_length, longest),
+        max_step_tokens=like.engine.scheduler.max_step_tokens,
     )
     preemptions, tap = [], Tap(worker)
     engine_of(worker).stat_logger.preempted = lambda: preemptions.append(1)
@@ -125,16 +128,24 @@ def wait_for(condition):
 
 
 class Tap:
-    """Sits between the engine and its runner, to hold steps, break them or dictate their tokens."""
+    """It sits between the engine and its runner, to hold steps, break them or dictate tokens.
+
+    `before` and `computed` are called with each step's chunks. `after` is called with each row of
+    logits that is sampled from, and a chunk that ends at that row.
+    """
 
     def __init__(self, worker):
         self._worker = worker
-        self._runner = engine_of(worker).runner
-        self.traits, self.forget = self._runner.traits, self._runner.forget
-        self.reusable, self.copy_page = self._runner.reusable, self._runner.copy_page
-        self.steps = self.widest = self._entered = 0
+        self.runner = worker.engine.runner
+        self.traits = self.runner.traits
+        self.forget = self.runner.forget
+        self.lookup_prefix = self.runner.lookup_prefix
+        self.copy_page = self.runner.copy_page
+        self.steps = 0
+        self.widest = 0
+        self._num_entered = 0
         self.reset()
-        engine_of(worker).runner = self
+        worker.engine.runner = self
 
     def reset(self):
         self.before = self.computed = lambda chunks: None
@@ -149,54 +160,58 @@ class Tap:
 
     def allow(self, steps, wait=True):
         self._limit += steps
-        wait_for(lambda: self.steps == self._limit or not wait or self._is_idle())
+        if wait:
+            wait_for(lambda: self.steps == self._limit or self._is_idle())
 
     def _is_idle(self):
-        load = engine_of(self._worker).stats()
-        return not (load.running or load.waiting or load.step_seconds)
+        stats = self._worker.engine.stats()
+        return not (stats.running or stats.waiting or stats.step_seconds)
 
     def wait_until_held(self):
-        """So that the last step has also drawn its tokens."""
-        wait_for(lambda: self._entered > self._limit)
+        """Wait for the next step to start, so that the last one has also sampled its tokens."""
+        wait_for(lambda: self._num_entered > self._limit)
 
     def say(self, text_or_ids):
-        """Every sequence from now on generates this, and then the end-of-text token."""
-        tokenizer, starts = input_processor_of(self._worker).tokenizer, {}
+        """Make every sequence from now on generate this, and then the end-of-text token."""
+        tokenizer = input_processor_of(self._worker).tokenizer
         ids = tokenizer.encode(text_or_ids, False) if isinstance(text_or_ids, str) else text_or_ids
         script = [*ids, tokenizer.hf_tokenizer.eos_token_id]
+        first_positions = {}
 
         def dictate(chunk, logits):
-            at = chunk.end - starts.setdefault(chunk.sequence, chunk.end)
-            logits[script[min(at, len(script) - 1)]] = 1000
+            index = chunk.end - first_positions.setdefault(chunk.sequence, chunk.end)
+            logits[script[min(index, len(script) - 1)]] = 1000
 
         self.after = dictate
 
-    def run(self, chunks, scorer):
-        self._entered += 1
+    def run(self, batch):
+        self._num_entered += 1
         wait_for(lambda: self.steps < self._limit)
         try:
-            self.widest = max(self.widest, len(chunks))
-            self.before(chunks)
-            rows = self._runner.run(chunks, scorer)
-            self.computed(chunks)
-            return _TappedRows(rows, chunks, self.after)
+            self.widest = max(self.widest, len(batch.chunks))
+            self.before(batch.chunks)
+            output = self.runner.run(batch)
+            self.computed(batch.chunks)
+            return replace(output, logits=_TappedLogits(output.logits, batch.chunks, self.after))
         finally:
             self.steps += 1
 
 
-class _TappedRows:
-    """`after` sees each row that is drawn from, with a chunk that ends there."""
+class _TappedLogits:
+    def __init__(self, logits, chunks, after):
+        self.numpy = logits.numpy
+        self._logits = logits
+        self._after = after
+        self._chunk_by_row = []
+        for chunk in chunks:
+            for size in range(chunk.size - chunk.num_logits + 1, chunk.size + 1):
+                self._chunk_by_row.append(replace(chunk, token_ids=chunk.token_ids[:size]))
 
-    def __init__(self, rows, chunks, after):
-        self._rows, self._after, self.numpy = rows, after, rows.numpy
-        self._chunks = [
-            Chunk(c.sequence, c.start, c.end - back) for c in chunks for back in range(c.rows)[::-1]
-        ]
-
-    def draw(self, rows, draws):
-        for row in rows if self._after else ():
-            self._after(self._chunks[row], self.numpy()[row])
-        return self._rows.draw(rows, draws)
+    def draw(self, rows, metadata):
+        if self._after:
+            for row in rows:
+                self._after(self._chunk_by_row[row], self.numpy()[row])
+        return self._logits.draw(rows, metadata)
 
 
 def give_own_code(folder, source, **values):

@@ -1,4 +1,4 @@
-"""The model and its engine. docs/library.md describes the public names."""
+"""This package holds the model and its engine. docs/library.md describes the public names."""
 
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use: torch takes seconds, and `--help` should not wait for it.
+    # It is imported on first use, because torch takes seconds and `--help` should not wait.
     if name == "ModelWorker":
         from worker.model_worker import ModelWorker
 

@@ -1,4 +1,4 @@
-"""A model, and the one thread that loads and runs it."""
+"""A `ModelWorker` is a model, together with the one thread that loads and runs it."""
 
 import atexit
 import logging
@@ -19,7 +19,7 @@ from worker.ndjson import error_line, token_line
 from worker.options import DEFAULT_MODEL, WorkerOptions
 from worker.request_types.generation import GenerateRequest
 from worker.request_types.limits import RequestLimits
-from worker.startup import Ready, start
+from worker.startup import StartedEngine, start_engine
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ _CLOSE_SECONDS = 30
 
 
 class ModelWorker:
-    """Serves any number of threads at once, batching their requests.
+    """It serves any number of threads at once, and batches their requests.
 
-    `options` are the server's model flags, with underscores. Raises LoadError.
+    `options` are the server's model flags, with underscores. A failure to load raises LoadError.
     """
 
     def __init__(
@@ -45,33 +45,36 @@ class ModelWorker:
             )
         except ValidationError as error:
             raise LoadError(": ".join(first_problem(error))) from None
-        loading: Future[Ready] = Future()
+        loading: Future[StartedEngine] = Future()
         self._thread = threading.Thread(
             target=_load_and_run, args=(settings, loading), name="tokenwell-engine", daemon=True
         )
         self._thread.start()
-        ready = loading.result()
-        self.info = ready.info
-        self.client = EngineClient(ready.input_processors, ready.engine)
-        atexit.register(self.close)  # a thread inside torch at exit aborts the interpreter
+        started = loading.result()
+        self.info = started.info
+        self.engine = started.engine
+        self.client = EngineClient(started.input_processors, started.engine)
+        # A thread that is inside torch when the interpreter exits would abort the process.
+        atexit.register(self.close)
         try:
-            _warm_up(ready)
+            _warm_up(started)
         except TokenwellError as error:
             self.close()
             raise LoadError(f"The model loaded, but cannot generate. {error}") from error
 
     def generate(self, request: GenerateRequest) -> TokenStreamer:
-        """Start generating. Raises RequestError for a bad request; later errors are streamed."""
+        """Start generating. A bad request raises RequestError. The stream raises later errors."""
         if not isinstance(request, GenerateRequest):
             raise RequestError(
                 f"generate takes a GenerateRequest, not a {type(request).__name__}: "
                 'as in generate(GenerateRequest(prompt="Hello")).'
             )
         client = self.client.for_model(request.model)
-        return client.submit(client.prepare(request.order(), RequestLimits()))[0]
+        [streamer] = client.submit(client.prepare(request.order(), RequestLimits()))
+        return streamer
 
     def generate_stream(self, params: dict[str, Any]) -> Iterator[bytes]:
-        """The lines that /generate_stream sends for this body. An error is a line too."""
+        """Yield the lines that /generate_stream sends for this body. An error is a line too."""
         try:
             with self.generate(GenerateRequest.parse(params)) as events:
                 yield from map(token_line, events)
@@ -92,29 +95,28 @@ class ModelWorker:
         self.close()
 
 
-def _warm_up(ready: Ready) -> None:
+def _warm_up(started: StartedEngine) -> None:
+    """Generate two tokens, so that a model that cannot is refused before it is served."""
     log.info("Warming up")
-    input_processor = ready.input_processors[ready.info.model]
-    ids = [i % input_processor.tokenizer.vocab_size for i in input_processor.encode("Hi")]
-    [events] = ready.engine.submit(
-        [
-            EngineRequest(
-                ids[: ready.info.context_length - 1],
-                max_tokens=2,
-                cache_salt=b"warm-up",
-                adapter=input_processor.adapter,
-            )
-        ]
+    processor = started.input_processors[started.info.model]
+    # A tokenizer may know more tokens than the model does.
+    prompt = [token % processor.tokenizer.vocab_size for token in processor.encode("Hi")]
+    request = EngineRequest(
+        prompt[: started.info.context_length - 1],
+        max_tokens=2,
+        cache_salt=b"warm-up",
+        adapter=processor.adapter,
     )
+    [events] = started.engine.submit([request])
     list(events)
 
 
-def _load_and_run(options: WorkerOptions, loading: Future[Ready]) -> None:
-    # One thread for both: the CUDA device is per thread, and so is OpenMP's team.
+def _load_and_run(options: WorkerOptions, loading: Future[StartedEngine]) -> None:
+    # One thread does both, because the current CUDA device and OpenMP's team belong to a thread.
     try:
-        ready = start(options)
+        started = start_engine(options)
     except BaseException as error:
         loading.set_exception(error)
     else:
-        loading.set_result(ready)
-        ready.engine.run()
+        loading.set_result(started)
+        started.engine.run()

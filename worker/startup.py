@@ -1,4 +1,4 @@
-"""Everything between the options and an engine that is ready to run."""
+"""Start-up goes from the options to an engine that is ready to run."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -7,69 +7,53 @@ import torch
 
 from worker.engine.engine import Engine
 from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
+from worker.info import Info
 from worker.inputs.factory import InputProcessorFactory
 from worker.inputs.processor import InputProcessor
 from worker.loading.classes import ModelClasses
-from worker.loading.hardware import default_threads, describe_gpus, find_hardware, release_memory
+from worker.loading.hardware import (
+    Hardware,
+    default_threads,
+    describe_gpus,
+    find_hardware,
+    release_memory,
+)
 from worker.loading.introspection import declared_context, find_embedding, original_context
-from worker.loading.model import load_model
+from worker.loading.model import LoadedModel, load_model
 from worker.loading.tokenizer import round_trips
 from worker.lora.layers import LoRAManager
 from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions, format_size
 from worker.runners.capacity import MemoryBudget
-from worker.runners.checks import Check, ProbePrompts
+from worker.runners.checks import Check
 from worker.runners.draft_loader import DraftModelLoader
-from worker.runners.selection import choose_runner
+from worker.runners.probes import ProbePrompts
+from worker.runners.selection import RunnerSelector
 from worker.sources import ModelSources
 from worker.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_UNDECLARED_CONTEXT = 4096
+_DEFAULT_CONTEXT = 4096  # This is for a model that declares none.
+_DEFAULT_PROBE_LENGTH = 64
+# An adapter is held in float32 and in the kernels' format, at up to this multiple of its file.
+_ADAPTER_GROWTH = 3
 
 
 @dataclass(frozen=True)
-class Info:
-    """What is being served, and how."""
+class StartedEngine:
+    """The engine is built, and its `run` has yet to be called."""
 
-    model: str
-    revision: str | None
-    dtype: str
-    device: str
-    runner: str
-    runner_reason: str
-    kernels: str
-    threads: int
-    context_length: int
-    batching: bool
-    max_batch_size: int
-    chat_template: str
-    weight_bytes: int
-    cache_bytes: int
-    shims: list[str]
-    checks: list[Check]
-    prefix_reuse: bool
-    gpus: list[str]
-    adapters: list[str]
-    quantized_by: str | None
-    tool_calls: str
-    reasoning: str
-
-
-@dataclass(frozen=True)
-class Ready:
     engine: Engine
-    input_processors: dict[
-        str, InputProcessor
-    ]  # by the model's or adapter's name, the default first
+    # The model and each adapter have an input processor, under their name. The default is first.
+    input_processors: dict[str, InputProcessor]
     info: Info
 
 
-def start(options: WorkerOptions) -> Ready:
-    """Raises only LoadError."""
+def start_engine(options: WorkerOptions) -> StartedEngine:
+    """Load the model and build its engine. Every failure is raised as a LoadError."""
     try:
-        ready = _start(options)
+        started = _start_engine(options)
     except TokenwellError:
         raise
     except Exception as error:
@@ -77,97 +61,141 @@ def start(options: WorkerOptions) -> Ready:
         hint = " Try --dtype int4, or a smaller --kv-cache-size." if is_out_of_memory(error) else ""
         raise LoadError(f"Cannot load {options.model_path}: {summary(error)}{hint}") from error
     release_memory()
-    return ready
+    return started
 
 
-def _start(options: WorkerOptions) -> Ready:
+def _start_engine(options: WorkerOptions) -> StartedEngine:
+    # Whatever can fail without the weights comes first.
     log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
     sources = ModelSources(options)
     classes = ModelClasses(sources.base, options.trust_remote_code)
     log.info("Loading the tokenizer")
-    input_processors = InputProcessorFactory(classes, sources, options)
-    hf_tokenizer, draft = input_processors.hf_tokenizer, None
+    processor_factory = InputProcessorFactory(classes, sources, options)
+    hf_tokenizer = processor_factory.hf_tokenizer
+
+    # The draft model and the adapters take their memory before the served model is planned.
+    extra_bytes = _ADAPTER_GROWTH * sum(adapter.nbytes for adapter in sources.adapters)
+    draft = None
     if options.draft_model:
         draft = DraftModelLoader(options.draft_model, hf_tokenizer.get_vocab(), hardware, options)
-    # In float32 and in the kernels' own form, an adapter may take thrice the size of its file.
-    beside = (draft.weight_bytes if draft else 0) + 3 * sum(a.nbytes for a in sources.adapters)
-    hardware = replace(hardware, budgets=(hardware.budgets[0] - beside, *hardware.budgets[1:]))
+        extra_bytes += draft.weight_bytes
+    hardware = _reserve_on_first_device(hardware, extra_bytes)
     loaded = load_model(classes, hardware, options)
-    model, adapters = loaded.model, None
-    vocabularies = [find_embedding(model).weight.shape[0]]
-    if sources.adapters:
-        changes = {adapter.name: adapter.changes(model) for adapter in sources.adapters}
-        adapters = LoRAManager(loaded, changes, with_base=sources.default is None)
-        vocabularies = list(adapters.vocabularies.values())
+    adapters = _attach_adapters(loaded, sources)
 
-    if options.tokenizer and (known := len(hf_tokenizer)) > max(vocabularies):
-        log.warning("--tokenizer has %d tokens, and the model only %d", known, max(vocabularies))
-    tokenizer = Tokenizer(hf_tokenizer, min(vocabularies))
-    checks = [Check("all parameters loaded", True, "none missing or misshapen")]
-    if options.startup_checks:
-        checks.append(Check("tokenizer round trip", round_trips(hf_tokenizer), "on plain text"))
-        if not checks[-1].passed:
-            log.warning("The tokenizer does not give plain text back unchanged")
-    config = model.config.get_text_config()
-    declared = declared_context(config)
-    probes = ProbePrompts(
-        tokenizer.encode, tokenizer.vocab_size, original_context(config) or declared or 64
-    )
-    context = options.max_model_len or declared or _UNDECLARED_CONTEXT
-    if declared and context > declared:
-        log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
+    vocab_sizes = _vocab_sizes(loaded, adapters)
+    if options.tokenizer and len(hf_tokenizer) > max(vocab_sizes):
+        log.warning(
+            "--tokenizer has %d tokens, and the model only %d", len(hf_tokenizer), max(vocab_sizes)
+        )
+    tokenizer = Tokenizer(hf_tokenizer, min(vocab_sizes))
+    checks = _loading_checks(tokenizer, options)
+
     budget = MemoryBudget(
-        context,
+        _wanted_context_length(loaded, options),
         hardware.devices,
         hardware.budgets,
         loaded.plan,
         options,
-        draft_token_bytes=draft.token_bytes if draft else 0,
+        draft_token_bytes=draft.cache_bytes_per_token if draft else 0,
     )
-    calls = HfForward(model, classes.cache_maker(model), adapters)
+    forward = HfForward(loaded.model, classes.cache_maker(loaded.model), adapters)
+    probes = _probe_prompts(loaded, tokenizer)
     with torch.inference_mode():
-        choice = choose_runner(loaded, calls, probes, budget)
-        small = draft.beside(choice, budget, tokenizer.vocab_size) if draft else None
-    options = options.model_copy(update={"max_batch_size": choice.capacity.rows})
+        selected = RunnerSelector(loaded, forward, probes, budget).select()
+        draft_model = draft.attach(selected, budget, tokenizer.vocab_size) if draft else None
+    capacity = selected.capacity
+    options = options.model_copy(update={"max_batch_size": capacity.max_batch_size})
 
     log.info("Learning the chat and tool-call formats")
-    served = input_processors.build(model, vocabularies, choice.capacity.context)
-    chat = served[options.model_path].chat
-    tool_calls, reasoning = chat.style(tools=True).describe()
-    if getattr(hf_tokenizer, "response_template", None):
-        tool_calls = reasoning = "read by the tokenizer's response template"
+    input_processors = processor_factory.build(loaded.model, vocab_sizes, capacity.context_length)
+    default_processor = input_processors[options.model_path]
+    tool_calls, reasoning = _describe_reply_format(default_processor, tokenizer)
     info = Info(
         model=options.model_path,
         revision=sources.given.commit,
-        dtype=loaded.plan.dtype,
+        dtype=loaded.plan.weight_format.value,
         device=hardware.name,
-        runner=choice.runner.name,
-        runner_reason=choice.reason,
+        runner=selected.runner.name,
+        runner_reason=selected.reason,
         kernels=loaded.kernel_name,
         threads=torch.get_num_threads(),
-        context_length=choice.capacity.context,
-        batching=choice.batches,
-        max_batch_size=options.max_batch_size,
-        chat_template=chat.source,
-        weight_bytes=loaded.plan.weight_bytes + beside,
-        cache_bytes=choice.capacity.cache_bytes,
+        context_length=capacity.context_length,
+        batching=selected.batches,
+        max_batch_size=capacity.max_batch_size,
+        chat_template=default_processor.chat.source,
+        weight_bytes=loaded.plan.weight_bytes + extra_bytes,
+        cache_bytes=capacity.cache_bytes,
         shims=classes.shims.applied,
-        checks=checks + choice.checks,
-        prefix_reuse=choice.reuses_prefixes,
+        checks=checks + selected.checks,
+        prefix_reuse=selected.reuses_prefixes,
         gpus=describe_gpus(hardware),
         tool_calls=tool_calls,
         reasoning=reasoning,
-        adapters=list(served)[1:],
+        adapters=list(input_processors)[1:],
         quantized_by=classes.scheme.method if classes.scheme else None,
     )
-    _log(info)
-    engine = Engine(choice.runner, choice.capacity.pages, tokenizer.decode, options, small)
-    return Ready(engine, served, info)
+    _log_summary(info)
+    engine = Engine(selected.runner, capacity.num_pages, tokenizer.decode, options, draft_model)
+    return StartedEngine(engine, input_processors, info)
 
 
-def _log(info: Info) -> None:
+def _reserve_on_first_device(hardware: Hardware, nbytes: int) -> Hardware:
+    first, *others = hardware.budgets
+    return replace(hardware, budgets=(first - nbytes, *others))
+
+
+def _attach_adapters(loaded: LoadedModel, sources: ModelSources) -> LoRAManager | None:
+    if not sources.adapters:
+        return None
+    weights = {adapter.name: adapter.changes(loaded.model) for adapter in sources.adapters}
+    return LoRAManager(loaded, weights, with_base=sources.default is None)
+
+
+def _vocab_sizes(loaded: LoadedModel, adapters: LoRAManager | None) -> list[int]:
+    """Return the base model's vocabulary size, and then each adapter's, which may be larger."""
+    if adapters:
+        return list(adapters.vocabularies.values())
+    return [find_embedding(loaded.model).weight.shape[0]]
+
+
+def _loading_checks(tokenizer: Tokenizer, options: WorkerOptions) -> list[Check]:
+    # Loading would have raised if a parameter were missing.
+    checks = [Check("all parameters loaded", True, "none missing or misshapen")]
+    if options.startup_checks:
+        passed = round_trips(tokenizer.hf_tokenizer)
+        checks.append(Check("tokenizer round trip", passed, "on plain text"))
+        if not passed:
+            log.warning("The tokenizer does not give plain text back unchanged")
+    return checks
+
+
+def _wanted_context_length(loaded: LoadedModel, options: WorkerOptions) -> int:
+    declared = declared_context(loaded.model.config.get_text_config())
+    wanted = options.max_model_len or declared or _DEFAULT_CONTEXT
+    if declared and wanted > declared:
+        log.warning("--max-model-len is beyond the %d tokens that the model declares", declared)
+    return wanted
+
+
+def _probe_prompts(loaded: LoadedModel, tokenizer: Tokenizer) -> ProbePrompts:
+    config = loaded.model.config.get_text_config()
+    max_length = original_context(config) or declared_context(config) or _DEFAULT_PROBE_LENGTH
+    return ProbePrompts(tokenizer.encode, tokenizer.vocab_size, max_length)
+
+
+def _describe_reply_format(processor: InputProcessor, tokenizer: Tokenizer) -> tuple[str, str]:
+    """Return how the model writes tool calls, and how it writes its reasoning."""
+    descriptions = processor.chat.style(tools=True).describe()
+    if getattr(tokenizer.hf_tokenizer, "response_template", None):
+        description = "read by the tokenizer's response template"
+        return description, description
+    return descriptions
+
+
+def _log_summary(info: Info) -> None:
     if info.shims:
         log.info("Shims for old code: %s", ", ".join(info.shims))
     if info.adapters:

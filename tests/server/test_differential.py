@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from worker.engine.step_planner import Pacer
 
 from tests.live import connect, serving
 from tests.support import engine_of, input_processor_of, wait_for
 from tests.templates import SHAPES
 from tests.worker.lora.test_lora import ALL, train
-from worker.engine.step_planner import Pacer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -188,13 +188,13 @@ def without_rounding():
 
 def count_prompt_tokens(live, steps):
     """Note what each step computes beside its decodes. The generic runner may add to its chunks."""
-    runner, forwards = live.tap._runner, []
+    runner, forwards = live.tap.runner, []
     if runner.name == "generic":
-        step = runner._calls.step
-        runner._calls.step = lambda ids, new, *rest: forwards.append(new) or step(ids, new, *rest)
+        step = runner.forward.step
+        runner.forward.step = lambda ids, new, *rest: forwards.append(new) or step(ids, new, *rest)
 
     def note(chunks):
-        sizes = forwards or [chunk.size - len(chunk.draft) for chunk in chunks]
+        sizes = forwards or [chunk.size for chunk in chunks if not chunk.is_decode]
         steps.append(sum(size for size in sizes if size > 1))
         forwards.clear()
 

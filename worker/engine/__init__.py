@@ -1,1 +1,1 @@
-"""The engine thread: what runs in each step, and the tokens that come of it."""
+"""The engine schedules sequences, has a runner compute them, and emits their tokens."""

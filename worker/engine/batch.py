@@ -1,91 +1,194 @@
-"""What the scheduler and a runner say to each other."""
+"""A `ForwardBatch` is all that a runner is told about one step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import TypeVar
 
-from worker.engine.sequence import Sequence
-from worker.sampling.metadata import Logits
+import numpy as np
+import numpy.typing as npt
+
+from streaming import TokenScore
+from worker.errors import TokenwellError
+from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.rope_regime import PositionSpan
+from worker.sampling.metadata import Logits, TokenParams
 from worker.sampling.params import FloatArray
+from worker.sequence import PageTable, SequenceInfo
+
+Int32Array = npt.NDArray[np.int32]
+Int64Array = npt.NDArray[np.int64]
+ScalarT = TypeVar("ScalarT", bound=np.generic)
+
+_GREEDY = TokenParams()
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Positions [start, end) of a sequence, to compute in this step.
+    """A chunk is the consecutive tokens of one sequence that a forward computes."""
 
-    Its last positions may hold a `draft`: guesses at tokens that have not been drawn yet.
-    """
-
-    sequence: Sequence
-    start: int
-    end: int
-    draft: tuple[int, ...] = ()
+    sequence: SequenceInfo
+    start: int  # This is the position of the first token. All earlier ones are in the KV cache.
+    token_ids: tuple[int, ...]  # Any draft tokens come last.
+    page_tables: tuple[PageTable, ...] = ()  # Each KV cache group has one, which reaches `end`.
+    num_logits: int = 1  # This many of the last positions need logits.
+    # A decode is a sequence's newest token, with or without a draft. Anything else is a prefill.
+    is_decode: bool = False
+    # If prompt log-probabilities are wanted, this is the number of alternatives for each token.
+    prompt_logprobs: int | None = None
+    is_awaited: bool = False  # Other sequences are waiting to reuse this one's prompt.
+    token_params: TokenParams = _GREEDY
 
     @property
     def size(self) -> int:
-        return self.end - self.start
+        return len(self.token_ids)
 
     @property
-    def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end - len(self.draft)], *self.draft]
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
-    @property
-    def rows(self) -> int:
-        """How many of its last positions have logits to draw from."""
-        return max(0, self.end + 1 - len(self.sequence.tokens))
+    @classmethod
+    def of(
+        cls,
+        sequence: SequenceInfo,
+        start: int = 0,
+        end: int | None = None,
+        page_tables: tuple[PageTable, ...] = (),
+    ) -> "Chunk":
+        """Return a chunk for a caller that has no scheduler, such as a start-up check.
 
-    @property
-    def decodes(self) -> bool:
-        """Whether all of them do."""
-        return self.start + 1 == len(self.sequence.tokens)
+        It has logits if it reaches the end of the sequence, which is the default.
+        """
+        length = len(sequence.tokens)
+        if end is None:
+            end = length
+        return cls(
+            sequence,
+            start,
+            token_ids=tuple(sequence.tokens[start:end]),
+            page_tables=page_tables,
+            num_logits=1 if end == length else 0,
+            is_decode=start + 1 == length,
+        )
 
-    @property
-    def scores(self) -> bool:
-        return self.sequence.scored is not None
 
+def page_tables_on(pages: Iterable[int], num_groups: int = 1) -> tuple[PageTable, ...]:
+    """Return page tables for a caller that has no scheduler, and so numbers pages by itself.
 
-def adapters_of(chunks: list[Chunk]) -> list[int]:
-    """For each token."""
-    return [chunk.sequence.adapter for chunk in chunks for _ in range(chunk.size)]
+    Each of its pages stands for `num_groups` pages of the pool, so that no two groups overlap.
+    """
+    firsts = [page * num_groups for page in pages]
+    tables = []
+    for group in range(num_groups):
+        tables.append(array("i", [first + group for first in firsts]))
+    return tuple(tables)
 
 
 @dataclass(frozen=True)
-class RunnerTraits:
-    """What a runner can do, as far as scheduling depends on it."""
+class ForwardBatch:
+    """A batch is immutable. Each array is built once, when a backend first asks for it.
 
-    paged: bool = False  # the cache lives in the scheduler's pages, rather than in padded rows
-    chunked: bool = False  # a prefill can be split over steps
-    original_context: int | None = None  # past it, positions are encoded differently
-    keeps_old_keys: bool = False  # when a sequence passes it, as dynamic NTK does
-    verifies: bool = False  # it can take a draft
-    reuses: bool = False  # it keeps prefixes of its own, outside the scheduler's pages
-    # Rough proportions. What a step takes in seconds is measured.
-    double_cost_depth: float = 1024  # attention makes a token this deep cost as much as two first
-    head_cost: float = 0.0  # of a row of logits, in first tokens
+    The chunks' tokens lie end to end, and a "row" is an index into them.
+    """
 
-    def cost_at(self, depth: int) -> float:
-        return 1 + depth / self.double_cost_depth
+    chunks: tuple[Chunk, ...]
+    # These embeddings, one row for each token, replace the lookup of the token ids.
+    input_embeds: FloatArray | None = None
+    return_hidden_states: bool = False
+
+    @cached_property
+    def first_rows(self) -> tuple[int, ...]:
+        """Return the first row of each chunk, followed by the total number of rows."""
+        return tuple(accumulate((chunk.size for chunk in self.chunks), initial=0))
+
+    @property
+    def num_tokens(self) -> int:
+        return self.first_rows[-1]
+
+    @property
+    def is_decode_only(self) -> bool:
+        return all(chunk.is_decode for chunk in self.chunks)
+
+    @cached_property
+    def token_ids(self) -> Int64Array:
+        token_ids: list[int] = []
+        for chunk in self.chunks:
+            token_ids.extend(chunk.token_ids)
+        return _read_only(np.array(token_ids, np.int64))
+
+    @cached_property
+    def positions(self) -> Int64Array:
+        positions: list[int] = []
+        for chunk in self.chunks:
+            positions.extend(range(chunk.start, chunk.end))
+        return _read_only(np.array(positions, np.int64))
+
+    @cached_property
+    def adapters(self) -> Int64Array:
+        """Return the index of each row's LoRA adapter."""
+        adapters: list[int] = []
+        for chunk in self.chunks:
+            adapters.extend([chunk.sequence.adapter] * chunk.size)
+        return _read_only(np.array(adapters, np.int64))
+
+    @cached_property
+    def spans(self) -> tuple[PositionSpan, ...]:
+        """Return each chunk's positions, with the lengths that RoPE's scaling may depend on."""
+        spans = []
+        for chunk in self.chunks:
+            sequence = chunk.sequence
+            length = len(sequence.tokens)
+            spans.append(PositionSpan(chunk.start, chunk.end, length, sequence.prompt_length))
+        return tuple(spans)
+
+    @cached_property
+    def logits_rows(self) -> tuple[int, ...]:
+        """Return the rows whose logits are needed."""
+        rows: list[int] = []
+        for chunk, end_row in zip(self.chunks, self.first_rows[1:], strict=True):
+            rows.extend(range(end_row - chunk.num_logits, end_row))
+        return tuple(rows)
+
+    @cached_property
+    def table_offsets(self) -> tuple[int, ...]:
+        """Return where each chunk's table starts in a row of `page_tables`, and then its length."""
+        return tuple(accumulate((pages_for(chunk.end) for chunk in self.chunks), initial=0))
+
+    @cached_property
+    def page_tables(self) -> Int32Array:
+        """Return a row for each KV cache group, in which the chunks' tables lie end to end."""
+        num_groups = len(self.chunks[0].page_tables)
+        pages = array("i")
+        for group in range(num_groups):
+            for chunk in self.chunks:
+                pages += chunk.page_tables[group][: pages_for(chunk.end)]
+        return _read_only(np.frombuffer(pages, np.int32).reshape(num_groups, -1))
+
+    @cached_property
+    def slots(self) -> Int64Array:
+        """Return, for each KV cache group, the slot that receives each row's key and value."""
+        sizes = [chunk.size for chunk in self.chunks]
+        table_offsets = np.repeat(self.table_offsets[:-1], sizes)
+        pages = self.page_tables[:, table_offsets + self.positions // PAGE_SIZE].astype(np.int64)
+        return _read_only(np.ascontiguousarray(pages * PAGE_SIZE + self.positions % PAGE_SIZE))
 
 
-# Receives the logits of consecutive positions, from the given one on, a few at a time.
-Scorer = Callable[[Sequence, int, FloatArray], None]
+@dataclass(frozen=True)
+class ForwardOutput:
+    """A runner returns this. Its logits are valid only until the runner's next forward."""
+
+    logits: Logits  # These are the batch's `logits_rows`, in order.
+    # A chunk that asked for prompt log-probabilities gets one for the token after each position.
+    prompt_scores: Mapping[SequenceInfo, list[TokenScore] | TokenwellError] = field(
+        default_factory=dict
+    )
+    # A runner that has lost part of a sequence's cache recomputes it, and says from where.
+    resumed_from: Mapping[SequenceInfo, int] = field(default_factory=dict)
+    hidden_states: FloatArray | None = None  # Each row has one, if the batch asked for them.
 
 
-class Runner(Protocol):
-    name: str
-    traits: RunnerTraits
-
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
-        """Compute the chunks; return the rows of each one in turn, valid until the next run.
-
-        After an exception, any of the same chunks may be run again.
-        """
-
-    def reusable(self, sequence: Sequence, limit: int) -> int:
-        """How many of the first `limit` tokens it has kept, outside the scheduler's pages."""
-
-    def copy_page(self, source: int, target: int) -> None:
-        """Only a paged runner is asked to."""
-
-    def forget(self, sequence: Sequence) -> None:
-        """Drop what is held for a sequence that has ended or was preempted."""
+def _read_only(values: npt.NDArray[ScalarT]) -> npt.NDArray[ScalarT]:
+    values.flags.writeable = False
+    return values

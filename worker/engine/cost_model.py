@@ -1,77 +1,102 @@
-"""How long a step will take, going by the steps so far."""
+"""The cost model estimates how long a step will take, from the steps that have been timed."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, log2
 
-from worker.engine.batch import Chunk, RunnerTraits
+from worker.engine.batch import Chunk
+from worker.engine.runner import RunnerTraits
+from worker.engine.scheduled_chunk import ScheduledChunk
 
-_MEMORY = 0.7  # of a class's average, at each new step
-_CLASSES_PER_DOUBLING = 2
+_DECAY = 0.7  # A bucket's moving average keeps this share of its old value at each step.
+_BUCKETS_PER_DOUBLING = 2
 _STALE_STEPS = 256
+_OUTLIER_FACTOR = 2  # A step counts as at most this many times its bucket's average.
+_EXTRAPOLATION_FACTOR = 4
 
 
 @dataclass
-class _Class:
+class _Bucket:
+    """A bucket holds the moving averages of steps with similar work."""
+
     work: float
     seconds: float
-    last_step: int
+    last_step: int = 0
 
 
-class Costs:
-    """Steps of similar work form a class. The estimate is a line from each class to the next.
+class CostModel:
+    """The estimate interpolates between buckets of measured steps.
 
-    No formula would do: a few rows cost hardly more than one where memory is the limit, and each
-    has its price where arithmetic is. A class that has not occurred for long is forgotten, since
-    one slow step could otherwise keep it from ever being tried again.
+    "Work" is counted in units of a prompt's first token. No formula could turn it into seconds: a
+    few rows cost hardly more than one where memory bandwidth is the limit, and each row has its
+    price where arithmetic is. A bucket that has not been used for long is forgotten, since one slow
+    step could otherwise keep its size from ever being tried again.
     """
 
     def __init__(self, traits: RunnerTraits) -> None:
         self._traits = traits
-        self._classes: dict[int, _Class] = {}
-        self._steps = 0
+        self._buckets: dict[int, _Bucket] = {}
+        self._num_steps = 0
+        # These two lists are the points of the curve, in ascending order.
         self._works: list[float] = []
-        self._times: list[float] = []
+        self._seconds: list[float] = []
 
-    def knows(self, work: float) -> bool:
-        """Whether a step has been timed that was not much larger."""
-        return bool(self._works) and self._works[0] <= 4 * work
+    def work_of(self, chunks: Iterable[Chunk | ScheduledChunk]) -> float:
+        work = 0.0
+        for chunk in chunks:
+            layers_cost = chunk.size * self._traits.token_cost(chunk.start)
+            work += layers_cost + chunk.num_logits * self._traits.lm_head_cost
+        return work
 
-    def work(self, chunks: Iterable[Chunk]) -> float:
-        """In first tokens of a prompt."""
-        head = self._traits.head_cost
-        return sum(c.size * self._traits.cost_at(c.start) + c.rows * head for c in chunks)
+    def can_estimate(self, work: float) -> bool:
+        """Return True if a step has been timed that was not much larger than this."""
+        return bool(self._works) and self._works[0] <= _EXTRAPOLATION_FACTOR * work
 
-    def note(self, work: float, seconds: float) -> None:
-        self._steps += 1
-        key = round(_CLASSES_PER_DOUBLING * log2(work))
-        own = self._classes.setdefault(key, _Class(work, seconds, 0))
-        own.work = _MEMORY * own.work + (1 - _MEMORY) * work
-        own.seconds = _MEMORY * own.seconds + (1 - _MEMORY) * min(seconds, 2 * own.seconds)
-        own.last_step, largest = self._steps, max(self._classes)
-        self._classes = {
-            key: each
-            for key, each in sorted(self._classes.items())
-            if key == largest or self._steps - each.last_step < _STALE_STEPS
-        }
-        self._works = [each.work for each in self._classes.values()]
-        self._times = [each.seconds for each in self._classes.values()]
-        for at in reversed(range(len(self._times) - 1)):  # less work cannot take longer
-            self._times[at] = min(self._times[at], self._times[at + 1])
-
-    def seconds(self, work: float) -> float:
-        return _along(self._works, self._times, work) if self._works else inf
+    def seconds_for(self, work: float) -> float:
+        if not self._works:
+            return inf
+        return _interpolate(self._works, self._seconds, work)
 
     def work_within(self, seconds: float) -> float:
-        return _along(self._times, self._works, seconds) if self._works else 0.0
+        if not self._works:
+            return 0.0
+        return _interpolate(self._seconds, self._works, seconds)
+
+    def record(self, work: float, seconds: float) -> None:
+        """Take the measured time of a step."""
+        self._num_steps += 1
+        key = round(_BUCKETS_PER_DOUBLING * log2(work))
+        bucket = self._buckets.setdefault(key, _Bucket(work, seconds))
+        seconds = min(seconds, _OUTLIER_FACTOR * bucket.seconds)
+        bucket.work = _DECAY * bucket.work + (1 - _DECAY) * work
+        bucket.seconds = _DECAY * bucket.seconds + (1 - _DECAY) * seconds
+        bucket.last_step = self._num_steps
+        self._forget_stale_buckets()
+        self._rebuild_curve()
+
+    def _forget_stale_buckets(self) -> None:
+        """Drop the buckets that are out of date, except the largest, which anchors the curve."""
+        largest = max(self._buckets)
+        for key, bucket in list(self._buckets.items()):
+            if key != largest and self._num_steps - bucket.last_step >= _STALE_STEPS:
+                del self._buckets[key]
+
+    def _rebuild_curve(self) -> None:
+        buckets = [self._buckets[key] for key in sorted(self._buckets)]
+        self._works = [bucket.work for bucket in buckets]
+        self._seconds = [bucket.seconds for bucket in buckets]
+        # Less work cannot take longer.
+        for index in reversed(range(len(buckets) - 1)):
+            self._seconds[index] = min(self._seconds[index], self._seconds[index + 1])
 
 
-def _along(xs: list[float], ys: list[float], x: float) -> float:
-    """Level before the first point, and in proportion beyond the last."""
-    at = bisect_left(xs, x)
-    if at == len(xs):
+def _interpolate(xs: list[float], ys: list[float], x: float) -> float:
+    """Interpolate linearly. The curve is flat before its first point and proportional after."""
+    right = bisect_left(xs, x)
+    if right == len(xs):
         return ys[-1] * x / xs[-1]
-    if at == 0:
+    if right == 0:
         return ys[0]
-    return ys[at - 1] + (ys[at] - ys[at - 1]) * (x - xs[at - 1]) / (xs[at] - xs[at - 1])
+    left = right - 1
+    return ys[left] + (ys[right] - ys[left]) * (x - xs[left]) / (xs[right] - xs[left])

@@ -1,23 +1,27 @@
-"""The loop on the engine thread. A step is: schedule, run, sample, emit."""
+"""The engine runs on one thread. Each step is: schedule, run the forward, sample, emit."""
 
 import itertools
 import logging
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import TypeVar
 
-from streaming import TokenEvent, TokenStreamer
-from worker.engine.batch import Chunk, Runner
+from streaming import TokenStreamer
+from worker.engine.backoff import OutOfMemoryBackoff
+from worker.engine.batch import ForwardOutput
+from worker.engine.cost_model import CostModel
+from worker.engine.inbox import Inbox
+from worker.engine.output_processor import OutputProcessor
+from worker.engine.prefill_budget import spare_work
 from worker.engine.request import Decode, EngineRequest
 from worker.engine.request_state import RequestState
+from worker.engine.runner import Runner
+from worker.engine.scheduled_chunk import ScheduledChunk, make_batch
 from worker.engine.scheduler import Scheduler
-from worker.engine.sequence import Sequence
 from worker.engine.speculative.draft_model import LoadedDraftModel
+from worker.engine.speculative.planner import DraftPlanner
 from worker.engine.speculative.speculator import Speculator
 from worker.engine.stats import EngineStats, Outcome, StatLogger
-from worker.engine.step_planner import Pacer
 from worker.errors import (
     GenerationError,
     QueueFullError,
@@ -27,289 +31,256 @@ from worker.errors import (
     is_out_of_memory,
     summary,
 )
-from worker.kv_cache.page_pool import PagePool
+from worker.kv_cache.manager import KVCacheManager
+from worker.kv_cache.padded import PaddedCacheManager
+from worker.kv_cache.paged import PagedCacheManager
 from worker.options import WorkerOptions
-from worker.sampling.metadata import Logits, SamplerOutput, SamplingMetadata
-from worker.sampling.params import FloatArray
+from worker.sequence import Sequence, SequenceInfo
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_STEPS_BEFORE_REGROWTH = 64
-_SMALLEST_STEP = 16
-
 
 class Engine:
-    """`submit`, `load` and `stop` are for any thread. All else belongs to the one in `run`."""
+    """Any thread may call `submit`, `stats` and `stop`. The rest belongs to the one in `run`."""
 
     def __init__(
         self,
         runner: Runner,
-        pages: int,
+        num_pages: int,
         decode: Decode,
         options: WorkerOptions,
-        small: LoadedDraftModel | None = None,
+        draft_model: LoadedDraftModel | None = None,
     ) -> None:
-        self.stat_logger = StatLogger()
-        self.failure: str | None = None
-        self.died = False
         self.runner = runner
+        self.stat_logger = StatLogger()
+        self.died = False
         self._decode = decode
         self._options = options
-        self._scheduler = Scheduler(
-            PagePool(pages),
-            runner.traits,
+        self._inbox = Inbox()
+        self._request_ids = itertools.count()
+        self._states: dict[Sequence, RequestState] = {}
+        self._step_started_at: float | None = None
+
+        traits = runner.traits
+        self.scheduler = Scheduler(
+            self._make_cache_manager(num_pages),
+            traits,
             options.max_batch_size,
             options.max_step_tokens,
-            lambda: self.runner,
-            self._preempted,
+            on_preempt=self._on_preempt,
         )
-        self._pacer = Pacer(runner.traits, options.max_pause, options.max_batch_size)
-        self._speculates = options.speculation and runner.traits.verifies
-        self._speculator = Speculator(self._scheduler, self._pacer, small)
-        self._live: dict[Sequence, RequestState] = {}
-        self._ending: list[RequestState] = []  # out of the batch, but their readers do not know yet
-        self._faults: dict[Sequence, Exception] = {}
-        self._step_started: float | None = None
-        self._calm_steps = 0
+        self._backoff = OutOfMemoryBackoff(self.scheduler, traits.chunked_prefill)
+        self._costs = CostModel(traits)
+        self._prefill_budget = partial(spare_work, self._costs, options.max_pause)
+        self._speculates = options.speculation and traits.verifies_drafts
+        planner = DraftPlanner(self._costs, traits, options.max_pause, options.max_batch_size)
+        self._speculator = Speculator(self.scheduler, planner, draft_model)
 
-        self._mail = threading.Condition()
-        self._arrivals: list[RequestState] = []
-        self._cancelled: list[Sequence] = []
-        self._requests = itertools.count()
-
-    def submit(self, jobs: list[EngineRequest]) -> list[TokenStreamer]:
-        """Queue the sequences of one request: all of them, or none."""
-        self._require_room(len(jobs))  # before the work of setting them up, and again after
-        request = next(self._requests)
-        outputs = [RequestState(job, request, self._decode, self._cancel) for job in jobs]
-        with self._mail:
-            self._require_room(len(jobs))
-            self._arrivals += outputs
-            self._mail.notify()
-        return [output.streamer for output in outputs]
+    def submit(self, requests: list[EngineRequest]) -> list[TokenStreamer]:
+        """Queue the sequences of one client request: either all of them, or none."""
+        require_room = partial(self._require_room, len(requests))
+        require_room()  # Setting the sequences up takes time, so a full queue refuses them first.
+        request_id = next(self._request_ids)
+        states = []
+        for request in requests:
+            states.append(RequestState(request, request_id, self._decode, self._inbox.cancel))
+        self._inbox.submit(states, require_room)
+        return [state.streamer for state in states]
 
     def stats(self) -> EngineStats:
-        scheduler, started = self._scheduler, self._step_started
+        started_at = self._step_started_at
         return EngineStats(
-            running=len(scheduler.running),
-            waiting=scheduler.waiting_count + len(self._arrivals),
-            cache_usage=scheduler.pool.held / scheduler.pool.size,
-            step_seconds=0.0 if started is None else time.monotonic() - started,
-            failure=self.failure,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting) + self._inbox.num_arrivals,
+            cache_usage=self.scheduler.cache.usage,
+            step_seconds=0.0 if started_at is None else time.monotonic() - started_at,
+            failure=self._inbox.closed_reason,
             died=self.died,
         )
 
     def stop(self, reason: str) -> None:
-        """End every stream with an error now, without waiting for the step."""
-        with self._mail:
-            self.failure = self.failure or reason
-            unfinished = [*self._live.copy().values(), *self._ending, *self._arrivals]
-            self._mail.notify()
-        for output in unfinished:
-            output.streamer.fail(UnavailableError(self.failure))
+        """End every stream with an error at once, without waiting for the current step."""
+        self._inbox.close(reason)
 
     def run(self) -> None:
-        """Step until stopped."""
+        """Take steps until `stop` is called."""
         try:
-            while self._read_mail():
-                self._step_started = time.monotonic()
+            while True:
+                self._receive_requests()
+                if self._inbox.closed_reason:
+                    break
+                self._step_started_at = time.monotonic()
                 self._step()
-                self._step_started = None
+                self._step_started_at = None
         except BaseException as error:
             log.exception("The engine has died")
             self.died = True
             self.stop(f"The engine has died: {summary(error)}")
-        # Streamers outlive the engine, and must not keep the weights.
+        # Clients may keep this object, and it must not keep the weights.
         del self.runner, self._speculator
 
-    def _require_room(self, count: int) -> None:
-        if self.failure:
-            raise UnavailableError(self.failure)
-        load, limit = self.stats(), self._options.max_queue
-        if load.waiting + count > limit + max(0, self._options.max_batch_size - load.running):
-            raise QueueFullError.at(limit)
+    def _make_cache_manager(self, num_pages: int) -> KVCacheManager:
+        # The manager outlives `run`, so it reaches the runner only through this object.
+        def copy_page(source: int, target: int) -> None:
+            self.runner.copy_page(source, target)
 
-    def _cancel(self, sequence: Sequence) -> None:
-        with self._mail:
-            self._cancelled.append(sequence)
+        def lookup_prefix(sequence: SequenceInfo, limit: int) -> int:
+            return self.runner.lookup_prefix(sequence, limit)
 
-    def _read_mail(self) -> bool:
-        with self._mail:
-            self._mail.wait_for(lambda: self._live or self._arrivals or self.failure)
-            for output in self._arrivals:
-                self._live[output.sequence] = output
-                self._scheduler.add(output.sequence)
-            cancelled, self._arrivals, self._cancelled = self._cancelled, [], []
-        for sequence in cancelled:
-            if sequence in self._live:
-                self._end(sequence, "cancelled")
-        return not self.failure
+        traits = self.runner.traits
+        if traits.cache_layout is not None:
+            return PagedCacheManager(num_pages, traits.cache_layout, traits.rope, copy_page)
+        lookup = lookup_prefix if traits.has_own_prefix_cache else None
+        return PaddedCacheManager(num_pages, traits.rope, lookup)
+
+    def _require_room(self, num_sequences: int) -> None:
+        stats = self.stats()
+        if stats.failure:
+            raise UnavailableError(stats.failure)
+        free_batch_slots = max(0, self._options.max_batch_size - stats.running)
+        if stats.waiting + num_sequences > self._options.max_queue + free_batch_slots:
+            raise QueueFullError.at(self._options.max_queue)
+
+    def _receive_requests(self) -> None:
+        def add(state: RequestState) -> None:
+            self._states[state.sequence] = state
+            self.scheduler.add(state.sequence)
+
+        for sequence in self._inbox.receive(add, wait=not self._states):
+            if state := self._states.get(sequence):
+                self._remove(sequence, "cancelled")
+                self._inbox.mark_finished(state)
 
     def _step(self) -> None:
-        chunks = self._scheduler.schedule(self._pacer.allowance)
-        # Not beside a prompt, which has a better use for the step's time.
-        if self._speculates and chunks and all(chunk.decodes for chunk in chunks):
-            outputs = [self._live[chunk.sequence] for chunk in chunks]
-            guesses = [self._guarded(output.sequence, output.guesses) or [] for output in outputs]
-            chunks = self._speculator.with_drafts(chunks, outputs, guesses)
-        for chunk in chunks:
-            self._note_start(self._live[chunk.sequence])
-        work, started = self._pacer.costs.work(chunks), time.perf_counter()
-        events: list[tuple[RequestState, TokenEvent]] = []
-        together: list[Chunk] = []
-        for together, rows in self._compute(chunks) if chunks else ():
-            ends = self._draw(together, rows, events)
-            for chunk in together:
-                if chunk.sequence not in self._faults:  # only sound pages may be found by others
-                    self._scheduler.record(chunk.sequence, ends[chunk.sequence])
-                if chunk.draft:
-                    accepted = max(0, ends[chunk.sequence] - chunk.start - 1)
-                    self.stat_logger.drafted(len(chunk.draft), accepted)
-        self._speculator.follow(chunks)
-        if together is chunks:  # so nothing was tried twice
-            self._pacer.costs.note(work, time.perf_counter() - started)
-        self._emit(events)
-
-    def _compute(self, chunks: list[Chunk]) -> Iterator[tuple[list[Chunk], Logits]]:
-        """Run the chunks together; if that raises, find out whose fault it is."""
-        try:
-            rows = self.runner.run(chunks, self._score)
-        except Exception as error:
-            if is_device_lost(error):
-                raise
-            if drafted := [chunk for chunk in chunks if chunk.draft]:
-                for chunk in drafted:  # the fault may be a guess's, so the step runs again without
-                    self._live[chunk.sequence].drafts = False
-                return
-            if is_out_of_memory(error) and self._shrink(chunks):
-                return
-            if len(chunks) == 1:
-                self._faults[chunks[0].sequence] = error
-                if is_out_of_memory(error):  # the fault was its own, not the batch's
-                    self._scheduler.max_batch = self._options.max_batch_size
-                return
-        else:
-            self._regrow()
-            yield chunks, rows
+        chunks = self.scheduler.schedule(self._prefill_budget)
+        if not chunks:
             return
+        processor = OutputProcessor(self._states)
+        # Beside a prefill there is no speculation, since the prompt has a better use for the time.
+        if self._speculates and all(chunk.is_decode for chunk in chunks):
+            chunks = self._add_drafts(chunks, processor)
         for chunk in chunks:
-            yield from self._compute([chunk])
+            self._log_first_step(self._states[chunk.sequence])
 
-    def _draw(
-        self, chunks: list[Chunk], rows: Logits, events: list[tuple[RequestState, TokenEvent]]
-    ) -> dict[Sequence, int]:
-        """Draw each sequence's token, and the next for as long as its draft had guessed right.
+        work = self._costs.work_of(chunks)
+        started_at = time.perf_counter()
+        ran_as_one_batch = False
+        for computed, output in self._compute(chunks, processor):
+            ran_as_one_batch = computed is chunks
+            self._process(computed, output, processor)
+        self._speculator.after_step(chunks)
+        if ran_as_one_batch:  # The time of a retried step would mislead the cost model.
+            self._costs.record(work, time.perf_counter() - started_at)
+        self._emit(processor)
 
-        Returns where the positions end whose tokens turned out real.
-        """
-        ends = {chunk.sequence: chunk.end - len(chunk.draft) for chunk in chunks}
-        firsts = itertools.accumulate((chunk.rows for chunk in chunks), initial=0)
-        turn = {
-            c.sequence: (row, c.draft) for c, row in zip(chunks, firsts, strict=False) if c.rows
-        }
-        while turn:
-            draws = {s: d for s in turn if (d := self._guarded(s, self._live[s].next_draw))}
-            results = _drawn(rows, [turn[s][0] for s in draws], list(draws.values()))
-            last, turn = turn, {}
-            for sequence, drawn in zip(draws, results, strict=True):
-                output, (row, draft) = self._live[sequence], last[sequence]
-                if isinstance(drawn, Exception) and draft:
-                    output.drafts = False  # a guess's NaN can reach the rows before it
-                    ends[sequence] = sequence.computed
-                elif isinstance(drawn, Exception):
-                    self._faults[sequence] = drawn
-                elif event := self._guarded(sequence, partial(output.advance, drawn)):
-                    events.append((output, event))
-                    if draft[:1] == (drawn.token,) and not event.finish_reason:
-                        turn[sequence] = row + 1, draft[1:]
-                        ends[sequence] += 1
-        return ends
+    def _add_drafts(
+        self, decodes: list[ScheduledChunk], processor: OutputProcessor
+    ) -> list[ScheduledChunk]:
+        states = [self._states[decode.sequence] for decode in decodes]
+        drafts = [processor.isolated(state.sequence, state.propose) or [] for state in states]
+        return self._speculator.add_drafts(decodes, [*states], drafts)
 
-    def _shrink(self, chunks: list[Chunk]) -> bool:
-        """Halve the step after running out of memory, unless it cannot be any smaller."""
-        scheduler, longest = self._scheduler, max(chunk.size for chunk in chunks)
-        if self.runner.traits.chunked and _SMALLEST_STEP < longest <= scheduler.step_tokens:
-            scheduler.step_tokens = max(_SMALLEST_STEP, longest // 2)
-        elif min(len(scheduler.running), scheduler.max_batch) > 1:
-            scheduler.max_batch = min(len(scheduler.running), scheduler.max_batch) // 2
-        else:
-            return False
-        self._calm_steps = 0
-        log.warning(
-            "Out of memory: retrying with at most %d sequences and %d tokens a step",
-            scheduler.max_batch,
-            scheduler.step_tokens,
-        )
-        return True
-
-    def _regrow(self) -> None:
-        self._calm_steps += 1
-        if self._calm_steps % _STEPS_BEFORE_REGROWTH == 0:
-            scheduler, options = self._scheduler, self._options
-            scheduler.max_batch = min(options.max_batch_size, scheduler.max_batch * 3 // 2 + 1)
-            scheduler.step_tokens = min(options.max_step_tokens, scheduler.step_tokens * 2)
-
-    def _score(self, sequence: Sequence, position: int, logits: FloatArray) -> None:
-        self._guarded(sequence, partial(self._live[sequence].score_prompt, position, logits))
-
-    def _guarded(self, sequence: Sequence, work: Callable[[], T]) -> T | None:
-        """What goes wrong is the fault of this sequence alone."""
+    def _compute(
+        self, chunks: list[ScheduledChunk], processor: OutputProcessor
+    ) -> Iterator[tuple[list[ScheduledChunk], ForwardOutput]]:
+        """Run the chunks as one batch. If that fails, run each alone to find the one at fault."""
         try:
-            return None if sequence in self._faults else work()
+            output = self.runner.run(make_batch(chunks))
         except Exception as error:
-            self._faults[sequence] = error
-            return None
+            if not self._needs_separate_runs(chunks, error, processor):
+                return
+        else:
+            self._backoff.record_success()
+            yield chunks, output
+            return
+        # This is outside the handler, so that the failed forward's tensors have been freed.
+        for chunk in chunks:
+            yield from self._compute([chunk], processor)
 
-    def _emit(self, events: list[tuple[RequestState, TokenEvent]]) -> None:
+    def _needs_separate_runs(
+        self, chunks: list[ScheduledChunk], error: Exception, processor: OutputProcessor
+    ) -> bool:
+        """Handle a failed forward. Whatever is not failed here is scheduled again next step."""
+        if is_device_lost(error):
+            raise error
+        with_drafts = [chunk for chunk in chunks if chunk.draft]
+        if with_drafts:
+            # A draft token may be at fault, so these sequences go on without drafts.
+            for chunk in with_drafts:
+                self._states[chunk.sequence].may_speculate = False
+            return False
+        if is_out_of_memory(error) and self._backoff.shrink(chunks):
+            return False
+        if len(chunks) > 1:
+            return True
+        processor.errors[chunks[0].sequence] = error
+        if is_out_of_memory(error):
+            self._backoff.restore_batch_size()
+        return False
+
+    def _process(
+        self, chunks: list[ScheduledChunk], output: ForwardOutput, processor: OutputProcessor
+    ) -> None:
+        num_valid = processor.process(chunks, output)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            # A failed sequence's pages may hold NaN, and must not enter the prefix cache.
+            if sequence not in processor.errors:
+                self.scheduler.cache.record(sequence, num_valid[sequence])
+            if chunk.draft:
+                num_accepted = max(0, num_valid[sequence] - chunk.start - 1)
+                self.stat_logger.drafted(len(chunk.draft), num_accepted)
+
+    def _emit(self, processor: OutputProcessor) -> None:
         now = time.monotonic()
-        for output, event in events:
-            previous, output.last_token_at = output.last_token_at, now
-            self.stat_logger.token(now - (previous or output.submitted_at), previous is None)
-            output.first_token_at = output.first_token_at or now
+        for state, event in processor.events:
+            self._log_token(state, now)
             if event.finish_reason:
-                self.stat_logger.finished(event.finish_reason, output.life(now))
-                self._end(output.sequence, event.finish_reason)
+                self.stat_logger.finished(event.finish_reason, state.stats(now))
+                self._remove(state.sequence, event.finish_reason)
         # Readers wake last, so that they do not compete with this thread for the GIL.
-        for output, event in events:
-            output.streamer.put(event)
-        while self._faults:
-            sequence, error = self._faults.popitem()
-            streamer = self._live[sequence].streamer
-            self._end(sequence, "error")
-            if not isinstance(error, TokenwellError):
-                log.error("A sequence failed", exc_info=error)
-                error = GenerationError(f"Generation failed: {summary(error)}")
-            streamer.fail(error.with_traceback(None))  # its frames hold the step's tensors
-        self._ending = []
+        for state, event in processor.events:
+            state.streamer.put(event)
+            if event.finish_reason:
+                self._inbox.mark_finished(state)
+        while processor.errors:
+            self._fail(*processor.errors.popitem())
 
-    def _note_start(self, output: RequestState) -> None:
-        if output.streamer.queued_seconds is None:
-            sequence, queued = output.sequence, time.monotonic() - output.submitted_at
-            output.streamer.queued_seconds = queued
-            self.stat_logger.started(queued, len(sequence.tokens), sequence.reused or 0)
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        state = self._states[sequence]
+        self._remove(sequence, "error")
+        if not isinstance(error, TokenwellError):
+            log.error("A sequence failed", exc_info=error)
+            error = GenerationError(f"Generation failed: {summary(error)}")
+        # The traceback's frames would keep the step's tensors alive.
+        state.streamer.fail(error.with_traceback(None))
+        self._inbox.mark_finished(state)
 
-    def _preempted(self, sequence: Sequence) -> None:
-        self.runner.forget(sequence)
-        self._speculator.forget(sequence)
-        self.stat_logger.preempted()
-
-    def _end(self, sequence: Sequence, outcome: Outcome) -> None:
-        self._scheduler.remove(sequence)
-        self.runner.forget(sequence)
-        self._speculator.forget(sequence)
-        self._ending.append(self._live[sequence])
-        del self._live[sequence]
+    def _remove(self, sequence: Sequence, outcome: Outcome) -> None:
+        self.scheduler.remove(sequence)
+        self._release(sequence)
+        del self._states[sequence]
         self.stat_logger.ended(outcome)
 
+    def _on_preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.stat_logger.preempted()
 
-def _drawn(
-    rows: Logits, which: list[int], draws: list[SamplingMetadata]
-) -> list[SamplerOutput | Exception]:
-    """A GPU reports a step's error only here, where the host first waits for it."""
-    try:
-        return [*rows.draw(which, draws)]
-    except Exception as error:
-        if is_device_lost(error):
-            raise
-        return [error] * len(draws)
+    def _release(self, sequence: Sequence) -> None:
+        self.runner.forget(sequence.info)
+        self._speculator.forget(sequence)
+
+    def _log_first_step(self, state: RequestState) -> None:
+        if state.streamer.queued_seconds is not None:
+            return
+        sequence = state.sequence
+        queued_seconds = time.monotonic() - state.submitted_at
+        state.streamer.queued_seconds = queued_seconds
+        self.stat_logger.started(queued_seconds, len(sequence.tokens), sequence.num_cached or 0)
+
+    def _log_token(self, state: RequestState, now: float) -> None:
+        is_first = state.last_token_at is None
+        self.stat_logger.token(now - (state.last_token_at or state.submitted_at), is_first)
+        if is_first:
+            state.first_token_at = now
+        state.last_token_at = now

@@ -1,7 +1,4 @@
-"""A validated request for one sequence, with every default filled in.
-
-The jobs of one request share their `SamplingParams` and `StopConditions`, which may be large.
-"""
+"""An `EngineRequest` is a validated request for one sequence, with every default filled in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,24 +7,28 @@ from typing import Protocol
 from worker.sampling.constraint import Constraint
 from worker.sampling.params import SamplingParams, StopConditions
 
-Decode = Callable[[list[int], bool], str]  # ids, and whether to keep special tokens
+# This turns token ids into text. Its second argument says whether to keep special tokens.
+Decode = Callable[[list[int], bool], str]
 
 
 class StopFinder(Protocol):
-    """Reads a reply's text, to find a stop string that counts only in some parts of it."""
+    """It reads a chat reply, in which a stop string counts only within the answer."""
 
     def feed(self, text: str) -> object:
         """Take the text of one token."""
 
     def finish(self, cut: bool = False) -> object:
-        """Take the end of the reply, which was `cut` if it reached its limit."""
+        """Take the end of the reply, which was `cut` if it reached its token limit."""
 
     @property
-    def matched(self) -> str | None: ...
+    def matched(self) -> str | None:
+        """Return the stop string that has ended the answer, if one has."""
 
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """The sequences of one client request share `sampling` and `stopping`, which may be large."""
+
     prompt: list[int]
     max_tokens: int
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -35,10 +36,11 @@ class EngineRequest:
     seed: int | None = None
     new_constraint: Callable[[], Constraint] | None = None
     new_stop_finder: Callable[[], StopFinder] | None = None
-    logprobs: int | None = None  # alternatives to report with each token's score
-    score_prompt: bool = False
-    continues_prompt: bool = True  # a chat reply is a text of its own, with no leading space
+    logprobs: int | None = None  # Each token's log-probability comes with this many alternatives.
+    score_prompt: bool = False  # The prompt's tokens get log-probabilities too.
+    # A completion continues its prompt. A chat reply is a text of its own, with no leading space.
+    continues_prompt: bool = True
     keep_special_tokens: bool = False
-    cache_salt: bytes = b""  # only jobs with the same one share cached prefixes
-    adapter: int = 0
-    decode: Decode | None = None  # an adapter may bring its own tokenizer
+    cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
+    adapter: int = 0  # This is the index of the LoRA adapter, where 0 is the base model.
+    decode: Decode | None = None  # An adapter may bring its own tokenizer.

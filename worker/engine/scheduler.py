@@ -1,212 +1,202 @@
-"""Which sequences run in the next step, and for how many tokens."""
+"""The scheduler does continuous batching: it picks each step's sequences and prefill chunks."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
 from math import inf
 
-from worker.engine.batch import Chunk, Runner, RunnerTraits
-from worker.engine.sequence import Sequence
-from worker.kv_cache.manager import Sharing
-from worker.kv_cache.page_pool import PAGE_SIZE, PagePool, pages_for
+from worker.engine.runner import RunnerTraits
+from worker.engine.scheduled_chunk import ScheduledChunk
+from worker.engine.waiting_queue import WaitingQueue
+from worker.kv_cache.manager import KVCacheManager
+from worker.sequence import Sequence
 
-_LEAST_CHUNK = 4  # tokens, however slow they are
+# Given a step's decodes, this returns how much prefill may join them, in the cost model's units.
+PrefillBudget = Callable[[list[ScheduledChunk]], float]
+
+_MIN_CHUNK_TOKENS = 4  # A prefill advances by this much, however slow its tokens are.
+_OLDEST_PROMPT_SHARE = 0.25  # This share of a step's prefill is kept for the oldest prompt.
+_ROUNDING_SLACK = 1e-6
 
 
 class Scheduler:
-    """First come, first served, except that no request keeps the batch from the others.
+    """Sequences are served in order of arrival, except that requests share the batch fairly.
 
-    A sequence is admitted when its whole prompt fits. When running sequences outgrow the cache,
-    the newest go back to the queue, to be recomputed later.
+    A sequence is admitted when its whole prompt fits in the KV cache. When the running sequences
+    outgrow the cache, the newest are preempted: they go back to the queue and are recomputed later.
     """
 
     def __init__(
         self,
-        pool: PagePool,
+        cache: KVCacheManager,
         traits: RunnerTraits,
-        max_batch: int,
-        step_tokens: int,
-        runner: Callable[[], Runner],
+        max_batch_size: int,
+        max_step_tokens: int,
         on_preempt: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
-        self.pool = pool
-        self.max_batch = max_batch
-        self.step_tokens = step_tokens
+        self.cache = cache
+        self.max_batch_size = max_batch_size
+        self.max_step_tokens = max_step_tokens
         self.running: list[Sequence] = []
-        self.waiting_count = 0
+        self.waiting = WaitingQueue()
         self._traits = traits
         self._on_preempt = on_preempt
-        self._sharing = Sharing(pool, traits, runner)
-        self._unstarted: set[Sequence] = set()  # running, but nothing of theirs has been scheduled
-        self._waiting: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()
+        # These sequences have been admitted, but no chunk of theirs has been scheduled yet.
+        self._unstarted: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.setdefault(sequence.request, OrderedDict())[sequence] = None
-        self.waiting_count += 1
+        self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._waiting.get(sequence.request, ()):
-            self._dequeue(sequence)
-        else:
-            self.running.remove(sequence)
-            self._sharing.publish(sequence, with_part=sequence not in self._unstarted)
-            self._unstarted.discard(sequence)
-            self.pool.release(sequence.pages)
-            sequence.pages, sequence.computed, sequence.published = [], 0, 0
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        self.cache.free(sequence, has_run=sequence not in self._unstarted)
+        self._unstarted.discard(sequence)
 
-    def schedule(self, allowance: Callable[[list[Chunk]], float] = lambda _: inf) -> list[Chunk]:
-        """`allowance` says how much work on prompts may join a step's decodes."""
-        self._grow()
-        self._admit()
-        ready = self._ready()
-        decodes = [
-            Chunk(s, s.computed, len(s.tokens)) for s in ready if len(s.tokens) - s.computed == 1
-        ]
-        pending = [s for s in ready if len(s.tokens) - s.computed > 1]
-        work = allowance(decodes) if decodes and pending else inf
-        chunks = decodes + self._prefills(pending, work)
-        for sequence in self._unstarted.intersection(chunk.sequence for chunk in chunks):
-            self._unstarted.remove(sequence)
-            sequence.reused = sequence.computed if sequence.reused is None else sequence.reused
+    def schedule(self, prefill_budget: PrefillBudget = lambda _: inf) -> list[ScheduledChunk]:
+        """Return the next step: every decode, followed by as much prefill as the budget allows."""
+        self._allocate_running()
+        self._admit_waiting()
+
+        decodes = []
+        prefilling = []
+        for sequence in self._ready_sequences():
+            if sequence.num_uncomputed == 1:
+                start = sequence.num_computed
+                decodes.append(ScheduledChunk(sequence, start, start + 1))
+            else:
+                prefilling.append(sequence)
+
+        # The budget protects live streams from pauses, so it applies only if there are any.
+        budget = prefill_budget(decodes) if decodes and prefilling else inf
+        chunks = decodes + self._schedule_prefills(prefilling, budget)
+        for chunk in chunks:
+            self._mark_started(chunk.sequence)
         return chunks
 
-    def with_draft(self, decode: Chunk, draft: list[int]) -> Chunk:
-        """As much of it as has room. Nothing is preempted for a guess."""
-        sequence, limit = decode.sequence, self._traits.original_context or inf
-        room = (len(sequence.pages) + self.pool.available) * PAGE_SIZE
-        if decode.end <= limit:  # past it, the tokens before would be encoded differently
-            room = int(min(room, limit))
-        draft = draft[: room - decode.end]
-        self._allocate(sequence, decode.end + len(draft))
-        return Chunk(sequence, decode.start, decode.end + len(draft), tuple(draft))
+    def add_draft(self, decode: ScheduledChunk, draft: list[int]) -> ScheduledChunk:
+        """Return the decode with as much of the draft as the cache has room for."""
+        length = self.cache.allocate_draft(decode.sequence, len(draft))
+        end = decode.end + length
+        return ScheduledChunk(decode.sequence, decode.start, end, tuple(draft[:length]))
 
-    def record(self, sequence: Sequence, end: int) -> None:
-        """Note that the cache holds a sequence's tokens up to `end`."""
-        sequence.computed = end
-        self._sharing.publish(sequence, with_part=end == sequence.prompt_length)
-
-    def _grow(self) -> None:
-        """Give each running sequence room for its next token."""
-        for sequence in self.running[:]:
-            needed = pages_for(len(sequence.tokens))
-            self.pool.release(sequence.pages[needed:])  # a wrong draft's
-            del sequence.pages[needed:]
-            if self._traits.paged and sequence.long != self._frequencies(sequence):
-                self._preempt(sequence)  # every cached key is now rotated wrongly
-        while self.running and (len(self.running) > self.max_batch or not self._fits()):
+    def _allocate_running(self) -> None:
+        """Give each running sequence room for its next step, preempting the newest if need be."""
+        for sequence in list(self.running):
+            self.cache.free_draft(sequence)
+            if self.cache.is_stale(sequence):
+                self._preempt(sequence)
+        while self.running and not self._running_fit():
             self._preempt(self.running[-1])
         for sequence in self.running:
-            self._allocate(sequence, len(sequence.tokens))
+            self.cache.allocate(sequence)
 
-    def _admit(self) -> None:
-        while self._waiting:
-            shares = Counter(sequence.request for sequence in self.running)
-            sequence = self._next_in_turn(shares)
-            victims: list[Sequence] | None = None
-            while len(self.running) >= self.max_batch or not self._start(sequence):
-                victims = self._in_the_way(sequence, shares) if victims is None else victims
-                if not victims:
-                    return
-                self._preempt(victims[-1])
-                self._waiting.move_to_end(victims.pop().request)
+    def _running_fit(self) -> bool:
+        return len(self.running) <= self.max_batch_size and self.cache.can_allocate(self.running)
 
-    def _in_the_way(self, sequence: Sequence, shares: Counter[int]) -> list[Sequence]:
-        """What the largest request could give up for this one; nothing, if that would not do."""
-        largest = max(shares, key=shares.__getitem__, default=sequence.request)
-        surplus = [s for s in self.running if s.request == largest][shares[sequence.request] + 1 :]
-        staying = [sequence, *(s for s in self.running if s not in surplus)]
-        needs = [pages_for(len(s.tokens)) for s in staying]
-        total = sum(needs) if self._traits.paged else max(needs) * len(needs)
-        return surplus if total <= self.pool.size else []
+    def _admit_waiting(self) -> None:
+        while self.waiting:
+            running_counts = Counter(sequence.request_id for sequence in self.running)
+            sequence = self.waiting.peek(running_counts)
+            if self._try_admit(sequence):
+                continue
+            if not self._admit_by_preempting(sequence, running_counts):
+                return
 
-    def _next_in_turn(self, shares: Counter[int]) -> Sequence:
-        """The first in line of the oldest request among those with the fewest running."""
-        chosen = next(iter(self._waiting))
-        for request in self._waiting:
-            if shares[request] < shares[chosen]:
-                chosen = request
-            if shares[chosen] == 0:
-                break
-        return next(iter(self._waiting[chosen]))
-
-    def _start(self, sequence: Sequence) -> bool:
-        if sequence.long != self._frequencies(sequence):
-            sequence.long, sequence.keys = self._frequencies(sequence), []
-        sequence.pages = self._sharing.full_pages(sequence)
-        revived = sum(self.pool.holders(page) == 0 for page in sequence.pages)
-        self.running.append(sequence)
-        if not self._fits(revived):
-            self.running.pop()
-            sequence.pages = []
+    def _try_admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.max_batch_size:
             return False
-        self._dequeue(sequence)
-        for page in sequence.pages:
-            self.pool.share(page)
-        sequence.published = len(sequence.pages)
-        sequence.computed = len(sequence.pages) * PAGE_SIZE
-        self._allocate(sequence, len(sequence.tokens))
+        if not self.cache.admit(sequence, self.running):
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         self._unstarted.add(sequence)
         return True
 
-    def _ready(self) -> list[Sequence]:
-        """All that run, but those that wait for another to compute the prompt that they share."""
+    def _admit_by_preempting(self, sequence: Sequence, running_counts: Counter[int]) -> bool:
+        """Make room for a sequence at the cost of the request that has the most running.
+
+        Batch slots are shared fairly. If one request runs at least two more sequences than a
+        waiting request, it gives up sequences until the waiting one fits. Nothing is preempted if
+        all of its surplus would not be enough.
+        """
+        if not running_counts:
+            return False
+        [(largest_request, _)] = running_counts.most_common(1)
+        of_largest = [other for other in self.running if other.request_id == largest_request]
+        surplus = of_largest[running_counts[sequence.request_id] + 1 :]
+        if not surplus:
+            return False
+        remaining = [other for other in self.running if other not in surplus]
+        if not self.cache.would_fit([sequence, *remaining]):
+            return False
+        for victim in reversed(surplus):
+            self._preempt(victim)
+            self.waiting.move_request_to_end(largest_request)
+            if self._try_admit(sequence):
+                return True
+        return False
+
+    def _ready_sequences(self) -> list[Sequence]:
+        """Return the running sequences, except those that wait for another's prefill.
+
+        Sequences that share a prompt compute it once. The first one leads, and the others take its
+        pages from the prefix cache as they are filled.
+        """
         if not self._unstarted:
             return self.running
-        ready = [s for s in self.running if s not in self._unstarted]
-        leaders = [s for s in ready if s.computed < (s.prompt_length or 0)]
-        for sequence in filter(self._unstarted.__contains__, self.running):
-            self._sharing.catch_up(sequence)
-            if leader := self._sharing.leader(sequence, leaders):
-                leader.awaited = True
-            else:
-                leaders.append(sequence)
-        return list(filter({*ready, *leaders}.__contains__, self.running))
+        prefilling = []
+        for sequence in self.running:
+            prompt_length = sequence.info.prompt_length or 0
+            if sequence not in self._unstarted and sequence.num_computed < prompt_length:
+                prefilling.append(sequence)
 
-    def _fits(self, extra_pages: int = 0) -> bool:
-        needs = [pages_for(len(sequence.tokens)) for sequence in self.running]
-        if not self._traits.paged:  # rows are padded to the longest
-            return max(needs) * len(needs) <= self.pool.size
-        held = sum(len(sequence.pages) for sequence in self.running)
-        return sum(needs) - held + extra_pages <= self.pool.available
+        ready = []
+        for sequence in self.running:
+            if sequence in self._unstarted:
+                self.cache.reuse_prefix(sequence)
+                leader = self.cache.find_leader(sequence, prefilling)
+                if leader is not None:
+                    leader.is_awaited = True
+                    continue
+                prefilling.append(sequence)
+            ready.append(sequence)
+        return ready
 
-    def _allocate(self, sequence: Sequence, tokens: int) -> None:
-        while len(sequence.pages) * PAGE_SIZE < tokens:
-            sequence.pages.append(self.pool.allocate())
+    def _schedule_prefills(self, prefilling: list[Sequence], budget: float) -> list[ScheduledChunk]:
+        """Cut chunks from the prompts, shortest first. The oldest cannot starve: it has a share."""
+        chunks = []
+        share_left = 1 - _OLDEST_PROMPT_SHARE
+        for sequence in sorted(prefilling, key=lambda sequence: sequence.num_uncomputed):
+            is_oldest = sequence is prefilling[0]
+            if is_oldest:
+                share_left = max(share_left, 0) + _OLDEST_PROMPT_SHARE
+            tokens_per_step = self._tokens_per_step(sequence, budget)
+            room = int(share_left * tokens_per_step + _ROUNDING_SLACK)
 
-    def _prefills(self, pending: list[Sequence], work: float) -> list[Chunk]:
-        """Shortest first, with a share kept for the oldest so that it cannot starve."""
-        chunks, left = [], 0.75  # of the step
-        for sequence in sorted(pending, key=lambda s: len(s.tokens) - s.computed):
-            oldest, size = sequence is pending[0], len(sequence.tokens) - sequence.computed
-            left = max(left, 0) + 0.25 if oldest else left
-            whole = min(
-                self.step_tokens, max(_LEAST_CHUNK, work / self._traits.cost_at(sequence.computed))
-            )
-            room = int(left * whole + 1e-6)
-            if not oldest and room < min(size, _LEAST_CHUNK, self.step_tokens // 2 + 1):
+            size = sequence.num_uncomputed
+            smallest_useful = min(size, _MIN_CHUNK_TOKENS, self.max_step_tokens // 2 + 1)
+            if room < smallest_useful and not is_oldest:
                 continue
-            if self._traits.chunked and (self._traits.paged or not sequence.long):
+            if self._traits.chunked_prefill and self.cache.allows_chunked_prefill(sequence):
                 size = min(size, max(1, room))
-            left -= size / whole
-            chunks.append(Chunk(sequence, sequence.computed, sequence.computed + size))
+            share_left -= size / tokens_per_step
+            start = sequence.num_computed
+            chunks.append(ScheduledChunk(sequence, start, start + size))
         return chunks
+
+    def _tokens_per_step(self, sequence: Sequence, budget: float) -> float:
+        """Return how many of this prompt's tokens would use up a whole step's budget."""
+        affordable = budget / self._traits.token_cost(sequence.num_computed)
+        return min(self.max_step_tokens, max(_MIN_CHUNK_TOKENS, affordable))
+
+    def _mark_started(self, sequence: Sequence) -> None:
+        self._unstarted.discard(sequence)
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
-        self.add(sequence)
-        self._waiting[sequence.request].move_to_end(sequence, last=False)
-        self._waiting.move_to_end(sequence.request, last=False)
+        self.waiting.prepend(sequence)
         self._on_preempt(sequence)
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        line = self._waiting[sequence.request]
-        del line[sequence]
-        if not line:
-            del self._waiting[sequence.request]
-        self.waiting_count -= 1
-
-    def _frequencies(self, sequence: Sequence) -> int:
-        limit, length = self._traits.original_context, len(sequence.tokens)
-        if limit is not None and self._traits.keeps_old_keys:
-            length = sequence.prompt_length or length
-            return length * (length > limit)
-        return int(limit is not None and length > limit)

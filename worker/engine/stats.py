@@ -1,4 +1,4 @@
-"""What the engine reports as it works."""
+"""The engine reports its statistics through these types."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,17 +8,19 @@ Outcome = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(frozen=True)
 class EngineStats:
+    """This is the engine's state at one moment."""
+
     running: int
     waiting: int
-    cache_usage: float
-    step_seconds: float  # how long the current step has taken so far
-    failure: str | None  # why no more work is accepted
+    cache_usage: float  # Running sequences hold this share of the KV cache.
+    step_seconds: float  # The current step has taken this long so far.
+    failure: str | None  # If the engine accepts no more work, this says why.
     died: bool
 
 
 @dataclass(frozen=True)
 class RequestStats:
-    """Of a sequence that ran to its end."""
+    """These are the totals of a sequence that ran to its end."""
 
     prompt_tokens: int
     generated_tokens: int
@@ -28,22 +30,22 @@ class RequestStats:
 
 
 class StatLogger:
-    """Hears nothing by default. Its methods run on the engine thread, so they must be quick."""
+    """This base class ignores everything. Its methods run on the engine thread: keep them quick."""
 
     def started(self, queued_seconds: float, prompt_tokens: int, cached_tokens: int) -> None:
-        """A sequence got its first place in the batch."""
+        """Log that a sequence has been scheduled for the first time."""
 
     def token(self, seconds: float, first: bool) -> None:
-        """A token came this long after the one before it, or after submission."""
+        """Log a time to first token, or else an inter-token latency."""
 
     def drafted(self, tokens: int, accepted: int) -> None:
-        """A step computed this many guesses, of which some were right."""
+        """Log how many draft tokens of a sequence a step verified, and how many it accepted."""
 
     def preempted(self) -> None:
-        """A running sequence went back to the queue."""
+        """Log that a running sequence went back to the queue."""
 
-    def finished(self, outcome: Outcome, life: RequestStats) -> None:
-        """A sequence made its last token."""
+    def finished(self, outcome: Outcome, stats: RequestStats, /) -> None:
+        """Log that a sequence generated its last token."""
 
     def ended(self, outcome: Outcome) -> None:
-        """A sequence left the engine."""
+        """Log that a sequence left the engine, for whatever reason."""

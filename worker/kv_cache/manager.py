@@ -1,90 +1,82 @@
-"""Finding a sequence's start in the cache, and offering it to others."""
+"""The scheduler asks a KV cache manager what fits, and what has been computed already.
 
-from collections.abc import Callable
+`paged.py` implements this for the fused runner, and `padded.py` for the generic runner.
+"""
 
-from worker.engine.batch import Runner, RunnerTraits
-from worker.engine.sequence import Sequence
-from worker.kv_cache.page_pool import PAGE_SIZE, PagePool, page_key
+from abc import ABC, abstractmethod
 
-
-class Sharing:
-    """Full pages are shared. A part of a page is copied, since each owner goes on in its own way.
-
-    A part is offered only where a prompt or a sequence ended, and is found only whole. Otherwise
-    `cached_tokens` would let one client spell out another's prompt, a token at a time.
-    """
-
-    def __init__(self, pool: PagePool, traits: RunnerTraits, runner: Callable[[], Runner]) -> None:
-        self._pool, self._traits, self._runner = pool, traits, runner
-
-    def full_pages(self, sequence: Sequence, first: int = 0) -> list[int]:
-        pages: list[int] = []
-        for index in range(first, _limit(sequence) // PAGE_SIZE if self._traits.paged else 0):
-            if (page := self._pool.find(_key(sequence, index))) is None:
-                break
-            pages.append(page)
-        return pages
-
-    def catch_up(self, sequence: Sequence) -> None:
-        """Take whatever has been computed of a running sequence that has yet to start itself."""
-        if not self._traits.paged:
-            sequence.computed = self._runner().reusable(sequence, _limit(sequence))
-            return
-        index = sequence.published
-        for page in self.full_pages(sequence, index):
-            self._pool.share(page)
-            self._pool.release([sequence.pages[index]])
-            sequence.pages[index], index = page, index + 1
-        sequence.published, start = index, index * PAGE_SIZE
-        sequence.computed = max(sequence.computed, start)
-        for end in range(min(start + PAGE_SIZE, len(sequence.tokens)), sequence.computed, -1):
-            source, usable = self._pool.find(_key_up_to(sequence, end)), min(end, _limit(sequence))
-            if source is not None and usable > sequence.computed:
-                self._runner().copy_page(source, sequence.pages[index])
-                sequence.computed = usable
-                return
-
-    def publish(self, sequence: Sequence, with_part: bool) -> None:
-        if not self._traits.paged:
-            return
-        full, part = divmod(sequence.computed, PAGE_SIZE)
-        for index in range(sequence.published, full):
-            self._pool.publish(sequence.pages[index], _key(sequence, index))
-        sequence.published = full
-        if part and with_part:
-            self._pool.publish(sequence.pages[full], _key_up_to(sequence, sequence.computed))
-
-    def leader(self, sequence: Sequence, others: list[Sequence]) -> Sequence | None:
-        """One that is about to compute what this one needs next."""
-        length = len(sequence.tokens)
-        if self._traits.paged:
-            end = min(length, (sequence.computed // PAGE_SIZE + 1) * PAGE_SIZE)
-        else:  # it has to wait for the other's whole prompt, so much must be gained
-            end = length // 2 + 1 if self._traits.reuses and length >= 2 * PAGE_SIZE else 0
-        if min(end, _limit(sequence)) <= sequence.computed:
-            return None
-        key, is_part = _key_up_to(sequence, end), self._traits.paged and end % PAGE_SIZE
-        for other in others:
-            will_offer = len(other.tokens) == end if is_part else len(other.tokens) >= end
-            ends_alike = other.tokens[end - 1 : end] == sequence.tokens[end - 1 : end]  # quick
-            if will_offer and ends_alike and _key_up_to(other, end) == key:
-                return other
-        return None
+from worker.rope_regime import RopeRegimes
+from worker.sequence import Sequence
 
 
-def _limit(sequence: Sequence) -> int:
-    """Logits are not cached, so positions whose logits are wanted must be computed."""
-    return len(sequence.tokens) - 1 if sequence.scored is None else sequence.scored
+class KVCacheManager(ABC):
+    """A manager keeps the books of the KV cache. It never touches a tensor."""
 
+    def __init__(self, num_pages: int, rope: RopeRegimes) -> None:
+        self.num_pages = num_pages
+        self._rope = rope
 
-def _key(sequence: Sequence, index: int) -> bytes:
-    keys = sequence.keys
-    while len(keys) <= index:
-        keys.append(_key_up_to(sequence, (len(keys) + 1) * PAGE_SIZE))
-    return keys[index]
+    @property
+    @abstractmethod
+    def usage(self) -> float:
+        """Return the share of the cache that running sequences hold. Any thread may read it."""
 
+    @abstractmethod
+    def admit(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Reserve room for a waiting sequence's whole prompt, or return False if there is none."""
 
-def _key_up_to(sequence: Sequence, end: int) -> bytes:
-    index = (end - 1) // PAGE_SIZE
-    previous = _key(sequence, index - 1) if index else sequence.salt + sequence.long.to_bytes(4)
-    return page_key(previous, sequence.tokens[index * PAGE_SIZE : end])
+    @abstractmethod
+    def can_allocate(self, running: list[Sequence]) -> bool:
+        """Return True if all the running sequences can get room for their next step."""
+
+    @abstractmethod
+    def allocate(self, sequence: Sequence) -> None:
+        """Give a running sequence room for its next step, after `can_allocate` has agreed."""
+
+    @abstractmethod
+    def would_fit(self, sequences: list[Sequence]) -> bool:
+        """Return True if these sequences would fit in an otherwise empty cache."""
+
+    @abstractmethod
+    def reuse_prefix(self, sequence: Sequence) -> None:
+        """Advance a sequence that has not run yet past the longest prefix that is cached."""
+
+    @abstractmethod
+    def find_leader(self, sequence: Sequence, prefilling: list[Sequence]) -> Sequence | None:
+        """Return a sequence that is about to compute what this one needs next, if there is one.
+
+        Waiting for it is cheaper than computing the same tokens twice.
+        """
+
+    @abstractmethod
+    def free(self, sequence: Sequence, has_run: bool) -> None:
+        """Take back what a finished or preempted sequence holds."""
+
+    def record(self, sequence: Sequence, num_computed: int) -> None:
+        """Note that the cache now holds this many of a sequence's tokens."""
+        sequence.num_computed = num_computed
+
+    def allocate_draft(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """Find room for draft tokens after a sequence's last token, and return how many fit."""
+        return 0
+
+    def free_draft(self, sequence: Sequence) -> None:  # noqa: B027
+        """Take back the room that only rejected draft tokens used."""
+
+    def is_stale(self, sequence: Sequence) -> bool:
+        """Return True if a running sequence has to be recomputed from its start."""
+        return False
+
+    def allows_chunked_prefill(self, sequence: Sequence) -> bool:
+        """Return True if this sequence's prompt may be split over several steps."""
+        return True
+
+    def _rope_regime(self, sequence: Sequence) -> int:
+        return self._rope.regime_of(len(sequence.tokens), sequence.info.prompt_length)
+
+    def _update_rope_regime(self, sequence: Sequence) -> None:
+        """Set the regime of a sequence that is about to be admitted. Its hashes depend on it."""
+        regime = self._rope_regime(sequence)
+        if regime != sequence.rope_regime:
+            sequence.rope_regime = regime
+            sequence.page_hashes = []

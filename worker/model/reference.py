@@ -1,11 +1,13 @@
-"""The decoder's parts in plain torch operations: what the C kernels must also compute.
+"""This is the reference implementation of `spec.py`, in plain torch operations.
 
-Only routing waits for the device or branches on data.
+The C and Triton kernels must compute the same. The torch backend runs this code, so nothing here
+may wait for the device or branch on data, except the routing of experts.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -17,15 +19,21 @@ from worker.model.spec import (
     Attention,
     Decoder,
     Layer,
+    Mixer,
     MoE,
     Norm,
     Projection,
 )
 
-# From a layer's index and the outputs of its query, key and value products, to its mixed values.
+# Given a layer's index and the outputs of its QKV projections, this returns the input of its output
+# projection. The caller supplies it, because it owns the KV cache.
 Attend = Callable[[int, list[Tensor]], Tensor]
-# From a layer's index and the input of its feed-forward part, to that part's output.
+# Given a layer's index and the input of its feed-forward sublayer, this returns the output.
 FeedForward = Callable[[int, Tensor], Tensor]
+
+AddNorm = Callable[[Tensor, Tensor | None, float, Norm | None], tuple[Tensor, Tensor]]
+Activate = Callable[[MLP, list[Tensor]], Tensor]
+RopeAndStoreKV = Callable[[Attention, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -37,240 +45,337 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def add_norm(
-    stream: Tensor, result: Tensor | None, scale: float, n: Norm | None
+    residual: Tensor, update: Tensor | None, scale: float, norm_spec: Norm | None
 ) -> tuple[Tensor, Tensor]:
-    """The stream with a part's result added, and its norm."""
-    stream = stream if result is None else stream + _scaled(result, scale)
-    return stream, norm(n, stream)
+    """Add a sublayer's output to the residual stream. Return the sum, and its norm."""
+    if update is not None:
+        residual = residual + _scaled(update, scale)
+    return residual, norm(norm_spec, residual)
 
 
-def activate(part: MLP, up: list[Tensor]) -> Tensor:
-    x, gated = halves(part, up)
-    x = ACTIVATIONS[part.activation](x)
-    return x if gated is None else x * gated
+def activate(spec: MLP, up_outputs: list[Tensor]) -> Tensor:
+    """Return the input of an MLP's down projection."""
+    gate, multiplier = halves(spec, up_outputs)
+    activated = ACTIVATIONS[spec.activation](gate)
+    return activated if multiplier is None else activated * multiplier
 
 
 def rope_and_store_kv(
-    a: Attention, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: Tensor, slots: Tensor
+    attention: Attention,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    angles: Tensor,
+    cache: Tensor,
+    slots: Tensor,
 ) -> Tensor:
-    """Write keys and values to a cache of [2, slots, KV heads, head size]; return the queries."""
-    cache.index_copy_(1, slots, torch.stack([rotate(a, k, angles), v]))
-    return rotate(a, q, angles)
+    """Write the rotated keys and the values to the cache, and return the rotated queries.
+
+    The cache has the shape [2, slots, KV heads, head_dim].
+    """
+    cache.index_copy_(1, slots, torch.stack([rotate(attention, keys, angles), values]))
+    return rotate(attention, queries, angles)
 
 
 @dataclass(frozen=True)
 class Operations:
-    """What lies between the products. A GPU may have a single kernel for each."""
+    """These operations lie between the matmuls. On a GPU, each may be a single Triton kernel."""
 
-    add_norm: Callable[[Tensor, Tensor | None, float, Norm | None], tuple[Tensor, Tensor]] = (
-        add_norm
-    )
-    activate: Callable[[MLP, list[Tensor]], Tensor] = activate
-    rope_and_store_kv: Callable[
-        [Attention, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor
-    ] = rope_and_store_kv
+    add_norm: AddNorm = add_norm
+    activate: Activate = activate
+    rope_and_store_kv: RopeAndStoreKV = rope_and_store_kv
 
-    def norm(self, n: Norm | None, x: Tensor) -> Tensor:
-        return self.add_norm(x, None, 1.0, n)[1]
+    def norm(self, spec: Norm | None, x: Tensor) -> Tensor:
+        _, normed = self.add_norm(x, None, 1.0, spec)
+        return normed
 
 
 PLAIN = Operations()
 
 
+def embed_tokens(decoder: Decoder, token_ids: Tensor) -> Tensor:
+    embedding = decoder.embedding
+    if embedding.forward is not None:
+        return embedding.forward(token_ids)
+    return functional.embedding(token_ids, embedding.weight)
+
+
 def hidden_states(
-    d: Decoder,
-    tokens: Tensor,
+    decoder: Decoder,
+    token_ids: Tensor,
     positions: Tensor,
     attend: Attend,
     ops: Operations = PLAIN,
     feed: FeedForward | None = None,
+    input_embeds: Tensor | None = None,
 ) -> Tensor:
-    table = d.embedding
-    x = table.forward(tokens) if table.forward else functional.embedding(tokens, table.weight)
-    x = _scaled(x, d.embedding_scale)
-    if d.position_embedding:
-        x = x + functional.embedding(positions + d.first_position, d.position_embedding.weight)
-    x, scale = ops.norm(d.embedding_norm, x), 1.0
-    result: Tensor | None = None  # of the last part: it is added along with the next norm
-    for index, layer in enumerate(d.layers):
-        a, first, second = layer.mixer, layer.mixer_residual, layer.feed_forward_residual
-        x, normed = ops.add_norm(*_moved(a.out, x, result), scale, first.pre_norm)
-        mixed = attend(index, [project(p, normed) for p in a.qkv])
-        result = ops.norm(first.post_norm, project(a.out, mixed))
+    """Run the model up to the lm_head. If given, `feed` replaces the feed-forward sublayers."""
+    if input_embeds is None:
+        input_embeds = _scaled(embed_tokens(decoder, token_ids), decoder.embedding_scale)
+    if decoder.position_embedding:
+        rows = positions + decoder.first_position
+        input_embeds = input_embeds + functional.embedding(rows, decoder.position_embedding.weight)
+    residual = ops.norm(decoder.embedding_norm, input_embeds)
+
+    # A sublayer's output is added to the residual together with the next norm, in one kernel.
+    update: Tensor | None = None
+    update_scale = 1.0
+    for index, layer in enumerate(decoder.layers):
+        first = layer.mixer_residual
+        second = layer.feed_forward_residual
+        residual, update = _to_device(mixer_device(layer.mixer), residual, update)
+        residual, normed = ops.add_norm(residual, update, update_scale, first.pre_norm)
+        update = ops.norm(first.post_norm, _mix(layer.mixer, index, normed, attend))
+
         if layer.parallel:
-            x, normed = ops.add_norm(x, result, first.scale, None)[0], ops.norm(second.pre_norm, x)
+            layer_input = residual
+            residual, _ = ops.add_norm(layer_input, update, first.scale, None)
+            normed = ops.norm(second.pre_norm, layer_input)
         else:
-            x, normed = ops.add_norm(x, result, first.scale, second.pre_norm)
-        fed = feed(index, normed) if feed else feed_forward(layer, normed, ops)
-        result, scale = ops.norm(second.post_norm, fed), second.scale
-    return _scaled(
-        ops.add_norm(*_moved(d.lm_head, x, result), scale, d.final_norm)[1], d.final_scale
-    )
+            residual, normed = ops.add_norm(residual, update, first.scale, second.pre_norm)
+        update = feed(index, normed) if feed else feed_forward(layer, normed, ops)
+        update = ops.norm(second.post_norm, update)
+        update_scale = second.scale
+
+    residual, update = _to_device(decoder.lm_head.weight.device, residual, update)
+    _, normed = ops.add_norm(residual, update, update_scale, decoder.final_norm)
+    return _scaled(normed, decoder.final_scale)
 
 
-def logits(d: Decoder, hidden: Tensor) -> Tensor:
-    return capped(_scaled(project(d.lm_head, hidden).float(), d.logit_scale), d.logit_softcap)
+def mixer_device(mixer: Mixer) -> torch.device:
+    """Return the device that holds a mixer's weights and its cache."""
+    match mixer:
+        case Attention():
+            return mixer.out.weight.device
+        case _:
+            assert_never(mixer)
 
 
-def project(p: Projection, x: Tensor) -> Tensor:
-    y = p.forward(x) if p.forward else functional.linear(x.to(p.weight.dtype), p.weight, p.bias)
-    return y.to(x.dtype)
+def _mix(mixer: Mixer, layer_index: int, x: Tensor, attend: Attend) -> Tensor:
+    match mixer:
+        case Attention():
+            qkv_outputs = [project(projection, x) for projection in mixer.qkv]
+            return project(mixer.out, attend(layer_index, qkv_outputs))
+        case _:
+            assert_never(mixer)
 
 
-def norm(n: Norm | None, x: Tensor) -> Tensor:
-    if n is None:
-        return x
-    spans = x.to(n.weight.dtype).unflatten(-1, (-1, n.group_size))
-    plain = functional.layer_norm if n.subtract_mean else functional.rms_norm
-    if len(n.weight) == n.group_size:
-        y = plain(spans, [n.group_size], n.weight, eps=n.epsilon)
+def logits(decoder: Decoder, hidden: Tensor) -> Tensor:
+    raw = project(decoder.lm_head, hidden).float()
+    return capped(_scaled(raw, decoder.logit_scale), decoder.logit_softcap)
+
+
+def project(projection: Projection, x: Tensor) -> Tensor:
+    if projection.forward is not None:
+        output = projection.forward(x)
     else:
-        y = plain(spans, [n.group_size], eps=n.epsilon) * n.weight.view(-1, n.group_size)
-    return torch.flatten(y if n.bias is None else y + n.bias.view(-1, n.group_size), -2).to(x.dtype)
+        output = functional.linear(
+            x.to(projection.weight.dtype), projection.weight, projection.bias
+        )
+    return output.to(x.dtype)
 
 
-def capped(x: Tensor, cap: float) -> Tensor:
-    return torch.tanh(x / cap) * cap if cap else x
+def norm(spec: Norm | None, x: Tensor) -> Tensor:
+    if spec is None:
+        return x
+    size = spec.group_size
+    groups = x.to(spec.weight.dtype).unflatten(-1, (-1, size))
+    normalize = functional.layer_norm if spec.subtract_mean else functional.rms_norm
+    if len(spec.weight) == size:
+        normed = normalize(groups, [size], spec.weight, eps=spec.epsilon)
+    else:
+        normed = normalize(groups, [size], eps=spec.epsilon) * spec.weight.view(-1, size)
+    if spec.bias is not None:
+        normed = normed + spec.bias.view(-1, size)
+    return torch.flatten(normed, -2).to(x.dtype)
+
+
+def capped(x: Tensor, softcap: float) -> Tensor:
+    """Apply a tanh soft cap, unless `softcap` is 0."""
+    return torch.tanh(x / softcap) * softcap if softcap else x
 
 
 def split_heads(
-    a: Attention, projected: list[Tensor], ops: Operations = PLAIN
+    attention: Attention, qkv_outputs: list[Tensor], ops: Operations = PLAIN
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries [tokens, KV heads, group, head size], keys and values [tokens, KV heads, head size].
+    """Return the queries, keys and values. They are views, unless they are clipped or normalized.
 
-    They are views of the products, unless they are clipped or normed.
+    Queries have the shape [tokens, KV heads, group, head_dim]. Keys and values lack the group axis.
     """
-    h, rows = (
-        a.heads,
-        [y.clamp(-a.clip_qkv, a.clip_qkv) for y in projected] if a.clip_qkv else projected,
-    )
+    heads = attention.heads
+    if attention.clip_qkv:
+        limit = attention.clip_qkv
+        qkv_outputs = [output.clamp(-limit, limit) for output in qkv_outputs]
 
-    def part(offset: int, stride: int, size: int, n: Norm | None) -> Tensor:
-        values = _columns(rows, offset, (h.num_kv_heads - 1) * stride + size).unfold(
-            1, size, stride
-        )
-        return ops.norm(n, values.flatten(1)).view(values.shape) if n else values
+    def per_kv_head(offset: int, stride: int, size: int, norm_spec: Norm | None) -> Tensor:
+        width = (heads.num_kv_heads - 1) * stride + size
+        selected = _columns(qkv_outputs, offset, width).unfold(1, size, stride)
+        if norm_spec is None:
+            return selected
+        return ops.norm(norm_spec, selected.flatten(1)).view(selected.shape)
 
-    q = torch.unflatten(
-        part(0, h.q_stride, h.group_size * h.head_dim, a.q_norm), 2, (h.group_size, h.head_dim)
-    )
-    k = part(h.k_offset, h.kv_stride, h.head_dim, a.k_norm)
-    return q, k, part(h.v_offset, h.kv_stride, h.head_dim, None)
+    queries = per_kv_head(0, heads.q_stride, heads.group_size * heads.head_dim, attention.q_norm)
+    queries = torch.unflatten(queries, 2, (heads.group_size, heads.head_dim))
+    keys = per_kv_head(heads.k_offset, heads.kv_stride, heads.head_dim, attention.k_norm)
+    values = per_kv_head(heads.v_offset, heads.kv_stride, heads.head_dim, None)
+    return queries, keys, values
 
 
-def rotate(a: Attention, x: Tensor, angles: Tensor) -> Tensor:
-    """To [tokens, heads, head size]. `angles` has this layer's cosines, then its sines."""
+def rotate(attention: Attention, x: Tensor, angles: Tensor) -> Tensor:
+    """Apply RoPE, and return [tokens, heads, head_dim]. `angles` comes from `layer_angles`."""
     x = x.flatten(1, -2)
-    if (rotary := a.rotary) is None:
+    rotary = attention.rotary
+    if rotary is None:
         return x
-    turned, rest = x[..., : rotary.dim], x[..., rotary.dim :]
-    axis = -1 if rotary.interleaved else -2
-    u, v = turned.unflatten(-1, (-1, 2) if rotary.interleaved else (2, -1)).unbind(axis)
+    if rotary.interleaved:
+        pair_axis = -1
+        pair_shape = (-1, 2)
+    else:
+        pair_axis = -2
+        pair_shape = (2, -1)
+    first, second = x[..., : rotary.dim].unflatten(-1, pair_shape).unbind(pair_axis)
     cos, sin = angles[:, None].chunk(2, -1)
-    turned = torch.stack([u * cos - v * sin, v * cos + u * sin], axis).flatten(-2).to(x.dtype)
-    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
+    pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_axis)
+    rotated = pairs.flatten(-2).to(x.dtype)
+    if rotary.dim == x.shape[-1]:
+        return rotated
+    return torch.cat([rotated, x[..., rotary.dim :]], -1)
 
 
 def rotated_heads(
-    a: Attention, projected: list[Tensor], angles: Tensor
+    attention: Attention, qkv_outputs: list[Tensor], angles: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = split_heads(a, projected)
-    return rotate(a, q, angles), rotate(a, k, angles), v
+    """Return the queries and keys after RoPE, and the values."""
+    queries, keys, values = split_heads(attention, qkv_outputs)
+    return rotate(attention, queries, angles), rotate(attention, keys, angles), values
 
 
-def layer_angles(d: Decoder, a: Attention, angles: Tensor) -> Tensor:
-    return angles.narrow(1, d.rotaries[a.rotary], a.rotary.dim) if a.rotary else angles
+def layer_angles(decoder: Decoder, attention: Attention, angles: Tensor) -> Tensor:
+    """Return the columns of `Decoder.angles` that hold this layer's cosines and sines."""
+    if attention.rotary is None:
+        return angles
+    return angles.narrow(1, decoder.rotaries[attention.rotary], attention.rotary.dim)
 
 
-def attention_mask(a: Attention, positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
-    """For positions of [sequences, new tokens], what `mix` adds to its scores."""
-    return mask_of_keys(a, positions, torch.arange(keys, device=positions.device), dtype)
+def attention_mask(
+    attention: Attention, positions: Tensor, num_keys: int, dtype: torch.dtype
+) -> Tensor:
+    """Return the additive mask for queries at these positions, of shape [sequences, queries]."""
+    key_positions = torch.arange(num_keys, device=positions.device)
+    return mask_of_keys(attention, positions, key_positions, dtype)
 
 
-def mask_of_keys(a: Attention, positions: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the attention mask for the keys at these positions, which may have gaps."""
-    age = positions[:, None, None, :, None] - keys
-    hidden = (age < 0) | (age >= a.sliding_window) if a.sliding_window else age < 0
-    if a.alibi_slopes is None:
-        bias = torch.zeros_like(age, dtype=dtype)
+def mask_of_keys(
+    attention: Attention, positions: Tensor, key_positions: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return the additive mask for the keys at these positions, which may have gaps."""
+    distance = positions[:, None, None, :, None] - key_positions
+    is_masked = distance < 0
+    if attention.sliding_window:
+        is_masked = is_masked | (distance >= attention.sliding_window)
+    if attention.alibi_slopes is None:
+        bias = torch.zeros_like(distance, dtype=dtype)
     else:
-        bias = (-a.alibi_slopes.view(a.heads.num_kv_heads, -1, 1, 1) * age).to(dtype)
-    return (
-        bias.masked_fill(hidden, -torch.inf)
-        .expand(-1, -1, a.heads.group_size, -1, -1)
-        .flatten(2, 3)
-    )
+        slopes = attention.alibi_slopes.view(attention.heads.num_kv_heads, -1, 1, 1)
+        bias = (-slopes * distance).to(dtype)
+    mask = bias.masked_fill(is_masked, -torch.inf)
+    return mask.expand(-1, -1, attention.heads.group_size, -1, -1).flatten(2, 3)
 
 
-def attend_to(a: Attention, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Keys and values are [sequences, keys, KV heads, head size]; each has as many queries."""
-    count, new = len(keys), len(q) // len(keys)
-    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-    # Heads that share a KV head become further queries of it, so keys are not repeated.
-    queries = q.reshape(count, new, a.heads.num_kv_heads, -1, a.heads.head_dim).permute(
-        0, 2, 3, 1, 4
-    )
-    queries = queries.flatten(2, 3)
-    if a.softcap:
-        scores = capped(queries @ keys.mT * a.scale, a.softcap) + mask
-        mixed = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+def attend_to(
+    attention: Attention, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    """Compute attention for several sequences, which all have the same number of queries.
+
+    Keys and values have the shape [sequences, keys, KV heads, head_dim].
+    """
+    heads = attention.heads
+    num_tokens = len(queries)
+    num_sequences = len(keys)
+    query_length = num_tokens // num_sequences
+    keys = keys.transpose(1, 2)
+    values = values.transpose(1, 2)
+    # Heads that share a KV head become further queries of it, so that keys are not repeated.
+    queries = queries.reshape(num_sequences, query_length, heads.num_kv_heads, -1, heads.head_dim)
+    queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
+    if attention.softcap:
+        scores = capped(queries @ keys.mT * attention.scale, attention.softcap) + mask
+        output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
     else:
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, scale=a.scale)
-    return torch.unflatten(mixed, 2, (-1, new)).permute(0, 3, 1, 2, 4).reshape(len(q), -1)
+        output = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=attention.scale
+        )
+    output = torch.unflatten(output, 2, (-1, query_length))
+    return output.permute(0, 3, 1, 2, 4).reshape(num_tokens, -1)
 
 
 def feed_forward(layer: Layer, x: Tensor, ops: Operations) -> Tensor:
+    """Compute a layer's MLP, or its routed experts plus any shared expert."""
     shared = mlp(layer.mlp, x, ops) if layer.mlp else torch.zeros_like(x)
-    if not (e := layer.moe):
+    if layer.moe is None:
         return shared
-    if e.shared_gate:
-        shared = shared * project(e.shared_gate, x).sigmoid()
-    return shared + moe(e, x, ops)
+    if layer.moe.shared_gate:
+        shared = shared * project(layer.moe.shared_gate, x).sigmoid()
+    return shared + moe(layer.moe, x, ops)
 
 
-def mlp(part: MLP, x: Tensor, ops: Operations) -> Tensor:
-    return project(part.down, ops.activate(part, [project(p, x) for p in part.up]))
+def mlp(spec: MLP, x: Tensor, ops: Operations) -> Tensor:
+    up_outputs = [project(projection, x) for projection in spec.up]
+    return project(spec.down, ops.activate(spec, up_outputs))
 
 
-def halves(part: MLP, up: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """What is activated, and what that gates."""
-    width, first = part.down.in_features, part.gate_half or 0
-    x = _columns(up, first * width, width)
-    return x, None if part.gate_half is None else _columns(up, (1 - first) * width, width)
+def halves(spec: MLP, up_outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """Return the values to activate, and the values that the result multiplies, if any."""
+    width = spec.down.in_features
+    if spec.gate_half is None:
+        return _columns(up_outputs, 0, width), None
+    gate = _columns(up_outputs, spec.gate_half * width, width)
+    return gate, _columns(up_outputs, (1 - spec.gate_half) * width, width)
 
 
-def moe(e: MoE, x: Tensor, ops: Operations = PLAIN) -> Tensor:
-    scores = project(e.router, x).float()
-    scores = scores.sigmoid() if e.sigmoid else scores.softmax(-1)
-    chosen = (scores + e.bias.values if e.bias else scores).topk(e.top_k).indices
-    weights = scores.gather(1, chosen)
-    weights = e.scale * (weights / weights.sum(1, keepdim=True) if e.renormalize else weights)
-    # Sorted by expert, so that the host waits once, for the counts.
-    total, order = torch.zeros_like(x), chosen.flatten().argsort(stable=True)
-    experts = torch.arange(len(e.experts), device=x.device)
-    counts = (chosen.view(-1, 1) == experts).sum(0).tolist()
-    for part, picks in zip(e.experts, order.split(counts), strict=True):
-        if len(picks):
-            rows = picks // e.top_k
-            weighted = mlp(part, x[rows], ops) * weights.view(-1, 1)[picks]
-            total.index_add_(0, rows, weighted.to(x.dtype))
-    return total
+def moe(spec: MoE, x: Tensor, ops: Operations = PLAIN) -> Tensor:
+    """Return the weighted sum of each token's routed experts."""
+    expert_ids, weights = _route(spec, x)
+    # The (token, expert) pairs are sorted by expert, so that the host waits only for the counts.
+    sorted_pairs = expert_ids.flatten().argsort(stable=True)
+    all_ids = torch.arange(len(spec.experts), device=x.device)
+    counts = (expert_ids.view(-1, 1) == all_ids).sum(0).tolist()
+    output = torch.zeros_like(x)
+    for expert, pairs in zip(spec.experts, sorted_pairs.split(counts), strict=True):
+        if len(pairs):
+            rows = pairs // spec.top_k
+            weighted = mlp(expert, x[rows], ops) * weights.view(-1, 1)[pairs]
+            output.index_add_(0, rows, weighted.to(x.dtype))
+    return output
+
+
+def _route(spec: MoE, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their weights, both of shape [tokens, top_k]."""
+    router_logits = project(spec.router, x).float()
+    scores = router_logits.sigmoid() if spec.sigmoid else router_logits.softmax(-1)
+    biased_scores = scores + spec.bias.values if spec.bias else scores
+    expert_ids = biased_scores.topk(spec.top_k).indices
+    weights = scores.gather(1, expert_ids)
+    if spec.renormalize:
+        weights = weights / weights.sum(1, keepdim=True)
+    return expert_ids, spec.scale * weights
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
 
 
-def _moved(to: Projection, x: Tensor, result: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    device = to.weight.device
-    return x.to(device), None if result is None else result.to(device)
+def _to_device(
+    device: torch.device, residual: Tensor, update: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    return residual.to(device), None if update is None else update.to(device)
 
 
 def _columns(outputs: list[Tensor], first: int, count: int) -> Tensor:
-    """Of outputs that lie side by side. They are joined only if the columns span several."""
-    within = first
-    for y in outputs:
-        if 0 <= within <= y.shape[1] - count:
-            return y[:, within : within + count]
-        within -= y.shape[1]
+    """Return some columns of the concatenated outputs. They are a view if one output has all."""
+    offset = first
+    for output in outputs:
+        if 0 <= offset <= output.shape[1] - count:
+            return output[:, offset : offset + count]
+        offset -= output.shape[1]
     return torch.cat(outputs, 1)[:, first : first + count]

@@ -1,62 +1,73 @@
-"""The parts that a decoder is made of. layers.py says what each one computes."""
+"""These dataclasses describe a decoder-only transformer, over the weights of a loaded model.
 
-from collections.abc import Callable
+`tracing/` finds such a description, and `reference.py` defines what each part computes.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, Literal, TypeVar, cast
+from typing import Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
 
-from worker.engine.batch import Chunk
-from worker.engine.sequence import Sequence
-from worker.kernels.library import Floats
 from worker.lora.layers import LoRAManager
-from worker.model.rope import Rotary
+from worker.model.rope import Rotary, prompt_span
+from worker.rope_regime import PositionSpan
+from worker.sampling.params import FloatArray
 
-T = TypeVar("T")
-P = TypeVar("P")
+RootT = TypeVar("RootT")
+PartT = TypeVar("PartT")
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 class UnsupportedError(Exception):
-    """Why the fused runner cannot serve a model."""
+    """The fused runner cannot serve a model. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    name: str  # of its weight in the model
-    expert_index: int | None  # if that weight is a stack of experts
+    """A projection is a linear layer, or an embedding table."""
+
+    name: str  # This is the name of its weight in the model.
+    expert_index: int | None  # It is set if that weight is a stack of experts.
     in_features: int
     out_features: int
-    weight: Tensor  # [outputs, inputs], unless it has a way of its `own`
+    weight: Tensor  # The shape is [out_features, in_features], unless `forward` is set.
     bias: Tensor | None
+    # If this is set, it computes the layer in place of a plain matmul, as a LoRA layer does.
     forward: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Vector:
+    """A vector is a parameter that belongs to no projection or norm."""
+
     name: str
     values: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    name: str  # of its module
-    group_size: int  # values that are normed together; the weight may cover several spans
+    """A norm is a LayerNorm if it subtracts the mean, and otherwise an RMSNorm."""
+
+    name: str  # This is the name of its module in the model.
+    group_size: int  # This many values are normalized together. The weight may span several groups.
     weight: Tensor
     bias: Tensor | None
     epsilon: float
     subtract_mean: bool
-    offset: float = 0.0  # what `weight` has beyond the module's own
+    offset: float = 0.0  # `weight` is the module's own plus this, which is 1 in Gemma.
 
 
 @dataclass(frozen=True)
 class Heads:
-    """In the projected row, KV head h has its queries at `h * q_stride`, its key at
-    `k_offset + h * kv_stride` and its value at `v_offset + h * kv_stride`."""
+    """This gives the numbers of attention heads, and where they lie in the QKV projection's output.
+
+    KV head h has its queries at `h * q_stride`, its key at `k_offset + h * kv_stride`, and its
+    value at `v_offset + h * kv_stride`.
+    """
 
     num_heads: int
     num_kv_heads: int
@@ -68,47 +79,61 @@ class Heads:
 
     @property
     def group_size(self) -> int:
+        """Return how many query heads share one KV head."""
         return self.num_heads // self.num_kv_heads
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    qkv: tuple[Projection, ...]  # their outputs lie side by side
+    """This is causal self-attention, with grouped queries."""
+
+    qkv: tuple[Projection, ...]  # The outputs of these one to three projections are concatenated.
     out: Projection
     heads: Heads
     scale: float
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     rotary: Rotary | None = None
-    alibi_slopes: Tensor | None = None  # ALiBi
-    clip_qkv: float = 0.0  # of the projected row
-    softcap: float = 0.0  # soft, of the scores
-    sliding_window: int = 0  # keys that a query sees, itself included; 0 for all
+    alibi_slopes: Tensor | None = None
+    clip_qkv: float = 0.0  # Unless this is 0, the projections' outputs are clamped to it.
+    softcap: float = 0.0  # Unless this is 0, the attention scores are soft-capped to it.
+    sliding_window: int = 0  # A query sees this many keys, its own included. 0 means all of them.
+
+
+# A mixer is the part of a layer that moves information between positions. This alias is the union
+# of their classes, and attention is the only one so far. Code that depends on the kind of mixer
+# matches on it and ends in `assert_never`, so mypy lists every place that a new member must reach.
+Mixer: TypeAlias = Attention
 
 
 @dataclass(frozen=True, eq=False)
 class MLP:
-    up: tuple[Projection, ...]  # their outputs lie side by side
+    """This is a feed-forward network, with or without a gate."""
+
+    up: tuple[Projection, ...]  # The outputs of these one or two projections are concatenated.
     down: Projection
     activation: Activation
-    gate_half: int | None  # which half of them gates the other; None if all are activated
+    # This half of the output (0 or 1) is activated, and multiplies the other. None means no gate.
+    gate_half: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class MoE:
+    """This is a mixture of experts, with its router."""
+
     router: Projection
     experts: tuple[MLP, ...]
     top_k: int
-    sigmoid: bool  # else softmax
-    renormalize: bool  # over the chosen
-    bias: Vector | None = None  # on the scores, only for choosing
+    sigmoid: bool  # The router's scores go through a sigmoid, and otherwise through a softmax.
+    renormalize: bool  # The weights of the chosen experts are scaled to sum to 1.
+    bias: Vector | None = None  # This is added to the scores only for choosing the experts.
     scale: float = 1.0
-    shared_gate: Projection | None = None  # through a sigmoid, on the layer's `dense`
+    shared_gate: Projection | None = None  # Its sigmoid scales the layer's shared expert.
 
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """Around a part: `stream += scale * after(part(before(stream)))`."""
+    """A residual connection computes `x + scale * post_norm(sublayer(pre_norm(x)))`."""
 
     pre_norm: Norm | None
     post_norm: Norm | None
@@ -117,23 +142,27 @@ class Residual:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    mixer: Attention
+    """A decoder layer is a mixer and a feed-forward sublayer, each in a residual connection."""
+
+    mixer: Mixer
     mixer_residual: Residual
-    mlp: MLP | None  # beside experts, the shared one
+    mlp: MLP | None  # Beside a mixture of experts, this is the shared expert.
     moe: MoE | None
     feed_forward_residual: Residual
-    parallel: bool  # both branches read the layer's input
+    parallel: bool  # Both sublayers read the layer's input, as in GPT-J.
 
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
-    embedding: Projection  # a row for each token
+    """This is a whole model, from the embedding to the lm_head."""
+
+    embedding: Projection  # Its weight has a row for each token.
     layers: tuple[Layer, ...]
     final_norm: Norm | None
     lm_head: Projection
     embedding_scale: float = 1.0
-    position_embedding: Projection | None = None  # learned
-    first_position: int = 0  # its row
+    position_embedding: Projection | None = None  # These are learned absolute positions.
+    first_position: int = 0  # Position 0 uses this row of them.
     embedding_norm: Norm | None = None
     final_scale: float = 1.0
     logit_scale: float = 1.0
@@ -146,74 +175,101 @@ class Decoder:
 
     @cached_property
     def rotaries(self) -> dict[Rotary, int]:
-        """Where each one's cosines, and then its sines, start in a row of `angles`."""
-        used = [r for r in dict.fromkeys(layer.mixer.rotary for layer in self.layers) if r]
-        return dict(zip(used, accumulate((r.dim for r in used), initial=0), strict=False))
+        """Return each distinct RoPE, with the column at which it starts in a row of `angles`."""
+        offsets: dict[Rotary, int] = {}
+        offset = 0
+        for attention in find_parts(self.layers, Attention):
+            if attention.rotary is not None and attention.rotary not in offsets:
+                offsets[attention.rotary] = offset
+                offset += attention.rotary.dim
+        return offsets
 
-    def adapted(self, ids: list[int]) -> AbstractContextManager[None]:
-        return self.adapters.applied(ids) if self.adapters else nullcontext()
+    def adapted(self, adapters: list[int]) -> AbstractContextManager[None]:
+        """Return a context in which each row is computed with the LoRA adapter of its index."""
+        return self.adapters.applied(adapters) if self.adapters else nullcontext()
 
-    def prompt_angles(self, start: int, end: int) -> Floats:
+    def angles(self, spans: Sequence[PositionSpan]) -> FloatArray:
+        """Return a row for each position, with the angles of all the RoPEs side by side."""
+        if not self.rotaries:
+            num_positions = sum(span.end - span.start for span in spans)
+            return np.empty((num_positions, 0), np.float32)
+        return np.concatenate([rotary.angles(spans) for rotary in self.rotaries], 1)
+
+    def prompt_angles(self, start: int, end: int) -> FloatArray:
         """Return the angles of the positions from `start` on, in a prompt of `end` tokens."""
-        return self.angles([Chunk(Sequence([0] * end, prompt_length=end), start, end)])
-
-    def angles(self, chunks: list[Chunk]) -> Floats:
-        none = np.empty((sum(chunk.size for chunk in chunks), 0), np.float32)
-        return np.concatenate([none, *(rotary.angles(chunks) for rotary in self.rotaries)], 1)
+        return self.angles([prompt_span(start, end)])
 
 
-def map_parts(whole: T, kind: type[P], change: Callable[[P], P]) -> T:
-    """A copy of some parts, with `change` of each part of one kind."""
-    if isinstance(whole, kind):
-        return cast(T, change(whole))
-    if isinstance(whole, tuple):
-        return cast(T, tuple(map_parts(part, kind, change) for part in whole))
-    parts = {name: map_parts(part, kind, change) for name, part in _parts(whole, kind).items()}
-    return cast(T, replace(cast(Any, whole), **parts)) if parts else whole
+_Composite = Decoder | Layer | Attention | Residual | MLP | MoE
 
 
-def find_parts(whole: object, kind: type[P]) -> list[P]:
-    if isinstance(whole, kind):
-        return [whole]
-    parts = whole if isinstance(whole, tuple) else _parts(whole, kind).values()
-    return [found for part in parts for found in find_parts(part, kind)]
+def find_parts(root: object, kind: type[PartT]) -> list[PartT]:
+    """Return every part of one class within a part, or within a tuple of parts."""
+    if isinstance(root, kind):
+        return [root]
+    children = root if isinstance(root, tuple) else _children(root, kind).values()
+    found = []
+    for child in children:
+        found.extend(find_parts(child, kind))
+    return found
 
 
-_COMPOSITES = (Decoder, Layer, Attention, Residual, MLP, MoE)
-_IN_FEED_FORWARD = (MLP, Projection, Vector)
+def map_parts(root: RootT, kind: type[PartT], transform: Callable[[PartT], PartT]) -> RootT:
+    """Return a copy of `root` in which every part of one class has been transformed."""
+    if isinstance(root, kind):
+        return cast(RootT, transform(root))
+    if isinstance(root, tuple):
+        return cast(RootT, tuple(map_parts(child, kind, transform) for child in root))
+    changes = {}
+    for name, child in _children(root, kind).items():
+        changes[name] = map_parts(child, kind, transform)
+    if not changes:
+        return root
+    return replace(root, **changes)  # type: ignore[type-var]
 
 
-def _parts(whole: object, kind: type) -> dict[str, object]:
-    """Return the fields that may hold a part of this kind. A model has thousands of experts."""
-    if not isinstance(whole, _COMPOSITES):
+def _children(part: object, kind: type) -> dict[str, object]:
+    """Return the fields of a part that may hold something of this class."""
+    if not isinstance(part, _Composite):
         return {}
-    if isinstance(whole, MoE) and kind not in _IN_FEED_FORWARD:
+    # A model has thousands of experts, so they are searched only for what they can contain.
+    if isinstance(part, MoE) and kind not in (MLP, Projection, Vector):
         return {}
-    if isinstance(whole, MLP) and kind is not Projection:
+    if isinstance(part, MLP) and kind is not Projection:
         return {}
-    values = {field.name: getattr(whole, field.name) for field in fields(whole)}
-    holders = (kind, tuple, *_COMPOSITES)
-    return {name: value for name, value in values.items() if isinstance(value, holders)}
+    children = {}
+    for field in fields(part):
+        value = getattr(part, field.name)
+        if isinstance(value, (kind, tuple, _Composite)):
+            children[field.name] = value
+    return children
 
 
-def describe(d: Decoder) -> str:
-    """The parts, for people."""
-    attentions, experts = find_parts(d, Attention), find_parts(d, MoE)
-    features = {
-        **{"LayerNorm" if norm.subtract_mean else "RMSNorm": True for norm in find_parts(d, Norm)},
-        **{
-            f"{'' if p.gate_half is None else 'gated '}{p.activation}": True
-            for p in find_parts(d, MLP)
-        },
-        **{
-            f"{r.parameters['rope_type']} rotary".removeprefix("default "): True for r in d.rotaries
-        },
-        "learned positions": d.position_embedding is not None,
-        "ALiBi": any(a.alibi_slopes is not None for a in attentions),
-        "parallel residual": any(layer.parallel for layer in d.layers),
-        "query and key norms": any(a.q_norm for a in attentions),
-        "caps": bool(d.logit_softcap) or any(a.softcap or a.clip_qkv for a in attentions),
-        **{f"a window of {a.sliding_window}": True for a in attentions if a.sliding_window},
-        **{f"{e.top_k} of {len(e.experts)} experts": True for e in experts},
-    }
-    return f"{len(d.layers)} layers: {', '.join(name for name in features if features[name])}"
+def describe(decoder: Decoder) -> str:
+    """Summarize the architecture for the log and for /info."""
+    attentions = find_parts(decoder, Attention)
+    features = []
+    for norm in find_parts(decoder, Norm):
+        features.append("LayerNorm" if norm.subtract_mean else "RMSNorm")
+    for mlp in find_parts(decoder, MLP):
+        features.append(mlp.activation if mlp.gate_half is None else f"gated {mlp.activation}")
+    for rotary in decoder.rotaries:
+        features.append(f"{rotary.parameters['rope_type']} rotary".removeprefix("default "))
+    if decoder.position_embedding is not None:
+        features.append("learned positions")
+    if any(attention.alibi_slopes is not None for attention in attentions):
+        features.append("ALiBi")
+    if any(layer.parallel for layer in decoder.layers):
+        features.append("parallel residual")
+    if any(attention.q_norm for attention in attentions):
+        features.append("query and key norms")
+    attention_is_capped = any(attention.softcap or attention.clip_qkv for attention in attentions)
+    if decoder.logit_softcap or attention_is_capped:
+        features.append("caps")
+    for attention in attentions:
+        if attention.sliding_window:
+            features.append(f"a window of {attention.sliding_window}")
+    for moe in find_parts(decoder, MoE):
+        features.append(f"{moe.top_k} of {len(moe.experts)} experts")
+    distinct_features = dict.fromkeys(features)
+    return f"{len(decoder.layers)} layers: {', '.join(distinct_features)}"

@@ -1,1 +1,1 @@
-"""The two ways to compute a step, and the start-up checks that choose between them."""
+"""A runner computes a step. This package has two, and the checks that select one."""

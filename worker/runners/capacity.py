@@ -1,150 +1,213 @@
-"""How many rows and tokens fit in the memory budget."""
+"""This module works out how many sequences and KV cache pages fit in the memory budget."""
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from worker.errors import LoadError
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.kv_cache.spec import KVCacheLayout
 from worker.loading.plan import HEADROOM, LoadPlan
 from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = 400 << 20  # what CUDA's libraries and graphs may take outside torch's allocator
+# CUDA's libraries and graphs may take this much outside torch's allocator, or a twentieth of a GPU.
+_CUDA_OVERHEAD_BYTES = 400 << 20
+_CUDA_OVERHEAD_DIVISOR = 20
+# By default, the cache holds this many whole contexts, or this many tokens for each batch slot.
 _DEFAULT_CONTEXTS = 4
-_DEFAULT_TOKENS_PER_ROW = 512
+_DEFAULT_TOKENS_PER_SEQUENCE = 512
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes that a runner takes."""
+    """These are the bytes that a runner takes."""
 
-    per_token: int
-    per_row: int = 0  # state whose size does not depend on the length, as Mamba's
-    # While a forward runs:
+    per_token: int  # This is for one token in one page of the cache.
+    per_sequence: int = 0  # This state does not depend on the length, as in Mamba.
+    # The next three are taken only while a forward runs.
     per_cached_token: int = 0
     per_new_token: int = 0
-    per_pair: int = 0  # of a new token and any token of its sequence
+    per_token_pair: int = 0  # A pair is a new token and any token of its sequence.
+    # The layout says how many pages a sequence needs.
+    layout: KVCacheLayout = field(default_factory=KVCacheLayout)
 
-    def cache_bytes(self, rows: int, length: int) -> int:
-        return rows * (self.per_row + length * self.per_token)
+    @classmethod
+    def of_layout(cls, layout: KVCacheLayout) -> "Footprint":
+        return cls(per_token=layout.bytes_per_slot, layout=layout)
+
+    def cache_bytes(self, num_sequences: int, length: int) -> int:
+        """Return the size of a padded cache."""
+        return num_sequences * (self.per_sequence + length * self.per_token)
+
+    def longest_forward(self, free_bytes: int) -> int:
+        """Return the most tokens that one forward can take from the start of a sequence."""
+        quadratic = self.per_token_pair
+        linear = max(1, self.per_new_token)
+        if quadratic == 0:
+            return free_bytes // linear
+        root = math.sqrt(linear * linear + 4 * quadratic * free_bytes)
+        return int((root - linear) / (2 * quadratic))
 
 
 @dataclass(frozen=True)
 class Capacity:
-    context: int
-    rows: int
-    pages: int
+    """These are the limits that the memory budget sets."""
+
+    context_length: int
+    max_batch_size: int
+    num_pages: int
     footprint: Footprint
-    forward_bytes: int  # what is left for a prefill's activations
+    activation_bytes: int  # This much is left for a prefill's activations.
 
     @property
     def cache_bytes(self) -> int:
-        each = self.footprint
-        return self.pages * PAGE_SIZE * each.per_token + self.rows * each.per_row
+        page_bytes = self.num_pages * PAGE_SIZE * self.footprint.per_token
+        return page_bytes + self.max_batch_size * self.footprint.per_sequence
 
-    def forward_tokens(self, length: int) -> int:
-        """The most new tokens in one forward of a sequence this long."""
-        each = self.footprint.per_new_token + length * self.footprint.per_pair
-        return max(PAGE_SIZE, self.forward_bytes // max(1, each))
+    def max_forward_tokens(self, length: int) -> int:
+        """Return the most new tokens in one forward of a sequence of this length."""
+        token_bytes = self.footprint.per_new_token + length * self.footprint.per_token_pair
+        return max(PAGE_SIZE, self.activation_bytes // max(1, token_bytes))
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    context: int  # that is wanted
+    """A budget is the memory of each device, and what the weights and the options ask of it."""
+
+    context_length: int  # This is the length that is wanted. The cache may hold less.
     devices: tuple[torch.device, ...]
-    limits: tuple[int, ...]  # bytes on each device
+    limits: tuple[int, ...]  # These are the bytes that each device may use.
     plan: LoadPlan
     options: WorkerOptions
-    activations: tuple[int, ...] | None = None  # bytes on each device, if they were measured
-    draft_token_bytes: int = 0  # of a draft model's cache
-    settled: Capacity | None = None  # for a draft model, whose pages are the served one's
+    activation_peaks: tuple[int, ...] | None = None  # These are set once they have been measured.
+    draft_token_bytes: int = 0  # A draft model's cache adds this much for each token.
+    # A draft model has no say in its capacity: it takes that of the served model.
+    fixed_capacity: Capacity | None = None
 
     @property
-    def room(self) -> int:
-        """For the cache, beside the weights and a step's activations."""
-        guesses = [int(limit * (1 - HEADROOM)) for limit in self.limits]
-        if self.activations is None:
-            return self._room(guesses)
-        pairs = zip(self.activations, self.limits, strict=True)
-        return self._room([peak + min(_LIBRARIES, limit // 20) for peak, limit in pairs])
+    def cache_room(self) -> int:
+        """Return the bytes that the weights and a step's activations leave for the cache."""
+        if self.activation_peaks is None:
+            return self._room_beside([int(limit * (1 - HEADROOM)) for limit in self.limits])
+        reserved = []
+        for peak, limit in zip(self.activation_peaks, self.limits, strict=True):
+            reserved.append(peak + min(_CUDA_OVERHEAD_BYTES, limit // _CUDA_OVERHEAD_DIVISOR))
+        return self._room_beside(reserved)
 
     @property
-    def most_room(self) -> int:
-        return self._room([0] * len(self.limits))
+    def room_beside_weights(self) -> int:
+        return self._room_beside([0] * len(self.limits))
 
-    def _room(self, reserved: list[int]) -> int:
-        """Each device holds its layers' part of the cache, so the tightest one decides."""
-        each = zip(self.limits, self.plan.weights, reserved, self.plan.shares, strict=True)
-        return int(min((limit - held - kept) / share for limit, held, kept, share in each if share))
+    def capacity(self, footprint: Footprint, chunked_prefill: bool = True) -> Capacity:
+        """Size the batch and the cache. Raise LoadError if the options ask for more than fits."""
+        if self.fixed_capacity:
+            return self.fixed_capacity
+        # All of a draft model's cache lies on the first device.
+        draft_bytes = math.ceil(self.draft_token_bytes / (self.plan.shares[0] or 1))
+        footprint = replace(footprint, per_token=footprint.per_token + draft_bytes)
+        self._require_room_for_cache_size()
+        batch_size = self._batch_size(footprint)
+        room = self.cache_room - batch_size * footprint.per_sequence
 
-    def capacity(self, each: Footprint, chunked: bool = True) -> Capacity:
-        if self.settled:
-            return self.settled
-        draft = self.draft_token_bytes / (self.plan.shares[0] or 1)  # all on the first device
-        each = replace(each, per_token=each.per_token + math.ceil(draft))
+        # A forward needs its working memory on each device, even on that with the fewest layers.
+        smallest_share = min(share for share in self.plan.shares if share)
+        working_bytes = math.ceil(footprint.per_cached_token / smallest_share)
+        page_bytes = (footprint.per_token + working_bytes) * PAGE_SIZE
+        if footprint.per_token:
+            num_pages = self._num_pages(footprint, room, page_bytes)
+            room -= num_pages * page_bytes
+        else:  # A recurrent model's tokens take no memory, so every sequence gets a whole context.
+            num_pages = pages_for(self.context_length) * batch_size
+        half_of_headroom = (self.room_beside_weights - self.cache_room) // 2
+        activation_bytes = int(smallest_share * (room + half_of_headroom))
+
+        context_length = self._context_length(footprint.layout, num_pages, page_bytes)
+        if not chunked_prefill:
+            context_length = self._within_one_forward(context_length, footprint, activation_bytes)
+        return Capacity(context_length, batch_size, num_pages, footprint, activation_bytes)
+
+    def _room_beside(self, reserved: list[int]) -> int:
+        """Return the largest cache. Each device holds its layers' share, so the fullest decides."""
+        rooms = []
+        for limit, weight_bytes, reserved_bytes, share in zip(
+            self.limits, self.plan.weights, reserved, self.plan.shares, strict=True
+        ):
+            if share:
+                rooms.append((limit - weight_bytes - reserved_bytes) / share)
+        return int(min(rooms))
+
+    def _require_room_for_cache_size(self) -> None:
         asked = self.options.kv_cache_size
-        if asked and asked > self.room:
+        if asked and asked > self.cache_room:
             raise LoadError(
                 f"--kv-cache-size is {format_size(asked)}, but the memory budget "
-                f"leaves {format_size(max(self.room, 0))} beside the weights."
+                f"leaves {format_size(max(self.cache_room, 0))} beside the weights."
             )
-        rows = self._rows(each)
-        room = self.room - rows * each.per_row
-        least = min(filter(None, self.plan.shares))  # a forward needs its memory on every device
-        page_cost = (each.per_token + math.ceil(each.per_cached_token / least)) * PAGE_SIZE
-        pages = (
-            self._pages(each, room, page_cost) if each.per_token else pages_for(self.context) * rows
-        )
-        spare = (self.most_room - self.room) // 2
-        forward = int(least * (room + spare - pages * page_cost * bool(each.per_token)))
-        context = min(self.context, pages * PAGE_SIZE)
-        if pages < 1 or (self.options.max_model_len and context < self.context):
-            raise LoadError(
-                f"The cache has room for {max(context, 0)} tokens, and one context of "
-                f"{self.context} needs {format_size(pages_for(self.context) * page_cost)}: "
-                "see --max-model-len, --kv-cache-size and --max-memory."
-            )
-        if context < self.context:
-            log.warning("Lowered the context from %d tokens to what the cache holds", self.context)
-        if not chunked and (longest := _longest_forward(each, forward)) < context:
-            log.warning("The memory budget holds a forward of at most %d tokens", longest)
-            context = context if self.options.max_model_len else max(longest, PAGE_SIZE)
-        return Capacity(context, rows, pages, each, forward)
 
-    def _rows(self, each: Footprint) -> int:
+    def _batch_size(self, footprint: Footprint) -> int:
         wanted = self.options.max_batch_size
-        if not each.per_row:
+        state_bytes = footprint.per_sequence
+        if not state_bytes:
             return wanted
-        # A step makes a row's new state beside its old one. Tokens, if any, get half.
-        room = (
-            self.room // 2
-            if each.per_token
-            else min(self.room, self.options.kv_cache_size or self.room)
-        )
-        rows = min(wanted, room // each.per_row, self.room // (2 * each.per_row))
-        if rows < 1:
+        if footprint.per_token:
+            room = self.cache_room // 2  # The other half is for the tokens.
+        else:
+            room = min(self.cache_room, self.options.kv_cache_size or self.cache_room)
+        # A step makes each sequence's new state beside its old one.
+        batch_size = min(wanted, room // state_bytes, self.cache_room // (2 * state_bytes))
+        if batch_size < 1:
             raise LoadError(
-                f"One sequence's state takes {format_size(each.per_row)}, twice over in a step, "
+                f"One sequence's state takes {format_size(state_bytes)}, twice over in a step, "
                 f"and the cache may take {format_size(max(room, 0))}: "
                 "see --max-memory and --kv-cache-size."
             )
-        if rows < wanted:
-            log.warning("Lowered the batch from %d sequences to the %d that fit", wanted, rows)
-        return rows
+        if batch_size < wanted:
+            log.warning(
+                "Lowered the batch from %d sequences to the %d that fit", wanted, batch_size
+            )
+        return batch_size
 
-    def _pages(self, each: Footprint, room: int, page_cost: int) -> int:
-        options, one_context = self.options, pages_for(self.context)
+    def _num_pages(self, footprint: Footprint, room: int, page_bytes: int) -> int:
+        options = self.options
+        most_pages = room // page_bytes
         if options.kv_cache_size:
-            return min(options.kv_cache_size // (each.per_token * PAGE_SIZE), room // page_cost)
-        batch = pages_for(min(self.context, _DEFAULT_TOKENS_PER_ROW)) * options.max_batch_size
-        pages = min(max(_DEFAULT_CONTEXTS * one_context, batch), room // 2 // page_cost)
-        return min(max(pages, one_context), room // page_cost) if options.max_model_len else pages
+            return min(options.kv_cache_size // (footprint.per_token * PAGE_SIZE), most_pages)
 
+        # The default size ignores sliding windows. What they save serves more sequences.
+        sequence_length = min(self.context_length, _DEFAULT_TOKENS_PER_SEQUENCE)
+        pages_per_group = max(
+            _DEFAULT_CONTEXTS * pages_for(self.context_length),
+            options.max_batch_size * pages_for(sequence_length),
+        )
+        num_pages = min(pages_per_group * len(footprint.layout.groups), room // 2 // page_bytes)
+        if options.max_model_len:
+            one_context = footprint.layout.peak_pages(self.context_length)
+            return min(max(num_pages, one_context), most_pages)
+        return num_pages
 
-def _longest_forward(each: Footprint, size: int) -> int:
-    a, b = each.per_pair, max(1, each.per_new_token)
-    return int((math.sqrt(b * b + 4 * a * size) - b) / (2 * a)) if a else size // b
+    def _context_length(self, layout: KVCacheLayout, num_pages: int, page_bytes: int) -> int:
+        wanted = self.context_length
+        fits = layout.longest_sequence(num_pages, wanted)
+        if fits == 0 or (self.options.max_model_len and fits < wanted):
+            raise LoadError(
+                f"The cache has room for {fits} tokens, and one context of "
+                f"{wanted} needs {format_size(layout.peak_pages(wanted) * page_bytes)}: "
+                "see --max-model-len, --kv-cache-size and --max-memory."
+            )
+        if fits < wanted:
+            log.warning("Lowered the context from %d tokens to what the cache holds", wanted)
+        return fits
+
+    def _within_one_forward(self, context_length: int, footprint: Footprint, room: int) -> int:
+        """Lower the context of a model that must prefill a whole prompt at once."""
+        longest = footprint.longest_forward(room)
+        if longest >= context_length:
+            return context_length
+        log.warning("The memory budget holds a forward of at most %d tokens", longest)
+        if self.options.max_model_len:
+            return context_length
+        return max(longest, PAGE_SIZE)

@@ -1,4 +1,4 @@
-"""Loading a draft model. Nothing checks its logits: a wrong guess costs only time."""
+"""This module loads a draft model. Nothing checks its logits, as a wrong draft costs only time."""
 
 from dataclasses import replace
 
@@ -17,46 +17,53 @@ from worker.model.tracing.finding import find_structure
 from worker.options import WorkerOptions
 from worker.runners.capacity import MemoryBudget
 from worker.runners.fused import FusedRunner
-from worker.runners.selection import SelectedRunner, fused_runner, fused_token_bytes
+from worker.runners.fused_builder import backend_cache_specs, build_fused_runner
+from worker.runners.selection import SelectedRunner
 
-_TEXT = list(range(7, 0, -1))  # any tokens show its structure
-_LEAST_AGREEMENT = 0.99  # of the tokens; models of one family differ in a few control tokens
+_TRACING_TOKENS = [7, 6, 5, 4, 3, 2, 1]  # Any tokens show a model's structure.
+_DEFAULT_CONTEXT = 2048
+# This share of the tokens must be the same. Models of one family differ in a few control tokens.
+_MIN_VOCAB_OVERLAP = 0.99
 
 
 class DraftModelLoader:
-    """It is loaded first, on the first device, so that the served model's plan can allow for it."""
+    """It loads the weights first, on the first device, so that the memory plan allows for them."""
 
     def __init__(
-        self, path: str, vocabulary: dict[str, int], hardware: Hardware, options: WorkerOptions
+        self, path: str, served_vocab: dict[str, int], hardware: Hardware, options: WorkerOptions
     ) -> None:
         if not options.speculation:
             raise LoadError("--draft-model is of no use with --no-speculation.")
         classes = ModelClasses(Checkpoint.find(path, None), options.trust_remote_code)
-        agreed = vocabulary.items() & load_tokenizer(classes).get_vocab().items()
-        if len(agreed) < _LEAST_AGREEMENT * len(vocabulary):
+        common_tokens = served_vocab.items() & load_tokenizer(classes).get_vocab().items()
+        if len(common_tokens) < _MIN_VOCAB_OVERLAP * len(served_vocab):
             raise LoadError(f"--draft-model {path} has another tokenizer than the served model.")
-        first = replace(hardware, devices=hardware.devices[:1], budgets=hardware.budgets[:1])
-        self._loaded = loaded = load_model(classes, first, options)
-        self._context = declared_context(loaded.model.config.get_text_config()) or 2048
+
+        first_device = replace(hardware, devices=hardware.devices[:1], budgets=hardware.budgets[:1])
+        self._loaded = load_model(classes, first_device, options)
+        model = self._loaded.model
+        self._context_length = declared_context(model.config.get_text_config()) or _DEFAULT_CONTEXT
         try:
             with torch.inference_mode():
                 self._decoder, _ = find_structure(
-                    loaded, classes.cache_maker(loaded.model), _TEXT, self._context
+                    self._loaded, classes.cache_maker(model), _TRACING_TOKENS, self._context_length
                 )
         except UnsupportedError as error:
             raise LoadError(f"--draft-model {path} cannot be fused: {error}.") from None
-        self.weight_bytes = loaded.plan.weight_bytes
-        self.token_bytes = fused_token_bytes(self._decoder, loaded)
 
-    def beside(
-        self, choice: SelectedRunner, budget: MemoryBudget, vocabulary: int
+        self.weight_bytes = self._loaded.plan.weight_bytes
+        specs = backend_cache_specs(self._decoder, self._loaded)
+        self.cache_bytes_per_token = sum(spec.buffer.bytes_per_token for spec in specs)
+
+    def attach(
+        self, served: SelectedRunner, budget: MemoryBudget, vocab_size: int
     ) -> LoadedDraftModel:
-        if not isinstance(choice.runner, FusedRunner):
-            raise LoadError(f"--draft-model needs the fused runner, and this is {choice.reason}.")
-        context = min(self._context, choice.capacity.context)
-        own = replace(budget, context=context, settled=choice.capacity)
-        runner, *_ = fused_runner(self._decoder, self._loaded, own, choice.make_logits)
-        choice.runner.follower = runner
-        return LoadedDraftModel(
-            runner, context, min(vocabulary, self._decoder.embedding.out_features)
-        )
+        """Build the draft model's runner, with as many pages as the served model's."""
+        if not isinstance(served.runner, FusedRunner):
+            raise LoadError(f"--draft-model needs the fused runner, and this is {served.reason}.")
+        context_length = min(self._context_length, served.capacity.context_length)
+        budget = replace(budget, context_length=context_length, fixed_capacity=served.capacity)
+        runner = build_fused_runner(self._decoder, self._loaded, budget, served.make_logits).runner
+        served.runner.draft_runner = runner
+        vocab_size = min(vocab_size, self._decoder.embedding.out_features)
+        return LoadedDraftModel(runner, context_length, vocab_size)

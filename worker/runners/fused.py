@@ -1,87 +1,127 @@
-"""The fused runner: all chunks of a step in one pass, and logits only where they are needed."""
+"""The fused runner computes all chunks of a step in one pass, over a paged KV cache."""
 
 import math
 from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from worker.engine.batch import Chunk, Runner, RunnerTraits, Scorer
-from worker.engine.sequence import Sequence
-from worker.errors import GenerationError
+from streaming import TokenScore
+from worker.engine.batch import Chunk, ForwardBatch, ForwardOutput
+from worker.engine.runner import Runner, RunnerTraits
+from worker.errors import GenerationError, TokenwellError
+from worker.kv_cache.spec import KVCacheLayout
 from worker.model.spec import Decoder, Heads, MoE, Projection, find_parts
+from worker.rope_regime import RopeRegimes
 from worker.sampling.cpu import NO_LOGITS
 from worker.sampling.metadata import Logits
 from worker.sampling.params import SCORE_ROWS, FloatArray
+from worker.sampling.prompt_logprobs import PromptScorer
+from worker.sequence import SequenceInfo
 
-Hidden = TypeVar("Hidden", FloatArray, Tensor)
-
-
-class Backend(Protocol[Hidden]):
-    attention_cost: float  # of one of its multiplications, in those of a product
-
-    def hidden_states(self, chunks: list[Chunk]) -> Hidden:
-        """Run all layers and the final norm: a row for each token of the chunks."""
-
-    def logits(self, hidden: Hidden) -> Logits:
-        """The logits of some of those rows."""
-
-    def copy_page(self, source: int, target: int) -> None: ...
+HiddenT = TypeVar("HiddenT", FloatArray, Tensor)
 
 
-class FusedRunner(Generic[Hidden]):
+class Backend(Protocol[HiddenT]):
+    """A backend computes the layers, and holds the KV cache's buffers."""
+
+    layout: KVCacheLayout
+    # A multiplication in attention costs this many of those in a matmul.
+    attention_cost: float
+
+    def hidden_states(self, batch: ForwardBatch) -> HiddenT:
+        """Run all the layers and the final norm, and return a row for each token."""
+
+    def logits(self, hidden: HiddenT) -> Logits:
+        """Apply the lm_head to some of those rows."""
+
+    def to_numpy(self, hidden: HiddenT) -> FloatArray:
+        """Return a copy of hidden states on the host."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page of every buffer to another."""
+
+
+class FusedRunner(Generic[HiddenT]):
+    """It applies the lm_head only to the rows whose logits are needed."""
+
     name = "fused"
 
-    def __init__(self, decoder: Decoder, backend: Backend[Hidden]) -> None:
-        rotary = next((rotary for rotary in decoder.rotaries if rotary.original_context), None)
-        products = sum(map(_size, find_parts(decoder.layers, Projection)))
-        for e in find_parts(decoder, MoE):
-            products -= sum(map(_size, find_parts(e.experts[e.top_k :], Projection)))
-        attention = sum(
-            2 * heads.num_heads * heads.head_dim for heads in find_parts(decoder, Heads)
-        )
-        self.traits = RunnerTraits(
-            paged=True,
-            chunked=True,
-            original_context=rotary.original_context if rotary else None,
-            keeps_old_keys=bool(rotary and rotary.is_dynamic),
-            verifies=True,
-            double_cost_depth=products / attention / backend.attention_cost,
-            head_cost=_size(decoder.lm_head) / products,
-        )
+    def __init__(self, decoder: Decoder, backend: Backend[HiddenT]) -> None:
+        self.backend: Backend[HiddenT] = backend
+        self.traits = _traits(decoder, backend.layout, backend.attention_cost)
+        # A draft model's cache uses the same page numbers, so its pages are copied along.
+        self.draft_runner: Runner | None = None
         self._adapted = decoder.adapted
-        self.backend: Backend[Hidden] = backend
-        self.follower: Runner | None = None  # a draft model, whose cache has the same pages
 
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
-        hidden = self.backend.hidden_states(chunks)
-        wanted: list[int] = []
-        row = 0
-        for chunk in chunks:
-            for at in range(0, chunk.size if chunk.scores else 0, SCORE_ROWS):
-                part = hidden[row + at : row + min(chunk.size, at + SCORE_ROWS)]
-                with self._adapted([chunk.sequence.adapter]):
-                    scorer(chunk.sequence, chunk.start + at, self.backend.logits(part).numpy())
-            row += chunk.size
-            wanted += range(row - chunk.rows, row)
-            if not chunk.rows and not math.isfinite(hidden[row - 1].max()):
-                # A NaN gets through masks to earlier positions, whose pages must not be shared.
+    def run(self, batch: ForwardBatch) -> ForwardOutput:
+        hidden = self.backend.hidden_states(batch)
+        prompt_scores = {}
+        for chunk, first_row in zip(batch.chunks, batch.first_rows, strict=False):
+            end_row = first_row + chunk.size
+            if chunk.prompt_logprobs is not None:
+                prompt_scores[chunk.sequence] = self._score_prompt(chunk, hidden[first_row:end_row])
+            # Sampling notices a NaN in the other chunks. It gets through the causal mask to earlier
+            # positions, so none of the chunk's pages may enter the prefix cache.
+            if chunk.num_logits == 0 and not math.isfinite(hidden[end_row - 1].max()):
                 raise GenerationError("The model produced NaN or infinite values for this prompt.")
-        if not wanted:
-            return NO_LOGITS
-        with self._adapted([chunk.sequence.adapter for chunk in chunks for _ in range(chunk.rows)]):
-            return self.backend.logits(hidden if len(wanted) == row else hidden[wanted])
+        return ForwardOutput(
+            self._logits(batch, hidden),
+            prompt_scores,
+            hidden_states=self.backend.to_numpy(hidden) if batch.return_hidden_states else None,
+        )
 
-    def reusable(self, sequence: Sequence, limit: int) -> int:
+    def lookup_prefix(self, sequence: SequenceInfo, limit: int) -> int:
+        """Return 0, since the KV cache manager does this runner's prefix caching."""
         return 0
 
     def copy_page(self, source: int, target: int) -> None:
         self.backend.copy_page(source, target)
-        if self.follower:
-            self.follower.copy_page(source, target)
+        if self.draft_runner:
+            self.draft_runner.copy_page(source, target)
 
-    def forget(self, sequence: Sequence) -> None:
-        """All of a sequence's state is in its pages, which the scheduler takes back."""
+    def forget(self, sequence: SequenceInfo) -> None:
+        """Do nothing. All of a sequence's state is in its pages, which the manager takes back."""
+
+    def _logits(self, batch: ForwardBatch, hidden: HiddenT) -> Logits:
+        rows = list(batch.logits_rows)
+        if not rows:
+            return NO_LOGITS
+        if len(rows) < batch.num_tokens:
+            hidden = hidden[rows]
+        with self._adapted(batch.adapters[rows].tolist()):
+            return self.backend.logits(hidden)
+
+    def _score_prompt(self, chunk: Chunk, hidden: HiddenT) -> list[TokenScore] | TokenwellError:
+        scorer = PromptScorer(chunk.sequence.tokens, chunk.start, chunk.prompt_logprobs or 0)
+        with self._adapted([chunk.sequence.adapter]):
+            for offset in range(0, chunk.size, SCORE_ROWS):
+                logits = self.backend.logits(hidden[offset : offset + SCORE_ROWS])
+                scorer.feed(chunk.start + offset, logits.numpy())
+        return scorer.result
 
 
-def _size(p: Projection) -> int:
-    return p.in_features * p.out_features
+def _traits(decoder: Decoder, layout: KVCacheLayout, attention_cost: float) -> RunnerTraits:
+    rope = RopeRegimes()
+    for rotary in decoder.rotaries:
+        if rotary.original_context:
+            rope = rotary.regimes
+            break
+
+    # These count multiplications: for one token, and for one pair of a query and a key.
+    matmul_cost = _num_weights(decoder.layers)
+    for moe in find_parts(decoder, MoE):
+        matmul_cost -= _num_weights(moe.experts[moe.top_k :])
+    pair_cost = sum(2 * heads.num_heads * heads.head_dim for heads in find_parts(decoder, Heads))
+    return RunnerTraits(
+        cache_layout=layout,
+        rope=rope,
+        chunked_prefill=True,
+        verifies_drafts=True,
+        double_cost_position=matmul_cost / pair_cost / attention_cost,
+        lm_head_cost=_num_weights(decoder.lm_head) / matmul_cost,
+    )
+
+
+def _num_weights(parts: object) -> int:
+    projections = find_parts(parts, Projection)
+    return sum(projection.in_features * projection.out_features for projection in projections)

@@ -4,21 +4,21 @@ from worker.sampling.params import Mask
 
 
 class Constraint:
-    """Restricts a sequence's tokens, as a grammar does. This base class allows everything."""
+    """A grammar is the usual constraint. This base class allows everything."""
 
     def allowed(self) -> Mask | None:
-        """Return the tokens that may come next, or None for all. Valid until the next call."""
+        """Return the tokens that may come next, or None for all. The next call reuses the mask."""
         return None
 
     def kept(self) -> Mask | None:
-        """Return a mask if the next token must first be drawn from the unmasked logits.
+        """Return a mask if the next token must first be sampled from the unmasked logits.
 
-        That token stands if it is in this mask. Otherwise it is redrawn from the `allowed` ones.
+        That token stands if it is in this mask. Otherwise it is resampled from the `allowed` ones.
         """
         return None
 
     def forced(self) -> list[int]:
-        """Return the text that must come next, in the tokens that are likely to spell it."""
+        """Return the text that must come next, as the tokens that are likely to spell it."""
         return []
 
     def advance(self, token_id: int, redrawn: bool = False) -> None:
@@ -26,10 +26,10 @@ class Constraint:
 
     @property
     def tentative(self) -> bool:
-        """True if the last token's text must be held back. A redrawn token discards such text."""
+        """Return True if the last token's text must be held back. A resampled token discards it."""
         return False
 
     @property
     def complete(self) -> bool:
-        """True if nothing can follow."""
+        """Return True if nothing can follow."""
         return False

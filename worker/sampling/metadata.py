@@ -1,4 +1,4 @@
-"""What is asked of a row of logits, wherever that row lies, and what comes back."""
+"""These types say how to sample from a row of logits, on whichever device it lies."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,24 +8,28 @@ from streaming import TokenScore
 from worker.errors import GenerationError, RequestError, TokenwellError
 from worker.sampling.params import FloatArray, Ids, Mask
 
-IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI's API gives this log-probability
+IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI's API gives this log-probability.
 
 
 class TokenParams(NamedTuple):
-    """All that a plain draw needs. It is known before the step, so it can travel with it."""
+    """These suffice to sample one token without penalties or masks.
 
-    temperature: float = 0.0  # 0 takes the likeliest token
+    They are known before the step, so they can be uploaded to a GPU with its inputs.
+    """
+
+    temperature: float = 0.0  # 0 takes the likeliest token.
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    uniform: float = 0.0  # the random number, in [0, 1)
+    uniform: float = 0.0  # This is the token's random number, in [0, 1).
 
 
 class Resample(NamedTuple):
-    """Asks for a first draw with no mask. Only a token outside `kept` is drawn again, masked."""
+    """This asks for a first sample with no mask. A token outside `kept` is resampled with it."""
 
     kept: Mask
-    uniform: float  # for the second draw: the first number is biased once its token is rejected
+    # The second sample needs its own number, as the first is biased once its token is rejected.
+    uniform: float
 
     def keeps(self, token: int) -> bool:
         return is_allowed(self.kept, token)
@@ -33,44 +37,65 @@ class Resample(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SamplingMetadata:
-    """The changes apply in the order of the fields. Scores are those of the unchanged logits."""
+    """This is everything that is needed to sample one token.
+
+    The logits are changed in the order of the fields. Log-probabilities come from the raw logits.
+    """
 
     dials: TokenParams
-    repeated: tuple[Ids, float] | None = None  # divided by the penalty; multiplied, if negative
-    added: tuple[tuple[Ids, FloatArray], ...] = ()  # ids are distinct within each
+    # The repetition penalty divides these tokens' positive logits, and multiplies negative ones.
+    repeated: tuple[Ids, float] | None = None
+    # Each pair adds values to the logits of some tokens, which are distinct within the pair.
+    added: tuple[tuple[Ids, FloatArray], ...] = ()
     mask: Mask | None = None
-    alternatives: int | None = None  # to report with the token's score, if that is wanted
+    # If the token's log-probability is wanted, this many alternatives come with it.
+    alternatives: int | None = None
     redraw: Resample | None = None
 
     def attempts(self) -> list["SamplingMetadata"]:
-        """Return the plain draws that this one consists of: itself, or unmasked and then masked."""
+        """Return the samples that this may take: itself, or one unmasked and then one masked."""
         if self.redraw is None:
             return [self]
-        dials = self.dials._replace(uniform=self.redraw.uniform)
-        return [replace(self, mask=None, redraw=None), replace(self, dials=dials, redraw=None)]
+        unmasked = replace(self, mask=None, redraw=None)
+        second_params = self.dials._replace(uniform=self.redraw.uniform)
+        return [unmasked, replace(self, dials=second_params, redraw=None)]
 
     def within(self, width: int) -> "SamplingMetadata":
-        """A model may read more tokens than it has logits for."""
-        repeated = self.repeated and (self.repeated[0][self.repeated[0] < width], self.repeated[1])
-        added = tuple((ids[ids < width], values[ids < width]) for ids, values in self.added)
-        return replace(self, repeated=repeated, added=added) if repeated or added else self
+        """Drop the token ids that have no logit. A model may embed more tokens than it predicts."""
+        if self.repeated is None and not self.added:
+            return self
+        repeated = None
+        if self.repeated is not None:
+            token_ids, penalty = self.repeated
+            repeated = (token_ids[token_ids < width], penalty)
+        added = []
+        for token_ids, values in self.added:
+            has_logit = token_ids < width
+            added.append((token_ids[has_logit], values[has_logit]))
+        return replace(self, repeated=repeated, added=tuple(added))
 
 
 class SamplerOutput(NamedTuple):
+    """This is a sampled token, with its log-probability if that was wanted."""
+
     token: int
     score: TokenScore | None = None
     redrawn: bool = False
 
 
 def settle(
-    draw: SamplingMetadata, results: Iterator[SamplerOutput | TokenwellError]
+    metadata: SamplingMetadata, results: Iterator[SamplerOutput | TokenwellError]
 ) -> SamplerOutput | TokenwellError:
-    """Pick a draw's outcome from the results of its attempts, reading no more than it needs."""
+    """Return the first attempt's result if it stands, and otherwise the second's."""
     first = next(results)
-    if draw.redraw is None or isinstance(first, TokenwellError) or draw.redraw.keeps(first.token):
+    if metadata.redraw is None or isinstance(first, TokenwellError):
+        return first
+    if metadata.redraw.keeps(first.token):
         return first
     second = next(results)
-    return second if isinstance(second, TokenwellError) else second._replace(redrawn=True)
+    if isinstance(second, TokenwellError):
+        return second
+    return second._replace(redrawn=True)
 
 
 def is_allowed(mask: Mask, token: int) -> bool:
@@ -79,12 +104,12 @@ def is_allowed(mask: Mask, token: int) -> bool:
 
 
 class Logits(Protocol):
-    """The logits of a step. They stay on the device that computed them."""
+    """These are the logits of one step. They stay on the device that computed them."""
 
     def draw(
-        self, rows: list[int], draws: list[SamplingMetadata]
+        self, rows: list[int], metadata: list[SamplingMetadata], /
     ) -> list[SamplerOutput | TokenwellError]:
-        """A row can be drawn from once."""
+        """Sample a token from each of these rows. Sampling may change a row, so do it only once."""
 
     def numpy(self) -> FloatArray: ...
 

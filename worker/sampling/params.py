@@ -9,7 +9,8 @@ import numpy.typing as npt
 
 FloatArray = npt.NDArray[np.float32]
 Ids = npt.NDArray[np.intp]
-Mask = npt.NDArray[np.int32]  # bit i % 32 of word i // 32 is set if token i may come next
+# Bit i % 32 of word i // 32 is set if token i may come next.
+Mask = npt.NDArray[np.int32]
 
 # Prompt log-probabilities are computed this many positions at a time, to bound their memory.
 SCORE_ROWS = 32
@@ -17,6 +18,8 @@ SCORE_ROWS = 32
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """The fields mean what they do in vLLM. A temperature of 0 is greedy decoding."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -28,17 +31,21 @@ class SamplingParams:
 
     @cached_property
     def bias(self) -> tuple[Ids, FloatArray]:
-        bias = self.logit_bias
-        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+        """Return `logit_bias` as an array of token ids and an array of values."""
+        token_ids = np.fromiter(self.logit_bias, np.intp)
+        return token_ids, np.fromiter(self.logit_bias.values(), np.float32)
 
 
 @dataclass(frozen=True)
 class StopConditions:
+    """A sequence stops at one of these token ids or strings, once it has `min_tokens` tokens."""
+
     ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     min_tokens: int = 0
-    kept: frozenset[str] = frozenset()  # the strings that stay in the text
+    kept: frozenset[str] = frozenset()  # These stop strings stay in the output.
 
     @cached_property
     def ban(self) -> tuple[Ids, FloatArray]:
+        """Return the logit bias that rules out every stop token."""
         return np.fromiter(self.ids, np.intp), np.full(len(self.ids), -np.inf, np.float32)

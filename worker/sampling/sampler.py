@@ -1,76 +1,111 @@
-"""One sequence's sampling state: what its next draw asks for, given the tokens so far."""
+"""A `Sampler` holds one sequence's sampling state: its random numbers, penalties and constraint."""
 
 import random
 
 import numpy as np
 
-from worker.engine.request import EngineRequest
+from worker.sampling.constraint import Constraint
 from worker.sampling.metadata import Resample, SamplingMetadata, TokenParams
-from worker.sampling.params import FloatArray, Ids
+from worker.sampling.params import FloatArray, Ids, SamplingParams, StopConditions
 
-_GREEDY_BELOW = 1e-6
+_GREEDY_BELOW_TEMPERATURE = 1e-6
+_MAX_TOP_K = 1 << 30
 
 
 class Sampler:
-    """Random numbers are taken token by token, so a seed's tokens do not depend on the steps."""
+    """It says how to sample each token. `cpu.py` or `gpu.py` then does so.
 
-    def __init__(self, job: EngineRequest) -> None:
-        self.constraint = job.new_constraint() if job.new_constraint else None
-        self._job, s = job, job.sampling
-        # Seeded by text, because an integer seed would make -1 and 1 the same.
-        self._random = random.Random(None if job.seed is None else str(job.seed))
-        # Redraws have their own numbers, so first draws match those of an unconstrained request.
-        self._redraw_seed = self._random.random() if job.seed is None else job.seed
-        self._drawn = 0
-        self._counts_tokens = bool(s.presence_penalty or s.frequency_penalty)
-        # Distinct tokens so far, and how often each was generated.
-        seen = dict.fromkeys(job.prompt if s.repetition_penalty != 1 else ())
-        self._slot_of = {token: slot for slot, token in enumerate(seen)}
-        self._seen = np.array(list(seen), dtype=np.intp)
-        self._counts = np.zeros(len(seen), dtype=np.float32)
-        self.dials = self._next_dials()
+    Each token takes the next random number, so a seed's tokens do not depend on batching or drafts.
+    """
 
-    def next_draw(self) -> SamplingMetadata:
-        s, stopping = self._job.sampling, self._job.stopping
-        added: list[tuple[Ids, FloatArray]] = []
-        if self._counts_tokens:
-            cost = s.frequency_penalty * self._counts + s.presence_penalty * (self._counts > 0)
-            added.append((self._seen, -cost.astype(np.float32)))
-        if s.logit_bias:
-            added.append(s.bias)
-        if self._drawn < stopping.min_tokens:
-            added.append(stopping.ban)
+    def __init__(
+        self,
+        params: SamplingParams,
+        stopping: StopConditions,
+        prompt: list[int],
+        *,
+        seed: int | None = None,
+        logprobs: int | None = None,
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.constraint = constraint
+        self._params = params
+        self._stopping = stopping
+        self._logprobs = logprobs
+        self._num_sampled = 0
+        # The seed is given as text, because an integer seed would make -1 and 1 the same.
+        self._random = random.Random(None if seed is None else str(seed))
+        # Resampling has its own numbers, so that first samples equal an unconstrained request's.
+        self._resample_seed = self._random.random() if seed is None else seed
+
+        self._penalizes_repetition = params.repetition_penalty != 1
+        self._penalizes_counts = bool(params.presence_penalty or params.frequency_penalty)
+        # The penalties need each distinct token so far, and how often it was generated.
+        distinct = list(dict.fromkeys(prompt)) if self._penalizes_repetition else []
+        self._seen_ids = np.array(distinct, dtype=np.intp)
+        self._seen_counts = np.zeros(len(distinct), dtype=np.float32)
+        self._index_in_seen = {token_id: index for index, token_id in enumerate(distinct)}
+
+        self.token_params = self._next_token_params()
+
+    def next_metadata(self) -> SamplingMetadata:
+        repeated = None
+        if self._penalizes_repetition:
+            repeated = (self._seen_ids, self._params.repetition_penalty)
         return SamplingMetadata(
-            self.dials,
-            (self._seen, s.repetition_penalty) if s.repetition_penalty != 1 else None,
-            tuple(added),
+            self.token_params,
+            repeated,
+            self._logit_offsets(),
             self.constraint.allowed() if self.constraint else None,
-            self._job.logprobs,
-            self._next_redraw(),
+            self._logprobs,
+            self._next_resample(),
         )
 
-    def note(self, token: int, redrawn: bool = False) -> None:
-        self._drawn += 1
-        self.dials = self._next_dials()
+    def append(self, token_id: int, was_resampled: bool = False) -> None:
+        """Take the token that was sampled."""
+        self._num_sampled += 1
+        self.token_params = self._next_token_params()
         if self.constraint:
-            self.constraint.advance(token, redrawn)
-        if self._counts_tokens or self._job.sampling.repetition_penalty != 1:
-            if token not in self._slot_of:
-                self._slot_of[token] = len(self._seen)
-                self._seen = np.append(self._seen, token)
-                self._counts = np.append(self._counts, np.float32(0))
-            self._counts[self._slot_of[token]] += 1
+            self.constraint.advance(token_id, was_resampled)
+        if self._penalizes_counts or self._penalizes_repetition:
+            self._count(token_id)
 
-    def _next_redraw(self) -> Resample | None:
-        kept = self.constraint.kept() if self.constraint else None
-        if kept is None:
+    def _count(self, token_id: int) -> None:
+        if token_id not in self._index_in_seen:
+            self._index_in_seen[token_id] = len(self._seen_ids)
+            self._seen_ids = np.append(self._seen_ids, token_id)
+            self._seen_counts = np.append(self._seen_counts, np.float32(0))
+        self._seen_counts[self._index_in_seen[token_id]] += 1
+
+    def _logit_offsets(self) -> tuple[tuple[Ids, FloatArray], ...]:
+        """Return what the penalties, `logit_bias` and `min_tokens` add to the logits."""
+        params = self._params
+        offsets = []
+        if self._penalizes_counts:
+            frequency = params.frequency_penalty * self._seen_counts
+            presence = params.presence_penalty * (self._seen_counts > 0)
+            offsets.append((self._seen_ids, -(frequency + presence).astype(np.float32)))
+        if params.logit_bias:
+            offsets.append(params.bias)
+        if self._num_sampled < self._stopping.min_tokens:
+            offsets.append(self._stopping.ban)
+        return tuple(offsets)
+
+    def _next_resample(self) -> Resample | None:
+        accepted = self.constraint.kept() if self.constraint else None
+        if accepted is None:
             return None
-        return Resample(kept, random.Random(f"{self._redraw_seed} {self._drawn}").random())
+        generator = random.Random(f"{self._resample_seed} {self._num_sampled}")
+        return Resample(accepted, generator.random())
 
-    def _next_dials(self) -> TokenParams:
-        s = self._job.sampling
-        if s.temperature < _GREEDY_BELOW or s.top_k == 1:
+    def _next_token_params(self) -> TokenParams:
+        params = self._params
+        if params.temperature < _GREEDY_BELOW_TEMPERATURE or params.top_k == 1:
             return TokenParams()
         return TokenParams(
-            s.temperature, min(max(0, s.top_k), 1 << 30), s.top_p, s.min_p, self._random.random()
+            temperature=params.temperature,
+            top_k=min(max(0, params.top_k), _MAX_TOP_K),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            uniform=self._random.random(),
         )

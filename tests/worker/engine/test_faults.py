@@ -159,7 +159,7 @@ def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch
     worker = load(tiny_llama, runner="generic", max_step_tokens=64)
     expected, calls, sizes = (
         ids_of(start(worker, [7] * 300, 9)),
-        engine_of(worker).runner._calls,
+        engine_of(worker).runner.forward,
         [],
     )
     step = calls.step

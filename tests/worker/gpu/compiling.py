@@ -31,7 +31,7 @@ def main(capability):
         kernel = run(function, *args, **{**options, "warmup": True})
         compiled[kernel.hash] = kernel
 
-    JITFunction.run, KernelTrials._same, triton_attention._cores = (
+    JITFunction.run, KernelTrials._require_close, triton_attention._cores = (
         only_compile,
         lambda *_: None,
         lambda _: 99,
@@ -45,7 +45,7 @@ def main(capability):
         trials = KernelTrials(random_decoder(seed, dtype, "cpu", **given))
         trials.add_norm(triton_rows.add_norm)
         trials.activate(triton_rows.activate)
-        trials.place(triton_rows.rope_and_store_kv)
+        trials.rope_and_store_kv(triton_rows.rope_and_store_kv)
         trials.attention(triton_attention.PagedAttention)
         before = len(compiled)  # no other lengths or numbers of rows need another kernel
         trials.attention(triton_attention.PagedAttention, [(n, n + 1) for n in range(15, 32)])

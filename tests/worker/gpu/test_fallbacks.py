@@ -87,8 +87,8 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
             if fault == "memory":
                 raise torch.OutOfMemoryError("CUDA out of memory")
             if len(first) < 2:  # while it is captured
-                first.append(inputs.tokens.clone())
-                inputs = type(inputs)(**vars(inputs) | {"tokens": first[0]})
+                first.append(inputs.token_ids.clone())
+                inputs = type(inputs)(**vars(inputs) | {"token_ids": first[0]})
             return forward(inputs)
 
         self._forward = faulty if size == 2 else forward
@@ -97,11 +97,11 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
         finally:
             self._forward = forward
 
-    spoil(monkeypatch, cuda_graphs.CudaGraphs, "_record", record)
+    spoil(monkeypatch, cuda_graphs.CudaGraphs, "_capture_size", record)
     worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
     assert failed(worker) == [GRAPHS]
-    assert sorted(engine_of(worker).runner.backend.graphs.recorded) == [1, 4]
-    assert len(engine_of(worker).runner.backend.graphs._kept) == 3
+    assert sorted(engine_of(worker).runner.backend.graphs.captured) == [1, 4]
+    assert len(engine_of(worker).runner.backend.graphs._all_graphs) == 3
     assert_exact(worker, tiny[1])
 
 
@@ -132,6 +132,6 @@ def test_a_second_copy_is_noticed(load, gpus, tiny, monkeypatch):
 
 @pretend_only
 def test_a_tensor_left_on_the_other_gpu_is_noticed(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "_moved", lambda _, x, result: (x, result))
+    monkeypatch.setattr(reference, "_to_device", lambda _, x, result: (x, result))
     with pytest.raises(LoadError, match=r"one device|pointer"):
         load(save_tiny(tmp_path, "llama", **NARROW)[0], device="cuda:0,cuda:1", **SMALL)

@@ -22,10 +22,10 @@ from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
-from worker.engine.speculative.prompt_lookup import Drafter, Guess
-from worker.engine.step_planner import Pacer
+from worker.engine.speculative.planner import DraftPlanner
+from worker.engine.speculative.proposer import DraftProposer, DraftToken
 from worker.quantization.linear.bnb import Int8Matrix
-from worker.runners.backends.torch import assembly
+from worker.runners.backends.torch import builder
 from worker.runners.checks import mean_kl
 
 PROMPTS, TEXT = [[5, 9, 200] * 5, [7], [30, 31, 32]], list(range(10, 50))
@@ -91,7 +91,7 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     worker = load(folder, dtype, GPU, runner=runner, **SMALL)
     assert_all_in_use(worker, runner)
     if runner == "fused":
-        assert sorted(engine_of(worker).runner.backend.graphs.recorded) == [1, 2]
+        assert sorted(engine_of(worker).runner.backend.graphs.captured) == [1, 2]
     assert_plain_step(worker, gpus)
     assert REAL or gpus.asked == {1}
     assert not torch.backends.cuda.cudnn_sdp_enabled()
@@ -239,9 +239,11 @@ def test_drafts_run_in_the_graphs_and_parts_of_pages_are_reused(load, gpus, tmp_
     assert_all_in_use(worker, "fused")
     expected = reference_ids(model, prompt, 9)
     script = [*expected[:5], 0, *expected[6:]]
-    monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
     monkeypatch.setattr(
-        Drafter, "guess", lambda d, _: [Guess(t, 1) for t in script[len(d._text) - len(prompt) :]]
+        DraftProposer,
+        "propose",
+        lambda d, _: [DraftToken(t, 1) for t in script[len(d._text) - len(prompt) :]],
     )
     for cached in (0, len(prompt) - 1):
         tap, seen = Tap(worker), 0 if REAL else len(gpus.events)
@@ -252,9 +254,9 @@ def test_drafts_run_in_the_graphs_and_parts_of_pages_are_reused(load, gpus, tmp_
 
 def test_a_draft_model(load, tmp_path, monkeypatch):
     folder, model = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
-    monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
-    monkeypatch.setattr(Pacer, "passes", lambda *_: 2)
-    monkeypatch.setattr(assembly, "most_rows", lambda _: 4)
+    monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    monkeypatch.setattr(DraftPlanner, "draft_model_passes", lambda *_: 2)
+    monkeypatch.setattr(builder, "max_decode_rows", lambda _: 4)
     options = SMALL | {"speculation": True, "startup_checks": False}
     tap = Tap(worker := load(folder, device=GPU, draft_model=folder, **options))
     assert ids_of(start(worker, TEXT[:14], 7)) == reference_ids(model, TEXT[:14], 7)
@@ -265,7 +267,7 @@ def test_a_draft_model(load, tmp_path, monkeypatch):
 def test_a_layer_takes_a_dozen_operations(load, gpus, tmp_path):
     folder, _ = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
     backend = engine_of(load(folder, "int4", GPU, startup_checks=False, **SMALL)).runner.backend
-    calls = [call[0] for call in backend.graphs.recorded[2][0].tape]
+    calls = [call[0] for call in backend.graphs.captured[2][0].tape]
     launches = sum("GridExecutor" in getattr(call, "__qualname__", "") for call in calls)
     products = sum("gemm_4bit" in str(call) for call in calls)
     assert (launches, products) == (6 + 1, 7)  # and the final norm

@@ -25,7 +25,7 @@ def test_the_small_operations(seed):
     trials = KernelTrials(random_decoder(seed, DTYPES[seed % 3], GPU))
     trials.add_norm(triton_rows.add_norm)
     trials.activate(triton_rows.activate)
-    trials.place(triton_rows.rope_and_store_kv)
+    trials.rope_and_store_kv(triton_rows.rope_and_store_kv)
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -50,10 +50,12 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
 
 
 def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
-    each = engine_of(load(old_checkpoint("prefix"))).runner._capacity.footprint
-    assert each.per_new_token > 64 * 4 and each.per_pair >= 4
+    each = engine_of(load(old_checkpoint("prefix"))).runner.capacity.footprint
+    assert each.per_new_token > 64 * 4 and each.per_token_pair >= 4
     plan = SimpleNamespace(weights=[0], shares=[1])
     budget = MemoryBudget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))
-    whole, chunked = (budget.capacity(Footprint(1000, per_pair=100), c) for c in (False, True))
-    assert whole.context == 1341  # the root of 180 MB / 100
-    assert (chunked.context, chunked.forward_tokens(10_000)) == (100_000, 180)
+    whole, chunked = (
+        budget.capacity(Footprint(1000, per_token_pair=100), c) for c in (False, True)
+    )
+    assert whole.context_length == 1341  # the root of 180 MB / 100
+    assert (chunked.context_length, chunked.max_forward_tokens(10_000)) == (100_000, 180)

@@ -1,88 +1,119 @@
-"""Guesses from a small model with the same vocabulary.
+"""A draft model is a small model with the same vocabulary, which proposes draft tokens.
 
-Its cache has the same pages as the served model's, so it shares prefixes along with that one. It
-may lag a little, and what it never computed of a shared page only makes its guesses worse.
+Its KV cache uses the served model's page tables, so it shares prefixes whenever that model does. It
+may lag a few tokens behind. If it never computed part of a shared page, its drafts are only worse.
 """
 
 import time
 from dataclasses import dataclass
-from itertools import accumulate
 
-from worker.engine.batch import Chunk, Runner
-from worker.engine.cost_model import Costs
-from worker.engine.sequence import Sequence
+from worker.engine.batch import Chunk, ForwardBatch
+from worker.engine.cost_model import CostModel
+from worker.engine.runner import Runner
+from worker.engine.scheduled_chunk import ScheduledChunk
 from worker.sampling.metadata import SamplerOutput, SamplingMetadata, TokenParams
+from worker.sequence import Sequence
 
-_LONGEST_LAG = 12  # tokens
+_MAX_LAG_TOKENS = 12
+_GREEDY = SamplingMetadata(TokenParams())
 
 
 @dataclass(frozen=True)
 class LoadedDraftModel:
+    """This is what start-up hands to the engine."""
+
     runner: Runner
-    context: int
-    vocabulary: int  # that both models have
+    context_length: int
+    vocab_size: int  # Both models have this many tokens in common.
 
 
 class DraftModel:
-    def __init__(self, small: LoadedDraftModel) -> None:
-        self._small = small
-        self._computed: dict[Sequence, int] = {}
-        self._costs = Costs(small.runner.traits)
+    """It follows each sequence of the served model, and decodes greedily ahead of it."""
 
-    def can_guess(self, sequence: Sequence, count: int) -> bool:
-        return sequence in self._computed and len(sequence.tokens) + count <= self._small.context
+    def __init__(self, loaded: LoadedDraftModel) -> None:
+        self._loaded = loaded
+        self._num_computed: dict[Sequence, int] = {}
+        self._costs = CostModel(loaded.runner.traits)
 
-    def pass_seconds(self, sequences: int) -> float:
-        """0 if that is not known, so that a guess is made and shows it."""
-        return self._costs.seconds(sequences) if self._costs.knows(sequences) else 0.0
+    def can_propose(self, sequence: Sequence, count: int) -> bool:
+        fits = len(sequence.tokens) + count <= self._loaded.context_length
+        return fits and sequence in self._num_computed
 
-    def follow(self, chunks: list[Chunk]) -> None:
-        """After a step. It catches up in batches, or as part of the next guess."""
-        behind = []
+    def pass_seconds(self, num_sequences: int) -> float:
+        """Estimate one forward pass. An unknown time counts as 0, so that it gets measured."""
+        if not self._costs.can_estimate(num_sequences):
+            return 0.0
+        return self._costs.seconds_for(num_sequences)
+
+    def catch_up(self, chunks: list[ScheduledChunk]) -> None:
+        """Compute what the served model just did. A short lag is left for the next proposal."""
+        prefills = []
         for chunk in chunks:
-            sequence, start = chunk.sequence, self._computed.setdefault(chunk.sequence, chunk.start)
-            end = min(sequence.computed, self._small.context)
-            if end - start > _LONGEST_LAG:
-                behind.append(Chunk(self._shadow(sequence, start, end + 1), start, end))
-                self._computed[sequence] = end
-        if behind:
-            self._run(behind)
+            sequence = chunk.sequence
+            start = self._num_computed.setdefault(sequence, chunk.start)
+            end = min(sequence.num_computed, self._loaded.context_length)
+            if end - start > _MAX_LAG_TOKENS:
+                tokens = sequence.tokens[start:end]
+                prefills.append(self._chunk(sequence, start, tokens, is_decode=False))
+                self._num_computed[sequence] = end
+        if prefills:
+            self._run(prefills)
 
-    def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """One pass for each token. The sequences must have pages for that many more."""
-        guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
-        turn = {}
-        for s in filter(counts.get, counts):
-            start, end = min(self._computed[s], len(s.tokens) - 1), len(s.tokens)
-            shadow, self._computed[s] = self._shadow(s, start, end), end
-            turn[s] = Chunk(shadow, start, end, tuple(shadow.tokens[start + 1 :]))
-            del shadow.tokens[start + 1 :]  # as a draft, the lag runs among the decodes
-        while turn:
-            last, turn = turn, {}
-            for (s, chunk), token in zip(last.items(), self._run([*last.values()]), strict=True):
-                if token is not None:
-                    guesses[s].append(token)
-                    if len(guesses[s]) < counts[s]:
-                        chunk.sequence.tokens += [*chunk.draft, token]
-                        turn[s] = Chunk(chunk.sequence, chunk.end, chunk.end + 1)
-        return guesses
+    def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Return up to so many draft tokens for each sequence, which must have pages for them."""
+        drafts: dict[Sequence, list[int]] = {}
+        chunks: dict[Sequence, Chunk] = {}
+        for sequence, count in counts.items():
+            if count == 0:
+                continue
+            # The first pass also computes the tokens by which this model lags.
+            start = min(self._num_computed[sequence], len(sequence.tokens) - 1)
+            chunks[sequence] = self._chunk(sequence, start, sequence.tokens[start:], is_decode=True)
+            self._num_computed[sequence] = len(sequence.tokens)
+            drafts[sequence] = []
+
+        while chunks:
+            tokens = self._run(list(chunks.values()))
+            next_chunks = {}
+            for (sequence, chunk), token in zip(chunks.items(), tokens, strict=True):
+                if token is None:
+                    continue
+                drafts[sequence].append(token)
+                if len(drafts[sequence]) < counts[sequence]:
+                    next_chunks[sequence] = self._chunk(
+                        sequence, chunk.end, [token], is_decode=True
+                    )
+            chunks = next_chunks
+        return drafts
 
     def forget(self, sequence: Sequence) -> None:
-        self._computed.pop(sequence, None)
+        self._num_computed.pop(sequence, None)
+
+    def _chunk(self, sequence: Sequence, start: int, tokens: list[int], is_decode: bool) -> Chunk:
+        """Return a chunk for this model, in which any token that it lacks is replaced."""
+        last_token = self._loaded.vocab_size - 1
+        return Chunk(
+            sequence.info,
+            start,
+            token_ids=tuple(min(token, last_token) for token in tokens),
+            page_tables=tuple(table[:] for table in sequence.page_tables),
+            num_logits=1 if is_decode else 0,
+            is_decode=is_decode,
+        )
 
     def _run(self, chunks: list[Chunk]) -> list[int | None]:
-        """The likeliest token after each chunk that has logits, if the served model has it."""
-        started, rows = time.perf_counter(), self._small.runner.run(chunks, lambda *_: None)
-        lasts = [end - 1 for end in dict.fromkeys(accumulate(c.rows for c in chunks)) if end]
-        drawn = rows.draw(lasts, [SamplingMetadata(TokenParams())] * len(lasts))
-        self._costs.note(self._costs.work(chunks), time.perf_counter() - started)
-        known = self._small.vocabulary
-        return [
-            d.token if isinstance(d, SamplerOutput) and d.token < known else None for d in drawn
-        ]
+        """Return the likeliest token after each decode, or None if the served model lacks it."""
+        started = time.perf_counter()
+        batch = ForwardBatch(tuple(chunks))
+        logits = self._loaded.runner.run(batch).logits
+        num_rows = len(batch.logits_rows)
+        results = logits.draw(list(range(num_rows)), [_GREEDY] * num_rows)
+        self._costs.record(self._costs.work_of(chunks), time.perf_counter() - started)
 
-    def _shadow(self, sequence: Sequence, start: int, end: int) -> Sequence:
-        """A copy to run, in which the tokens from `start` on are ones that this model has."""
-        last = self._small.vocabulary - 1
-        own = [min(token, last) for token in sequence.tokens[start:end]]
-        return Sequence([0] * start + own, pages=sequence.pages)
+        tokens: list[int | None] = []
+        for result in results:
+            if isinstance(result, SamplerOutput) and result.token < self._loaded.vocab_size:
+                tokens.append(result.token)
+            else:
+                tokens.append(None)
+        return tokens

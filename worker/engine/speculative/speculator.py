@@ -1,70 +1,101 @@
-"""Giving a step's decodes their drafts."""
+"""The speculator adds draft tokens to a step's decodes."""
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
-from worker.engine.batch import Chunk
-from worker.engine.request_state import RequestState
+from worker.engine.scheduled_chunk import ScheduledChunk
 from worker.engine.scheduler import Scheduler
-from worker.engine.sequence import Sequence
 from worker.engine.speculative.draft_model import DraftModel, LoadedDraftModel
-from worker.engine.speculative.prompt_lookup import Guess
-from worker.engine.step_planner import Pacer
+from worker.engine.speculative.planner import DraftPlanner
+from worker.engine.speculative.proposer import DraftToken
 from worker.errors import GenerationError, is_device_lost, is_out_of_memory
+from worker.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 
+class DraftingState(Protocol):
+    """This is the part of a request's state that the speculator uses."""
+
+    @property
+    def max_draft_tokens(self) -> int: ...
+
+    def model_acceptance_rate(self) -> float: ...
+
+    def propose_from_model(self, tokens: list[int]) -> list[DraftToken]: ...
+
+
 class Speculator:
-    def __init__(self, scheduler: Scheduler, pacer: Pacer, small: LoadedDraftModel | None) -> None:
-        self._scheduler, self._pacer = scheduler, pacer
-        self._model = DraftModel(small) if small else None
+    """It combines the proposers' drafts with the draft model's, and keeps what is worth running."""
 
-    def with_drafts(
-        self, decodes: list[Chunk], outputs: list[RequestState], guesses: list[list[Guess]]
-    ) -> list[Chunk]:
-        self._with_model(lambda model: self._improve(model, decodes, outputs, guesses))
-        lengths = self._pacer.draft_lengths(decodes, guesses)
-        return [
-            self._scheduler.with_draft(chunk, [guess.token for guess in own[:n]]) if n else chunk
-            for chunk, own, n in zip(decodes, guesses, lengths, strict=True)
-        ]
+    def __init__(
+        self, scheduler: Scheduler, planner: DraftPlanner, draft_model: LoadedDraftModel | None
+    ) -> None:
+        self._scheduler = scheduler
+        self._planner = planner
+        self._model = DraftModel(draft_model) if draft_model else None
 
-    def follow(self, chunks: list[Chunk]) -> None:
-        self._with_model(lambda model: model.follow(chunks))
+    def add_drafts(
+        self,
+        decodes: list[ScheduledChunk],
+        states: list[DraftingState],
+        drafts: list[list[DraftToken]],
+    ) -> list[ScheduledChunk]:
+        """Return the decodes with their drafts. `drafts` has what each sequence proposed itself."""
+        self._use_model(lambda model: self._replace_weak_drafts(model, decodes, states, drafts))
+        lengths = self._planner.draft_lengths(decodes, drafts)
+        chunks = []
+        for decode, draft, length in zip(decodes, drafts, lengths, strict=True):
+            if length == 0:
+                chunks.append(decode)
+                continue
+            token_ids = [token.token_id for token in draft[:length]]
+            chunks.append(self._scheduler.add_draft(decode, token_ids))
+        return chunks
+
+    def after_step(self, chunks: list[ScheduledChunk]) -> None:
+        self._use_model(lambda model: model.catch_up(chunks))
 
     def forget(self, sequence: Sequence) -> None:
-        self._with_model(lambda model: model.forget(sequence))
+        self._use_model(lambda model: model.forget(sequence))
 
-    def _improve(
+    def _replace_weak_drafts(
         self,
         model: DraftModel,
-        decodes: list[Chunk],
-        outputs: list[RequestState],
-        guesses: list[list[Guess]],
+        decodes: list[ScheduledChunk],
+        states: list[DraftingState],
+        drafts: list[list[DraftToken]],
     ) -> None:
-        """Ask the model where its guesses are likelier than those at hand, if that will pay."""
-        chances = {
-            index: chance
-            for index, (output, own) in enumerate(zip(outputs, guesses, strict=True))
-            if (chance := output.model_chance()) > (own[0].chance if own else 0)
-        }
-        passes = self._pacer.passes(decodes, chances, model.pass_seconds(len(chances)))
-        counts = {}
-        for index in chances if passes else ():
-            chunk, count = decodes[index], min(passes, outputs[index].room)
-            if model.can_guess(chunk.sequence, count):
-                counts[chunk.sequence] = len(self._scheduler.with_draft(chunk, [0] * count).draft)
-        proposed = model.guess(counts)
-        for index, output in enumerate(outputs):
-            if tokens := proposed.get(output.sequence):
-                guesses[index] = output.guesses(tokens)
+        """Run the draft model for the sequences where it beats prompt lookup, if that will pay."""
+        acceptance_rates = {}
+        for index, (state, draft) in enumerate(zip(states, drafts, strict=True)):
+            rate = state.model_acceptance_rate()
+            rate_to_beat = draft[0].probability if draft else 0.0
+            if rate > rate_to_beat:
+                acceptance_rates[index] = rate
+        pass_seconds = model.pass_seconds(len(acceptance_rates))
+        passes = self._planner.draft_model_passes(decodes, acceptance_rates, pass_seconds)
+        if passes == 0:
+            return
 
-    def _with_model(self, work: Callable[[DraftModel], None]) -> None:
-        """Its faults are no request's."""
+        counts = {}
+        for index in acceptance_rates:
+            sequence = decodes[index].sequence
+            count = min(passes, states[index].max_draft_tokens)
+            if model.can_propose(sequence, count):
+                counts[sequence] = self._scheduler.cache.allocate_draft(sequence, count)
+        proposals = model.propose(counts)
+        for index, decode in enumerate(decodes):
+            if tokens := proposals.get(decode.sequence):
+                drafts[index] = states[index].propose_from_model(tokens)
+
+    def _use_model(self, action: Callable[[DraftModel], None]) -> None:
+        """Call the draft model, if there is one. Its errors fail no request."""
+        if self._model is None:
+            return
         try:
-            if self._model:
-                work(self._model)
+            action(self._model)
         except Exception as error:
             if is_device_lost(error):
                 raise

@@ -1,89 +1,127 @@
-"""The CPU back end: one call into the C kernels for all the layers of a step."""
-
-from array import array
+"""The native backend runs all the layers of a step in one call into the C kernels, on the CPU."""
 
 import numpy as np
 import torch
 
-from worker.engine.batch import Chunk, adapters_of
-from worker.kernels.library import Bytes, Floats, Kernels, anonymous_memory
-from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
-from worker.loading.plan import QUANTIZED
+from worker.engine.batch import ForwardBatch, Int32Array
+from worker.kernels.library import Bytes, Kernels, anonymous_memory
+from worker.kv_cache.page_pool import PAGE_SIZE
+from worker.kv_cache.spec import BufferSpec, CacheSpec, KVCacheLayout
+from worker.loading.plan import LoadPlan
 from worker.model import reference
-from worker.model.spec import (
-    Decoder,
-)
-from worker.runners.backends.native_model import LayerCache, NativeModel, cache_bytes_per_token
+from worker.model.spec import Attention, Decoder
+from worker.runners.backends.cache_specs import cache_dtype, cache_specs
+from worker.runners.backends.native_model import LayerCache, NativeModel
 from worker.sampling.cpu import CpuLogits
 from worker.sampling.metadata import Logits
+from worker.sampling.params import FloatArray
+
+_HEAD_DIM_ALIGNMENT = 16  # The KV cache pads each head to whole vectors.
+# Quantized matmuls use integer instructions, which do this many times the work of attention's.
+_QUANTIZED_SPEEDUP = 4.0
 
 
-def native_token_bytes(d: Decoder, dtype: str) -> int:
-    return sum(cache_bytes_per_token(layer.mixer, dtype) for layer in d.layers)
+def native_cache_specs(decoder: Decoder, dtype: torch.dtype) -> list[CacheSpec]:
+    def buffer_of(attention: Attention) -> BufferSpec:
+        heads = attention.heads
+        padding = -heads.head_dim % _HEAD_DIM_ALIGNMENT
+        return BufferSpec(heads.num_kv_heads, heads.head_dim + padding, cache_dtype(dtype))
+
+    return cache_specs(decoder, buffer_of)
 
 
 class NativeBackend:
-    """Activations are float32. The cache is float16, except under float32 weights."""
+    """Activations are float32, whatever the format of the weights."""
 
-    def __init__(self, decoder: Decoder, kernels: Kernels, pages: int, dtype: str) -> None:
-        d = self._decoder = decoder
-        self._caches: list[Bytes] = []  # [KV head, page, its bytes]
-        for layer in d.layers:
-            size = pages * PAGE_SIZE * cache_bytes_per_token(layer.mixer, dtype)
-            memory = anonymous_memory(size, huge=False)
-            self._caches.append(memory.reshape(layer.mixer.heads.num_kv_heads, pages, -1))
-        caches = [LayerCache(memory, pages, group=0) for memory in self._caches]
-        self._model = NativeModel(decoder, kernels, caches, dtype)
-        self.attention_cost = 4.0 if dtype in QUANTIZED else 1.0
-        self._embedding = self._model.packed(d.embedding)
-        self._positions = d.position_embedding and self._model.packed(d.position_embedding)
-        self._head = None if d.lm_head.forward else self._model.packed(d.lm_head)
-        self._head_bias = None if d.lm_head.bias is None else d.lm_head.bias.float().numpy()
+    def __init__(
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        layout: KVCacheLayout,
+        num_pages: int,
+        plan: LoadPlan,
+    ) -> None:
+        self.layout = layout
+        self.attention_cost = _QUANTIZED_SPEEDUP if plan.weight_format.is_quantized else 1.0
+        self._decoder = decoder
+        self._buffers = [_allocate(spec, num_pages) for spec in layout.buffers]
+        caches = []
+        for group, buffer_index in layout.placements:
+            caches.append(LayerCache(self._buffers[buffer_index], num_pages, group))
+        self._model = NativeModel(decoder, kernels, caches, cache_dtype(plan.kv_cache_dtype))
 
-    def hidden_states(self, chunks: list[Chunk]) -> Floats:
-        d = self._decoder
-        tokens: list[int] = []
-        spans, tables = array("i"), array("i")
-        for chunk in chunks:
-            adapter = chunk.sequence.adapter
-            spans.extend((len(tokens), chunk.size, chunk.start, len(tables), adapter))
-            tokens += chunk.tokens
-            tables.extend(chunk.sequence.pages[: pages_for(chunk.end)])
-        hidden, angles = self._embedded(chunks, tokens), d.angles(chunks)
-        hidden *= d.embedding_scale
-        if self._positions:
-            rows = [d.first_position + p for chunk in chunks for p in range(chunk.start, chunk.end)]
-            hidden += self._positions.rows_array(rows)
-        chunk_table = np.frombuffer(spans, np.int32).reshape(-1, 5)
-        self._model.forward(hidden, angles, chunk_table, np.frombuffer(tables, np.int32)[None])
-        hidden *= d.final_scale
+        self._embedding = self._model.packed(decoder.embedding)
+        self._position_embedding = None
+        if decoder.position_embedding is not None:
+            self._position_embedding = self._model.packed(decoder.position_embedding)
+        # An lm_head with a forward of its own, such as a LoRA layer's, is computed in torch.
+        lm_head = decoder.lm_head
+        self._lm_head = None if lm_head.forward else self._model.packed(lm_head)
+        self._lm_head_bias = None if lm_head.bias is None else lm_head.bias.float().numpy()
+
+    def hidden_states(self, batch: ForwardBatch) -> FloatArray:
+        decoder = self._decoder
+        hidden = self._input_embeds(batch)
+        if self._position_embedding is not None:
+            rows = batch.positions + decoder.first_position
+            hidden += self._position_embedding.rows_array(rows.tolist())
+        angles = decoder.angles(batch.spans)
+        self._model.forward(hidden, angles, _chunk_table(batch), batch.page_tables)
+        hidden *= decoder.final_scale
         return hidden
 
-    def logits(self, hidden: Floats) -> Logits:
-        return CpuLogits(self._logits(hidden))
+    def logits(self, hidden: FloatArray) -> Logits:
+        decoder = self._decoder
+        if self._lm_head is None:
+            with torch.inference_mode():
+                inputs = torch.from_numpy(hidden).to(decoder.lm_head.weight.dtype)
+                return CpuLogits(reference.logits(decoder, inputs).numpy())
+
+        logits = self._lm_head.multiply_array(hidden)
+        if self._lm_head_bias is not None:
+            logits += self._lm_head_bias
+        if decoder.logit_softcap:
+            np.tanh(logits * (decoder.logit_scale / decoder.logit_softcap), out=logits)
+            logits *= decoder.logit_softcap
+        elif decoder.logit_scale != 1:
+            logits *= decoder.logit_scale
+        return CpuLogits(logits)
+
+    def to_numpy(self, hidden: FloatArray) -> FloatArray:
+        return hidden.copy()
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches:
-            cache[:, target] = cache[:, source]
+        for buffer in self._buffers:
+            buffer[:, target] = buffer[:, source]
 
-    def _embedded(self, chunks: list[Chunk], tokens: list[int]) -> Floats:
-        if (own := self._decoder.embedding.forward) is None:
-            return self._embedding.rows_array(tokens)
-        with torch.inference_mode(), self._decoder.adapted(adapters_of(chunks)):
-            return own(torch.tensor(tokens)).float().numpy()
+    def _input_embeds(self, batch: ForwardBatch) -> FloatArray:
+        """Return a new array, which the kernels turn into the hidden states in place."""
+        decoder = self._decoder
+        if batch.input_embeds is not None:
+            if batch.input_embeds.shape != (batch.num_tokens, decoder.hidden_size):
+                raise ValueError("the input embeddings need one row of hidden_size for each token")
+            return np.array(batch.input_embeds, np.float32, order="C")
+        token_ids = batch.token_ids.tolist()
+        if decoder.embedding.forward is None:
+            embeds = self._embedding.rows_array(token_ids)
+        else:
+            with torch.inference_mode(), decoder.adapted(batch.adapters.tolist()):
+                embeds = decoder.embedding.forward(torch.tensor(token_ids)).float().numpy()
+        embeds *= decoder.embedding_scale
+        return embeds
 
-    def _logits(self, hidden: Floats) -> Floats:
-        d = self._decoder
-        if self._head is None:
-            with torch.inference_mode():
-                return reference.logits(
-                    d, torch.from_numpy(hidden).to(d.lm_head.weight.dtype)
-                ).numpy()
-        logits = self._head.multiply_array(hidden)
-        if self._head_bias is not None:
-            logits += self._head_bias
-        if d.logit_softcap:
-            np.tanh(logits * (d.logit_scale / d.logit_softcap), out=logits)
-        if (factor := d.logit_softcap or d.logit_scale) != 1:
-            logits *= factor
-        return logits
+
+def _allocate(spec: BufferSpec, num_pages: int) -> Bytes:
+    """Return a buffer of the shape [KV heads, pages, bytes]. It takes no memory until written."""
+    memory = anonymous_memory(num_pages * PAGE_SIZE * spec.bytes_per_token, huge=False)
+    return memory.reshape(spec.num_kv_heads, num_pages, -1)
+
+
+def _chunk_table(batch: ForwardBatch) -> Int32Array:
+    """Return the chunks as an array of the C kernels' `tw_chunk`."""
+    rows = []
+    for index, chunk in enumerate(batch.chunks):
+        first_row = batch.first_rows[index]
+        table_offset = batch.table_offsets[index]
+        rows.append((first_row, chunk.size, chunk.start, table_offset, chunk.sequence.adapter))
+    return np.array(rows, np.int32)

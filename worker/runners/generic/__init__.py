@@ -1,1 +1,1 @@
-"""Any causal model, through its own forward."""
+"""The generic runner serves any causal model through its own Hugging Face forward."""

@@ -1,274 +1,245 @@
-"""The generic runner: any causal model, through its own forward."""
+"""The generic runner does continuous batching over the model's own forward and cache."""
 
-import contextlib
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Chunk, RunnerTraits, Scorer
-from worker.engine.sequence import Sequence
-from worker.errors import is_out_of_memory
+from streaming import TokenScore
+from worker.engine.batch import Chunk, ForwardBatch, ForwardOutput
+from worker.engine.runner import RunnerTraits
+from worker.errors import TokenwellError, is_out_of_memory
 from worker.kernels.transfer import upload_ints
-from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
-from worker.model.hf_forward import HfForward, Padding
+from worker.model.hf_forward import HfForward
 from worker.runners.capacity import Capacity
-from worker.runners.generic.cache_layout import CacheLayout
-from worker.runners.generic.groups import Group, Groups
-from worker.runners.generic.snapshots import SHORTEST, Snapshot, SnapshotCache, common_length
+from worker.runners.generic.capabilities import Capabilities
+from worker.runners.generic.live_caches import LiveCaches, PaddedBatch
+from worker.runners.generic.prefix_cache import PrefixCache
 from worker.sampling.cpu import NO_LOGITS
 from worker.sampling.gpu import LogitsFactory, on_cpu
-from worker.sampling.metadata import Logits
+from worker.sampling.prompt_logprobs import PromptScorer
+from worker.sequence import SequenceInfo
 
-_CATCH_UP_TOKENS = 32  # few, because the fault may have been a lack of memory
-# A cache that cannot be cut is copied this far before the prompt's end, since a chat template
-# may write the start of a reply in one way, and the same turn of the history in another.
-SNAPSHOT_MARGIN = 8
-_WORTH_A_COPY = 32  # tokens that a running sequence must share beyond any kept cache
-_DECODE_COST = 8  # of a token fed alone, in tokens of a prefill
+# A lost cache is recomputed this many tokens at a time, since the cause may be a lack of memory.
+_RECOMPUTE_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class Capabilities:
-    """What the start-up checks found that the model can do."""
+class _StepResults:
+    """This collects what the forwards of one step produce."""
 
-    cached: bool = True
-    needs_cache_object: bool = False
-    layout: CacheLayout | None = None
-    in_place: bool = False  # it can append to a cache that has room
-    padding: Padding | None = None  # if rows can share a forward
-    chunked: bool = False  # it can take several tokens after a cache
-    reuses: bool = False
-    snapshots: bool = False  # its cache forgets positions, so cannot be cut afterwards
-    original_context: int | None = None
+    def __init__(self) -> None:
+        self.logits: dict[SequenceInfo, Tensor] = {}  # Each has a row for each wanted position.
+        self.prompt_scores: dict[SequenceInfo, list[TokenScore] | TokenwellError] = {}
+        self.resumed_from: dict[SequenceInfo, int] = {}
 
 
 class GenericRunner:
-    """Prefills run alone. Decodes share one forward, and join and leave it at any step."""
+    """Each prefill runs alone. Decodes share one forward, which they join and leave at any step."""
 
     name = "generic"
 
     def __init__(
         self,
-        calls: HfForward,
-        abilities: Capabilities,
+        forward: HfForward,
+        capabilities: Capabilities,
         capacity: Capacity,
         make_logits: LogitsFactory = on_cpu,
     ) -> None:
         self.traits = RunnerTraits(
-            chunked=abilities.chunked,
-            reuses=abilities.reuses,
-            original_context=abilities.original_context,
+            rope=capabilities.rope,
+            chunked_prefill=capabilities.chunked_prefill,
+            has_own_prefix_cache=capabilities.reuses_prefixes,
         )
-        self._calls = calls
-        self._can = abilities
+        self.forward = forward
+        self.capacity = capacity
+        self.live = LiveCaches(capabilities.layout, capabilities.grows_in_place)
+        self.prefix_cache = PrefixCache(self.live, capabilities, capacity)
+        self._capabilities = capabilities
         self._make_logits = make_logits
-        self._capacity = capacity
-        self._groups = Groups(abilities.layout, abilities.in_place)
-        self._prefixes = SnapshotCache()
-        # The scheduler has sized a sequence's first chunk by these, so they outlive eviction. They
-        # take the memory that is reserved for that sequence, which has no cache of its own yet.
-        self._promised: dict[Sequence, Snapshot] = {}
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk], scorer: Scorer) -> Logits:
-        together = [chunk.sequence for chunk in chunks if self._can_share(chunk)]
-        together = together if len(together) > 1 else []
-        logits: dict[Sequence, Tensor] = {}
+    def run(self, batch: ForwardBatch) -> ForwardOutput:
+        if batch.input_embeds is not None or batch.return_hidden_states:
+            raise NotImplementedError(
+                "the generic runner takes only token ids and gives only logits"
+            )
+        results = _StepResults()
         try:
-            self._make_room([chunk.sequence for chunk in chunks])
-            # In this order, no cache is copied whole, and rows that left go before others come.
-            alone = [chunk for chunk in chunks if chunk.sequence not in together]
-            for chunk in filter(lambda c: self._groups.is_shared(c.sequence), alone):
-                logits[chunk.sequence] = self._run_alone(chunk, scorer)
-            if together:
-                logits |= self._decode(together)
-            for chunk in filter(lambda c: c.sequence not in logits, alone):
-                logits[chunk.sequence] = self._run_alone(chunk, scorer)
+            self._run_chunks(batch.chunks, results)
         except BaseException as error:
-            for chunk in chunks:  # a cache may be half updated; these will be computed afresh
-                self._groups.drop(chunk.sequence)
+            # A cache may be half updated, so these sequences will be computed afresh.
+            for chunk in batch.chunks:
+                self.live.drop(chunk.sequence)
             if is_out_of_memory(error):
-                self._prefixes.shrink_to(0)
+                self.prefix_cache.snapshots.shrink_to(0)
             raise
-        rows = [logits[chunk.sequence] for chunk in chunks if chunk.rows]
-        return self._make_logits(torch.stack(rows), None) if rows else NO_LOGITS
+        rows = [results.logits[chunk.sequence] for chunk in batch.chunks if chunk.num_logits]
+        logits = self._make_logits(torch.cat(rows), None) if rows else NO_LOGITS
+        return ForwardOutput(logits, results.prompt_scores, results.resumed_from)
 
     @torch.inference_mode()
-    def reusable(self, sequence: Sequence, limit: int) -> int:
-        length = len(sequence.tokens)
-        if self._is_long(length):
-            return 0
-        prefix, found = self._find_prefix(sequence, limit)
-        if running := self._copy_of_running(sequence, limit, found + _WORTH_A_COPY):
-            self._promised[sequence] = running
-            prefix, found = self._find_prefix(sequence, limit)
-        if prefix is None or not (self._can.chunked or (length - found) * _DECODE_COST < length):
-            self._promised.pop(sequence, None)
-            return 0
-        self._promised[sequence] = prefix
-        return found
+    def lookup_prefix(self, sequence: SequenceInfo, limit: int) -> int:
+        return self.prefix_cache.lookup(sequence, limit)
 
     def copy_page(self, source: int, target: int) -> None:
-        raise NotImplementedError("its cache is not in pages")
+        raise NotImplementedError("the generic runner's cache is not paged")
 
     @torch.inference_mode()
-    def forget(self, sequence: Sequence) -> None:
-        self._promised.pop(sequence, None)
-        self._keep(sequence)
-        self._groups.drop(sequence)
+    def forget(self, sequence: SequenceInfo) -> None:
+        self.prefix_cache.unpin(sequence)
+        self.prefix_cache.save(sequence)
+        self.live.drop(sequence)
 
-    def _find_prefix(self, sequence: Sequence, limit: int) -> tuple[Snapshot | None, int]:
-        return self._prefixes.find(sequence, limit, also=self._promised.values())
+    def _run_chunks(self, chunks: tuple[Chunk, ...], results: _StepResults) -> None:
+        self.prefix_cache.make_room_for([chunk.sequence for chunk in chunks])
+        batched = [chunk.sequence for chunk in chunks if self._can_batch(chunk)]
+        if len(batched) < 2:
+            batched = []
+        alone = [chunk for chunk in chunks if chunk.sequence not in batched]
 
-    def _copy_of_running(self, sequence: Sequence, limit: int, least: int) -> Snapshot | None:
-        """When running sequences fill the cache, theirs are the only copies of a shared prompt."""
-        if not self._can.reuses or self._can.snapshots or limit < least:
-            return None
-        start = sequence.tokens[:least]
-        tokens = np.array(sequence.tokens[:limit], np.intp)
-        shares = {}
-        for other in self._groups.of:
-            length = self._groups.length(other)
-            has_prompt = length >= (other.prompt_length or 0) and not self._is_long(length)
-            if has_prompt and other.salt == sequence.salt and other.tokens[:least] == start:
-                shares[other] = common_length(np.array(other.tokens[:length], np.intp), tokens)
-        best = max(shares, key=shares.__getitem__, default=None)
-        return self._copy(best) if best and shares[best] >= least else None
+        # Rows leave a batch before others join it. In this order no cache is copied whole.
+        for chunk in alone:
+            if self.live.is_shared(chunk.sequence):
+                self._run_alone(chunk, results)
+        if batched:
+            self._decode_together(batched, results)
+        for chunk in alone:
+            if chunk.sequence not in results.logits:
+                self._run_alone(chunk, results)
 
-    def _is_long(self, length: int) -> bool:
-        limit = self.traits.original_context
-        return limit is not None and length > limit
-
-    def _can_share(self, chunk: Chunk) -> bool:
-        decodes = chunk.size == 1 and 0 < chunk.start == self._groups.length(chunk.sequence)
-        # A prefill of one token may sit out the next step, and the batch would then be copied.
-        alone = not chunk.rows or chunk.scores or self._is_long(chunk.end)
-        if self._calls.adapters and chunk.sequence.adapter in self._calls.adapters.alone:
+    def _can_batch(self, chunk: Chunk) -> bool:
+        """Return True if the chunk is a decode that can share a forward with others."""
+        if self._capabilities.padding is None:
             return False
-        return decodes and bool(self._can.padding) and not alone
+        if chunk.size != 1 or chunk.start == 0 or chunk.start != self.live.length(chunk.sequence):
+            return False
+        # A one-token chunk of a prefill may sit out the next step, which would copy the batch.
+        if chunk.num_logits == 0 or chunk.prompt_logprobs is not None:
+            return False
+        if self._capabilities.rope.is_long(chunk.end):
+            return False
+        adapters = self.forward.adapters
+        return not (adapters and chunk.sequence.adapter in adapters.alone)
 
-    def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
-        group = self._groups.gather(sequences, 1 + max(map(self._groups.length, sequences)))
-        rows = [row for row in group.rows if row is not None]
-        newest = [[row.tokens[length]] for row, length in zip(rows, group.lengths, strict=True)]
-        group.ids = torch.cat([group.ids, upload_ints(newest, self._calls.device)], 1)
-        group.lengths = [length + 1 for length in group.lengths]
-        with self._calls.adapted([row.adapter for row in rows]):
-            logits, group.cache = self._calls.step(
-                group.ids, 1, group.cache, group.lengths, self._can.padding
+    def _decode_together(self, sequences: list[SequenceInfo], results: _StepResults) -> None:
+        longest = max(self.live.length(sequence) for sequence in sequences)
+        batch = self.live.gather(sequences, min_capacity=longest + 1)
+        rows = [row for row in batch.rows if row is not None]
+        new_ids = [[row.tokens[length]] for row, length in zip(rows, batch.lengths, strict=True)]
+        batch.input_ids = torch.cat([batch.input_ids, upload_ints(new_ids, self.forward.device)], 1)
+        batch.lengths = [length + 1 for length in batch.lengths]
+        with self.forward.adapted([row.adapter for row in rows]):
+            logits, batch.cache = self.forward.step(
+                batch.input_ids, 1, batch.cache, batch.lengths, self._capabilities.padding
             )
-        return dict(zip(rows, logits, strict=True))
+        results.logits.update(zip(rows, logits.split(1), strict=True))
 
-    def _run_alone(self, chunk: Chunk, scorer: Scorer) -> Tensor:
-        sequence, start = chunk.sequence, chunk.start
-        if start != self._groups.length(sequence):
+    def _run_alone(self, chunk: Chunk, results: _StepResults) -> None:
+        """Compute one chunk, in as many forwards as it takes."""
+        sequence = chunk.sequence
+        start = chunk.start
+        if start != self.live.length(sequence):
             start = self._resume(chunk)
-        snapshot = (sequence.prompt_length or 0) - SNAPSHOT_MARGIN if self._can.snapshots else 0
-        snapshot *= snapshot >= SHORTEST and not self._is_long(len(sequence.tokens))
-        while True:
+            results.resumed_from[sequence] = start
+
+        collector = _LogitsCollector(chunk)
+        snapshot_position = self.prefix_cache.early_snapshot_position(sequence)
+        while start < chunk.end:
             end = self._forward_end(chunk, start)
-            end = snapshot if start < snapshot < end else end
-            with self._calls.adapted([sequence.adapter]):
-                logits = self._forward(Chunk(sequence, start, end), scorer)
-            if end == snapshot or (sequence.awaited and end == sequence.prompt_length):
-                self._keep(sequence)
-            if (start := end) == chunk.end:
-                return logits
+            if snapshot_position is not None and start < snapshot_position < end:
+                end = snapshot_position
+            with self.forward.adapted([sequence.adapter]):
+                self._forward_once(sequence, start, end, collector)
+            if end == snapshot_position or (chunk.is_awaited and end == sequence.prompt_length):
+                self.prefix_cache.save(sequence)
+            start = end
+        results.logits[sequence] = collector.last_rows
+        if collector.scorer is not None:
+            results.prompt_scores[sequence] = collector.scorer.result
 
     def _resume(self, chunk: Chunk) -> int:
-        """Start from the best kept cache: for a new sequence, or one whose own was lost."""
+        """Restore the best snapshot for a sequence that is new or has lost its cache.
+
+        Return the position from which it has to be computed.
+        """
         sequence = chunk.sequence
-        self._groups.drop(sequence)
-        limit = 0 if self._is_long(len(sequence.tokens)) else chunk.start
-        prefix, length = self._find_prefix(sequence, limit)
-        self._promised.pop(sequence, None)
-        if prefix and (self._can.chunked or length == chunk.start):
-            self._groups.resume(
-                sequence, prefix.parts, self._ids(sequence, length), prefix.cuttable
-            )
-        length = self._groups.length(sequence)
-        if chunk.start == sequence.reused:  # less, if it had to make way since admission
-            sequence.reused = length
-        return length
+        self.live.drop(sequence)
+        hit = self.prefix_cache.take(sequence, limit=chunk.start)
+        if hit is None or not (self._capabilities.chunked_prefill or hit.length == chunk.start):
+            return 0
+        self.live.restore(sequence, hit.snapshot, self._input_ids(sequence, hit.length))
+        return hit.length
 
     def _forward_end(self, chunk: Chunk, start: int) -> int:
-        """How far one forward from `start` may go."""
-        if not self._can.cached:
+        """Return how far one forward from `start` may go."""
+        capabilities = self._capabilities
+        if not capabilities.uses_cache:
             return chunk.end
-        if self._is_long(chunk.end):
-            # Under dynamic NTK a key depends on the length at which it was made: repeat history.
-            prompt = chunk.sequence.prompt_length or chunk.end
-            return max(prompt, self.traits.original_context or 0, start + 1)
-        if not self._can.chunked:
-            return start + 1 if start else chunk.end
-        most = self._capacity.forward_tokens(chunk.end)
-        return min(
-            chunk.end, start + (min(most, _CATCH_UP_TOKENS) if start < chunk.start else most)
-        )
+        if capabilities.rope.is_long(chunk.end):
+            # Under dynamic NTK a key depends on the length at which it was computed. So this does
+            # what `generate` does: the prompt in one forward, and then a token at a time.
+            prompt_length = chunk.sequence.prompt_length or chunk.end
+            return max(prompt_length, capabilities.rope.original_context or 0, start + 1)
+        if not capabilities.chunked_prefill:
+            return chunk.end if start == 0 else start + 1
+        max_tokens = self.capacity.max_forward_tokens(chunk.end)
+        if start < chunk.start:
+            max_tokens = min(max_tokens, _RECOMPUTE_TOKENS)
+        return min(chunk.end, start + max_tokens)
 
-    def _forward(self, chunk: Chunk, scorer: Scorer) -> Tensor:
-        sequence, start = chunk.sequence, chunk.start
-        ids = self._ids(sequence, chunk.end)
-        if start:
-            group = self._groups.gather([sequence], len(sequence.tokens))
+    def _forward_once(
+        self, sequence: SequenceInfo, start: int, end: int, collector: "_LogitsCollector"
+    ) -> None:
+        input_ids = self._input_ids(sequence, end)
+        if start > 0:
+            batch = self.live.gather([sequence], min_capacity=len(sequence.tokens))
         else:
-            cache = self._calls.new_cache() if self._can.needs_cache_object else None
-            group = Group([sequence], [0], ids, cache)
+            empty = self.forward.new_cache() if self._capabilities.needs_cache_object else None
+            batch = PaddedBatch([sequence], [0], input_ids, empty)
 
-        private = group.module_state.applied(self._calls.model)
-        with private if self._is_long(chunk.end) else contextlib.nullcontext():
-            if chunk.scores:
-                slices, cache = self._calls.step_with_all_logits(ids, chunk.size, group.cache)
+        own_rope_tables: AbstractContextManager[None] = nullcontext()
+        if self._capabilities.rope.is_long(end):
+            own_rope_tables = batch.module_state.applied(self.forward.model)
+        with own_rope_tables:
+            if collector.needs_every_position:
+                slices, cache = self.forward.step_with_all_logits(
+                    input_ids, end - start, batch.cache
+                )
                 for logits in slices:
-                    scorer(sequence, start, logits.cpu().numpy())
+                    collector.add(start, logits)
                     start += len(logits)
             else:
-                logits, cache = self._calls.step(ids, chunk.size, group.cache, [chunk.end])
-        if self._can.cached and cache is not None:
-            group.ids, group.cache, group.lengths = ids, cache, [chunk.end]
-            self._groups.of[sequence] = group
-        return logits[-1]
+                logits, cache = self.forward.step(input_ids, end - start, batch.cache, [end])
+                collector.add(end - 1, logits)
 
-    def _ids(self, sequence: Sequence, length: int) -> Tensor:
-        return upload_ints([sequence.tokens[:length]], self._calls.device)
+        if self._capabilities.uses_cache and cache is not None:
+            batch.input_ids = input_ids
+            batch.cache = cache
+            batch.lengths = [end]
+            self.live.batches[sequence] = batch
 
-    def _keep(self, sequence: Sequence) -> None:
-        """Copy a sequence's cache for later ones, if the budget has room and it is sound."""
-        length = self._groups.length(sequence)
-        if not self._can.reuses or length < SHORTEST or self._is_long(length):
-            return
-        if self._prefixes.find(sequence, length)[1] == length:
-            return
-        if not self._make_room([], self._capacity.footprint.cache_bytes(1, length)):
-            return
-        if prefix := self._copy(sequence):
-            self._prefixes.add(prefix)
+    def _input_ids(self, sequence: SequenceInfo, length: int) -> Tensor:
+        return upload_ints([sequence.tokens[:length]], self.forward.device)
 
-    def _copy(self, sequence: Sequence) -> Snapshot | None:
-        """Return a copy of a sequence's cache, unless it holds NaN or there is no memory."""
-        try:
-            parts = self._groups.copy_of(sequence)
-            sound = not any(tensor.sum().isnan() for tensor in parts.tensors.values())
-        except Exception as error:
-            if is_out_of_memory(error):
-                return None
-            raise
-        if not sound:
-            return None
-        length = self._groups.length(sequence)
-        layout = self._can.layout
-        cuttable = layout is not None and layout.can_cut(parts, length)
-        return Snapshot(np.array(sequence.tokens[:length], np.intp), sequence.salt, parts, cuttable)
 
-    def _make_room(self, coming: list[Sequence], extra: int = 0) -> bool:
-        """Kept caches get what the live ones leave. Rows are padded, and linger after leaving."""
-        live = self._groups.of
-        rows = sum(len(group.rows) for group in set(live.values())) + len({*coming} - live.keys())
-        longest = max(len(sequence.tokens) for sequence in (*live, *coming))
-        held = self._capacity.footprint.cache_bytes(rows, pages_for(longest) * PAGE_SIZE)
-        left = self._capacity.cache_bytes - held - extra
-        if left >= 0 or not extra:
-            self._prefixes.shrink_to(left)
-        return left >= 0
+class _LogitsCollector:
+    """It takes a chunk's logits as they come, scores the prompt, and keeps the last rows."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self.scorer = None
+        if chunk.prompt_logprobs is not None:
+            self.scorer = PromptScorer(chunk.sequence.tokens, chunk.start, chunk.prompt_logprobs)
+        self.needs_every_position = self.scorer is not None or chunk.num_logits > 1
+        self._first_wanted = chunk.end - max(1, chunk.num_logits)
+        self._rows: list[Tensor] = []
+
+    @property
+    def last_rows(self) -> Tensor:
+        return torch.cat(self._rows)
+
+    def add(self, first_position: int, logits: Tensor) -> None:
+        if self.scorer is not None:
+            self.scorer.feed(first_position, logits.cpu().numpy())
+        num_unwanted = max(0, self._first_wanted - first_position)
+        if num_unwanted < len(logits):
+            self._rows.append(logits[num_unwanted:])

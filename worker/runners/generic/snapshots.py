@@ -1,63 +1,92 @@
-"""Caches of past sequences, kept for later ones that start the same way."""
+"""The generic runner's prefix cache holds snapshots: copies of earlier sequences' caches."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from worker.engine.sequence import Sequence
 from worker.model.cache_tree import CacheParts
 from worker.sampling.params import Ids
+from worker.sequence import SequenceInfo
 
-SHORTEST = 8  # tokens; fewer are quicker to compute than to copy
-_MOST = 256  # entries, since each request looks at all of them
+MIN_SNAPSHOT_TOKENS = 8  # Fewer tokens are quicker to compute than to copy.
+_MAX_SNAPSHOTS = 256  # Each request is compared with all of them.
 
 
-def common_length(first: Ids, second: Ids) -> int:
-    count = min(len(first), len(second))
-    differing = np.flatnonzero(first[:count] != second[:count])
-    return int(differing[0]) if len(differing) else count
+def common_prefix_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 @dataclass(eq=False)
 class Snapshot:
-    tokens: Ids
-    salt: bytes
-    parts: CacheParts
-    cuttable: bool  # serves any shorter start too
+    """A snapshot is a model's cache after these tokens."""
 
-    def shared_with(self, tokens: Ids, salt: bytes) -> int:
-        """How many of these tokens it can stand for."""
-        shared = common_length(self.tokens, tokens) if salt == self.salt else 0
-        return shared if self.cuttable or shared == len(self.tokens) else 0
+    tokens: Ids
+    cache_salt: bytes
+    cache: CacheParts
+    # An attention cache can be truncated to serve a shorter prefix. Recurrent state cannot.
+    can_truncate: bool
+
+    def hit_length(self, tokens: Ids, cache_salt: bytes) -> int:
+        """Return how many of these tokens the snapshot can supply."""
+        if cache_salt != self.cache_salt:
+            return 0
+        length = common_prefix_length(self.tokens, tokens)
+        if self.can_truncate or length == len(self.tokens):
+            return length
+        return 0
+
+
+class SnapshotHit(NamedTuple):
+    """The snapshot supplies the first `length` tokens of a sequence."""
+
+    snapshot: Snapshot
+    length: int
 
 
 class SnapshotCache:
+    """It evicts the least recently used snapshot first."""
+
     def __init__(self) -> None:
-        self._sizes: dict[Snapshot, int] = {}  # least recently used first
+        self._sizes: dict[Snapshot, int] = {}  # The least recently used is first.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes.values())
 
     def find(
-        self, sequence: Sequence, limit: int, also: Iterable[Snapshot] = ()
-    ) -> tuple[Snapshot | None, int]:
-        """Return the prefix that serves most of the first `limit` tokens, and how many."""
+        self, sequence: SequenceInfo, limit: int, pinned: Iterable[Snapshot] = ()
+    ) -> SnapshotHit | None:
+        """Return the longest hit within the first `limit` tokens. `pinned` are searched too."""
         tokens = np.array(sequence.tokens[:limit], np.intp)
-        candidates = dict.fromkeys([*self._sizes, *also])
-        shares = {prefix: prefix.shared_with(tokens, sequence.salt) for prefix in candidates}
-        best = max(shares, key=shares.__getitem__, default=None)
-        if best is None or shares[best] < SHORTEST:
-            return None, 0
+        best = None
+        best_length = MIN_SNAPSHOT_TOKENS - 1
+        for snapshot in [*self._sizes, *pinned]:
+            length = snapshot.hit_length(tokens, sequence.cache_salt)
+            if length > best_length:
+                best = snapshot
+                best_length = length
+        if best is None:
+            return None
         if best in self._sizes:
             self._sizes[best] = self._sizes.pop(best)
-        return best, shares[best]
+        return SnapshotHit(best, best_length)
 
-    def add(self, new: Snapshot) -> None:
-        self._sizes = {
-            old: size
-            for old, size in list(self._sizes.items())[1 - _MOST :]
-            if new.shared_with(old.tokens, old.salt) < len(old.tokens)
-        }
-        self._sizes[new] = new.parts.nbytes
+    def add(self, snapshot: Snapshot) -> None:
+        """Add a snapshot, and drop the older ones that it makes redundant."""
+        while len(self._sizes) >= _MAX_SNAPSHOTS:
+            self._evict()
+        for older in list(self._sizes):
+            if snapshot.hit_length(older.tokens, older.cache_salt) == len(older.tokens):
+                del self._sizes[older]
+        self._sizes[snapshot] = snapshot.cache.nbytes
 
-    def shrink_to(self, size: int) -> None:
-        while self._sizes and sum(self._sizes.values()) > size:
-            del self._sizes[next(iter(self._sizes))]
+    def shrink_to(self, nbytes: int) -> None:
+        while self._sizes and self.nbytes > nbytes:
+            self._evict()
+
+    def _evict(self) -> None:
+        del self._sizes[next(iter(self._sizes))]

@@ -12,12 +12,14 @@ from safetensors.torch import load_file, save_file
 from tests.support import Tap, engine_of, ids_of, input_processor_of, save_tiny, staggered, start
 from tests.worker.runners.test_runners import LONG_ROPE
 from worker import LoadError, ModelWorker
-from worker.engine.batch import Chunk, RunnerTraits
-from worker.engine.cost_model import Costs
+from worker.engine.cost_model import CostModel
+from worker.engine.prefill_budget import spare_work
 from worker.engine.request_state import RequestState
-from worker.engine.sequence import Sequence
-from worker.engine.speculative.prompt_lookup import LONGEST, Drafter, Guess
-from worker.engine.step_planner import Pacer
+from worker.engine.runner import RunnerTraits
+from worker.engine.scheduled_chunk import ScheduledChunk
+from worker.engine.speculative.planner import DraftPlanner
+from worker.engine.speculative.proposer import MAX_DRAFT_TOKENS, DraftProposer, DraftToken
+from worker.sequence import Sequence, SequenceInfo
 from worker.structured.rules import Grammar
 
 FIELDS = st.fixed_dictionaries(
@@ -58,10 +60,12 @@ def pair(request, tmp_path_factory):
         yield plain, drafting, Tap(drafting)
 
 
-def always_draft(patch, guesses=None):
-    patch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
-    if guesses:
-        patch.setattr(Drafter, "guess", lambda drafter, _: guesses(list(map(ord, drafter._text))))
+def always_draft(patch, draft=None):
+    patch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    if draft:
+        patch.setattr(
+            DraftProposer, "propose", lambda proposer, _: draft(list(map(ord, proposer._text)))
+        )
 
 
 def without_cache_counts(events):
@@ -77,18 +81,23 @@ def test_any_drafts_give_the_output_of_a_plain_run(pair):
     @settings(max_examples=60)
     @given(REQUESTS, st.sampled_from([0, 0.2, 1, None]), st.integers(0, 9))
     @example([([3 + n] * 14, 34, {"seed": n, "temperature": 1}) for n in range(4)], 0.2, 0)
-    def check(requests, spoilt, seed):
+    def check(requests, error_rate, seed):
         expected = [list(start(plain, prompt, count, **f)) for prompt, count, f in requests]
         whole = [r[0] + ids_of(events) for r, events in zip(requests, expected, strict=True)]
-        dice = random.Random(seed)
+        generator = random.Random(seed)
 
-        def guesses(tokens):
+        def draft(tokens):
             future = next(ids for ids in whole if ids[: len(tokens)] == tokens)[len(tokens) :]
-            future = [*future, 5, 5][: dice.randint(0, LONGEST)]  # also beyond its end
-            return [Guess(dice.randrange(384) if dice.random() < spoilt else t, 1) for t in future]
+            future = [*future, 5, 5][
+                : generator.randint(0, MAX_DRAFT_TOKENS)
+            ]  # also beyond its end
+            return [
+                DraftToken(generator.randrange(384) if generator.random() < error_rate else t, 1)
+                for t in future
+            ]
 
         with pytest.MonkeyPatch.context() as patch:
-            always_draft(patch, None if spoilt is None else guesses)
+            always_draft(patch, None if error_rate is None else draft)
             tap.hold()
             streams = [start(drafting, prompt, count, **f) for prompt, count, f in requests]
             tap.reset()
@@ -101,7 +110,7 @@ def test_any_drafts_give_the_output_of_a_plain_run(pair):
     assert preempted
 
 
-def test_a_guess_that_breaks_the_model_fails_no_request(load, tmp_path, monkeypatch):
+def test_a_draft_that_breaks_the_model_fails_no_request(load, tmp_path, monkeypatch):
     folder, _ = save_tiny(tmp_path, "llama")
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][383] = torch.nan
@@ -111,7 +120,8 @@ def test_a_guess_that_breaks_the_model_fails_no_request(load, tmp_path, monkeypa
     assert 383 not in expected
     for bad in (383, 99_999):  # it gives NaN; it raises
         always_draft(
-            monkeypatch, lambda t, bad=bad: [Guess(expected[len(t) - 2], 1), Guess(bad, 1)]
+            monkeypatch,
+            lambda t, bad=bad: [DraftToken(expected[len(t) - 2], 1), DraftToken(bad, 1)],
         )
         assert ids_of(start(worker, [5, 6], 12)) == expected
 
@@ -132,26 +142,26 @@ def test_the_flag_and_the_counters(server, load, tiny_llama, monkeypatch):
     drafted, accepted = (after - start for after, start in zip(counters(), before, strict=True))
     assert 10 <= accepted < drafted
 
-    monkeypatch.setattr(RequestState, "guesses", None)
+    monkeypatch.setattr(RequestState, "propose", None)
     assert len(list(start(load(tiny_llama, speculation=False), [7, 8, 9] * 9, 5))) == 5
 
 
-def tokens_of(drafter, constraint=None):
-    return [guess.token for guess in drafter.guess(constraint)]
+def tokens_of(proposer, constraint=None):
+    return [draft_token.token_id for draft_token in proposer.propose(constraint)]
 
 
-def test_a_drafter_follows_the_longest_match_and_learns_its_worth():
-    assert tokens_of(Drafter([1, 2, 3])) == []
-    assert tokens_of(Drafter([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]))[:2] == [4, 5]
-    assert tokens_of(Drafter([70_000, 0xD800] * 12))[:5] == [70_000, 0xD800] * 2 + [70_000]
-    trusting, misled = Drafter([1, 2, 3] * 2), Drafter([1, 2, 3] * 2)
+def test_prompt_lookup_follows_the_longest_match_and_learns_its_worth():
+    assert tokens_of(DraftProposer([1, 2, 3])) == []
+    assert tokens_of(DraftProposer([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]))[:2] == [4, 5]
+    assert tokens_of(DraftProposer([70_000, 0xD800] * 12))[:5] == [70_000, 0xD800] * 2 + [70_000]
+    trusting, misled = DraftProposer([1, 2, 3] * 2), DraftProposer([1, 2, 3] * 2)
     for turn in range(40):
-        trusting.note(tokens_of(trusting)[0])
+        trusting.append(tokens_of(trusting)[0])
         for token in (100 + turn, 200 + turn, 1, 2, 3):
-            misled.guess(None)
-            misled.note(token)
-    assert trusting.guess(None)[-1].chance > 0.5
-    assert misled.guess(None) == []
+            misled.propose(None)
+            misled.append(token)
+    assert trusting.propose(None)[-1].probability > 0.5
+    assert misled.propose(None) == []
 
 
 @pytest.mark.parametrize(
@@ -163,20 +173,28 @@ def test_a_drafter_follows_the_longest_match_and_learns_its_worth():
         ("/a|b/", ""),
     ],
 )
-def test_what_a_grammar_forces_is_guessed(server, rule, forced):
+def test_what_a_grammar_forces_is_proposed(server, rule, forced):
     input_processor = input_processor_of(server.worker)
     constraint = input_processor._grammars.compile(Grammar("grammar", rule))
     allowed = constraint.allowed().copy()
-    guessed = input_processor.tokenizer.decode(tokens_of(Drafter([0]), constraint), False)
-    assert guessed == forced or (forced is None and len(guessed) <= 128)
+    proposed = input_processor.tokenizer.decode(tokens_of(DraftProposer([0]), constraint), False)
+    assert proposed == forced or (forced is None and len(proposed) <= 128)
     assert (constraint.allowed() == allowed).all()
 
 
-def paced(seconds):
-    pacer = Pacer(RunnerTraits(double_cost_depth=1e9), max_pause=0.15, max_batch=32)
+DECODE = ScheduledChunk(Sequence(SequenceInfo([1])), 0, 1)
+FLAT_COSTS = RunnerTraits(double_cost_position=1e9)
+
+
+def planner_for(seconds):
+    return DraftPlanner(measured(seconds), FLAT_COSTS, max_pause=0.15, max_batch_size=32)
+
+
+def measured(seconds):
+    costs = CostModel(FLAT_COSTS)
     for work in (1, 2, 4, 8, 16, 32, 512):
-        pacer.costs.note(work, seconds(work))
-    return pacer
+        costs.record(work, seconds(work))
+    return costs
 
 
 @pytest.mark.parametrize(
@@ -184,26 +202,26 @@ def paced(seconds):
     [(0.01, 1, 0.9, 15), (0.3, 1, 0.9, 5), (0.3, 1, 0.3, 0), (1, 1, 0.99, 0), (0.3, 16, 0.7, 0)],
 )
 def test_a_draft_is_as_long_as_pays(row, streams, chance, length):
-    pacer = paced(lambda work: 0.01 * (1 + row * (work - 1)))
-    decodes = [Chunk(Sequence([1]), 0, 1)] * streams
-    guesses = [Guess(1, chance**ahead) for ahead in range(1, 16)]
-    assert pacer.draft_lengths(decodes, [guesses] * streams) == [length] * streams
+    planner = planner_for(lambda work: 0.01 * (1 + row * (work - 1)))
+    decodes = [DECODE] * streams
+    draft = [DraftToken(1, chance**ahead) for ahead in range(1, 16)]
+    assert planner.draft_lengths(decodes, [draft] * streams) == [length] * streams
 
 
 @pytest.mark.parametrize(("decode", "tokens"), [(0.02, 65), (0.2, 150)])
 def test_prompts_get_the_pause_or_a_few_decode_steps(decode, tokens):
-    pacer = paced(lambda work: decode + 0.002 * (work - 1))
-    assert pacer.allowance([Chunk(Sequence([1]), 0, 1)]) == pytest.approx(tokens)
+    costs = measured(lambda work: decode + 0.002 * (work - 1))
+    assert spare_work(costs, 0.15, [DECODE]) == pytest.approx(tokens)
 
 
 def test_one_slow_step_is_forgotten():
-    costs = Costs(RunnerTraits())
+    costs = CostModel(RunnerTraits())
     for work, seconds in ((1, 1.0), (4, 9.0), (100, 10.0)):
-        costs.note(work, seconds)
-    assert costs.seconds(4) == 9
+        costs.record(work, seconds)
+    assert costs.seconds_for(4) == 9
     for _ in range(300):
-        costs.note(1, 1.0)
-    assert costs.seconds(4) == pytest.approx(1 + 9 * 3 / 99)
+        costs.record(1, 1.0)
+    assert costs.seconds_for(4) == pytest.approx(1 + 9 * 3 / 99)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +253,7 @@ def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
     plain = load(folder, speculation=False)
     expected = [list(start(plain, prompt, 40, logprobs=1)) for prompt in prompts]
     always_draft(monkeypatch, lambda _: [])
-    monkeypatch.setattr(Pacer, "passes", lambda *_: 3)
+    monkeypatch.setattr(DraftPlanner, "draft_model_passes", lambda *_: 3)
     worker, drafted = load(folder, draft_model=tmp_path / draft, max_step_tokens=32), []
     engine_of(worker).stat_logger.drafted = lambda *counts: drafted.append(counts)
     assert worker.info.weight_bytes > plain.info.weight_bytes
@@ -261,5 +279,5 @@ def test_a_draft_model_that_cannot_help_is_refused(load, tmp_path, tiny_llama):
 
 @pytest.mark.parametrize(("seconds", "passes"), [(0.0005, 3), (0.003, 1), (0.01, 0)])
 def test_a_draft_model_runs_as_often_as_pays(seconds, passes):
-    pacer = paced(lambda work: 0.01 * (1 + 0.05 * (work - 1)))
-    assert pacer.passes([Chunk(Sequence([1]), 0, 1)], {0: 0.6}, seconds) == passes
+    planner = planner_for(lambda work: 0.01 * (1 + 0.05 * (work - 1)))
+    assert planner.draft_model_passes([DECODE], {0: 0.6}, seconds) == passes

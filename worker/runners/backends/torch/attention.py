@@ -1,59 +1,93 @@
-"""Attention in plain torch: the keys are gathered from their pages first."""
+"""This is paged attention in plain torch, which gathers the keys and values from their pages."""
 
 from collections import defaultdict
 
 import numpy as np
 from torch import Tensor
 
-from worker.engine.batch import Chunk
+from worker.engine.batch import Int64Array
 from worker.kernels.transfer import Array, upload
-from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model import reference
 from worker.model.spec import Attention
-from worker.runners.backends.torch.device_batch import DeviceBatch
+from worker.runners.backends.torch.device_batch import AttentionMetadata
 
-_SHORTEST = 64
-_MOST_KEYS = 8192  # that a group of several sequences gathers
+_SMALLEST_BUCKET = 64
+_MAX_GATHERED_KEYS = 8192  # A call that serves several sequences gathers at most this many keys.
 
 
 class GatheredAttention:
-    """For one step on one device. Chunks of a size share a call if their lengths are alike."""
+    """One is made for each step, device and KV cache group, and serves all of their layers."""
 
-    def __init__(self, inputs: DeviceBatch) -> None:
-        alike: dict[tuple[int, int], list[tuple[int, Chunk]]] = defaultdict(list)
-        row = 0
-        for chunk in inputs.chunks:
-            longest = 1 << (max(chunk.end, _SHORTEST) - 1).bit_length()
-            alike[chunk.size, longest].append((row, chunk))
-            row += chunk.size
+    def __init__(self, metadata: AttentionMetadata) -> None:
         arrays: list[Array] = []
-        for (size, longest), members in alike.items():
-            count = max(1, _MOST_KEYS // longest) if size == 1 else 1
-            for first in range(0, len(members), count):
-                arrays += _rows_and_slots(members[first : first + count])
-        sent = upload(arrays, inputs.tokens.device)
-        self._groups = list(zip(sent[::2], sent[1::2], strict=True))
-        self._positions = inputs.positions
-        self._masks: dict[object, list[Tensor]] = {}
+        for chunk_indices in _plan_calls(metadata):
+            arrays.append(_query_rows(metadata, chunk_indices))
+            arrays.append(_key_slots(metadata, chunk_indices))
+        tensors = upload(arrays, metadata.positions.device)
+        self._calls = list(zip(tensors[::2], tensors[1::2], strict=True))
+        self._positions = metadata.positions
+        self._masks_by_kind: dict[object, list[Tensor]] = {}
 
-    def __call__(self, a: Attention, q: Tensor, cache: Tensor) -> Tensor:
-        if (kind := (a.heads, a.sliding_window, id(a.alibi_slopes))) not in self._masks:
-            self._masks[kind] = [
-                reference.attention_mask(a, self._positions[rows], slots.shape[1], q.dtype)
-                for rows, slots in self._groups
-            ]
-        mixed = q.new_empty(len(q), a.heads.num_heads * a.heads.head_dim)
-        for (rows, slots), mask in zip(self._groups, self._masks[kind], strict=True):
-            some = reference.attend_to(a, q[rows.flatten()], cache[0, slots], cache[1, slots], mask)
-            mixed.index_copy_(0, rows.flatten(), some)
-        return mixed
+    def __call__(self, attention: Attention, queries: Tensor, cache: Tensor) -> Tensor:
+        heads = attention.heads
+        output = queries.new_empty(len(queries), heads.num_heads * heads.head_dim)
+        for (rows, slots), mask in zip(self._calls, self._masks(attention, queries), strict=True):
+            flat_rows = rows.flatten()
+            keys = cache[0, slots]
+            values = cache[1, slots]
+            result = reference.attend_to(attention, queries[flat_rows], keys, values, mask)
+            output.index_copy_(0, flat_rows, result)
+        return output
+
+    def _masks(self, attention: Attention, queries: Tensor) -> list[Tensor]:
+        """Return each call's mask. Layers with the same heads, window and slopes share them."""
+        kind = (attention.heads, attention.sliding_window, id(attention.alibi_slopes))
+        if kind not in self._masks_by_kind:
+            masks = []
+            for rows, slots in self._calls:
+                positions = self._positions[rows]
+                num_keys = slots.shape[1]
+                masks.append(
+                    reference.attention_mask(attention, positions, num_keys, queries.dtype)
+                )
+            self._masks_by_kind[kind] = masks
+        return self._masks_by_kind[kind]
 
 
-def _rows_and_slots(members: list[tuple[int, Chunk]]) -> list[Array]:
-    rows = np.array([range(row, row + chunk.size) for row, chunk in members], np.int64)
-    slots = np.empty((len(members), max(chunk.end for _, chunk in members)), np.int64)
-    for own, (_, chunk) in zip(slots, members, strict=True):
-        pages = np.array(chunk.sequence.pages[: pages_for(chunk.end)])
-        own[: chunk.end] = (pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).flat[: chunk.end]
-        own[chunk.end :] = own[0]  # never a stale slot: a NaN there would get through the mask
-    return [rows, slots]
+def _plan_calls(metadata: AttentionMetadata) -> list[list[int]]:
+    """Return the chunks of each call. Decodes of similar length share one, and are padded."""
+    buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for index, chunk in enumerate(metadata.batch.chunks):
+        next_power_of_two = 1 << (max(chunk.end, _SMALLEST_BUCKET) - 1).bit_length()
+        buckets[chunk.size, next_power_of_two].append(index)
+    calls = []
+    for (size, max_length), indices in buckets.items():
+        per_call = max(1, _MAX_GATHERED_KEYS // max_length) if size == 1 else 1
+        for first in range(0, len(indices), per_call):
+            calls.append(indices[first : first + per_call])
+    return calls
+
+
+def _query_rows(metadata: AttentionMetadata, chunk_indices: list[int]) -> Int64Array:
+    first_rows = metadata.batch.first_rows
+    rows = [range(first_rows[index], first_rows[index + 1]) for index in chunk_indices]
+    return np.array(rows, np.int64)
+
+
+def _key_slots(metadata: AttentionMetadata, chunk_indices: list[int]) -> Int64Array:
+    """Return the cache slot of each position, with a row for each chunk.
+
+    Padding, and positions whose pages have been released, get the slot of the first live position.
+    They are masked, but a stale slot might hold a NaN, which would get through the mask.
+    """
+    chunks = [metadata.batch.chunks[index] for index in chunk_indices]
+    slots = np.empty((len(chunks), max(chunk.end for chunk in chunks)), np.int64)
+    for row, chunk in zip(slots, chunks, strict=True):
+        first = metadata.group.first_page(chunk.start) * PAGE_SIZE
+        positions = np.arange(first, chunk.end)
+        pages = np.array(chunk.page_tables[metadata.group_index], np.int64)[positions // PAGE_SIZE]
+        live_slots = pages * PAGE_SIZE + positions % PAGE_SIZE
+        row[:] = live_slots[0]
+        row[first : chunk.end] = live_slots
+    return slots

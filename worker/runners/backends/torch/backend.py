@@ -1,104 +1,154 @@
-"""The torch back end, which CUDA uses: the cache, and a step through the chosen pieces."""
+"""The torch backend runs the reference implementation, with whichever kernels were selected."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Chunk
+from worker.engine.batch import ForwardBatch
 from worker.kv_cache.page_pool import PAGE_SIZE
+from worker.kv_cache.spec import BufferSpec, CacheSpec, KVCacheLayout
 from worker.model import reference
-from worker.model.spec import Attention, Decoder, find_parts, map_parts
+from worker.model.spec import Attention, Decoder, map_parts
+from worker.runners.backends.cache_specs import cache_dtype, cache_specs
 from worker.runners.backends.torch.cuda_graphs import CudaGraphs
-from worker.runners.backends.torch.device_batch import DeviceBatch, Layout
-from worker.runners.backends.torch.kernel_selection import SelectedKernels
+from worker.runners.backends.torch.device_batch import DeviceBatch, StagedBatch
+from worker.runners.backends.torch.kernel_selection import LayerAttention, SelectedKernels
 from worker.sampling.gpu import LogitsFactory, UploadedParams
 from worker.sampling.metadata import Logits
+from worker.sampling.params import FloatArray
 
 
-def torch_token_bytes(d: Decoder) -> int:
-    values = sum(a.heads.num_kv_heads * a.heads.head_dim for a in find_parts(d, Attention))
-    return 2 * values * d.embedding.weight.element_size()
+def torch_cache_specs(decoder: Decoder) -> list[CacheSpec]:
+    """Return each layer's spec. The cache has the type of the activations."""
+    dtype = cache_dtype(decoder.embedding.weight.dtype)
+
+    def buffer_of(attention: Attention) -> BufferSpec:
+        device = str(reference.mixer_device(attention))
+        return BufferSpec(attention.heads.num_kv_heads, attention.heads.head_dim, dtype, device)
+
+    return cache_specs(decoder, buffer_of)
 
 
-def with_slopes_in_place(decoder: Decoder) -> Decoder:
-    """One copy on each device, because layers share a mask only if they share their slopes."""
-    moved = functools.cache(lambda slopes, device: slopes.to(device))
+def with_slopes_on_devices(decoder: Decoder) -> Decoder:
+    """Copy ALiBi's slopes once to each device. Layers share a mask only if they share slopes."""
 
-    def place(a: Attention) -> Attention:
-        return (
-            a
-            if a.alibi_slopes is None
-            else replace(a, alibi_slopes=moved(a.alibi_slopes, a.out.weight.device))
-        )
+    @functools.cache
+    def copy_to(slopes: Tensor, device: torch.device) -> Tensor:
+        return slopes.to(device)
 
-    return map_parts(decoder, Attention, place)
+    def move_slopes(attention: Attention) -> Attention:
+        if attention.alibi_slopes is None:
+            return attention
+        slopes = copy_to(attention.alibi_slopes, reference.mixer_device(attention))
+        return replace(attention, alibi_slopes=slopes)
+
+    return map_parts(decoder, Attention, move_slopes)
 
 
 class TorchBackend:
+    """It replays a CUDA graph for a step of decodes if it has one, and otherwise runs eagerly."""
+
     attention_cost = 1.0
 
     def __init__(
-        self, decoder: Decoder, pages: int, pieces: SelectedKernels, make_logits: LogitsFactory
+        self,
+        decoder: Decoder,
+        layout: KVCacheLayout,
+        num_pages: int,
+        kernels: SelectedKernels,
+        make_logits: LogitsFactory,
     ) -> None:
-        self._decoder, self._make_logits = decoder, make_logits
-        weight = decoder.embedding.weight
-        self._device: torch.device = weight.device
-        self._caches = [  # [keys or values, slot, KV head, head size]
-            weight.new_empty(
-                (2, (pages + 1) * PAGE_SIZE, a.heads.num_kv_heads, a.heads.head_dim),
-                device=a.out.weight.device,
-            )
-            for a in find_parts(decoder, Attention)
-        ]
-        for cache in self._caches if weight.is_cuda else ():
-            cache.zero_()  # a draft model may read what it has not written
-        self._dials: UploadedParams | None = None
-        self._forward = functools.partial(_forward, decoder, self._caches, pieces)
-        self.graphs = CudaGraphs(decoder, self._forward, spare_page=pages)
+        self.layout = layout
+        self._decoder = decoder
+        self._make_logits = make_logits
+        self._device: torch.device = decoder.embedding.weight.device
+        # One page more is for the rows that pad a batch to the size of a CUDA graph.
+        self._buffers = [_allocate(spec, num_pages + 1) for spec in layout.buffers]
+        self._token_params: UploadedParams | None = None
+        # This is no bound method, so that the graphs do not form a reference cycle with `self`.
+        self._forward = functools.partial(_forward, decoder, layout, self._buffers, kernels)
+        self.graphs = CudaGraphs(decoder, layout.groups, self._forward, padding_page=num_pages)
 
     @torch.inference_mode()
-    def hidden_states(self, chunks: list[Chunk]) -> Tensor:
-        if replayed := self.graphs.run(chunks):
-            hidden, inputs = replayed
+    def hidden_states(self, batch: ForwardBatch) -> Tensor:
+        if replayed := self.graphs.replay(batch):
+            hidden, device_batch = replayed
         else:
-            inputs = Layout(self._decoder, chunks).send(self._device)
-            hidden = self._forward(inputs)
-        self._dials = inputs.dials
+            device_batch = StagedBatch(self._decoder, self.layout.groups, batch).upload(
+                self._device
+            )
+            hidden = self._forward(device_batch)
+        self._token_params = device_batch.token_params
         return hidden
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Logits:
-        return self._make_logits(reference.logits(self._decoder, hidden), self._dials)
+        return self._make_logits(reference.logits(self._decoder, hidden), self._token_params)
+
+    def to_numpy(self, hidden: Tensor) -> FloatArray:
+        values: FloatArray = hidden.float().cpu().numpy().copy()
+        return values
 
     @torch.inference_mode()
     def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches:
-            for pages in cache.view(2, cache.shape[1] // PAGE_SIZE, -1):  # it allocates nothing
+        for buffer in self._buffers:
+            # Copying the keys and the values separately allocates no memory.
+            for pages in buffer.view(2, buffer.shape[1] // PAGE_SIZE, -1):
                 pages[target].copy_(pages[source])
 
 
+def _allocate(spec: BufferSpec, num_pages: int) -> Tensor:
+    """Return a buffer of the shape [keys or values, slots, KV heads, head_dim]."""
+    shape = (2, num_pages * PAGE_SIZE, spec.num_kv_heads, spec.head_dim)
+    device = torch.device(spec.device)
+    buffer = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=device)
+    # A draft model may read what it has not written. A CPU's fresh memory is zero already.
+    if device.type == "cuda":
+        buffer.zero_()
+    return buffer
+
+
 def _forward(
-    d: Decoder, caches: list[Tensor], pieces: SelectedKernels, inputs: DeviceBatch
+    decoder: Decoder,
+    layout: KVCacheLayout,
+    buffers: list[Tensor],
+    kernels: SelectedKernels,
+    inputs: DeviceBatch,
 ) -> Tensor:
+    ops = kernels.operations
+
     @functools.cache
-    def on(device: torch.device) -> tuple[DeviceBatch, Callable[..., Tensor]]:
-        here = inputs if device == inputs.tokens.device else Layout(d, inputs.chunks).send(device)
-        return here, pieces.attention(here)
+    def inputs_on(device: torch.device) -> DeviceBatch:
+        if device == inputs.token_ids.device:
+            return inputs
+        return StagedBatch(decoder, layout.groups, inputs.batch).upload(device)
 
-    def attend(index: int, projected: list[Tensor]) -> Tensor:
-        a, cache, ops = d.layers[index].mixer, caches[index], pieces.operations
-        here, attention = on(cache.device)
-        angles = reference.layer_angles(d, a, here.angles)
-        q = ops.rope_and_store_kv(
-            a, *reference.split_heads(a, projected, ops), angles, cache, here.slots
-        )
-        return attention(a, q, cache)
+    @functools.cache
+    def attention_for(device: torch.device, group: int) -> LayerAttention:
+        return kernels.attention(inputs_on(device).attention[group])
 
-    with d.adapters.applied_on_device(inputs.adapters) if d.adapters else nullcontext():
+    def attend(layer_index: int, qkv_outputs: list[Tensor]) -> Tensor:
+        attention = decoder.layers[layer_index].mixer
+        group, buffer_index = layout.placements[layer_index]
+        cache = buffers[buffer_index]
+        local_inputs = inputs_on(cache.device)
+        angles = reference.layer_angles(decoder, attention, local_inputs.angles)
+        slots = local_inputs.attention[group].slots
+        queries, keys, values = reference.split_heads(attention, qkv_outputs, ops)
+        queries = ops.rope_and_store_kv(attention, queries, keys, values, angles, cache, slots)
+        return attention_for(cache.device, group)(attention, queries, cache)
+
+    input_embeds = None
+    if inputs.batch.input_embeds is not None:
+        weight = decoder.embedding.weight
+        input_embeds = torch.tensor(inputs.batch.input_embeds).to(weight.device, weight.dtype)
+    adapted: AbstractContextManager[object] = nullcontext()
+    if decoder.adapters:
+        adapted = decoder.adapters.applied_on_device(inputs.adapters)
+    with adapted:
         return reference.hidden_states(
-            d, inputs.tokens, inputs.positions, attend, pieces.operations
+            decoder, inputs.token_ids, inputs.positions, attend, ops, input_embeds=input_embeds
         )

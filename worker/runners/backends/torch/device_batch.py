@@ -1,75 +1,124 @@
-"""A step's inputs, laid out on the host and sent in one copy."""
+"""A `DeviceBatch` is a `ForwardBatch` after one copy has uploaded it to a device."""
 
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Chunk, adapters_of
-from worker.kernels.transfer import Array, upload
-from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.engine.batch import ForwardBatch, Int32Array
+from worker.kernels.transfer import Array, packed_bytes, upload
+from worker.kv_cache.spec import CacheGroup
 from worker.model.spec import Decoder
 from worker.sampling.gpu import UploadedParams, params_array
 from worker.sampling.metadata import TokenParams
 
-RUN_TOKENS = 64  # of a prefill. Any other run is one token.
+RUN_TOKENS = 64  # Attention takes a prefill's queries in runs of this many tokens.
+_TABLE_OFFSET_COLUMN = 3
+
+
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """This is what attention needs to know about one KV cache group in one step.
+
+    Attention works on runs of consecutive queries. A run is four numbers: its first row, its number
+    of rows, its first position, and where its sequence's page table starts in `tables`.
+    """
+
+    batch: ForwardBatch
+    group_index: int
+    group: CacheGroup
+    positions: Tensor
+    slots: Tensor  # Each row's key and value go to this slot of the cache.
+    decodes: Tensor  # Each decoded token is a run of its own, and so is each draft token.
+    prefills: Tensor
+    tables: Tensor  # All the page tables of all the groups lie end to end.
 
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """A row for each token. A run is (first row, rows, first position, start of its table)."""
+    """Each tensor has a row for each token."""
 
-    chunks: list[Chunk]
-    tokens: Tensor
+    batch: ForwardBatch
+    token_ids: Tensor
     positions: Tensor
-    slots: Tensor  # of the cache, that the keys and values go to
     adapters: Tensor
     angles: Tensor
-    decodes: Tensor  # runs; each token of a draft has its own
-    prefills: Tensor
-    dials: UploadedParams
-    tables: Tensor  # the sequences' pages, end to end
+    token_params: UploadedParams
+    attention: tuple[AttentionMetadata, ...]  # Each KV cache group has one.
 
 
-class Layout:
-    """If all chunks decode, where each array lies depends only on the number of rows."""
+class StagedBatch:
+    """These are a batch's arrays on the host, in the order in which they are uploaded.
 
-    def __init__(self, d: Decoder, chunks: list[Chunk]) -> None:
-        self._chunks = chunks
-        tokens: list[int] = []
-        slots: list[int] = []
-        tables: list[int] = []
-        runs: dict[bool, list[tuple[int, int, int, int]]] = {True: [], False: []}
-        for chunk in chunks:
-            pages, each = chunk.sequence.pages, 1 if chunk.decodes else RUN_TOKENS
-            for at in range(chunk.start, chunk.end, each):
-                row = len(tokens) + at - chunk.start
-                runs[chunk.decodes].append((row, min(each, chunk.end - at), at, len(tables)))
-            tokens += chunk.tokens
-            slots += (
-                pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
-                for at in range(chunk.start, chunk.end)
-            )
-            tables += pages[: pages_for(chunk.end)]
-        self._dials = [chunk.sequence.dials for chunk in chunks if chunk.rows]
-        self.arrays: list[Array] = [
-            np.array(tokens, np.int64),
-            np.fromiter(chain.from_iterable(range(c.start, c.end) for c in chunks), np.int64),
-            np.array(slots, np.int64),
-            np.array(adapters_of(chunks), np.int64),
-            d.angles(chunks),
-            np.array(runs[True], np.int32).reshape(-1, 4),
-            np.array(runs[False], np.int32).reshape(-1, 4),
-            params_array(self._dials + [TokenParams()] * (len(runs[True]) - len(self._dials))),
-            np.array(tables, np.int32),
+    For a batch of decodes, each array's offset depends only on the number of rows, because the page
+    tables come last. That lets a CUDA graph read its inputs from fixed addresses.
+    """
+
+    def __init__(
+        self, decoder: Decoder, groups: tuple[CacheGroup, ...], batch: ForwardBatch
+    ) -> None:
+        self._batch = batch
+        self._groups = groups
+        decodes, prefills = _query_runs(batch)
+        self._token_params = [chunk.token_params for chunk in batch.chunks if chunk.num_logits]
+        padding = [TokenParams()] * (len(decodes) - len(self._token_params))
+
+        self._arrays: list[Array] = [
+            batch.token_ids,
+            batch.positions,
+            batch.adapters,
+            decoder.angles(batch.spans),
+            params_array(self._token_params + padding),
         ]
+        for index in range(len(groups)):
+            tables_start = index * batch.page_tables.shape[1]
+            self._arrays.append(batch.slots[index])
+            self._arrays.append(_with_tables_at(decodes, tables_start))
+            self._arrays.append(_with_tables_at(prefills, tables_start))
+        self._arrays.append(batch.page_tables.reshape(-1))
 
-    def send(self, device: torch.device, into: Tensor | None = None) -> DeviceBatch:
-        *first, dials, tables = upload(self.arrays, device, into)
-        tokens, positions, slots, adapters, angles, *runs = first
-        sent = UploadedParams(self._dials, dials)
+    @property
+    def nbytes(self) -> int:
+        return packed_bytes(self._arrays)
+
+    def upload(self, device: torch.device, into: Tensor | None = None) -> DeviceBatch:
+        tensors = upload(self._arrays, device, into)
+        token_ids, positions, adapters, angles, token_params, *per_group, tables = tensors
+        attention = []
+        for index, group in enumerate(self._groups):
+            slots, decodes, prefills = per_group[3 * index : 3 * index + 3]
+            attention.append(
+                AttentionMetadata(
+                    self._batch, index, group, positions, slots, decodes, prefills, tables
+                )
+            )
         return DeviceBatch(
-            self._chunks, tokens, positions, slots, adapters, angles, runs[0], runs[1], sent, tables
+            self._batch,
+            token_ids,
+            positions,
+            adapters,
+            angles,
+            UploadedParams(self._token_params, token_params),
+            tuple(attention),
         )
+
+
+def _query_runs(batch: ForwardBatch) -> tuple[Int32Array, Int32Array]:
+    """Return the runs of the decodes and those of the prefills, for the first group."""
+    decodes: list[tuple[int, int, int, int]] = []
+    prefills: list[tuple[int, int, int, int]] = []
+    for index, chunk in enumerate(batch.chunks):
+        runs = decodes if chunk.is_decode else prefills
+        run_length = 1 if chunk.is_decode else RUN_TOKENS
+        for offset in range(0, chunk.size, run_length):
+            row = batch.first_rows[index] + offset
+            num_rows = min(run_length, chunk.size - offset)
+            runs.append((row, num_rows, chunk.start + offset, batch.table_offsets[index]))
+    return np.array(decodes, np.int32).reshape(-1, 4), np.array(prefills, np.int32).reshape(-1, 4)
+
+
+def _with_tables_at(runs: Int32Array, tables_start: int) -> Int32Array:
+    shifted = runs.copy()
+    shifted[:, _TABLE_OFFSET_COLUMN] += tables_start
+    return shifted

@@ -1,146 +1,154 @@
-"""Which of the Triton kernels to use: those that agree with plain torch on this very GPU.
+"""A Triton kernel is used only if it agrees with plain torch on the user's own GPU.
 
-Each kind of part that the model has is tried, which also compiles what requests will need.
+Each distinct shape in the model is tried, which also compiles the kernels that requests will need.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Chunk
-from worker.engine.sequence import Sequence
+from worker.engine.batch import Chunk, ForwardBatch, page_tables_on
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
+from worker.kv_cache.spec import CacheGroup
 from worker.model import reference
 from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, find_parts
 from worker.runners.backends.torch.attention import GatheredAttention
-from worker.runners.backends.torch.device_batch import DeviceBatch, Layout
-from worker.runners.checks import Check, compare
+from worker.runners.backends.torch.device_batch import AttentionMetadata, DeviceBatch, StagedBatch
+from worker.runners.checks import Check, check_fast_path
+from worker.sequence import SequenceInfo
 
-T = TypeVar("T")
-# For a step's inputs on one device: from a layer's queries and its cache, to its mixed values.
-StepAttention = Callable[[DeviceBatch], Callable[[Attention, Tensor, Tensor], Tensor]]
+PartT = TypeVar("PartT")
+KernelT = TypeVar("KernelT")
+# Given a layer, its queries and its cache, this returns the attention's output.
+LayerAttention = Callable[[Attention, Tensor, Tensor], Tensor]
+# This prepares attention for one step, device and KV cache group.
+AttentionKernel = Callable[[AttentionMetadata], LayerAttention]
 
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's length
-_ROWS = 3
-_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))  # three decodes, and a prefill after a prefix
+# The tolerances are relative to the norm of a row.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_NUM_ROWS = 3
+# These are three decodes, and a prefill after a cached prefix.
+_ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
 
 
 @dataclass(frozen=True)
 class SelectedKernels:
+    """The defaults are plain torch."""
+
     operations: reference.Operations = reference.PLAIN
-    attention: StepAttention = GatheredAttention
+    attention: AttentionKernel = GatheredAttention
 
 
-def select_kernels(d: Decoder) -> tuple[SelectedKernels, list[Check]]:
-    trials, chosen, checks = KernelTrials(d), {}, []
-    for title, module, name, trial in (
-        ("norms", "elementwise", "add_norm", trials.add_norm),
-        ("activation", "elementwise", "activate", trials.activate),
-        ("rotary", "elementwise", "rope_and_store_kv", trials.place),
-        ("attention", "attention", "PagedAttention", trials.attention),
-    ):
+def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
+    """Try each Triton kernel. One that fails is replaced by plain torch, and the others stay."""
+    trials = KernelTrials(decoder)
+    checks: list[Check] = []
 
-        def adopt(
-            module: str = module, name: str = name, trial: Callable[..., None] = trial
-        ) -> str:
-            piece = getattr(import_module(f"worker.runners.backends.triton.{module}"), name)
+    def select(title: str, path: str, trial: Callable[[KernelT], None], plain: KernelT) -> KernelT:
+        kernel = plain
+
+        def import_and_try() -> str:
+            nonlocal kernel
+            # Triton may be missing, so even the import is part of the trial.
+            module, _, name = path.partition(".")
+            candidate = getattr(import_module(f"worker.runners.backends.triton.{module}"), name)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
-                trial(piece)
-            chosen[name] = piece
+                trial(candidate)
+            kernel = candidate
             return "in use"
 
-        checks.append(compare(f"Triton {title} = torch", adopt))
-    attention = chosen.pop("PagedAttention", GatheredAttention)
-    return SelectedKernels(reference.Operations(**chosen), attention), checks
+        checks.append(check_fast_path(f"Triton {title} = torch", import_and_try))
+        return kernel
+
+    plain = SelectedKernels()
+    plain_ops = plain.operations
+    operations = reference.Operations(
+        select("norms", "elementwise.add_norm", trials.add_norm, plain_ops.add_norm),
+        select("activation", "elementwise.activate", trials.activate, plain_ops.activate),
+        select(
+            "rotary",
+            "elementwise.rope_and_store_kv",
+            trials.rope_and_store_kv,
+            plain_ops.rope_and_store_kv,
+        ),
+    )
+    attention = select("attention", "attention.PagedAttention", trials.attention, plain.attention)
+    return SelectedKernels(operations, attention), checks
 
 
 class KernelTrials:
-    """Each raises unless a piece gives what its plain twin does, on random values."""
+    """Each method raises unless a kernel gives what plain torch gives, on random values."""
 
-    def __init__(self, d: Decoder) -> None:
-        self._d, self._dtype = d, d.embedding.weight.dtype
-        self._attentions = _kinds(
-            find_parts(d, Attention),
-            lambda a: (
-                (
-                    a.heads,
-                    a.rotary,
-                    a.scale,
-                    a.softcap,
-                    a.sliding_window,
-                    a.alibi_slopes is None,
-                    len(a.qkv),
-                ),
-                (a.q_norm is None, a.k_norm is None, a.out.weight.device),
-            ),
-        )
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._dtype = decoder.embedding.weight.dtype
+        self._attentions = _one_of_each(find_parts(decoder, Attention), _attention_shape)
 
-    def add_norm(self, piece: Callable[..., tuple[Tensor, Tensor]]) -> None:
-        for n in _kinds(
-            find_parts(self._d, Norm),
-            lambda n: (
-                n.group_size,
-                len(n.weight),
-                n.subtract_mean,
-                n.bias is None,
-                n.weight.device,
-            ),
-        ):
-            x, added = (self._noise(n.weight, _ROWS, len(n.weight)) + 0.5 for _ in range(2))
-            for result in (added, None):
-                self._same(piece(x, result, 0.7, n), reference.add_norm(x, result, 0.7, n))
+    def add_norm(self, kernel: reference.AddNorm) -> None:
+        for norm in _one_of_each(find_parts(self._decoder, Norm), _norm_shape):
+            # The offset gives the rows a mean, which only a LayerNorm may remove.
+            residual = self._random(norm.weight.device, _NUM_ROWS, len(norm.weight)) + 0.5
+            addend = self._random(norm.weight.device, _NUM_ROWS, len(norm.weight)) + 0.5
+            for update in (addend, None):
+                actual = kernel(residual, update, 0.7, norm)
+                self._require_close(actual, reference.add_norm(residual, update, 0.7, norm))
 
-    def activate(self, piece: Callable[..., Tensor]) -> None:
-        for part in _kinds(
-            find_parts(self._d, MLP),
-            lambda p: (
-                p.activation,
-                p.gate_half,
-                len(p.up),
-                p.down.in_features,
-                p.down.weight.device,
-            ),
-        ):
-            up = self._outputs(part.up, _ROWS)
-            self._same([piece(part, up)], [reference.activate(part, up)])
+    def activate(self, kernel: reference.Activate) -> None:
+        for mlp in _one_of_each(find_parts(self._decoder, MLP), _mlp_shape):
+            up_outputs = self._random_outputs(mlp.up)
+            self._require_close([kernel(mlp, up_outputs)], [reference.activate(mlp, up_outputs)])
 
-    def place(self, piece: Callable[..., Tensor]) -> None:
-        for a in self._attentions:
-            inputs = Layout(self._d, _chunks([(17, 17 + _ROWS)])).send(a.out.weight.device)
-            heads = reference.split_heads(a, self._outputs(a.qkv, _ROWS))
-            angles, results = reference.layer_angles(self._d, a, inputs.angles), []
-            for place in (piece, reference.rope_and_store_kv):
-                cache = heads[2].new_zeros(2, 2 * PAGE_SIZE, *heads[2].shape[1:])
-                results.append((place(a, *heads, angles, cache, inputs.slots), cache))
-            self._same(*results)
+    def rope_and_store_kv(self, kernel: reference.RopeAndStoreKV) -> None:
+        for attention in self._attentions:
+            inputs = self._upload(_random_batch([(17, 17 + _NUM_ROWS)]), attention)
+            slots = inputs.attention[0].slots
+            angles = reference.layer_angles(self._decoder, attention, inputs.angles)
+            qkv_outputs = self._random_outputs(attention.qkv)
+            queries, keys, values = reference.split_heads(attention, qkv_outputs)
+            results = []
+            for function in (kernel, reference.rope_and_store_kv):
+                cache = values.new_zeros(2, 2 * PAGE_SIZE, *values.shape[1:])
+                rotated = function(attention, queries, keys, values, angles, cache, slots)
+                results.append((rotated, cache))
+            self._require_close(*results)
 
-    def attention(self, piece: StepAttention, spans: Iterable[tuple[int, int]] = _SPANS) -> None:
-        chunks = _chunks(spans)
-        for a in self._attentions:
-            h, weight = a.heads, a.out.weight
-            inputs = Layout(self._d, chunks).send(weight.device)
-            noise = partial(self._noise, weight)
-            q = noise(len(inputs.tokens), h.num_heads, h.head_dim) * (2 / a.scale / h.head_dim**0.5)
-            cache = noise(2, len(inputs.tables) * PAGE_SIZE, h.num_kv_heads, h.head_dim)
-            for chunk in chunks:  # what no one has written must not be read
-                last = chunk.sequence.pages[-1] * PAGE_SIZE
-                cache[:, last + (chunk.end - 1) % PAGE_SIZE + 1 : last + PAGE_SIZE] = torch.nan
-            exact = GatheredAttention(inputs)(a, q.float(), cache.float())
-            self._same([piece(inputs)(a, q, cache)], [exact])
+    def attention(
+        self, kernel: AttentionKernel, spans: Iterable[tuple[int, int]] = _ATTENTION_SPANS
+    ) -> None:
+        batch = _random_batch(spans)
+        for attention in self._attentions:
+            heads = attention.heads
+            device = reference.mixer_device(attention)
+            [metadata] = self._upload(batch, attention).attention
+            queries = self._random(device, batch.num_tokens, heads.num_heads, heads.head_dim)
+            queries = queries * (2 / attention.scale / heads.head_dim**0.5)
+            num_slots = len(metadata.tables) * PAGE_SIZE
+            cache = self._random(device, 2, num_slots, heads.num_kv_heads, heads.head_dim)
+            for chunk in batch.chunks:
+                _poison_unreadable_slots(cache, chunk, metadata.group)
+            expected = GatheredAttention(metadata)(attention, queries.float(), cache.float())
+            self._require_close([kernel(metadata)(attention, queries, cache)], [expected])
 
-    def _noise(self, beside: Tensor, *shape: int) -> Tensor:
-        return torch.randn(shape).to(beside.device, self._dtype)
+    def _upload(self, batch: ForwardBatch, attention: Attention) -> DeviceBatch:
+        groups = (CacheGroup(attention.sliding_window or None),)
+        return StagedBatch(self._decoder, groups, batch).upload(reference.mixer_device(attention))
 
-    def _outputs(self, projections: tuple[Projection, ...], rows: int) -> list[Tensor]:
-        return [2 * self._noise(p.weight, rows, p.out_features) for p in projections]
+    def _random(self, device: torch.device, *shape: int) -> Tensor:
+        return torch.randn(shape).to(device, self._dtype)
 
-    def _same(self, actual: Iterable[Tensor], expected: Iterable[Tensor]) -> None:
+    def _random_outputs(self, projections: tuple[Projection, ...]) -> list[Tensor]:
+        outputs = []
+        for projection in projections:
+            device = projection.weight.device
+            outputs.append(2 * self._random(device, _NUM_ROWS, projection.out_features))
+        return outputs
+
+    def _require_close(self, actual: Iterable[Tensor], expected: Iterable[Tensor]) -> None:
         for ours, plain in zip(actual, expected, strict=True):
             errors = (ours.float() - plain.float()).norm(dim=-1)
             worst = float((errors / plain.float().norm(dim=-1).clamp(min=1e-3)).max())
@@ -148,14 +156,51 @@ class KernelTrials:
                 raise ValueError(f"a row differs by {worst:.1e} of its length")
 
 
-def _kinds(parts: list[T], kind: Callable[[T], object]) -> list[T]:
-    return list({kind(part): part for part in parts}.values())
+def _one_of_each(parts: list[PartT], shape_of: Callable[[PartT], Hashable]) -> list[PartT]:
+    return list({shape_of(part): part for part in parts}.values())
 
 
-def _chunks(spans: Iterable[tuple[int, int]]) -> list[Chunk]:
-    """Of sequences that end where the spans do, on shuffled pages."""
-    chunks = [Chunk(Sequence([0] * end), start, end) for start, end in spans]
-    counts = [pages_for(chunk.end) for chunk in chunks]
-    for chunk, pages in zip(chunks, torch.randperm(sum(counts)).split(counts), strict=True):
-        chunk.sequence.pages = pages.tolist()
-    return chunks
+def _norm_shape(norm: Norm) -> Hashable:
+    has_bias = norm.bias is not None
+    return norm.group_size, len(norm.weight), norm.subtract_mean, has_bias, norm.weight.device
+
+
+def _mlp_shape(mlp: MLP) -> Hashable:
+    return mlp.activation, mlp.gate_half, len(mlp.up), mlp.down.in_features, mlp.down.weight.device
+
+
+def _attention_shape(attention: Attention) -> Hashable:
+    return (
+        attention.heads,
+        attention.rotary,
+        attention.scale,
+        attention.softcap,
+        attention.sliding_window,
+        attention.alibi_slopes is None,
+        len(attention.qkv),
+        attention.q_norm is None,
+        attention.k_norm is None,
+        reference.mixer_device(attention),
+    )
+
+
+def _random_batch(spans: Iterable[tuple[int, int]]) -> ForwardBatch:
+    """Return a batch of sequences that end where these spans do, on shuffled pages."""
+    spans = list(spans)
+    page_counts = [pages_for(end) for _, end in spans]
+    shuffled_pages = torch.randperm(sum(page_counts)).split(page_counts)
+    chunks = []
+    for (start, end), pages in zip(spans, shuffled_pages, strict=True):
+        tables = page_tables_on(pages.tolist())
+        chunks.append(Chunk.of(SequenceInfo([0] * end), start, page_tables=tables))
+    return ForwardBatch(tuple(chunks))
+
+
+def _poison_unreadable_slots(cache: Tensor, chunk: Chunk, group: CacheGroup) -> None:
+    """Put NaN where a kernel must not read: after a sequence's end, and before its window."""
+    [table] = chunk.page_tables
+    last_page_start = table[-1] * PAGE_SIZE
+    end_slot = last_page_start + (chunk.end - 1) % PAGE_SIZE + 1
+    cache[:, end_slot : last_page_start + PAGE_SIZE] = torch.nan
+    for page in table[: group.first_page(chunk.start)]:
+        cache[:, page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = torch.nan

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model.spec import Attention
-from worker.runners.backends.torch.device_batch import RUN_TOKENS, DeviceBatch
+from worker.runners.backends.torch.device_batch import RUN_TOKENS, AttentionMetadata
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _UNSEEN = tl.constexpr(-1e30)
@@ -25,7 +25,7 @@ _TILE_BYTES = 8192  # of keys, of values and of queries: all must fit in a T4's 
 
 
 class PagedAttention:
-    def __init__(self, inputs: DeviceBatch) -> None:
+    def __init__(self, inputs: AttentionMetadata) -> None:
         self._inputs = inputs
 
     def __call__(self, a: Attention, q: Tensor, cache: Tensor) -> Tensor:

@@ -1,0 +1,33 @@
+"""`Info` says what is being served, and how. docs/api.md describes its fields under /info."""
+
+from dataclasses import dataclass
+
+from worker.runners.checks import Check
+
+
+@dataclass(frozen=True)
+class Info:
+    """These fields are public, both as /info and as `ModelWorker.info`."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    device: str
+    runner: str
+    runner_reason: str
+    kernels: str
+    threads: int
+    context_length: int
+    batching: bool
+    max_batch_size: int
+    chat_template: str
+    weight_bytes: int
+    cache_bytes: int
+    shims: list[str]
+    checks: list[Check]
+    prefix_reuse: bool
+    gpus: list[str]
+    adapters: list[str]
+    quantized_by: str | None
+    tool_calls: str
+    reasoning: str

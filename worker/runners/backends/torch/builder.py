@@ -1,0 +1,122 @@
+"""This module builds the torch backend for the devices at hand, and fits it in their memory."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from worker.engine.batch import Chunk, ForwardBatch
+from worker.engine.speculative.planner import max_decode_rows
+from worker.errors import is_out_of_memory
+from worker.kv_cache.page_pool import pages_for
+from worker.kv_cache.spec import KVCacheLayout
+from worker.model.reference import mixer_device
+from worker.model.spec import Decoder, MoE, find_parts
+from worker.runners.backends.torch import cuda_graphs
+from worker.runners.backends.torch.attention import GatheredAttention
+from worker.runners.backends.torch.backend import TorchBackend, with_slopes_on_devices
+from worker.runners.backends.torch.kernel_selection import SelectedKernels, select_kernels
+from worker.runners.capacity import Capacity, Footprint, MemoryBudget
+from worker.runners.checks import Check
+from worker.runners.probes import PROBE_PAGES, pages_to_allocate
+from worker.sampling.gpu import LogitsFactory
+from worker.sampling.metadata import SamplingMetadata, TokenParams
+from worker.sampling.params import SCORE_ROWS
+from worker.sequence import SequenceInfo
+
+_FRAGMENTATION = 1.25  # torch's allocator takes this much for each byte that tensors take.
+
+
+def build_torch_backend(
+    decoder: Decoder, layout: KVCacheLayout, budget: MemoryBudget, make_logits: LogitsFactory
+) -> tuple[TorchBackend, Capacity, list[Check]]:
+    """On CUDA, also select the Triton kernels, profile the memory and capture the graphs."""
+    decoder = with_slopes_on_devices(decoder)
+    is_cuda = budget.devices[0].type == "cuda"
+    kernels = SelectedKernels()
+    checks: list[Check] = []
+    if is_cuda:
+        kernels, checks = select_kernels(decoder)
+        if not budget.fixed_capacity:
+            budget = _profile_memory(TorchBackend(decoder, layout, 0, kernels, make_logits), budget)
+        torch.cuda.empty_cache()
+
+    capacity = budget.capacity(Footprint.of_layout(layout))
+    num_pages = pages_to_allocate(capacity.num_pages, layout)
+    backend = TorchBackend(decoder, layout, num_pages, kernels, make_logits)
+    if not is_cuda:
+        return backend, capacity, checks
+
+    if obstacle := _obstacle_to_graphs(decoder, kernels):
+        checks.append(Check(cuda_graphs.CHECK_NAME, False, f"not tried: {obstacle}"))
+    else:
+        max_pages_per_row = PROBE_PAGES + pages_for(capacity.context_length)
+        checks.append(backend.graphs.capture(_max_decode_rows(budget), max_pages_per_row))
+    return backend, capacity, checks
+
+
+def _max_decode_rows(budget: MemoryBudget) -> int:
+    options = budget.options
+    if options.speculation:
+        return max_decode_rows(options.max_batch_size)
+    return options.max_batch_size
+
+
+def _obstacle_to_graphs(decoder: Decoder, kernels: SelectedKernels) -> str | None:
+    if kernels.attention is GatheredAttention:
+        return "plain attention has a shape for each length"
+    if find_parts(decoder, MoE):
+        return "experts are chosen on the host"
+    devices = {mixer_device(layer.mixer) for layer in decoder.layers}
+    if devices != {decoder.embedding.weight.device}:
+        return "the layers lie on several GPUs"
+    return None
+
+
+def _profile_memory(backend: TorchBackend, budget: MemoryBudget) -> MemoryBudget:
+    """Return the budget with the measured peak of a step's activations on each GPU."""
+    most_pages = pages_for(budget.room_beside_weights // backend.layout.bytes_per_slot)
+    longest = backend.layout.longest_sequence(most_pages, budget.context_length)
+    try:
+        peaks = _activation_peaks(backend, budget, max(2, longest))
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return budget  # The engine will shrink any step that does not fit.
+    return replace(budget, activation_peaks=peaks)
+
+
+def _activation_peaks(backend: TorchBackend, budget: MemoryBudget, length: int) -> tuple[int, ...]:
+    """Measure the largest step. All of its pages are page 0, so it needs no cache."""
+    num_rows = _max_decode_rows(budget)
+    sequence = SequenceInfo([0] * length)
+    tables = (array("i", [0] * pages_for(length)),) * len(backend.layout.groups)
+    decodes = (Chunk.of(sequence, length - 1, page_tables=tables),) * num_rows
+    prefill_start = max(0, length - budget.options.max_step_tokens)
+    prefill = Chunk.of(sequence, prefill_start, page_tables=tables)
+    # This takes the most memory to sample: it has top-p, a penalty and log-probabilities.
+    penalty = (np.zeros(1, np.intp), 2.0)
+    sampling = SamplingMetadata(TokenParams(temperature=1, top_p=0.5), penalty, alternatives=1)
+
+    def largest_step() -> None:
+        hidden = backend.hidden_states(ForwardBatch((*decodes, prefill)))
+        backend.logits(hidden[:SCORE_ROWS])
+        backend.logits(hidden[:num_rows]).draw(list(range(num_rows)), [sampling] * num_rows)
+
+    step_peaks = _peak_bytes(largest_step, budget.devices)
+    # The CUDA graphs keep a decode's memory to themselves, so that counts beside the step's.
+    decode_peaks = _peak_bytes(lambda: backend.hidden_states(ForwardBatch(decodes)), budget.devices)
+    totals = [step + decode for step, decode in zip(step_peaks, decode_peaks, strict=True)]
+    return tuple(int(_FRAGMENTATION * total) for total in totals)
+
+
+def _peak_bytes(action: Callable[[], object], devices: tuple[torch.device, ...]) -> list[int]:
+    """Return how far the memory of each device rose during the action."""
+    before = {}
+    for device in devices:
+        before[device] = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+    action()
+    return [torch.cuda.max_memory_allocated(device) - before[device] for device in devices]
