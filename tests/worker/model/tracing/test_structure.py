@@ -51,7 +51,7 @@ def served_cases():
 
 
 @torch.inference_mode()
-def trace_structure(folder, config, dtype=torch.float32):
+def traced_decoder(folder, config, dtype=torch.float32):
     """Return the decoder spec of the folder's class `Own`, without starting a worker."""
     model_class = CustomCode(folder, Shims()).find_class("own.Own")
     model = model_class(config).to(dtype).eval()
@@ -106,14 +106,14 @@ def test_a_look_alike_is_declined(tmp_path, name):
     case = DECLINED[name]
     folder, _, custom = save_look_alike(tmp_path, case.code, case.config)
     with pytest.raises(UnsupportedError, match=case.reason):
-        trace_structure(folder, custom.config)
+        traced_decoder(folder, custom.config)
 
 
 @pytest.mark.parametrize("name", [name for name in TRACED if name not in DECLINED])
 def test_a_harmless_difference_is_accepted(tmp_path, name):
     case = TRACED[name]
     folder, _, custom = save_look_alike(tmp_path, case.code, case.config)
-    decoder = trace_structure(folder, custom.config)
+    decoder = traced_decoder(folder, custom.config)
     expected_window = 20_000 if "window" in name else 0
     assert {layer.mixer.sliding_window for layer in decoder.layers} == {expected_window}
 
@@ -125,9 +125,9 @@ def test_a_difference_in_float16_alone_is_declined_only_there(tmp_path):
     source = (folder / "own.py").read_text()
     (folder / "own.py").write_text(source.replace("s + mask)", "s + mask.to(s.dtype))"))
     for dtype in (torch.float32, torch.bfloat16):
-        assert len(trace_structure(folder, custom.config, dtype).layers) == 4
+        assert len(traced_decoder(folder, custom.config, dtype).layers) == 4
     with pytest.raises(UnsupportedError, match=r"computes differently in float16 \(clamp\)"):
-        trace_structure(folder, custom.config, torch.float16)
+        traced_decoder(folder, custom.config, torch.float16)
 
 
 def test_code_may_take_its_dtype_from_a_buffer(tmp_path):
@@ -137,7 +137,7 @@ def test_code_may_take_its_dtype_from_a_buffer(tmp_path):
         "model.model.rotary_emb.register_forward_hook(cast)",
     )
     folder, _, custom = save_look_alike(tmp_path, code)
-    assert len(trace_structure(folder, custom.config, torch.bfloat16).layers) == 4
+    assert len(traced_decoder(folder, custom.config, torch.bfloat16).layers) == 4
 
 
 def test_equivalent_layers_share_a_representative(tmp_path):
@@ -195,9 +195,9 @@ def test_a_difference_in_one_expert_of_64(tmp_path, change, reason):
     give_own_code(folder, EXPERTS.format(change=change))
     if reason:
         with pytest.raises(UnsupportedError, match=reason):
-            trace_structure(folder, model.config)
+            traced_decoder(folder, model.config)
     else:
-        layers = trace_structure(folder, model.config).layers
+        layers = traced_decoder(folder, model.config).layers
         names = [layer.moe.experts[63].down.name for layer in layers]
         assert names == [f"model.layers.{index}.mlp.experts.down_proj" for index in range(4)]
 
