@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from worker.model.spec import Attention, UnsupportedError
+from worker.model.spec import Mixer, UnsupportedError
 from worker.model.tracing.fitting import same_values
 from worker.model.tracing.readers.attention import AttentionCalls, AttentionReader
 from worker.model.tracing.readers.config_values import ConfigValues
@@ -25,7 +25,7 @@ _MIN_FEED_FORWARD_CALLS = 2
 class MixerReading:
     """A reading holds a mixer, and all that the layer reader needs to know of its calls."""
 
-    mixer: Attention
+    mixer: Mixer
     input: Tensor
     output: Tensor
     # These linear calls come after the mixer. There are none if a MoE block was skipped.
