@@ -1,1 +1,4 @@
-"""`tokenwell quantize` writes an ordinary NF4 checkpoint, calibrated to lose less."""
+"""`tokenwell quantize` writes an ordinary bitsandbytes NF4 checkpoint, calibrated with GPTQ.
+
+`command.py` has the steps in order, and `nf4.py` has the mathematics.
+"""

@@ -1,75 +1,87 @@
-"""Reading a calibration file: plain text, or JSON records that have `text` or `messages`."""
+"""A calibration file holds plain text, or JSON records that have `text` or `messages`."""
 
 import json
 import logging
 import re
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from worker.errors import LoadError, TokenwellError, summary
+from worker.request_types.json_values import Json
 
 log = logging.getLogger(__name__)
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files that were joined by `cat` have several BOMs
+# This skips whitespace and byte order marks. Files that were joined by `cat` have several marks.
+_VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
-def read_calibration_text(path: Path, tokenizer: Any, most_records: int) -> str:
-    """Return the file's text. Of a large data set, only evenly spaced records are taken."""
-    try:
-        saved = path.expanduser().read_bytes()
-        text = saved.decode(json.detect_encoding(saved)).replace("\r\n", "\n")
-    except OSError as error:
-        raise TokenwellError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise LoadError(f"{path} is not UTF-8 text: give plain text, or JSONL.") from None
-    records = _records(path, text)
+def read_calibration_text(path: Path, tokenizer: PreTrainedTokenizerBase, max_records: int) -> str:
+    """Return a file's text. A large data set gives about `max_records` evenly spaced records."""
+    text = _read_text(path)
+    records = _parse_records(path, text)
     if records is None:
         return text
     log.info("%s holds %d JSON records", path, len(records))
+    stride = max(1, len(records) // max_records)
     documents = []
-    for index in range(0, len(records), max(1, len(records) // most_records)):
+    for index in range(0, len(records), stride):
         try:
-            documents.append(_document(records[index], tokenizer))
+            documents.append(_record_text(records[index], tokenizer))
         except ValueError as error:
             raise LoadError(f"{path}, record {index + 1}: {error}.") from error
     return "\n\n".join(documents)
 
 
-def _records(path: Path, text: str) -> list[Any] | None:
+def _read_text(path: Path) -> str:
+    try:
+        raw = path.expanduser().read_bytes()
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+    except OSError as error:
+        raise TokenwellError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise LoadError(f"{path} is not UTF-8 text: give plain text, or JSONL.") from None
+
+
+def _parse_records(path: Path, text: str) -> list[object] | None:
     """Return the values of JSONL or the items of a JSON array, or None if the text is prose."""
     decoder = json.JSONDecoder(strict=False)
-    records: list[Any] = []
+    records: list[object] = []
     position = 0
-    while start := _NOT_SPACE.search(text, position):
+    while value_start := _VALUE_START.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, start.start())
+            value, position = decoder.raw_decode(text, value_start.start())
         except json.JSONDecodeError as error:
             # Prose may start with something that is valid JSON, but hardly with two objects.
-            objects = sum(isinstance(record, dict) for record in records)
-            if objects < 2 and path.suffix.lower() not in _JSON_SUFFIXES:
+            objects = [record for record in records if isinstance(record, dict)]
+            if len(objects) < 2 and path.suffix.lower() not in _JSON_SUFFIXES:
                 return None
             raise LoadError(f"{path} is not valid JSON or JSONL: {error}.") from None
-        records += value if isinstance(value, list) else [value]
+        if isinstance(value, list):
+            records.extend(value)
+        else:
+            records.append(value)
     return records
 
 
-def _document(record: object, tokenizer: Any) -> str:
+def _record_text(record: object, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the text of one record, or raise ValueError."""
     match record:
         case str(text) | {"text": str(text)}:
             return text
-        case {"messages": list(messages), **others}:
-            return _chat(messages, others.get("tools"), tokenizer)
+        case {"messages": list(messages), **other_fields}:
+            return _chat_text(messages, other_fields.get("tools"), tokenizer)
         case dict():
-            found = f"it has {', '.join(map(ascii, record)) or 'no keys'}"
+            problem = f"it has {', '.join(map(ascii, record)) or 'no keys'}"
         case _:
-            found = "it is no object"
-    raise ValueError(f'expected a "text" string or a "messages" list, but {found}')
+            problem = "it is no object"
+    raise ValueError(f'expected a "text" string or a "messages" list, but {problem}')
 
 
-def _chat(messages: list[Any], tools: object, tokenizer: Any) -> str:
-    """Write a conversation in the model's chat template, or as plain paragraphs if it has none."""
-    turns = [_with_plain_content(message) for message in messages]
+def _chat_text(messages: list[object], tools: object, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a conversation in the model's chat template, or as paragraphs if it has none."""
+    turns = [_normalize_message(message) for message in messages]
     if not turns or not getattr(tokenizer, "chat_template", None):
         return "\n\n".join(turn["content"] for turn in turns)
     try:
@@ -78,11 +90,19 @@ def _chat(messages: list[Any], tools: object, tokenizer: Any) -> str:
         raise ValueError(f"the chat template refuses its messages ({summary(error)})") from error
 
 
-def _with_plain_content(message: object) -> dict[str, Any]:
+def _normalize_message(message: object) -> Json:
+    """Return a message whose role is in lower case, and whose content is a string."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError('each message needs a "role" and a "content"')
     content = message.get("content") or ""
     if isinstance(content, list):
-        parts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = "".join(part for part in parts if isinstance(part, str))
+        content = "".join(map(_content_part_text, content))
     return message | {"role": message["role"].lower(), "content": str(content)}
+
+
+def _content_part_text(content_part: object) -> str:
+    match content_part:
+        case str(text) | {"text": str(text)}:
+            return text
+        case _:
+            return ""

@@ -1,144 +1,221 @@
-"""Rounding one matrix to NF4 so that its products, rather than its weights, change least.
+"""This module quantizes one matrix to NF4 with GPTQ, which minimizes the error of its outputs.
 
-Each block gets the best of several scales, of either sign. Then the columns are rounded one by one,
-the busiest inputs first, and each one's error is made up by those still to come (GPTQ's method).
+First each block gets the best of several scales, of either sign. Then the columns are quantized
+one at a time, those with the largest inputs first ("act-order"). The columns that are still to
+come compensate for each one's error, in the proportions that the Hessian of the inputs gives.
 """
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from worker.quantization import scales as quantize
-from worker.quantization.scales import BLOCK, bitsandbytes_functions, slabs
+from worker.quantization.scales import BLOCK, bitsandbytes_functions, nf4, rounded_to_nf4, slabs
 
-_FACTORS = (1.0, 0.93, 0.86, 0.78, 0.68, 1.08, -1.0, -0.93, -0.86, -0.78, -0.68, -1.08)
-_DAMPING = 0.05  # of the mean energy, so that inputs which calibration missed still count
-_COLUMNS = 128  # whose errors reach the rest in one product
-_NESTED = 256  # scales that share a scale of their own
-_STEPS = 1024  # of the table that finds the nearest level, between 0 and 1
+# The scale search starts from these multiples of a block's absmax. NF4's levels are asymmetric, so
+# a negative scale may fit better.
+_SCALE_FACTORS = (1.0, 0.93, 0.86, 0.78, 0.68, 1.08, -1.0, -0.93, -0.86, -0.78, -0.68, -1.08)
+# This share of the Hessian's mean diagonal is added to its diagonal, so that inputs which the
+# calibration text missed still count.
+_DAMPING = 0.05
+_MIN_DAMPING = 1e-20
+_EPSILON = 1e-30  # It stands in for zero in a divisor.
+_COLUMN_BATCH = 128  # This many columns receive all earlier columns' errors in one matmul.
+_DOUBLE_QUANT_BLOCK = 256  # Under double quantization, this many scales share a scale.
+_TABLE_STEPS_PER_UNIT = 1024  # This is the resolution of the table of nearest codes.
+
+
+class QuantState(Protocol):
+    """This is the part of bitsandbytes' `QuantState` that is used here."""
+
+    absmax: Tensor
+    state2: object  # This is the state of the scales' own quantization.
+
+    def as_dict(self, packed: bool) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True)
 class Rounded:
-    codes: Tensor  # two in a byte
-    state: Any  # bitsandbytes' QuantState
+    """This is a quantized matrix in bitsandbytes' layout."""
+
+    packed_codes: Tensor  # Each byte holds two codes, the first in its high nibble.
+    quant_state: QuantState
 
     def tensors(self, name: str) -> dict[str, Tensor]:
-        """As transformers saves them."""
-        parts = self.state.as_dict(packed=True)
-        return {name: self.codes} | {f"{name}.{key}": part.clone() for key, part in parts.items()}
+        """Return the tensors that transformers would save for the weight of this name."""
+        entries = {name: self.packed_codes}
+        for key, tensor in self.quant_state.as_dict(packed=True).items():
+            entries[f"{name}.{key}"] = tensor.clone()
+        return entries
 
 
-class Inputs:
-    """What a matrix is given. Matrices with the same inputs share this."""
+class Hessian:
+    """This is the damped Hessian `X.T @ X` of a matrix's calibration inputs, factored for GPTQ.
 
-    def __init__(self, x: Tensor) -> None:
-        moments = x.T @ x
-        self.energy = moments.diagonal().clone()
-        if not self.energy.isfinite().all():
+    Matrices with the same inputs, such as q, k and v, share one.
+    """
+
+    def __init__(self, inputs: Tensor) -> None:
+        """Compute it from inputs of shape [tokens, in_features]."""
+        hessian = inputs.T @ inputs
+        self.diagonal = hessian.diagonal().clone()
+        if not self.diagonal.isfinite().all():
             raise ValueError("the model gives NaN or infinite values")
-        damping = _DAMPING * float(self.energy.mean()) + 1e-20
-        self.energy += damping
-        self.order = self.energy.argsort(descending=True)
-        # The moments as U @ U.T, with U upper triangular, from the reversed matrix.
-        back = self.order.flip(0)
-        moments = moments[back][:, back]
-        moments.diagonal().add_(damping)
-        lower = torch.linalg.cholesky(moments)
-        del moments
-        self.feedback = lower.flip(0, 1)
-        self.feedback /= self.feedback.diagonal().clone()
+        damping = _DAMPING * float(self.diagonal.mean()) + _MIN_DAMPING
+        self.diagonal += damping
+        self.column_order = self.diagonal.argsort(descending=True)
+
+        # We need H = U @ U.T with U upper triangular, which is the Cholesky factorization of H with
+        # its rows and columns reversed. This form of GPTQ needs no inverse.
+        reversed_order = self.column_order.flip(0)
+        hessian = hessian[reversed_order][:, reversed_order]
+        hessian.diagonal().add_(damping)
+        lower = torch.linalg.cholesky(hessian)
+        del hessian  # It may take gigabytes.
+        # Entry [j, k] is the share of column j's error that column k makes up, in `column_order`.
+        self.error_feedback = lower.flip(0, 1)
+        self.error_feedback /= self.error_feedback.diagonal().clone()
 
 
-def round_plainly(weight: Tensor) -> Tensor:
-    """The values that --dtype int4 keeps."""
+def round_to_nearest(weight: Tensor) -> Tensor:
+    """Return the dequantized weight under plain NF4, which is what `--dtype int4` serves."""
     if weight.shape[1] % BLOCK:
-        return quantize.rounded_to_nf4(weight)
-    how, levels = quantize.nf4(weight), _levels()
-    ratios = weight.float().reshape(len(weight), -1, BLOCK) / how.ranges[..., None].clamp(min=1e-30)
-    codes = torch.bucketize(ratios, (levels[:-1] + levels[1:]) / 2, out_int32=True)
-    return levels[codes].mul_(how.scales[..., None]).view(weight.shape)
+        return rounded_to_nf4(weight)
+    plain = nf4(weight)
+    blocks = weight.float().reshape(len(weight), -1, BLOCK)
+    normalized = blocks / plain.ranges[..., None].clamp(min=_EPSILON)
+    codes = torch.bucketize(normalized, _level_midpoints(), out_int32=True)
+    return _nf4_levels()[codes].mul_(plain.scales[..., None]).view(weight.shape)
 
 
 def round_with_care(
-    weight: Tensor, inputs: Inputs | None, dtype: torch.dtype
+    weight: Tensor, hessian: Hessian | None, dtype: torch.dtype
 ) -> tuple[Rounded, Tensor]:
-    """The matrix as it is saved, and its values. Without `inputs`, only the scales are chosen."""
+    """Return the quantized matrix, and its dequantized values in float32.
+
+    Without a Hessian, the scales are still searched for, but each weight takes its nearest level.
+    """
     weight = weight.float()
-    energy = inputs.energy if inputs else torch.ones(weight.shape[1])
-    state = _state(weight, energy, dtype)
-    # Blocks follow the flat order, so may cross rows.
-    scales = _scales(state).repeat_interleave(BLOCK)[: weight.numel()].view_as(weight)
-    codes = _with_feedback(weight, scales, inputs) if inputs else _nearest(weight / scales)
-    pairs = torch.nn.functional.pad(codes.flatten().byte(), (0, weight.numel() % 2)).view(-1, 2)
-    return Rounded(pairs[:, :1] << 4 | pairs[:, 1:], state), _levels()[codes.int()].mul_(scales)
+    importance = hessian.diagonal if hessian else torch.ones(weight.shape[1])
+    quant_state = _search_quant_state(weight, importance, dtype)
+    # bitsandbytes cuts the flattened matrix into blocks, so a block may cross rows.
+    flat_scales = _dequantize_scales(quant_state).repeat_interleave(BLOCK)
+    scales = flat_scales[: weight.numel()].view_as(weight)
+    codes = _gptq_codes(weight, scales, hessian) if hessian else _nearest_codes_(weight / scales)
+    quantized = Rounded(_pack_nibbles(codes), quant_state)
+    return quantized, _nf4_levels()[codes.int()].mul_(scales)
 
 
-def _state(weight: Tensor, energy: Tensor, dtype: torch.dtype) -> Any:
+def _search_quant_state(weight: Tensor, importance: Tensor, dtype: torch.dtype) -> QuantState:
+    """Return a state that holds the best scale of each block, under double quantization."""
     functional = bitsandbytes_functions()
-    best = torch.cat([_best_scales(slab, energy) for _, slab in slabs(weight)])
-    codes, nested = functional.quantize_blockwise(best, blocksize=_NESTED)
-    return functional.QuantState(
-        *(codes, weight.shape, _levels(), BLOCK, "nf4", dtype),
+    scales = torch.cat([_search_scales(slab, importance) for _, slab in slabs(weight)])
+    scale_codes, scale_state = functional.quantize_blockwise(scales, blocksize=_DOUBLE_QUANT_BLOCK)
+    quant_state: QuantState = functional.QuantState(
+        absmax=scale_codes,
+        shape=weight.shape,
+        code=_nf4_levels(),
+        blocksize=BLOCK,
+        quant_type="nf4",
+        dtype=dtype,
         offset=torch.zeros(()),
-        state2=nested,
+        state2=scale_state,
     )
+    return quant_state
 
 
-def _scales(state: Any) -> Tensor:
-    scales: Tensor = bitsandbytes_functions().dequantize_blockwise(state.absmax, state.state2)
-    return scales.masked_fill_(scales == 0, 1e-30)
+def _dequantize_scales(quant_state: QuantState) -> Tensor:
+    """Return the scales as a loader will see them, except that none is zero."""
+    functional = bitsandbytes_functions()
+    scales: Tensor = functional.dequantize_blockwise(quant_state.absmax, quant_state.state2)
+    return scales.masked_fill_(scales == 0, _EPSILON)
 
 
-def _best_scales(slab: Tensor, energy: Tensor) -> Tensor:
-    def blocks(values: Tensor) -> Tensor:
-        return torch.nn.functional.pad(values.flatten(), (0, -slab.numel() % BLOCK)).view(-1, BLOCK)
+def _search_scales(slab: Tensor, column_importance: Tensor) -> Tensor:
+    """Return each block's scale with the least squared error, weighted by `column_importance`."""
+    blocks = _as_blocks(slab)
+    importance = _as_blocks(column_importance.expand_as(slab))
+    absmax = blocks.abs().amax(1, keepdim=True).clamp(min=_EPSILON)
+    blocks = blocks / absmax
+    weighted_blocks = importance * blocks
 
-    values, weights = blocks(slab), blocks(energy.expand_as(slab))
-    ranges = values.abs().amax(1, keepdim=True).clamp(min=1e-30)
-    values = values / ranges
-    weighted, best, most = weights * values, torch.ones(len(values)), torch.zeros(len(values))
-    for factor in _FACTORS:
-        levels = _levels()[_nearest(values / factor)]
-        # Given the codes, least squares has the best scale, and says how much it explains.
-        along, size = (weighted * levels).sum(1), (weights * levels * levels).sum(1) + 1e-30
-        scale = along / size
-        best, most = torch.where(scale * along > most, scale, best), most.maximum(scale * along)
-    return best * ranges[:, 0]
+    best_scales = torch.ones(len(blocks))
+    best_gains = torch.zeros(len(blocks))
+    for factor in _SCALE_FACTORS:
+        levels = _nf4_levels()[_nearest_codes_(blocks / factor)]
+        # For these codes, least squares gives the best scale and the squared error that it removes.
+        correlations = (weighted_blocks * levels).sum(1)
+        squared_norms = (importance * levels * levels).sum(1) + _EPSILON
+        scales = correlations / squared_norms
+        gains = scales * correlations
+        best_scales = torch.where(gains > best_gains, scales, best_scales)
+        best_gains = best_gains.maximum(gains)
+    return best_scales * absmax[:, 0]
 
 
-def _with_feedback(weight: Tensor, scales: Tensor, inputs: Inputs) -> Tensor:
-    """Column k aims at its weight plus `feedback[j, k]` of what each earlier column j has lost."""
-    levels, feedback = _levels(), inputs.feedback
-    lost, scales = weight.T[inputs.order], scales.T[inputs.order]
-    codes = torch.empty(lost.shape, dtype=torch.uint8)
-    for first in range(0, len(lost), _COLUMNS):
-        last = min(first + _COLUMNS, len(lost))
-        aims = torch.addmm(lost[first:last], feedback[:first, first:last].T, lost[:first])
-        within = feedback[first:last, first:last].T.contiguous()
-        for at, k in enumerate(range(first, last)):
-            aim = aims[at].addmv_(lost[first:k].T, within[at, :at])
-            codes[k] = nearest = _nearest(aim.div_(scales[k]))
-            lost[k].addcmul_(levels[nearest], scales[k], value=-1)
-    return codes[inputs.order.argsort()].T.contiguous()
+def _gptq_codes(weight: Tensor, scales: Tensor, hessian: Hessian) -> Tensor:
+    """Return the codes that GPTQ chooses, given each weight's scale.
+
+    Column k is quantized toward its own weights plus `error_feedback[j, k]` times the error of
+    each earlier column j.
+    """
+    levels = _nf4_levels()
+    feedback = hessian.error_feedback
+    # Row k of these is the k-th column to be quantized. Its residual is its weights until then, and
+    # its quantization error afterwards.
+    residuals = weight.T[hessian.column_order]
+    scales = scales.T[hessian.column_order]
+    codes = torch.empty(residuals.shape, dtype=torch.uint8)
+    for start in range(0, len(residuals), _COLUMN_BATCH):
+        end = min(start + _COLUMN_BATCH, len(residuals))
+        feedback_from_earlier = feedback[:start, start:end].T
+        targets = torch.addmm(residuals[start:end], feedback_from_earlier, residuals[:start])
+        feedback_within_batch = feedback[start:end, start:end].T.contiguous()
+        for offset, column in enumerate(range(start, end)):
+            target = targets[offset]
+            target.addmv_(residuals[start:column].T, feedback_within_batch[offset, :offset])
+            column_codes = _nearest_codes_(target.div_(scales[column]))
+            codes[column] = column_codes
+            residuals[column].addcmul_(levels[column_codes], scales[column], value=-1)
+    original_order = hessian.column_order.argsort()
+    return codes[original_order].T.contiguous()
+
+
+def _as_blocks(matrix: Tensor) -> Tensor:
+    """Return the flattened matrix as [blocks, BLOCK], padded with zeros."""
+    padding = -matrix.numel() % BLOCK
+    return torch.nn.functional.pad(matrix.flatten(), (0, padding)).view(-1, BLOCK)
+
+
+def _pack_nibbles(codes: Tensor) -> Tensor:
+    padding = codes.numel() % 2
+    pairs = torch.nn.functional.pad(codes.flatten().byte(), (0, padding)).view(-1, 2)
+    return pairs[:, :1] << 4 | pairs[:, 1:]
 
 
 @cache
-def _levels() -> Tensor:
+def _nf4_levels() -> Tensor:
+    """Return the 16 values, from -1 to 1, that NF4's codes stand for."""
     levels: Tensor = bitsandbytes_functions().get_4bit_type("nf4", "cpu")
     return levels
 
 
+def _level_midpoints() -> Tensor:
+    levels = _nf4_levels()
+    return (levels[:-1] + levels[1:]) / 2
+
+
 @cache
-def _table() -> Tensor:
-    points = (torch.arange(2 * _STEPS + 1) + 0.5) / _STEPS - 1
-    return torch.bucketize(points, (_levels()[:-1] + _levels()[1:]) / 2, out_int32=True)
+def _nearest_code_table() -> Tensor:
+    """Return the code that is nearest to the middle of each step from -1 to 1."""
+    steps = torch.arange(2 * _TABLE_STEPS_PER_UNIT + 1)
+    step_middles = (steps + 0.5) / _TABLE_STEPS_PER_UNIT - 1
+    return torch.bucketize(step_middles, _level_midpoints(), out_int32=True)
 
 
-def _nearest(ratios: Tensor) -> Tensor:
-    """It uses up `ratios`."""
-    steps = ratios.clamp_(-1, 1).add_(1).mul_(_STEPS).int()
-    return _table().index_select(0, steps.flatten()).view_as(steps)
+def _nearest_codes_(normalized: Tensor) -> Tensor:
+    """Return the code of the level nearest to each value. This overwrites `normalized`."""
+    steps = normalized.clamp_(-1, 1).add_(1).mul_(_TABLE_STEPS_PER_UNIT).int()
+    return _nearest_code_table().index_select(0, steps.flatten()).view_as(steps)

@@ -1,80 +1,115 @@
-"""Writing a checkpoint's files."""
+"""This module writes the files of a quantized checkpoint."""
 
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from worker.calibration.output import DRAFT_SUFFIX
+from worker.calibration.output import STAGING_SUFFIX
 from worker.loading.checkpoint import Checkpoint
+from worker.request_types.json_values import Json
 
 _SHARD_BYTES = 1 << 30
-_NOT_COPIED = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".onnx", ".msgpack", ".ckpt")
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".gguf",
+    ".h5",
+    ".onnx",
+    ".msgpack",
+    ".ckpt",
+)
+_SUBFOLDER_GLOBS = ("*/**/*.py", "additional_chat_templates/*")
 
 
-def copy_small_files(source: Checkpoint, folder: Path, but: tuple[str, ...] = ()) -> None:
-    """The tokenizer, the code, the licence and such."""
+def copy_small_files(
+    source: Checkpoint, folder: Path, *, skip_prefixes: tuple[str, ...] = ()
+) -> None:
+    """Copy a checkpoint's files other than weights, such as its tokenizer, code and license."""
     for file in source.small_files.iterdir():
-        skipped = file.name.startswith((".", "adapter_", *but)) or file.name.endswith(".index.json")
-        if file.is_file() and not skipped and file.suffix not in _NOT_COPIED:
+        is_skipped = file.name.startswith((".", "adapter_", *skip_prefixes))
+        belongs_to_weights = file.suffix in _WEIGHT_SUFFIXES or file.name.endswith(".index.json")
+        if file.is_file() and not is_skipped and not belongs_to_weights:
             shutil.copyfile(file, folder / file.name)
-    for pattern in ("*/**/*.py", "additional_chat_templates/*"):
+
+    for pattern in _SUBFOLDER_GLOBS:
         for file in source.folder.glob(pattern):
-            within = file.relative_to(source.folder)
-            in_draft = any(part.endswith(DRAFT_SUFFIX) for part in within.parts)
-            if not in_draft and not within.parts[0].startswith("."):
-                (folder / within).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, folder / within)
+            relative = file.relative_to(source.folder)
+            # The output may lie within the source's folder.
+            is_staged = any(name.endswith(STAGING_SUFFIX) for name in relative.parts)
+            if is_staged or relative.parts[0].startswith("."):
+                continue
+            target = folder / relative
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
 
 
-def write_config(folder: Path, values: dict[str, Any], floats: str, spared: list[str]) -> None:
-    how = {
+def write_config(
+    folder: Path, config: Json, compute_dtype: str, skipped_modules: list[str]
+) -> None:
+    """Write config.json, with a `quantization_config` for bitsandbytes' NF4."""
+    quantization_config = {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": True,
-        "bnb_4bit_compute_dtype": floats,
-        "llm_int8_skip_modules": spared,
+        "bnb_4bit_compute_dtype": compute_dtype,
+        "llm_int8_skip_modules": skipped_modules,
     }
-    (folder / "config.json").write_text(json.dumps(values | {"quantization_config": how}, indent=2))
+    config = config | {"quantization_config": quantization_config}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-class Shards:
-    """Tensors go to disk a gigabyte at a time."""
+class ShardWriter:
+    """This writes tensors to safetensors files of about a gigabyte, so few are held in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._waiting: dict[str, Tensor] = {}
-        self._written: list[list[str]] = []
+        self._pending: dict[str, Tensor] = {}
+        self._names_by_shard: list[list[str]] = []
         self.nbytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """These stay in one file."""
-        self._waiting |= {name: tensor.contiguous() for name, tensor in tensors.items()}
-        if sum(tensor.nbytes for tensor in self._waiting.values()) >= _SHARD_BYTES:
+        """Add tensors, which will all be in the same shard."""
+        for name, tensor in tensors.items():
+            self._pending[name] = tensor.contiguous()
+        if self._pending_bytes() >= _SHARD_BYTES:
             self._flush()
 
     def finish(self) -> None:
+        """Write the last shard, give the shards their final names, and write any index."""
         self._flush()
-        count, places = len(self._written), dict[str, str]()
-        for index, names in enumerate(self._written):
-            file = f"model{f'-{index + 1:05}-of-{count:05}' * (count > 1)}.safetensors"
-            (self._folder / f"{index}.shard").rename(self._folder / file)
-            places |= dict.fromkeys(names, file)
-        if count > 1:
-            index_of = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
-            (self._folder / "model.safetensors.index.json").write_text(
-                json.dumps(index_of, indent=2)
-            )
+        shard_count = len(self._names_by_shard)
+        weight_map = {}
+        for index, tensor_names in enumerate(self._names_by_shard):
+            file_name = "model.safetensors"
+            if shard_count > 1:
+                file_name = f"model-{index + 1:05}-of-{shard_count:05}.safetensors"
+            self._temporary_path(index).rename(self._folder / file_name)
+            for tensor_name in tensor_names:
+                weight_map[tensor_name] = file_name
+        if shard_count > 1:
+            shard_index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+            index_path = self._folder / "model.safetensors.index.json"
+            index_path.write_text(json.dumps(shard_index, indent=2))
 
     def _flush(self) -> None:
-        if self._waiting:
-            file = self._folder / f"{len(self._written)}.shard"
-            save_file(self._waiting, file, {"format": "pt"})
-            shutil.copymode(self._folder / "config.json", file)  # safetensors keeps it private
-            self.nbytes += sum(tensor.nbytes for tensor in self._waiting.values())
-            self._written.append(list(self._waiting))
-            self._waiting = {}
+        if not self._pending:
+            return
+        path = self._temporary_path(len(self._names_by_shard))
+        save_file(self._pending, path, {"format": "pt"})
+        # safetensors makes its files readable only by their owner.
+        shutil.copymode(self._folder / "config.json", path)
+        self.nbytes += self._pending_bytes()
+        self._names_by_shard.append(list(self._pending))
+        self._pending = {}
+
+    def _pending_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._pending.values())
+
+    def _temporary_path(self, index: int) -> Path:
+        return self._folder / f"{index}.shard"

@@ -1,8 +1,9 @@
-"""Compiling the grammars of one request, through a cache that all requests share."""
+"""This module compiles the grammars of one request, through a cache that all requests share."""
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from cachetools import LRUCache
 
@@ -13,72 +14,88 @@ from worker.structured.rules import Grammar
 
 T = TypeVar("T")
 
-# Estimates of what llguidance takes for a grammar, and for each character of its text.
-_BYTES, _BYTES_PER_CHARACTER = 150_000, 350
-_SECONDS, _SECONDS_PER_CHARACTER = 0.003, 8e-6
-_VERDICT_BYTES = 1000
+# These estimate llguidance's memory and time, which grow with the length of a grammar's text.
+_BYTES_PER_GRAMMAR = 150_000
+_BYTES_PER_CHARACTER = 350
+_BYTES_PER_VALIDITY_RESULT = 1000
+_SECONDS_PER_GRAMMAR = 0.003
+_SECONDS_PER_CHARACTER = 8e-6
+
 CACHE_BYTES = 128 << 20
 
 
+@dataclass(frozen=True)
+class _CacheEntry:
+    """An entry is one result, with its estimated size."""
+
+    value: object
+    nbytes: int
+
+
 class GrammarCache:
-    """The most recently used results of llguidance, bounded by their estimated size."""
+    """This is a thread-safe LRU cache of llguidance's results, bounded by their estimated size."""
 
     def __init__(self, capacity: int = CACHE_BYTES) -> None:
         self.capacity = capacity
-        self._entries = LRUCache[Hashable, tuple[Any, int]](capacity, lambda entry: entry[1])
+        self._entries = LRUCache[Hashable, _CacheEntry](capacity, lambda entry: entry.nbytes)
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> Any | None:
+    def get(self, key: Hashable) -> object | None:
         with self._lock:
             entry = self._entries.get(key)
-        return entry[0] if entry else None
+        return entry.value if entry else None
 
-    def put(self, key: Hashable, value: object, size: int) -> None:
+    def put(self, key: Hashable, value: object, nbytes: int) -> None:
         with self._lock:
-            self._entries[key] = value, size
+            self._entries[key] = _CacheEntry(value, nbytes)
 
 
 class GrammarCompiler:
-    """Compiles for one request, and charges it for each result that the cache lacks."""
+    """This compiles for one request, and charges that request for each cache miss."""
 
     def __init__(
         self,
-        grammars: GrammarBackend | None,
+        backend: GrammarBackend | None,
         cache: GrammarCache,
         salt: bytes,
-        terms: RequestLimits,
+        limits: RequestLimits,
     ) -> None:
-        """`grammars` is None for a tokenizer that allows no structured output.
+        """Prepare to compile. `backend` is None for a tokenizer that allows no structured output.
 
         Only requests with the same `salt` share results, since a hit shows in the response time.
         """
-        self._grammars = grammars
+        self._backend = backend
         self._cache = cache
         self._salt = salt
-        self._terms = terms
-        self._room = cache.capacity // 2  # so that one request cannot evict everything
+        self._limits = limits
+        # One request may fill only half of the cache, so that it cannot evict everything.
+        self._cache_bytes_left = cache.capacity // 2
 
     def compile(self, grammar: Grammar) -> GrammarConstraint:
         """Return a constraint that other requests share. Advance only copies of it."""
-        grammars = self._grammars
-        if grammars is None:
+        backend = self._backend
+        if backend is None:
             raise RequestError("it cannot be enforced with this model's tokenizer", grammar.field)
-        length = len(grammar.start) + len(grammar.rules)
-        size = _BYTES + _BYTES_PER_CHARACTER * length
-        return self._cached(grammar, length, size, lambda: grammars.compile(grammar))
+        characters = len(grammar.start) + len(grammar.rules)
+        nbytes = _BYTES_PER_GRAMMAR + _BYTES_PER_CHARACTER * characters
+        return self._get_or_compute(grammar, characters, nbytes, lambda: backend.compile(grammar))
 
     def is_valid(self, rule: str) -> bool:
-        """True if llguidance can compile this right-hand side of a rule."""
-        size = _VERDICT_BYTES + len(rule)
-        return self._cached(rule, len(rule), size, lambda: is_valid_rule(rule))
+        """Return True if llguidance can compile this right-hand side of a rule."""
+        nbytes = _BYTES_PER_VALIDITY_RESULT + len(rule)
+        return self._get_or_compute(rule, len(rule), nbytes, lambda: is_valid_rule(rule))
 
-    def _cached(self, key: Hashable, length: int, size: int, compute: Callable[[], T]) -> T:
-        result: T | None = self._cache.get((self._salt, key))
-        self._room -= size
-        if result is None:
-            self._terms.proceed()
-            self._terms.charge(_SECONDS + _SECONDS_PER_CHARACTER * length)
-            result = compute()
-            if self._room >= 0:
-                self._cache.put((self._salt, key), result, size)
+    def _get_or_compute(
+        self, key: Hashable, characters: int, nbytes: int, compute: Callable[[], T]
+    ) -> T:
+        salted_key = (self._salt, key)
+        cached = self._cache.get(salted_key)
+        self._cache_bytes_left -= nbytes
+        if cached is not None:
+            return cast(T, cached)
+        self._limits.proceed()
+        self._limits.charge(_SECONDS_PER_GRAMMAR + _SECONDS_PER_CHARACTER * characters)
+        result = compute()
+        if self._cache_bytes_left >= 0:
+            self._cache.put(salted_key, result, nbytes)
         return result

@@ -1,4 +1,4 @@
-"""Output formats as rules of llguidance's Lark dialect, within the sizes that compile quickly."""
+"""This module writes output formats in llguidance's Lark dialect, and refuses oversized ones."""
 
 import json
 import re
@@ -10,105 +10,138 @@ from llguidance.gbnf_to_lark import any_to_lark
 from worker.errors import RequestError, summary
 from worker.request_types.json_values import Json, nested_values
 from worker.request_types.output_formats import OutputFormat
-from worker.structured.schema_cleaning import cleaned
+from worker.structured.schema_cleaning import clean_schema
 
-IsValid = Callable[[str], bool]  # whether llguidance can compile a rule's right-hand side
+# This returns True if llguidance can compile the right-hand side of a rule.
+RuleValidator = Callable[[str], bool]
 
 # Compiling takes time and memory that grow with the square of either count.
-MOST_BRANCHES = 2000
-MOST_OPERATORS = 5000
-# Whitespace is fixed, so that output cannot loop on it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_BRANCHES = 2000
+MAX_OPERATORS = 5000
+# A `\u` escape counts as an operator, because it may spell any of the others.
+_OPERATORS = ("?", "*", "(", "{", ":", r"\u")
+# A GBNF rule is slow to convert, so its `::=` counts as five: this many, and its two colons.
+_EXTRA_OPERATORS_PER_GBNF_RULE = 3
+
+# JSON's whitespace is fixed, so that a model cannot loop on it.
+_JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAX_QUOTED_PATTERN_CHARACTERS = 200
+
+_ESCAPE_OR_CHARACTER = re.compile(r"\\.|.", re.DOTALL)
+_LARK_REGEX_REPLACEMENTS = {
+    "/": r"\/",
+    "\n": r"\n",
+    "\\\n": r"\n",
+    r"\d": "[0-9]",  # llguidance's own \d would allow the digits of every script.
+}
 
 
 @dataclass(frozen=True)
 class Grammar:
-    field: str  # that asks for it
-    start: str  # the right-hand side of the first rule
+    """This is the source of a grammar in llguidance's Lark dialect."""
+
+    field: str  # Errors name this field of the request.
+    start: str  # This is the right-hand side of the start rule.
     rules: str = ""
 
 
-def grammar_of(wanted: OutputFormat, is_valid: IsValid) -> Grammar:
-    field, value = wanted.field, wanted.value
+def grammar_of(output_format: OutputFormat, is_valid: RuleValidator) -> Grammar:
+    """Return the grammar of a JSON Schema, a list of choices, a regex, or GBNF or Lark text."""
+    field = output_format.field
+    value = output_format.value
     if isinstance(value, dict):
-        return Grammar(field, json_rule(value, wanted.strict, field, is_valid))
-    if isinstance(value, list):  # as one lexeme, which costs the parser nothing for each choice
+        return Grammar(field, json_rule(value, field, is_valid, strict=output_format.strict))
+    if isinstance(value, list):
+        # The choices form one lexeme, so the parser does no work for each of them.
         choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
         return Grammar(field, "CHOICE", f"CHOICE: {choices}\n")
-    _require_few_operators(value, field)
-    if wanted.kind == "regex":
+    _check_operator_count(value, field)
+    if output_format.kind == "regex":
         return Grammar(field, regex_rule(value))
     try:
         return Grammar(field, f"%lark {{\n{any_to_lark(value)}\n}}")
-    except Exception as error:  # the converter raises plain Exception
+    except Exception as error:  # The converter raises a plain Exception.
         raise RequestError("it is not a GBNF or Lark grammar", field, summary(error)) from None
 
 
 def regex_rule(pattern: str) -> str:
-    return f"/{_escape(pattern) or '()'}/"
+    """Return the right-hand side of a rule that matches a regex."""
+
+    def replacement(match: re.Match[str]) -> str:
+        return _LARK_REGEX_REPLACEMENTS.get(match[0], match[0])
+
+    escaped = _ESCAPE_OR_CHARACTER.sub(replacement, pattern)
+    return f"/{escaped or '()'}/"  # Two slashes alone would start a comment.
 
 
-def json_rule(schema: Json, strict: bool, field: str, is_valid: IsValid) -> str:
-    """Unless `strict`, a keyword that cannot be enforced is skipped."""
-    require_few_branches(schema, field)
+def json_rule(schema: Json, field: str, is_valid: RuleValidator, *, strict: bool) -> str:
+    """Return the right-hand side of a rule that matches the JSON that a schema allows.
+
+    Unless `strict`, a keyword that cannot be enforced is skipped.
+    """
+    check_schema_size(schema, field)
 
     def keeps_pattern(pattern: str) -> bool:
-        # llguidance's lenient mode skips other keywords itself, but fails on such a pattern.
-        if is_valid(f"%json {json.dumps({'type': 'string', 'pattern': pattern})}"):
+        # llguidance's lenient mode skips other keywords itself, but fails on a bad pattern.
+        string_schema = {"type": "string", "pattern": pattern}
+        if is_valid(f"%json {json.dumps(string_schema)}"):
             return True
         if strict:
-            raise unenforceable_pattern(pattern, field)
+            raise unenforceable_pattern_error(pattern, field)
         return False
 
-    options = {"x-guidance": {**_SPACING, "lenient": not strict}}
-    return f"%json {json.dumps(cleaned(schema, keeps_pattern) | options)}"
+    cleaned = clean_schema(schema, keeps_pattern)
+    cleaned["x-guidance"] = {**_JSON_SPACING, "lenient": not strict}
+    return f"%json {json.dumps(cleaned)}"
 
 
-def unenforceable_pattern(pattern: str, field: str) -> RequestError:
+def unenforceable_pattern_error(pattern: str, field: str) -> RequestError:
     return RequestError(
         "it cannot be enforced, because a pattern is malformed or has a lookaround, a "
         "backreference or a word boundary: change the pattern, or turn strict off",
         field,
-        pattern[:200],
+        pattern[:_MAX_QUOTED_PATTERN_CHARACTERS],
     )
 
 
-def require_few_branches(schema: Json, field: str) -> None:
+def check_schema_size(schema: Json, field: str) -> None:
+    """Raise RequestError if a schema has too many branches or regex operators to compile."""
     nodes = nested_values(schema, dict)
-    if (count := max(map(_branches, nodes))) > MOST_BRANCHES:
+    branches = max(map(_count_branches, nodes))
+    if branches > MAX_BRANCHES:
         raise RequestError(
-            f"one place has {count} optional properties or alternatives, and the limit is "
-            f"{MOST_BRANCHES}",
+            f"one place has {branches} optional properties or alternatives, and the limit is "
+            f"{MAX_BRANCHES}",
             field,
         )
-    patterns = [[n.get("pattern"), *_member(n, "patternProperties", dict)] for n in nodes]
-    _require_few_operators(
-        "".join(p for some in patterns for p in some if isinstance(p, str)), field
-    )
+    patterns = []
+    for node in nodes:
+        for pattern in (node.get("pattern"), *_entries(node, "patternProperties", dict)):
+            if isinstance(pattern, str):
+                patterns.append(pattern)
+    _check_operator_count("".join(patterns), field)
 
 
-def _member(node: Json, key: str, kind: type) -> list[object]:
-    return list(node[key]) if isinstance(node.get(key), kind) else []
+def _count_branches(node: Json) -> int:
+    """Return the largest number of alternatives that one node of a schema gives the parser."""
+    required = set(map(str, _entries(node, "required", list)))
+    optional_count = len(_entries(node, "properties", dict)) - len(required)
+    containers = [item for item in _entries(node, "enum", list) if isinstance(item, dict | list)]
+    any_of = _entries(node, "anyOf", list)
+    one_of = _entries(node, "oneOf", list)
+    return max(optional_count, len(containers), len(any_of), len(one_of))
 
 
-def _branches(node: Json) -> int:
-    optional = len(_member(node, "properties", dict)) - len(
-        set(map(str, _member(node, "required", list)))
-    )
-    compound = sum(isinstance(item, dict | list) for item in _member(node, "enum", list))
-    return max(optional, compound, *(len(_member(node, key, list)) for key in ("anyOf", "oneOf")))
+def _entries(node: Json, keyword: str, expected_type: type) -> list[object]:
+    """Return the items or keys under a keyword, or [] if its value has another type."""
+    if not isinstance(node.get(keyword), expected_type):
+        return []
+    return list(node[keyword])
 
 
-def _require_few_operators(text: str, field: str) -> None:
-    # An escape may spell any of the others. A GBNF rule, which is slow to convert, comes to five.
-    count = sum(map(text.count, ("?", "*", "(", "{", ":", r"\u"))) + 3 * text.count("::=")
-    if count > MOST_OPERATORS:
+def _check_operator_count(text: str, field: str) -> None:
+    count = sum(map(text.count, _OPERATORS)) + _EXTRA_OPERATORS_PER_GBNF_RULE * text.count("::=")
+    if count > MAX_OPERATORS:
         raise RequestError(
-            f"it has {count} groups, repeats and rules, and the limit is {MOST_OPERATORS}", field
+            f"it has {count} groups, repeats and rules, and the limit is {MAX_OPERATORS}", field
         )
-
-
-def _escape(pattern: str) -> str:
-    """Also narrows \\d, which would let in the digits of every script."""
-    spelt = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]"}
-    return re.sub(r"\\.|.", lambda match: spelt.get(match[0], match[0]), pattern, flags=re.DOTALL)

@@ -1,40 +1,56 @@
-"""What a chat reply is split into as it streams: content, reasoning and tool calls."""
+"""A streamed chat reply is split into deltas of content, reasoning and tool calls.
+
+Content is a plain `str`. A tool call is a `ToolCallStart`, any number of `ArgumentsDelta`s, and a
+`ToolCallEnd`.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 
 class ReasoningDelta(str):
+    """This is more of the reply's reasoning."""
+
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class ToolCallStart:
+    """This opens a call of the named function."""
+
     name: str
 
 
 class ArgumentsDelta(str):
-    """More of the open call's JSON."""
+    """This is more of the open call's arguments, as JSON text."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class ToolCallEnd:
-    whole: bool = True  # else it was cut off or went wrong, and its arguments are not JSON
+    """This closes the open call."""
+
+    # False means that the call was cut off or malformed, so its arguments are not valid JSON.
+    whole: bool = True
 
 
 Delta = str | ReasoningDelta | ToolCallStart | ArgumentsDelta | ToolCallEnd
 
 
 class Parser(Protocol):
-    def feed(self, text: str) -> list[Delta]: ...
+    """A parser turns the text of one sequence into deltas."""
+
+    def feed(self, text: str) -> list[Delta]:
+        """Take more text, and return the deltas that it settles."""
 
     def finish(self, cut: bool = False) -> list[Delta]:
-        """A reply is `cut` if it reached its limit."""
+        """Return the remaining deltas. `cut` means that the reply reached its token limit."""
 
 
 class PlainTextParser:
+    """This parser treats all text as content."""
+
     def feed(self, text: str) -> list[Delta]:
         return [text] if text else []
 
@@ -43,7 +59,7 @@ class PlainTextParser:
 
 
 def token_name(raw: bytes) -> str:
-    """A token as text; part of a character is spelt in bytes, so that no two look alike."""
+    """Return a token's text. A partial character is shown as bytes, so no two tokens look alike."""
     try:
         return raw.decode()
     except UnicodeDecodeError:

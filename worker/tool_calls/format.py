@@ -1,220 +1,280 @@
-"""How a model writes a reply: its thoughts, its answer and its calls, as texts with holes."""
+r"""A `ReplyFormat` describes how a model marks up its reasoning, its answer and its tool calls.
+
+A format holds only markup, with the placeholders NAME, ID and KEY (see `markup.py`). The same
+strings are parsed, turned into a grammar, and written out for templates that cannot write calls.
+
+A Hermes-style model writes its arguments as JSON:
+
+    <tool_call>
+    {"name": "weather", "arguments": {"city": "Paris"}}
+    </tool_call>
+
+Its format is everything except `{"city": "Paris"}`:
+
+    ToolCallFormat(
+        header='<tool_call>\n{"name": "NAME", "arguments": ',
+        next_header='}\n</tool_call>\n<tool_call>\n{"name": "NAME", "arguments": ',
+        footer='}\n</tool_call>',
+    )
+
+Other models put each argument in tags:
+
+    <function=weather><parameter=city>Paris</parameter><parameter=days>2</parameter></function>
+
+Their format also has the markup around keys and values:
+
+    ToolCallFormat(
+        header="<function=NAME>",
+        next_header="</function><function=NAME>",
+        footer="</function>",
+        tagged_arguments=TaggedArgumentsFormat(
+            before_first_key="<parameter=",
+            before_later_key="<parameter=",
+            before_value_by_type={"string": ">", "number": ">"},
+            after_value="</parameter>",
+        ),
+    )
+"""
 
 import json
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 
 import regex
 
-from worker.tool_calls.text_stream import Pattern
+from worker.tool_calls.markup import ID as ID
+from worker.tool_calls.markup import (
+    KEY,
+    common_prefix,
+    common_suffix,
+    is_distinctive,
+    is_tag,
+    split_atoms,
+    starts_with_tag,
+    with_optional_ids,
+)
+from worker.tool_calls.markup import NAME as NAME
 
-NAME, ID, KEY = "\ue000", "\ue001", "\ue002"
-
-_ALONE = f"{NAME}\n"  # a head that nothing but its line break marks
-_WORD = r"[\w.:-]"
-_ATOM = regex.compile(r'<[^<>\s"=]+>?|\[/?[A-Z_]+\]|[A-Za-z0-9_]+|\s|.', regex.DOTALL)
-# Models often leave out the id that a template writes.
-_ID = regex.compile(rf', *"\w+": *"{ID}"|"\w+": *"{ID}", *|\[\w+\]{ID}')
-
-
-def atoms(piece: str) -> list[str]:
-    """Tags, words and single characters. A piece is only ever cut between them."""
-    return _ATOM.findall(piece)
-
-
-def is_tag(atom: str) -> bool:
-    return len(atom) > 1 and atom[0] in "<["
-
-
-def shared_start(*pieces: str) -> str:
-    columns = list(zip(*map(atoms, pieces), strict=False))
-    count = next((i for i, column in enumerate(columns) if len({*column}) > 1), len(columns))
-    return "".join(column[0] for column in columns[:count])
+_JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+# This matches `{"name": "NAME"`, and the bracket before it if the calls form an array.
+_CALL_OBJECT_START = regex.compile(rf'(\[\s*)?\{{[^{{}}]*"{NAME}"')
+# This matches a footer up to the brace that closes the call, and the bracket of any array.
+_CALL_OBJECT_END = regex.compile(r"^[^}]*\}\s*\]?")
 
 
-def shared_end(a: str, b: str) -> str:
-    pairs = list(zip(atoms(a)[::-1], atoms(b)[::-1], strict=False))
-    count = next((i for i, (x, y) in enumerate(pairs) if x != y), len(pairs))
-    return "".join(x for x, _ in pairs[:count][::-1])
-
-
-def expression(piece: str) -> str:
-    """It takes any spacing within the piece, and none around it."""
-    holes = {
-        NAME: rf"(?P<name>{_WORD}{{1,128}})",
-        ID: rf"{_WORD}{{0,64}}",
-        KEY: r"""(?P<key>[^\s<>"=/][^\n<>"=]{0,127}?)""",
-    }
-    each = (
-        "".join(holes.get(character) or regex.escape(character) for character in atom)
-        for atom in atoms(piece)
-        if not atom.isspace()
-    )
-    return r"\s*".join(each) + r"\n" * (piece == _ALONE)
-
-
-@cache
-def pattern(piece: str) -> Pattern:
-    """With any space before it. A name ends where a name could not go on."""
-    follows = rf"(?!{_WORD})" if piece.rstrip().endswith(NAME) and piece != _ALONE else ""
-    return regex.compile(rf"\s*{expression(piece)}{follows}")
-
-
-def spellings(*pieces: str) -> list[str]:
-    return list(dict.fromkeys(one for piece in pieces for one in (piece, _ID.sub("", piece))))
-
-
-def is_marked(head: str) -> bool:
-    """Whether it can be told from other text. If not, it counts only at the start of a reply."""
-    return atoms(head.lstrip() or "{")[0] not in ("{", "[", NAME, ID)
+def dumps(value: object) -> str:
+    """Return JSON in which non-ASCII characters are not escaped, as models write it."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def json_type(value: object) -> str:
-    names = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-    return names.get(type(value), "number")
+    """Return a value's type as JSON Schema names it. An integer counts as a "number"."""
+    return _JSON_TYPES.get(type(value), "number")
 
 
 @dataclass(frozen=True, eq=False)
 class TaggedArgumentsFormat:
-    """Arguments: `first` or `later`, a key, `to_value` for the value's type, the value, `close`.
+    """This is the markup around each key and value, for arguments that are not written as JSON.
 
-    With `brackets` they form one literal, whose strings are in `quote`. Otherwise strings are bare.
+    It describes XML-like tags, whose strings are bare. With `brackets` it describes one literal
+    instead, such as Python's `(city="Paris", days=2)`.
     """
 
-    first: str
-    later: str
-    to_value: dict[str, str]
-    close: str = ""
-    brackets: str = ""
-    quote: str = ""
-    guard: tuple[str, str] | None = None  # around a bare string that has markup, as CDATA is
-    item: str = ""  # if lists and objects are nested tags, the key of each item of a list
-    quotes_all: bool = False  # the template puts even numbers in quotes, so the model may too
+    before_first_key: str
+    before_later_key: str
+    # This is the text between a key and its value. "number" is the default for other types.
+    before_value_by_type: dict[str, str]
+    close: str = ""  # It contains KEY if the closing tag repeats the key.
+    brackets: str = ""  # A literal is enclosed in "()" or "{}".
+    quote: str = ""  # A literal has this on both sides of a string.
+    # These enclose a bare string that contains markup, as `<![CDATA[` and `]]>` do.
+    cdata_markers: tuple[str, str] | None = None
+    # If arrays and objects are written as nested tags, each item of an array has this key.
+    item_key: str = ""
+    # The template puts even numbers in quotes, so the model may do so too.
+    quotes_all_values: bool = False
 
-    def before(self, kind: str) -> str:
-        return self.to_value.get(kind) or self.to_value["number"]
+    def before_value(self, value_type: str) -> str:
+        """Return the text between a key and a value of this JSON type."""
+        return self.before_value_by_type.get(value_type) or self.before_value_by_type["number"]
+
+    def after_value_of(self, key: str) -> str:
+        """Return the text that closes this key's value."""
+        return self.close.replace(KEY, key)
 
     @property
-    def escapes(self) -> bool:
+    def escapes_strings(self) -> bool:
+        """True if strings have backslash escapes, as in JSON and Python."""
         return self.quote in ('"', "'")
 
     def write(self, arguments: dict[str, object]) -> str:
+        """Return the arguments as the model would write them."""
         text = ""
         for key, value in arguments.items():
-            bare = isinstance(value, str) and not self.escapes
-            spelt = f"{self.quote}{value}{self.quote}" if bare else dumps(value)
-            if self.item and not bare:
-                spelt = self._nested(value)
-            text += (self.later if text else self.first) + key + self.before(json_type(value))
-            text += spelt + self.close.replace(KEY, key)
+            text += self.before_later_key if text else self.before_first_key
+            text += key + self.before_value(json_type(value))
+            text += self._write_value(value) + self.after_value_of(key)
         return self.brackets[:1] + text + self.brackets[1:]
 
-    def _nested(self, value: object) -> str:
-        if isinstance(value, dict):
+    def _write_value(self, value: object) -> str:
+        if isinstance(value, str) and not self.escapes_strings:
+            return f"{self.quote}{value}{self.quote}"
+        if self.item_key and isinstance(value, dict):
             return self.write(value)
-        if isinstance(value, list):
-            return "".join(self.write({self.item: item}) for item in value)
+        if self.item_key and isinstance(value, list):
+            return "".join(self.write({self.item_key: item}) for item in value)
         return dumps(value)
+
+
+@dataclass(frozen=True)
+class JsonWrapper:
+    """This is the markup before and after calls that are whole JSON objects. It may be empty."""
+
+    open: str
+    close: str
 
 
 @dataclass(frozen=True, eq=False)
 class ToolCallFormat:
-    """`head`, arguments, then any number of `next` and arguments, then `last`."""
+    """This is the markup of a reply's tool calls, which are written as follows.
 
-    head: str
-    next: str | None
-    last: str
-    pairs: TaggedArgumentsFormat | None = None  # else the arguments are JSON
-    other_heads: tuple[str, ...] = ()  # such as that of a call after some text
+    header arguments (next_header arguments)* footer
+    """
+
+    header: str  # It comes before the first call's arguments, and contains NAME.
+    # It closes one call and opens the next. It is None if the template writes only one call.
+    next_header: str | None
+    last: str  # It comes after the last call's arguments.
+    pairs: TaggedArgumentsFormat | None = None  # None means that they are JSON.
+    other_headers: tuple[str, ...] = ()  # A call after some content may start differently.
 
     @cached_property
-    def heads(self) -> list[str]:
-        alone = shared_end(self.head, self.next or "").lstrip()  # without what opens a section
-        later = [alone] * (NAME in alone and is_tag(atoms(alone)[0]))
-        return spellings(self.head, *self.other_heads, *later)
+    def accepted_headers(self) -> list[str]:
+        """These are all the headers that the parser takes for the start of a first call."""
+        headers = [self.header, *self.other_headers]
+        # A model may leave out the tag that opens the section of calls.
+        without_section_tag = common_suffix(self.header, self.next_header or "").lstrip()
+        if NAME in without_section_tag and starts_with_tag(without_section_tag):
+            headers.append(without_section_tag)
+        return with_optional_ids(*headers)
+
+    @property
+    def accepted_next_headers(self) -> list[str]:
+        """These are all the headers that the parser takes for the start of a further call."""
+        if not self.next_header:
+            return []
+        return with_optional_ids(self.next_header)
 
     @property
     def tail(self) -> str:
-        """What follows a call's arguments, whether or not it is the last."""
-        return shared_start(self.next, self.last) if self.next else self.last
+        """This markup follows every call's arguments, whether or not the call is the last."""
+        if not self.next_header:
+            return self.last
+        return common_prefix(self.next_header, self.last)
 
     @cached_property
-    def around_object(self) -> tuple[str, str] | None:
-        """What encloses the calls, if each is a JSON object that holds the name."""
-        start = regex.search(rf'(\[\s*)?\{{[^{{}}]*"{NAME}"', self.head)
-        if self.pairs or not start or NAME in self.head[: start.start()]:
+    def json_wrapper(self) -> JsonWrapper | None:
+        """This encloses the calls if each is a JSON object with the name in it. Else it is None."""
+        object_start = _CALL_OBJECT_START.search(self.header)
+        if self.pairs or not object_start:
             return None
-        return self.head[: start.start()], regex.sub(r"^[^}]*\}\s*\]?", "", self.last)
+        before_object = self.header[: object_start.start()]
+        if NAME in before_object:
+            return None
+        return JsonWrapper(open=before_object, close=_CALL_OBJECT_END.sub("", self.last))
+
+    @property
+    def texts(self) -> list[str]:
+        """These are all the strings of the format, in which to look for tags and special tokens."""
+        markup = [*self.accepted_headers, self.next_header or "", self.last]
+        if tagged := self.pairs:
+            markup += [tagged.before_first_key, tagged.before_later_key, tagged.close]
+            markup += [tagged.quote, *tagged.before_value_by_type.values()]
+        return markup
 
     def write(self, calls: list[tuple[str, object]]) -> str:
+        """Return the text of these calls, each of which is a function's name and its arguments."""
+        later_header = self.next_header or f"{self.last}\n{self.header}"
         text = ""
-        for number, (name, arguments) in enumerate(calls):
-            head = (self.next or f"{self.last}\n{self.head}") if number else self.head
-            text += head.replace(NAME, name).replace(ID, str(number))
+        for index, (name, arguments) in enumerate(calls):
+            header = self.header if index == 0 else later_header
+            text += header.replace(NAME, name).replace(ID, str(index))
             if self.pairs and isinstance(arguments, dict):
                 text += self.pairs.write(arguments)
             else:
                 text += dumps(arguments)
         return text + self.last.replace(ID, str(len(calls) - 1))
 
-    @property
-    def texts(self) -> list[str]:
-        p = self.pairs
-        inner = [p.first, p.later, p.close, p.quote, *p.to_value.values()] if p else []
-        return [*self.heads, self.next or "", self.last, *inner]
-
     def describe(self) -> str:
-        shape = "JSON between markers" if self.around_object else "a name and then JSON"
-        if self.pairs:
-            kinds = {"()": "Python calls", "{}": "a name and then a literal"}
-            tagged = "nested tags" if self.pairs.item else "tagged keys and values"
-            shape = kinds.get(self.pairs.brackets, tagged)
-        elif self.around_object and not is_marked(self.head):
-            shape = "bare JSON"
-        return f"{shape}, as in {dumps(self.write([('f', {'x': 1})]).strip())}"
+        """Return a description with an example, for the start-up log."""
+        example = self.write([("f", {"x": 1})]).strip()
+        return f"{self._syntax_name()}, as in {dumps(example)}"
+
+    def _syntax_name(self) -> str:
+        if tagged := self.pairs:
+            if tagged.brackets == "()":
+                return "Python calls"
+            if tagged.brackets == "{}":
+                return "a name and then a literal"
+            if tagged.item_key:
+                return "nested tags"
+            return "tagged keys and values"
+        if not self.json_wrapper:
+            return "a name and then JSON"
+        if is_distinctive(self.header):
+            return "JSON between markers"
+        return "bare JSON"
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """These are the markers that open and close a model's reasoning."""
+
     open: str = "<think>"
     close: str = "</think>"
-    known: bool = False  # the template has them, so the model is one that thinks
+    known: bool = False  # The chat template has the markers, so this is a reasoning model.
 
     def are_open(self, text: str) -> bool:
+        """Return True if the text ends inside reasoning."""
         return text.rfind(self.open.strip()) > text.rfind(self.close.strip())
 
 
+# This is the default format. It needs no special tokens, so any model can be constrained to it.
 HERMES = ToolCallFormat(
-    f'<tool_call>\n{{"name": "{NAME}", "arguments": ',
-    f'}}\n</tool_call>\n<tool_call>\n{{"name": "{NAME}", "arguments": ',
-    "}\n</tool_call>",
+    header=f'<tool_call>\n{{"name": "{NAME}", "arguments": ',
+    next_header=f'}}\n</tool_call>\n<tool_call>\n{{"name": "{NAME}", "arguments": ',
+    last="}\n</tool_call>",
 )
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    calls: ToolCallFormat = HERMES  # plain text, so any model can be held to it
+    """This is all the markup of one model's replies."""
+
+    calls: ToolCallFormat = HERMES
     thoughts: ReasoningFormat = field(default_factory=ReasoningFormat)
+    # Some models wrap their answer, as in `<response>` and `</response>`.
     answer_open: str = ""
     answer_close: str = ""
-    learnt: bool = False  # whether `calls` is the model's own
+    learnt: bool = False  # False means that the call format is only the default.
 
     @cached_property
     def tags(self) -> frozenset[str]:
-        """The tags that mark out thoughts, answers and calls."""
-        texts = [self.thoughts.open, self.thoughts.close, self.answer_open, self.answer_close]
-        texts += [*self.calls.texts, *HERMES.texts]
-        return frozenset(atom for text in texts for atom in atoms(text) if is_tag(atom))
+        """These are the tags that mark out reasoning, answers and tool calls."""
+        markups = [self.thoughts.open, self.thoughts.close, self.answer_open, self.answer_close]
+        markups += self.calls.texts + HERMES.texts
+        tags: set[str] = set()
+        for markup in markups:
+            tags.update(filter(is_tag, split_atoms(markup)))
+        return frozenset(tags)
 
     def describe(self) -> tuple[str, str]:
-        """Its calls and its reasoning, for people."""
-        t, calls = self.thoughts, self.calls.describe()
-        thoughts = f"between {dumps(t.open.strip())} and {dumps(t.close.strip())}"
-        return (
-            calls if self.learnt else f"none of its own, so {calls}",
-            thoughts if t.known else "none",
-        )
-
-
-def dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        """Return descriptions of the tool calls and of the reasoning, for the start-up log."""
+        tool_calls = self.calls.describe()
+        if not self.learnt:
+            tool_calls = f"none of its own, so {tool_calls}"
+        if not self.thoughts.known:
+            return tool_calls, "none"
+        open_marker = dumps(self.thoughts.open.strip())
+        close_marker = dumps(self.thoughts.close.strip())
+        return tool_calls, f"between {open_marker} and {close_marker}"

@@ -1,133 +1,202 @@
-"""A chat reply, split into reasoning, content and calls by the model's own style."""
+"""`ReplyParser` splits a streamed chat reply into reasoning, content and tool calls.
 
-from collections.abc import Callable, Mapping
+Its `_read` methods are generators that wait for more text, as `text_stream.py` explains.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import regex
 
 from worker.tool_calls.call_reader import CallReader
 from worker.tool_calls.deltas import Delta, ReasoningDelta
-from worker.tool_calls.format import ReplyFormat, is_marked, pattern
+from worker.tool_calls.format import ReplyFormat
+from worker.tool_calls.markup import is_distinctive, markup_pattern
 from worker.tool_calls.schemas import Schema
-from worker.tool_calls.text_stream import SPACE, Pattern, Step, Text, all_but
-from worker.tool_calls.toolset import Toolset
+from worker.tool_calls.text_stream import WHITESPACE, Parsing, Pattern, TextStream, text_without
+from worker.tool_calls.toolset import ArgumentsCheck, Toolset
 
-_SPACES = " \t\r\n"
+_WHITESPACE_CHARACTERS = " \t\r\n"
 
 
 @dataclass(frozen=True)
 class ParserOptions:
-    """What one request adds to a style."""
+    """These options hold what the parser must know of one request."""
 
+    # The functions, their checks and the withheld names are those of a `Toolset`.
     functions: Mapping[str, Schema] = field(default_factory=dict)
-    strict: Mapping[str, Callable[[Schema], bool]] = field(default_factory=dict)
-    thinking: bool = False  # the prompt has opened a thought
+    strict: Mapping[str, ArgumentsCheck] = field(default_factory=dict)
+    thinking: bool = False  # The prompt has opened the reasoning.
     may_think: bool = True
-    continues: bool = False
-    bound: bool = False  # by a grammar: the reply is either calls or an answer, to the letter
-    verbatim: bool = False  # even the answer's first spaces are the grammar's
-    withheld: frozenset[str] = frozenset()  # tools that `tool_choice` has ruled out
+    continues: bool = False  # The reply continues a final assistant message.
+    # A grammar constrains the whole reply, which is therefore either calls or an answer.
+    bound: bool = False
+    verbatim: bool = False  # Even the answer's leading whitespace belongs to the grammar.
+    withheld: frozenset[str] = frozenset()
 
 
 class ReplyParser:
-    def __init__(self, style: ReplyFormat, reading: ParserOptions) -> None:
-        self._style, self._reading = style, reading
-        self._text, self._pieces = Text(), list[Delta]()
-        tools = Toolset(reading.functions, reading.strict, reading.withheld)
-        self._calls = CallReader(self._text, style.calls, tools, reading.bound, self._emit)
-        self._cut = False
-        self._reader = self._reply()
+    """This parses one sequence's reply. Its output does not depend on how the text is split."""
+
+    def __init__(self, reply_format: ReplyFormat, options: ParserOptions) -> None:
+        self._format = reply_format
+        self._options = options
+        self._stream = TextStream()
+        self._deltas: list[Delta] = []
+        self._hit_token_limit = False
+        self._call_reader = CallReader(
+            self._stream,
+            reply_format.calls,
+            Toolset(options.functions, options.strict, options.withheld),
+            self._emit,
+            constrained=options.bound,
+        )
+        self._parsing = self._read_reply()
 
     def feed(self, text: str) -> list[Delta]:
-        self._text.add(text)
-        next(self._reader, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+        """Take more text, and return the deltas that it settles."""
+        self._stream.append(text)
+        next(self._parsing, None)  # The parser runs until it has to wait again.
+        deltas = self._deltas
+        self._deltas = []
+        return deltas
 
     def finish(self, cut: bool = False) -> list[Delta]:
-        self._text.ended, self._cut = True, cut
+        """Return the remaining deltas. `cut` means that the reply reached its token limit."""
+        self._stream.ended = True
+        self._hit_token_limit = cut
         return self.feed("")
 
-    def _emit(self, piece: Delta) -> None:
-        last = self._pieces[-1] if self._pieces else None
-        if isinstance(piece, str) and isinstance(last, str) and type(last) is type(piece):
-            self._pieces[-1] = type(piece)(last + piece)
-        elif piece:
-            self._pieces.append(piece)
-
-    def _reply(self) -> Step[None]:
-        text, reading, thoughts = self._text, self._reading, self._style.thoughts
-        thought = reading.thinking
-        if reading.may_think and (yield from text.take(pattern(thoughts.open))):
-            thought = True
-        if thought:
-            yield from self._thought()
-        elif thoughts.known and not reading.bound:  # so some models say that they will not think
-            thought = bool((yield from text.take(pattern(thoughts.close))))
-        if thought and not reading.verbatim:
-            yield from text.take(SPACE)
-        called = bool(reading.functions) and (yield from self._calls.read(at_start=True))
-        if not called and (thought or not reading.continues):
-            yield from self._open_answer()
-        yield from self._content(called)
-
-    def _thought(self) -> Step[None]:
-        """A call in a thought is only a draft, unless the model ends with the thought open."""
-        text, close = self._text, self._style.thoughts.close
-        heads = [h for h in self._style.calls.heads if is_marked(h) and self._reading.functions]
-        plain = all_but(_SPACES + "".join(piece.lstrip()[0] for piece in (close, *heads)))
-        if not self._reading.continues:
-            yield from text.take(SPACE)
-        while not (yield from text.take(pattern(close))):
-            for head in heads:
-                if (yield from text.peek(pattern(head))):
-                    if not (yield from self._closes(close)) and not self._cut:
-                        return
-                    heads = []
-                    break
-            if not (some := (yield from self._some(plain))):
+    def _emit(self, delta: Delta) -> None:
+        """Queue a delta, and merge it with the previous one if both are text of the same kind."""
+        if self._deltas and isinstance(delta, str):
+            previous = self._deltas[-1]
+            if isinstance(previous, str) and type(previous) is type(delta):
+                self._deltas[-1] = type(delta)(previous + delta)
                 return
-            self._emit(ReasoningDelta(some))
+        if delta:
+            self._deltas.append(delta)
 
-    def _closes(self, close: str) -> Step[bool]:
-        text, plain = self._text, all_but(close.lstrip()[0])
-        text.mark = back = text.at
-        while not (closed := (yield from text.take(pattern(close)))):
-            if not ((yield from text.run(plain)) or (yield from text.run())):
-                break
-        text.mark, text.at = None, back
-        return closed is not None
+    def _read_reply(self) -> Parsing[None]:
+        options = self._options
+        had_reasoning = yield from self._read_any_reasoning()
+        if had_reasoning and not options.verbatim:
+            yield from self._stream.take(WHITESPACE)
 
-    def _open_answer(self) -> Step[None]:
-        opening = self._style.answer_open
-        if opening.strip():
-            if (yield from self._text.take(pattern(opening))) and not self._reading.verbatim:
-                yield from self._text.take(SPACE)
-        elif opening and not self._reading.verbatim:
-            yield from self._text.take(regex.compile(regex.escape(opening)))
+        had_calls = False
+        if options.functions:
+            had_calls = yield from self._call_reader.read_calls(at_reply_start=True)
+        answer_is_already_open = options.continues and not had_reasoning
+        if not had_calls and not answer_is_already_open:
+            yield from self._skip_answer_open()
+        yield from self._read_content(follows_call=had_calls)
 
-    def _content(self, called: bool) -> Step[None]:
-        """Space around calls is not content."""
-        text, reading, close = self._text, self._reading, self._style.answer_close.strip()
-        looks = bool(reading.functions) and not reading.bound
-        stops = self._calls.first_characters * looks + close[:1]
-        plain = all_but(stops and stops + _SPACES)
+    def _read_any_reasoning(self) -> Parsing[bool]:
+        """Read the reasoning at the start of the reply. Return False if there is none."""
+        reasoning = self._format.thoughts
+        open_marker = None
+        if self._options.may_think:
+            open_marker = yield from self._stream.take(markup_pattern(reasoning.open))
+        if open_marker or self._options.thinking:
+            yield from self._read_reasoning()
+            return True
+        if reasoning.known and not self._options.bound:
+            # Some models write only the closing marker, to say that they will not reason.
+            close_marker = yield from self._stream.take(markup_pattern(reasoning.close))
+            return close_marker is not None
+        return False
+
+    def _read_reasoning(self) -> Parsing[None]:
+        """Read reasoning up to its closing marker, or up to a call that takes the marker's place.
+
+        A call within reasoning is only a draft, unless the model ends its reply without closing
+        the reasoning.
+        """
+        stream = self._stream
+        close_marker = self._format.thoughts.close
+        headers: list[str] = []
+        if self._options.functions:
+            headers = list(filter(is_distinctive, self._format.calls.accepted_headers))
+        marker_starts = "".join(markup.lstrip()[0] for markup in (close_marker, *headers))
+        plain_text = text_without(_WHITESPACE_CHARACTERS + marker_starts)
+
+        if not self._options.continues:
+            yield from stream.take(WHITESPACE)
+        while not (yield from stream.take(markup_pattern(close_marker))):
+            if headers and (yield from self._peek_any(headers)):
+                closes_later = yield from self._occurs_later(close_marker)
+                if not closes_later and not self._hit_token_limit:
+                    return
+                headers = []  # Every further call in this reasoning is a draft too.
+            chunk = yield from self._take_chunk(plain_text)
+            if not chunk:
+                return
+            self._emit(ReasoningDelta(chunk))
+
+    def _peek_any(self, markups: list[str]) -> Parsing[bool]:
+        for markup in markups:
+            if (yield from self._stream.peek(markup_pattern(markup))):
+                return True
+        return False
+
+    def _occurs_later(self, marker: str) -> Parsing[bool]:
+        """Return True if the marker occurs anywhere in the rest of the reply. Consume nothing."""
+        stream = self._stream
+        plain_text = text_without(marker.lstrip()[0])
+        stream.checkpoint()
         while True:
-            if called:
-                yield from text.take(SPACE)
-            if looks and (yield from self._calls.read(at_start=False)):
-                called = True
-            elif close and (yield from text.take(pattern(close))):
-                continue
-            elif some := (yield from self._some(plain)):
-                self._emit(some)
-                called = False
-            else:
-                return
+            match = yield from stream.take(markup_pattern(marker))
+            if match:
+                break
+            skipped = yield from stream.take_chunk(plain_text)
+            if not skipped:
+                break
+        stream.rewind()
+        return match is not None
 
-    def _some(self, plain: Pattern) -> Step[str]:
-        """At least a character, if there is one. Spaces go together: no marker follows them."""
-        text = self._text
-        if some := (yield from text.run(plain)):
-            return some
-        return (yield from text.require(SPACE))[0] or (yield from text.run())
+    def _skip_answer_open(self) -> Parsing[None]:
+        answer_open = self._format.answer_open
+        if answer_open.strip():
+            match = yield from self._stream.take(markup_pattern(answer_open))
+            if match and not self._options.verbatim:
+                yield from self._stream.take(WHITESPACE)
+        elif answer_open and not self._options.verbatim:
+            exact_whitespace = regex.compile(regex.escape(answer_open))
+            yield from self._stream.take(exact_whitespace)
+
+    def _read_content(self, *, follows_call: bool) -> Parsing[None]:
+        """Read content and calls to the end of the reply. Whitespace around calls is dropped."""
+        stream = self._stream
+        answer_close = self._format.answer_close.strip()
+        looks_for_calls = bool(self._options.functions) and not self._options.bound
+        stop_characters = answer_close[:1]
+        if looks_for_calls:
+            stop_characters += self._call_reader.first_characters
+        if stop_characters:
+            stop_characters += _WHITESPACE_CHARACTERS  # A marker takes the whitespace before it.
+        plain_text = text_without(stop_characters)
+
+        while True:
+            if follows_call:
+                yield from stream.take(WHITESPACE)
+            if looks_for_calls and (yield from self._call_reader.read_calls(at_reply_start=False)):
+                follows_call = True
+                continue
+            if answer_close and (yield from stream.take(markup_pattern(answer_close))):
+                continue
+            chunk = yield from self._take_chunk(plain_text)
+            if not chunk:
+                return
+            self._emit(chunk)
+            follows_call = False
+
+    def _take_chunk(self, plain_text: Pattern) -> Parsing[str]:
+        """Consume text at which no marker starts. Return "" only at the end of the reply."""
+        chunk = yield from self._stream.take_available(plain_text)
+        if chunk:
+            return chunk
+        # The caller found no marker after this whitespace, so all of it can be taken at once.
+        whitespace = yield from self._stream.require(WHITESPACE)
+        if whitespace[0]:
+            return whitespace[0]
+        return (yield from self._stream.take_character())

@@ -1,10 +1,15 @@
-"""Turns whose every part can be found again in what a template makes of them."""
+"""Probes are chat messages made of unique words, which can be found in a template's output."""
 
 from worker.request_types.json_values import Json
 
-QUESTION, ANSWER, THOUGHT, RESULT = "probequestion", "probeanswer", "probethought", "proberesult"
-FUNCTION, CALL_ID = "probefunction", "probecallidentifier"
-KEYS, WORDS = ("probekeya", "probekeyb"), ("probewordx", "probewordy")
+QUESTION = "probequestion"
+ANSWER = "probeanswer"
+THOUGHT = "probethought"
+RESULT = "proberesult"
+FUNCTION = "probefunction"
+CALL_ID = "probecallidentifier"
+KEYS = ("probekeya", "probekeyb")
+WORDS = ("probewordx", "probewordy")
 
 ASK: Json = {"role": "user", "content": QUESTION}
 _PROPERTIES = {key: {"type": "string", "description": "Any."} for key in KEYS}
@@ -18,21 +23,25 @@ TOOL: Json = {
 }
 
 
-def said(content: str = "", *arguments: Json, thought: str | None = None) -> Json:
-    """A reply, with a call for each set of arguments."""
-    calls = [
-        {
-            "id": f"{CALL_ID}{n}",
-            "type": "function",
-            "function": {"name": FUNCTION, "arguments": one},
-        }
-        for n, one in enumerate(arguments)
-    ]
-    turn = {"role": "assistant", "content": content, "tool_calls": calls or None}
-    return {k: v for k, v in {**turn, "reasoning_content": thought}.items() if v is not None}
+def said(content: str = "", *call_arguments: Json, thought: str | None = None) -> Json:
+    """Return an assistant message, with one call of FUNCTION for each set of arguments."""
+    tool_calls = []
+    for index, arguments in enumerate(call_arguments):
+        function = {"name": FUNCTION, "arguments": arguments}
+        tool_calls.append({"id": f"{CALL_ID}{index}", "type": "function", "function": function})
+    turn: Json = {"role": "assistant", "content": content}
+    if tool_calls:
+        turn["tool_calls"] = tool_calls
+    if thought is not None:
+        turn["reasoning_content"] = thought
+    return turn
 
 
-def history(count: int, content: str = "") -> list[Json]:
-    turn = said(content, *({KEYS[0]: word} for word in WORDS[:count]))
-    ids = (call["id"] for call in turn["tool_calls"])
-    return [ASK, turn, *({"role": "tool", "tool_call_id": i, "content": RESULT} for i in ids)]
+def history(call_count: int, content: str = "") -> list[Json]:
+    """Return a question, a reply that makes one or two calls, and the result of each call."""
+    call_arguments = [{KEYS[0]: value} for value in WORDS[:call_count]]
+    reply = said(content, *call_arguments)
+    turns = [ASK, reply]
+    for call in reply["tool_calls"]:
+        turns.append({"role": "tool", "tool_call_id": call["id"], "content": RESULT})
+    return turns

@@ -1,38 +1,42 @@
-"""Following a reply's thought in the bytes of its tokens, for the constraints that depend on it."""
+"""This module follows a reply's reasoning in the bytes of its tokens, for use by constraints."""
 
 from worker.tool_calls.format import ReasoningFormat
 
-_RECENT = 256  # bytes, enough for any marker and the space before it
+_WINDOW_BYTES = 256  # This is enough for any marker and the whitespace before it.
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class ReasoningTracker:
-    """Knows whether the reply so far ends inside its thought."""
+    """A tracker knows whether the reply so far ends inside its reasoning."""
 
-    def __init__(self, thoughts: ReasoningFormat, opened: bool, may_open: bool) -> None:
-        """Either the prompt has `opened` a thought, or the reply `may_open` one at its start."""
-        self._open = thoughts.open.strip().encode()
-        self._close = thoughts.close.strip().encode()
+    def __init__(self, reasoning: ReasoningFormat, opened: bool, may_open: bool) -> None:
+        """Start to track. The prompt has `opened` the reasoning, or the reply `may_open` it."""
+        self._open_marker = reasoning.open.strip().encode()
+        self._close_marker = reasoning.close.strip().encode()
         self._may_open = may_open and not opened
         self._recent = b""
-        self.thinking = opened
+        self.in_reasoning = opened
 
     def feed(self, token: bytes) -> None:
-        if not self.thinking and not self._may_open:
+        if not self.in_reasoning and not self._may_open:
             return
         recent = self._recent + token
         if self._may_open:
+            # Reasoning can open only at the very start of the reply.
             recent = recent.lstrip()
-            self.thinking = recent.startswith(self._open)
-            self._may_open = not self.thinking and self._open.startswith(recent)
-            recent = recent.removeprefix(self._open)
-        if self._close in recent:
-            self.thinking = False
-        self._recent = recent[-_RECENT:]
+            self.in_reasoning = recent.startswith(self._open_marker)
+            self._may_open = not self.in_reasoning and self._open_marker.startswith(recent)
+            recent = recent.removeprefix(self._open_marker)
+        if self._close_marker in recent:
+            self.in_reasoning = False
+        self._recent = recent[-_WINDOW_BYTES:]
 
     @property
     def at_clean_break(self) -> bool:
-        """True unless the thought ends inside a character, or inside its own closing marker."""
-        if self._recent.decode(errors="replace").endswith("\ufffd"):
+        """True unless the reasoning so far ends inside a character or inside its closing marker."""
+        if self._recent.decode(errors="replace").endswith(_REPLACEMENT_CHARACTER):
             return False
-        starts = (self._close[:length] for length in range(1, len(self._close)))
-        return not self._recent.endswith(tuple(starts))
+        for length in range(1, len(self._close_marker)):
+            if self._recent.endswith(self._close_marker[:length]):
+                return False
+        return True

@@ -1,5 +1,6 @@
-"""Constraints that leave a reply free until it reaches some point."""
+"""These constraints leave a reply free until it starts a strict call or has reasoned too long."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,121 +12,173 @@ from worker.sampling.metadata import is_allowed
 from worker.sampling.params import Mask
 from worker.structured.grammar import GrammarConstraint
 from worker.tokenizer import Tokenizer
-from worker.tool_calls.format import ReplyFormat, expression, is_marked, spellings
+from worker.tool_calls.format import ReplyFormat
+from worker.tool_calls.markup import is_distinctive, markup_regex
 from worker.tool_calls.reasoning_tracker import ReasoningTracker
-from worker.tool_calls.text_stream import Pattern
+from worker.tool_calls.text_stream import Match, Pattern
 
-_RECENT = 600  # bytes that a marker is looked for in
-_LONGEST_OVERRUN = 16  # tokens by which a thought may pass its budget to reach a clean break
+_WINDOW_BYTES = 600  # A header is looked for in at least this much of the latest text.
+_MAX_OVERRUN_TOKENS = 16  # Reasoning may pass its budget by this much, to reach a clean break.
+_MASK_WORD_BITS = 32
 
 
-def call_heads(style: ReplyFormat) -> Pattern:
-    """Whatever the parser takes for the start of a call's arguments. `later` is only after one."""
-    calls, start = style.calls, rf"(?P<unmarked>\A|{expression(style.thoughts.close)})\s*"
-    each = [start * (not is_marked(head)) + expression(head) for head in calls.heads]
-    closed = regex.escape(calls.pairs.brackets[1:] if calls.pairs else "")
-    following = spellings(calls.next) if calls.next else []
-    each += [rf"(?P<later>{closed})\s*{expression(head)}" for head in following]
-    return regex.compile("|".join(each))
+def call_heads(reply_format: ReplyFormat) -> Pattern:
+    """Return a pattern for every header that the parser takes for the start of a call.
+
+    The group `name` is the function's name. The group `indistinct` takes part in a match of a
+    header that could be prose, and `later` in a match of one that only follows another call.
+    """
+    call_format = reply_format.calls
+    reasoning_close = markup_regex(reply_format.thoughts.close)
+    answer_start = rf"(?P<indistinct>\A|{reasoning_close})\s*"
+    regexes = []
+    for header in call_format.accepted_headers:
+        if is_distinctive(header):
+            regexes.append(markup_regex(header))
+        else:
+            regexes.append(answer_start + markup_regex(header))
+
+    closing_bracket = ""
+    if call_format.pairs:
+        closing_bracket = regex.escape(call_format.pairs.brackets[1:])
+    for header in call_format.accepted_next_headers:
+        regexes.append(rf"(?P<later>{closing_bracket})\s*{markup_regex(header)}")
+    return regex.compile("|".join(regexes))
 
 
 class StrictCallTrigger(Constraint):
-    """Once a call to a strict function has begun, its grammar binds until the call ends."""
+    """This applies a strict function's grammar from the header of a call to the call's end."""
 
     def __init__(
-        self, tokenizer: Tokenizer, heads: Pattern, grammars: Mapping[str, GrammarConstraint | None]
+        self,
+        tokenizer: Tokenizer,
+        headers: Pattern,
+        grammars: Mapping[str, GrammarConstraint | None],
     ) -> None:
-        """`grammars` has every function's name."""
-        self._tokenizer, self._heads, self._grammars = tokenizer, heads, grammars
-        self._bound: GrammarConstraint | None = None
-        self._called = False
-        self._recent, self._seen = b"", 0  # bytes of it that have been dealt with
+        """Start to watch. `grammars` has every function, with None for one that is not strict."""
+        self._tokenizer = tokenizer
+        self._headers = headers
+        self._grammars = grammars
+        self._active_grammar: GrammarConstraint | None = None
+        self._has_seen_call = False
+        self._recent = b""
+        self._handled_bytes = 0  # A header that ends within this much of `_recent` is not new.
 
     def allowed(self) -> Mask | None:
-        return self._bound.allowed() if self._bound else None
+        if self._active_grammar is None:
+            return None
+        return self._active_grammar.allowed()
 
     def forced(self) -> list[int]:
-        return self._bound.forced() if self._bound else []
+        if self._active_grammar is None:
+            return []
+        return self._active_grammar.forced()
 
     @property
     def is_in_call(self) -> bool:
-        return self._bound is not None
+        return self._active_grammar is not None
 
     def advance(self, token_id: int, redrawn: bool = False) -> None:
         self._recent += self._tokenizer.token_bytes(token_id)
-        if (excess := len(self._recent) - _RECENT) > _RECENT:
-            self._recent, self._seen = b"\0" + self._recent[excess + 1 :], self._seen - excess
-        if self._bound:
-            self._bound.advance(token_id)
-            self._seen = len(self._recent)
+        if len(self._recent) > 2 * _WINDOW_BYTES:
+            self._trim_window()
+        if self._active_grammar:
+            self._active_grammar.advance(token_id)
+            self._handled_bytes = len(self._recent)
         else:
-            self._look()
-        if self._bound and self._bound.satisfied:
-            self._bound = None
+            self._look_for_header()
+        if self._active_grammar and self._active_grammar.satisfied:
+            self._active_grammar = None
 
-    def _look(self) -> None:
-        text = self._recent.decode(errors="surrogateescape")  # a token may end within a character
-        for match in self._heads.finditer(text, overlapped=True):
-            rest, name = text[match.end() :].encode(errors="surrogateescape"), match["name"]
-            if match.groupdict().get("later") is not None and not self._called:
+    def _trim_window(self) -> None:
+        dropped = len(self._recent) - _WINDOW_BYTES
+        # A NUL replaces the first byte, so that the window's start is not taken for the reply's.
+        self._recent = b"\0" + self._recent[dropped + 1 :]
+        self._handled_bytes -= dropped
+
+    def _look_for_header(self) -> None:
+        """Activate a function's grammar if the latest text holds a new header for it."""
+        # A token may end within a character.
+        text = self._recent.decode(errors="surrogateescape")
+        for match in self._headers.finditer(text, overlapped=True):
+            groups = match.groupdict()
+            if groups.get("later") is not None and not self._has_seen_call:
                 continue
-            is_marked_head = match.groupdict().get("unmarked") is None
-            if is_marked_head or name in self._grammars or rest.startswith(b"("):
-                self._called = True
-            is_new = len(self._recent) - len(rest) > self._seen
-            at_end = not rest and match.end("name") == match.end()
-            may_grow = at_end and any(n != name and n.startswith(name) for n in self._grammars)
-            if is_new and not may_grow and (grammar := self._grammars.get(name)):
-                self._bound, self._seen = grammar.copy(), len(self._recent)
-                if self._bound.follows(rest):
-                    return
-                if not rest.lstrip()[:1].isalnum():  # else it is prose, and no call
-                    raise GenerationError(f"The model began a call that {name}'s schema forbids.")
-                self._bound = None
+            name = match["name"]
+            after_header = text[match.end() :].encode(errors="surrogateescape")
+            could_be_prose = groups.get("indistinct") is not None
+            if not could_be_prose or name in self._grammars or after_header.startswith(b"("):
+                self._has_seen_call = True
+
+            is_new = len(self._recent) - len(after_header) > self._handled_bytes
+            grammar = self._grammars.get(name)
+            if not is_new or grammar is None or self._name_may_grow(match, after_header):
+                continue
+            self._handled_bytes = len(self._recent)
+            # The token that ended the header may also hold the start of the arguments.
+            grammar = grammar.copy()
+            if grammar.follows(after_header):
+                self._active_grammar = grammar
+                return
+            is_prose = after_header.lstrip()[:1].isalnum()
+            if not is_prose:
+                raise GenerationError(f"The model began a call that {name}'s schema forbids.")
+
+    def _name_may_grow(self, match: Match, after_header: bytes) -> bool:
+        """Return True if the text ends in a name with which another function's name starts."""
+        if after_header or match.end("name") != match.end():
+            return False
+        name = match["name"]
+        return any(other != name and other.startswith(name) for other in self._grammars)
 
 
 class ReasoningBudget(Constraint):
-    """Closes a thought that has run for so many tokens. Any other constraint still holds.
+    """This forces reasoning to close after a number of tokens. The inner constraint still holds.
 
-    The thought runs on while it is inside a character, its own closing marker, or a strict call.
+    The reasoning runs on while it is inside a character, its own closing marker, or a strict call.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        thought: ReasoningTracker,
-        closing: list[int],
-        tokens: int,
+        tracker: ReasoningTracker,
+        close_ids: list[int],
+        budget: int,
         inner: Constraint,
     ) -> None:
-        """`closing` spells the marker that ends a thought."""
+        """Start to count. `close_ids` are the tokens of the marker that closes reasoning."""
         self._tokenizer = tokenizer
-        self._thought = thought
-        self._closing = closing
-        self._left = tokens
+        self._tracker = tracker
+        self._close_ids = close_ids
+        self._tokens_left = budget  # It is negative while the reasoning overruns.
         self._inner = inner
-        self._written = 0  # tokens of `closing`
+        self._close_ids_written = 0
 
     def allowed(self) -> Mask | None:
-        allowed = self._inner.allowed()
-        token = self._due_token()
-        if token is None or (allowed is not None and not is_allowed(allowed, token)):
-            return allowed
-        mask = np.zeros(-(-self._tokenizer.vocab_size // 32), np.uint32)
-        mask[token // 32] = 1 << token % 32
-        return mask.view(np.int32)
+        inner_mask = self._inner.allowed()
+        due_token = self._due_token()
+        if due_token is None:
+            return inner_mask
+        if inner_mask is not None and not is_allowed(inner_mask, due_token):
+            return inner_mask
+        return _mask_of_one_token(due_token, self._tokenizer.vocab_size)
 
     def kept(self) -> Mask | None:
-        return self._inner.kept() if self._due_token() is None else None
+        if self._due_token() is not None:
+            return None
+        return self._inner.kept()
 
     def forced(self) -> list[int]:
         return self._inner.forced()
 
     def advance(self, token_id: int, redrawn: bool = False) -> None:
-        self._written = self._written + 1 if token_id == self._due_token() else 0
-        if self._thought.thinking:
-            self._left -= 1
-        self._thought.feed(self._tokenizer.token_bytes(token_id))
+        if token_id == self._due_token():
+            self._close_ids_written += 1
+        else:
+            self._close_ids_written = 0
+        if self._tracker.in_reasoning:
+            self._tokens_left -= 1
+        self._tracker.feed(self._tokenizer.token_bytes(token_id))
         self._inner.advance(token_id, redrawn)
 
     @property
@@ -138,11 +191,23 @@ class ReasoningBudget(Constraint):
 
     def _due_token(self) -> int | None:
         """Return the token of the closing marker that should come next, if one should."""
-        if self._left > 0 or not self._thought.thinking or self._written == len(self._closing):
+        if self._tokens_left > 0 or not self._tracker.in_reasoning:
             return None
-        if not self._written:
-            if isinstance(self._inner, StrictCallTrigger) and self._inner.is_in_call:
-                return None
-            if not self._thought.at_clean_break and -self._left < _LONGEST_OVERRUN:
-                return None
-        return self._closing[self._written]
+        if self._close_ids_written == len(self._close_ids):
+            return None
+        if self._close_ids_written == 0 and not self._may_interrupt():
+            return None
+        return self._close_ids[self._close_ids_written]
+
+    def _may_interrupt(self) -> bool:
+        if isinstance(self._inner, StrictCallTrigger) and self._inner.is_in_call:
+            return False
+        overrun = -self._tokens_left
+        return self._tracker.at_clean_break or overrun >= _MAX_OVERRUN_TOKENS
+
+
+def _mask_of_one_token(token_id: int, vocab_size: int) -> Mask:
+    words = np.zeros(math.ceil(vocab_size / _MASK_WORD_BITS), np.uint32)
+    word_index, bit = divmod(token_id, _MASK_WORD_BITS)
+    words[word_index] = 1 << bit
+    return words.view(np.int32)

@@ -1,6 +1,5 @@
-"""A reply reads the same however its text is split, and nothing of it is lost."""
+"""A reply parses the same however its text is split, and none of it is lost."""
 
-import functools
 import itertools
 import json
 
@@ -8,19 +7,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.templates import LOSSY_SHAPES, SHAPES
-from worker.inputs.chat_template import ChatTemplate
-from worker.tool_calls.deltas import ArgumentsDelta, ReasoningDelta, ToolCallEnd, ToolCallStart
-from worker.tool_calls.format import NAME, ReplyFormat, ToolCallFormat
+from tests.templates import SHAPES
+from tests.worker.tool_calls.support import FUNCTIONS, as_written, format_of, parse
+from worker.tool_calls.deltas import ReasoningDelta, ToolCallStart
+from worker.tool_calls.format import ReplyFormat, ToolCallFormat
+from worker.tool_calls.markup import NAME
 from worker.tool_calls.parser import ParserOptions, ReplyParser
 
-TYPES = {"zip": "string", "days": "integer", "rain": "boolean", "spots": "array", "more": "object"}
-PROPERTIES = {key: {"type": kind} for key, kind in TYPES.items()}
-PROPERTIES["note"] = {"anyOf": [{"$ref": "#/properties/zip"}, {"type": "null"}]}
-FUNCTIONS = {"weather": {"properties": PROPERTIES}, "weather.now": {}, "time": {}}
 CALL = '{"name": "weather", "arguments": {"city": "Paris"}}'
 PARIS = ("weather", '{"city": "Paris"}')
 TAGGED = f"<tool_call>{CALL}</tool_call>"
+ONLY_CONTENT = [
+    '{"name": "Bob"}',
+    '{"name": "weather", "age": 3}',
+    '<tool_call>{"name": "weather", "arguments": "not json"}</tool_call>',
+    '<tool_call>{"name": "weather", "arguments": {"city": Paris}}</tool_call>',
+    '{"name": "snow", "arguments": {}}',
+    f"{CALL} is how a call looks.",
+    "<thin",
+]
+# Each row has a reply in the default format, and then its content, its calls and its reasoning.
 REPLIES = [
     (f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n{TAGGED}\n", "Wait.", [PARIS] * 2, None),
     (f"<tool_call>{CALL}", None, [PARIS], None),
@@ -41,74 +47,14 @@ REPLIES = [
     ('<tool_call>{"name": "time"}</tool_call>', None, [("time", "{}")], None),
     ('<tool_call>{"name": "snow", "arguments": {}}</tool_call> b', "b", [("snow", "{}")], None),
     (f"<tool_call>{{oops</tool_call>\n{TAGGED}", "<tool_call>{oops</tool_call>", [PARIS], None),
-    *(
-        (text, text, [], None)
-        for text in (
-            '{"name": "Bob"}',
-            '{"name": "weather", "age": 3}',
-            '<tool_call>{"name": "weather", "arguments": "not json"}</tool_call>',
-            '<tool_call>{"name": "weather", "arguments": {"city": Paris}}</tool_call>',
-            '{"name": "snow", "arguments": {}}',
-            f"{CALL} is how a call looks.",
-            "<thin",
-        )
-    ),
+    *[(text, text, [], None) for text in ONLY_CONTENT],
 ]
-NAMED = [
+NAME_LINE_FORMAT = ReplyFormat(ToolCallFormat(f"{NAME}\n", None, ""), answer_open="\n")
+NAME_LINE_REPLIES = [
     (f"weather\n{PARIS[1]}", None, [PARIS], None),
     ("\nweather is fine", "weather is fine", [], None),
     ("weather\n{oops", "weather\n{oops", [], None),
 ]
-
-
-def read(style, texts, **reading):
-    """Content, calls and reasoning. A call that is not whole has no name."""
-    parser, calls = ReplyParser(style, ParserOptions(FUNCTIONS, **reading)), []
-    pieces = [piece for text in texts for piece in parser.feed(text)] + parser.finish()
-    for piece in pieces:
-        if isinstance(piece, ToolCallStart):
-            calls.append((piece.name, ""))
-        elif isinstance(piece, ArgumentsDelta):
-            calls[-1] = (calls[-1][0], calls[-1][1] + piece)
-        elif piece == ToolCallEnd(whole=False):
-            calls[-1] = (None, calls[-1][1])
-    texts = [
-        "".join(p for p in pieces if type(p) is kind) or None for kind in (str, ReasoningDelta)
-    ]
-    return texts[0], calls, texts[1]
-
-
-@pytest.mark.parametrize(
-    ("style", "row"),
-    [(ReplyFormat(), row) for row in REPLIES]
-    + [
-        (ReplyFormat(ToolCallFormat(f"{NAME}\n", None, ""), answer_open="\n"), row) for row in NAMED
-    ],
-)
-def test_every_split(style, row):
-    reply, *expected = row
-    for texts in [list(reply), *([reply[:i], reply[i:]] for i in range(len(reply) + 1))]:
-        assert list(read(style, texts)) == expected, texts
-
-
-@functools.cache
-def template_of(shape):
-    return ChatTemplate((SHAPES | LOSSY_SHAPES)[shape], {}, ["<|im_end|>"])
-
-
-def as_written(shape, calls, content="", thought=None):
-    """What the template makes of a reply."""
-    functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    turn = {"role": "assistant", "content": content, "reasoning_content": thought}
-    turn |= {"tool_calls": [{"id": "1", "function": f} for f in functions]} if calls else {}
-    text = template_of(shape).render([{"role": "user", "content": "?"}, turn], [], {})
-    return text.partition("assistant\n")[2].removesuffix("<|im_end|>")
-
-
-def split(text, data):
-    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=30)))
-    return [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
-
 
 STRINGS = st.sampled_from(["0042", "true", " a\n"]) | st.text("ab \"'\\\n<{}),é🙂", max_size=8)
 ARGUMENTS = st.fixed_dictionaries(
@@ -127,58 +73,87 @@ CALLS = st.lists(
 )
 
 
+@pytest.mark.parametrize(
+    ("reply_format", "row"),
+    [(ReplyFormat(), row) for row in REPLIES]
+    + [(NAME_LINE_FORMAT, row) for row in NAME_LINE_REPLIES],
+)
+def test_every_split(reply_format, row):
+    reply, *expected = row
+    splits = [list(reply)]
+    for position in range(len(reply) + 1):
+        splits.append([reply[:position], reply[position:]])
+    for chunks in splits:
+        assert list(parse(reply_format, chunks)) == expected, chunks
+
+
+def draw_chunks(text, data):
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)), max_size=30)))
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @settings(max_examples=40)
 @given(CALLS, st.sampled_from(["", "So, <b> {1}."]), st.sampled_from([None, "Hm <."]), st.data())
-def test_what_a_template_writes_is_read_back(shape, calls, content, thought, data):
-    style = template_of(shape).style
-    calls = calls[:1] if shape == "bare" else calls
-    content = "" if calls and shape in ("bare", "channels") else content
-    found = read(style, split(as_written(shape, calls, content, thought), data))
-    assert [(name, json.loads(arguments)) for name, arguments in found[1]] == calls
-    assert (found[0] or "", found[2]) == (content, thought)
+def test_what_a_template_writes_is_read_back(shape, calls, content, reasoning, data):
+    if shape == "bare":
+        calls = calls[:1]
+    if calls and shape in ("bare", "channels"):
+        content = ""
+    text = as_written(shape, calls, content, reasoning)
+    parsed = parse(format_of(shape), draw_chunks(text, data))
+    assert parsed.decoded_calls() == calls
+    assert (parsed.content or "") == content
+    assert parsed.reasoning == reasoning
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("shape", SHAPES)
 @settings(max_examples=40)
 @given(CALLS, st.data())
 def test_a_damaged_reply_reads_the_same_in_any_split_and_loses_no_text(shape, calls, data):
-    style, text = template_of(shape).style, as_written(shape, calls[: 1 + (shape != "bare")])
-    at, gone = data.draw(st.integers(0, len(text))), data.draw(st.sampled_from([0, 1, 5, 999]))
-    text = text[:at] + "Ж" + text[at + gone :]
-    whole = read(style, [text])
-    assert read(style, list(text)) == whole
-    assert read(style, split(text, data)) == whole
-    if not whole[1]:
-        assert whole[0] == text
-    for name, arguments in whole[1]:
+    reply_format = format_of(shape)
+    max_calls = 1 if shape == "bare" else 2
+    text = as_written(shape, calls[:max_calls])
+    position = data.draw(st.integers(0, len(text)))
+    deleted = data.draw(st.sampled_from([0, 1, 5, 999]))
+    text = text[:position] + "Ж" + text[position + deleted :]
+
+    parsed = parse(reply_format, [text])
+    assert parse(reply_format, list(text)) == parsed
+    assert parse(reply_format, draw_chunks(text, data)) == parsed
+    if not parsed.calls:
+        assert parsed.content == text
+    for name, arguments in parsed.calls:
         assert name is None or isinstance(json.loads(arguments), dict)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_arguments_come_as_they_are_written(shape):
-    parser = ReplyParser(template_of(shape).style, ParserOptions(FUNCTIONS))
+    parser = ReplyParser(format_of(shape), ParserOptions(FUNCTIONS))
     text = as_written(shape, [("weather", {"zip": "one two"})]).partition("two")[0]
     assert parser.feed(text) == [ToolCallStart("weather"), '{"zip": "one ']
 
 
 @pytest.mark.parametrize(
-    ("arguments", "kept", "content"),
+    ("arguments", "streamed", "content"),
     [
         ('{"a": 1e-100, "b": Paris}}', '{"a": 1e-100, "b": ', "Paris}}\n</tool_call>"),
         ('{"a": "Paris}}', '{"a": "Paris}}', "</tool_call>"),
     ],
 )
-def test_a_call_that_goes_wrong_later_loses_no_text_and_spares_the_next(arguments, kept, content):
+def test_a_call_that_goes_wrong_later_loses_no_text_and_spares_the_next(
+    arguments, streamed, content
+):
     reply = f'<tool_call>{{"name": "time", "arguments": {arguments}\n</tool_call>{TAGGED}'
-    for texts in ([reply], reply):
-        assert read(ReplyFormat(), texts) == (content, [(None, kept), PARIS], None)
+    for chunks in ([reply], list(reply)):
+        assert parse(ReplyFormat(), chunks) == (content, [(None, streamed), PARIS], None)
 
 
-def test_a_draft_in_a_thought_that_is_cut_off_is_no_call():
-    parser, thought = (
-        ReplyParser(ReplyFormat(), ParserOptions(FUNCTIONS)),
-        f"Or {TAGGED * 2000}? No, so",
-    )
-    pieces = parser.feed(f"<think>{thought}") + parser.finish(cut=True)
-    assert "".join(piece for piece in pieces if type(piece) is ReasoningDelta) == thought
+# The long case would take quadratic time if each call looked ahead for the closing marker again.
+@pytest.mark.parametrize("call_count", [3, pytest.param(2000, marks=pytest.mark.slow)])
+def test_a_call_in_reasoning_that_is_cut_off_is_no_call(call_count):
+    parser = ReplyParser(ReplyFormat(), ParserOptions(FUNCTIONS))
+    reasoning = f"Or {TAGGED * call_count}? No, so"
+    deltas = parser.feed(f"<think>{reasoning}") + parser.finish(cut=True)
+    assert "".join(delta for delta in deltas if type(delta) is ReasoningDelta) == reasoning
