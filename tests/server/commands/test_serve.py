@@ -32,9 +32,9 @@ def with_step(statement, *arguments):
         "from server.cli import main\n"
         "from worker.engine.engine import Engine\n"
         "compute = Engine._compute\n"
-        "def step(self, chunks):\n"
+        "def step(self, chunks, *rest):\n"
         f"    if chunks[0].end > 4: {statement}\n"
-        "    return compute(self, chunks)\n"
+        "    return compute(self, chunks, *rest)\n"
         "Engine._compute = step\n"
         "main()"
     )
