@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import os
-import re
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
@@ -25,13 +24,6 @@ with contextlib.suppress(ImportError):  # the GPU's tests do without it
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
-# What `make test-quick` leaves out: real weights, compilers, processes and wide tables.
-_SLOW = re.compile(
-    r"commands/|gpu/|playground/|test_(agents|docs|memory|architectures|structure|hub)\.py|real_|good_models"
-    r"|quantised_logits|sanitizers|clang|emulation|schemathesis|every_dtype|each_shim|open_files"
-    r"|end_the_process|bit_identical|-(portable|torch)\]|\[torch-|ci_lets|the_commands"
-)
-
 
 def pytest_collection_finish():
     """Each worker collects when it loads and when it closes, and the SDKs have many objects."""
@@ -45,7 +37,7 @@ def pytest_unconfigure():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "smol_server" in item.fixturenames or _SLOW.search(item.nodeid):
+        if "smol_server" in item.fixturenames:  # It has real weights.
             item.add_marker(pytest.mark.slow)
 
 
@@ -57,13 +49,19 @@ def old_checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
-    """Random weights, with a real tokenizer and chat template."""
+    """Return a model with random weights, and a real tokenizer and chat template."""
     return support.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", real_tokenizer=True)[0]
+
+
+@pytest.fixture(scope="session")
+def small_llama(tmp_path_factory):
+    """Return a random model with 384 tokens. It loads much faster than `tiny_llama`."""
+    return support.save_tiny(tmp_path_factory.mktemp("small"), "llama")[0]
 
 
 @pytest.fixture
 def load():
-    """ModelWorker on the CPU, closed after the test."""
+    """Return a function that makes a ModelWorker, which is closed after the test."""
     workers = []
 
     def make(path, dtype="float32", device="cpu", **options):
@@ -85,7 +83,7 @@ def _shared_server(tiny_llama):
 
 @pytest.fixture
 def server(_shared_server):
-    """A real uvicorn over the tiny model. It must be left idle, with every page given back."""
+    """Return a real uvicorn over the tiny model. A test must leave it idle, with no page held."""
     yield _shared_server
     _shared_server.tap.reset()
     _shared_server.wait_until_idle()

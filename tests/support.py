@@ -1,4 +1,4 @@
-"""Tiny models, and ways to drive a worker. Nothing here needs the server."""
+"""This module makes tiny models, and drives a worker. Nothing here needs the server."""
 
 import copy
 import json
@@ -16,7 +16,7 @@ from worker.kv_cache.spec import KVCacheLayout
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
-PATIENCE = 60  # seconds; only a failing test waits this long
+PATIENCE = 60  # Only a failing test waits this many seconds.
 
 _SIZES = {
     "hidden_size": 64,
@@ -29,7 +29,7 @@ _SIZES = {
 
 
 def save_tiny(folder, kind, real_tokenizer=False, **values):
-    """A random built-in model, with weights large enough that every part of it matters."""
+    """Save a random built-in model, with weights large enough that every part of it matters."""
     folder.mkdir(exist_ok=True)
     if real_tokenizer:
         AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
@@ -68,7 +68,7 @@ def reference_ids(model, prompt, count):
 
 
 def start(worker, prompt, count, **fields):
-    """Greedy unless `fields` say otherwise."""
+    """Start a request for exactly `count` tokens. It is greedy, unless `fields` say otherwise."""
     key = "prompt" if isinstance(prompt, str) else "input_ids"
     body = {key: prompt, "max_new_tokens": count, "temperature": 0, "ignore_eos": True, **fields}
     return worker.generate(GenerateRequest.parse(body))
@@ -79,7 +79,7 @@ def ids_of(events):
 
 
 def staggered(worker, prompts, counts, **fields):
-    """Each request joins two steps after the one before it."""
+    """Run the prompts in one batch, which each joins two steps after the one before it."""
     tap, streams = Tap(worker), []
     tap.hold()
     for prompt, count in zip(prompts, counts, strict=True):
@@ -91,29 +91,25 @@ def staggered(worker, prompts, counts, **fields):
     return results
 
 
-def run_with_preemption(load, like, prompts, count):
-    """Ids from a copy of the worker `like` whose cache barely holds the longest sequence."""
-    info = like.info
-    lengths = [
-        len(input_processor_of(like).encode(p) if isinstance(p, str) else p) for p in prompts
-    ]
-    layout = like.engine.runner.traits.cache_layout or KVCacheLayout()
-    longest = max(lengths) + count
-    needed = max(layout.peak_pages(longest), sum(map(layout.peak_pages, lengths)))
-    page_bytes = info.cache_bytes // like.engine.scheduler.cache.num_pages
-    kernels = info.kernels
-    worker = load(
-        info.model,
-        kernels=kernels,
-        runner=info.runner,
-        kv_cache_size=needed * page_bytes,
-        max_model_len=min(info.context_length, longest),
-        max_step_tokens=like.engine.scheduler.max_step_tokens,
-    )
-    preemptions, tap = [], Tap(worker)
-    engine_of(worker).stat_logger.preempted = lambda: preemptions.append(1)
+def run_with_preemption(worker, prompts, count):
+    """Return the ids that the prompts get while the cache has barely room for the longest.
+
+    The worker's cache stays that small afterwards.
+    """
+    lengths = []
+    for prompt in prompts:
+        ids = input_processor_of(worker).encode(prompt) if isinstance(prompt, str) else prompt
+        lengths.append(len(ids))
+    layout = worker.engine.runner.traits.cache_layout or KVCacheLayout()
+    num_pages = max(layout.peak_pages(max(lengths) + count), sum(map(layout.peak_pages, lengths)))
+    preemptions = []
+    worker.engine.stat_logger.preempted = lambda: preemptions.append(1)
+    tap = Tap(worker)
+    tap.wait_until_idle()
+    worker.engine.scheduler.cache = worker.engine._make_cache_manager(num_pages)
+
     tap.hold()
-    streams = [start(worker, prompt, count) for prompt in prompts]
+    streams = [start(worker, prompt, count, cache_salt="preempted") for prompt in prompts]
     tap.reset()
     results = [ids_of(stream) for stream in streams]
     assert preemptions
@@ -166,6 +162,9 @@ class Tap:
     def _is_idle(self):
         stats = self._worker.engine.stats()
         return not (stats.running or stats.waiting or stats.step_seconds)
+
+    def wait_until_idle(self):
+        wait_for(self._is_idle)
 
     def wait_until_held(self):
         """Wait for the next step to start, so that the last one has also sampled its tokens."""

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from worker.engine.step_planner import Pacer
 
 from tests.live import connect, serving
 from tests.support import engine_of, input_processor_of, wait_for
 from tests.templates import SHAPES
 from tests.worker.lora.test_lora import ALL, train
+from worker.engine.speculative.planner import DraftPlanner
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 ROUTE = "/v1/chat/completions"
 STEP_TOKENS = 24
@@ -138,10 +138,10 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, files, monkeypatch
         bodies = mixed_requests(
             seed, input_processor_of(live.worker).tokenizer.encode(FAVOURED, False)
         )
-        monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: [0] * len(each))
+        monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: [0] * len(each))
         alone = [answer(live, {**b, "cache_salt": f"alone {i}"}) for i, b in enumerate(bodies)]
 
-        monkeypatch.setattr(Pacer, "draft_lengths", lambda _, __, each: list(map(len, each)))
+        monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
         engine, drafts, preemptions, reused, steps = engine_of(live.worker), [], [], [], []
         engine.stat_logger.drafted = lambda *counts: drafts.append(counts)
         engine.stat_logger.preempted = lambda: preemptions.append(1)

@@ -11,13 +11,13 @@ from tests import support
 from tests.support import Tap, engine_of, ids_of, start, wait_for
 from worker import GenerationError
 
-POISON = 666
+POISON = 366
 PROMPTS = [[5, 6, 7], [POISON, 9], list(range(20, 60))]
 
 
 @pytest.fixture(params=["fused", "generic"])
-def worker(request, load, tiny_llama):
-    return load(tiny_llama, runner=request.param)
+def worker(request, load, small_llama):
+    return load(small_llama, runner=request.param)
 
 
 def all_at_once(worker, tap):
@@ -155,8 +155,8 @@ def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old
     assert list(map(ids_of, streams)) == [expected] * 2
 
 
-def test_a_lost_cache_is_rebuilt_in_small_forwards(load, tiny_llama, monkeypatch):
-    worker = load(tiny_llama, runner="generic", max_step_tokens=64)
+def test_a_lost_cache_is_rebuilt_in_small_forwards(load, small_llama, monkeypatch):
+    worker = load(small_llama, runner="generic", max_step_tokens=64)
     expected, calls, sizes = (
         ids_of(start(worker, [7] * 300, 9)),
         engine_of(worker).runner.forward,

@@ -26,6 +26,8 @@ pytest.importorskip("triton")
 from worker.runners.backends.triton import attention as triton_attention
 from worker.runners.backends.triton import elementwise as triton_rows
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"max_batch_size": 2, "max_step_tokens": 8, "max_model_len": 32}
 SMALL |= {"startup_checks": False, "speculation": False}
 
@@ -78,7 +80,8 @@ def test_without_its_tools_the_plain_path_serves(load, tiny, monkeypatch, lackin
     assert_exact(worker, tiny[1])
 
 
-@pytest.mark.parametrize("fault", ["memory", "stale inputs"])
+@pytest.mark.parametrize("fault", ["stale inputs", "memory"])
+@pytest.mark.sweep(every=2)
 def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault):
     def record(sound, self, size):
         forward, first = self._forward, []

@@ -28,7 +28,10 @@ from worker.quantization.linear.bnb import Int8Matrix
 from worker.runners.backends.torch import builder
 from worker.runners.checks import mean_kl
 
-PROMPTS, TEXT = [[5, 9, 200] * 5, [7], [30, 31, 32]], list(range(10, 50))
+pytestmark = pytest.mark.slow
+
+PROMPTS = [[5, 9, 200] * 5, [7], [30, 31, 32]]
+TEXT = list(range(10, 50))
 PIECES = [f"Triton {name} = torch" for name in ("norms", "activation", "rotary", "attention")]
 GRAPHS, SAMPLER = "CUDA graphs = eager steps", "GPU sampler = host's"
 # Triton's interpreter is slow.
@@ -169,8 +172,9 @@ def test_code_that_slices_a_quantised_weight(load, old_checkpoint):
 @needs_two
 @pytest.mark.parametrize(
     ("name", "runner"),
-    [("glm4", "fused"), ("glm4", "generic"), ("alibi", "generic"), ("prefix", "generic")],
+    [("glm4", "generic"), ("glm4", "fused"), ("alibi", "generic"), ("prefix", "generic")],
 )
+@pytest.mark.sweep(every=3)
 def test_old_code_on_two_gpus(load, gpus, old_checkpoint, name, runner):
     before = [torch.cuda.memory_allocated(index) for index in (0, 1)]
     worker = load(old_checkpoint(name), device="cuda:0,cuda:1", runner=runner, **SMALL)
@@ -197,6 +201,7 @@ def test_two_gpus_in_the_order_given(load, tmp_path, kind, runner):
 
 
 @needs_two
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", ["0", "1"])  # they order the set of both devices differently
 def test_two_gpus_whatever_the_hash_seed(seed):
     test = f"{__file__}::test_old_code_on_two_gpus[glm4-generic]"
@@ -207,7 +212,12 @@ def test_two_gpus_whatever_the_hash_seed(seed):
         "import sys, pytest; sys.modules.update(fastapi=None, server=None); "
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    subprocess.run([sys.executable, "-c", code, "-q", test], cwd=ROOT, env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, "-q", "--all-cases", test],
+        cwd=ROOT,
+        env=environment,
+        check=True,
+    )
 
 
 def test_every_field_means_what_it_does_on_a_cpu(load, tmp_path):

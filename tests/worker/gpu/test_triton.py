@@ -17,6 +17,8 @@ pytest.importorskip("triton")
 from worker.runners.backends.triton import attention as triton_attention
 from worker.runners.backends.triton import elementwise as triton_rows
 
+pytestmark = pytest.mark.slow
+
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 

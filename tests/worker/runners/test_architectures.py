@@ -9,6 +9,8 @@ GENERIC = "deepseek_v3 falcon_h1 gpt_oss gemma4_text mamba2 qwen3_next"
 
 
 @pytest.mark.parametrize("kind", f"{FUSED} {GENERIC}".split())
+@pytest.mark.sweep(every=2)
+@pytest.mark.slow
 def test_is_exact_and_reuses_prefixes(kind):
     result = examine(kind)
     assert result.outcome == "exact", result

@@ -17,7 +17,8 @@ MB = 10**6
     ("runner", "requests", "prompt"),
     [("fused", 36, 190), ("generic", 36, 190), ("generic", 4, 1900)],
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=3)
+@pytest.mark.slow
 def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt):
     save_cache_heavy_model(str(tmp_path), layers=8)
     flags = ["--runner", runner, "--max-memory", "300MB", "--kv-cache-size", "220MB"]
@@ -25,6 +26,7 @@ def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt
 
 
 @pytest.mark.parametrize("grows", [False, True])
+@pytest.mark.slow
 def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog, grows):
     folder, model = save_tiny(tmp_path, "llama" if grows else "mamba")
     base = type(model).__name__

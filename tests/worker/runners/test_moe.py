@@ -5,7 +5,7 @@ import torch
 
 from bench.quality import own_logits, served_logits
 from tests.support import ids_of, save_tiny, start
-from worker.quantization.linear.matrix import NativeMatrix, WeightFormat
+from worker.quantization.linear.matrix import NativeFormat, NativeMatrix
 from worker.quantization.scales import rounded_to_nf4
 from worker.runners.checks import mean_kl
 
@@ -29,7 +29,7 @@ def test_experts_are_quantised(load, tmp_path, monkeypatch, kind, runner, dtype)
     )
     # Random routers have near ties, which the start-up check cannot tell from a fault.
     worker = load(folder, dtype, runner=runner, startup_checks=False)
-    assert formats.count(WeightFormat.NIBBLE if dtype == "int4" else WeightFormat.INT8) >= 2 * 8 * 2
+    assert formats.count(NativeFormat.NIBBLE if dtype == "int4" else NativeFormat.INT8) >= 2 * 8 * 2
     assert worker.info.weight_bytes < model.num_parameters() * (1.3 if dtype == "int8" else 0.9)
     for name, module in model.named_modules() if dtype == "int4" else ():
         for weight in module.parameters(recurse=False):

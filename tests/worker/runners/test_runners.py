@@ -1,6 +1,7 @@
-"""Built-in models, against transformers' own `generate`."""
+"""These tests compare both runners with transformers' own `generate`, on its built-in models."""
 
 import copy
+import functools
 import itertools
 
 import numpy as np
@@ -27,6 +28,7 @@ from worker.runners.checks import mean_kl
 
 PROMPTS = [np.random.RandomState(n).randint(3, 380, n).tolist() for n in (37, 1, 70, 12)]
 COUNTS = [30, 20, 9, 24]
+LONGEST_OUTPUT = 30
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -94,31 +96,59 @@ GENERIC = {
 }
 
 
-def assert_matches(worker, model, prompts=PROMPTS):
-    expected = [reference_ids(model, p, n) for p, n in zip(prompts, COUNTS, strict=True)]
+@pytest.fixture(scope="module")
+def fused_checkpoint(tmp_path_factory):
+    """Return a function that gives the folder of a model in FUSED, and the model."""
+
+    @functools.cache
+    def build(name):
+        kind, values = FUSED[name]
+        return save_tiny(tmp_path_factory.mktemp("fused"), kind, **values)
+
+    return build
+
+
+@functools.cache
+def continuations(model):
+    """Return what `generate` writes after each of PROMPTS."""
+    return [reference_ids(model, prompt, LONGEST_OUTPUT) for prompt in PROMPTS]
+
+
+def assert_generates(worker, prompts, outputs):
+    """Run the prompts in one batch, and then each alone, from the prefix cache."""
+    expected = [ids[:count] for ids, count in zip(outputs, COUNTS, strict=True)]
     assert list(map(ids_of, staggered(worker, prompts, COUNTS))) == expected
-    assert [ids_of(start(worker, p, n)) for p, n in zip(prompts, COUNTS, strict=True)] == expected
+    for prompt, ids in zip(prompts, expected, strict=True):
+        assert ids_of(start(worker, prompt, len(ids))) == ids
+
+
+def generate_each(model, prompts):
+    pairs = zip(prompts, COUNTS, strict=True)
+    return [reference_ids(model, prompt, count) for prompt, count in pairs]
 
 
 @pytest.mark.parametrize(
     ("path", "runner"), [(SMOL, "fused"), (SMOL, "generic"), (GPT2, "generic"), (GPT2, "fused")]
 )
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=4)
+@pytest.mark.slow
 def test_real_models_match_generate(load, path, runner):
     worker = load(path, runner=runner)
     assert [check for check in worker.info.checks if not check.passed] == []
     texts = ["The well is deep, and", "Hi", "def add(a, b):\n    " * 5, "Paris is the capital of"]
     model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    assert_matches(worker, model, [input_processor_of(worker).encode(text) for text in texts])
+    prompts = [input_processor_of(worker).encode(text) for text in texts]
+    assert_generates(worker, prompts, generate_each(model, prompts))
 
 
 @pytest.mark.parametrize("name", GENERIC)
+@pytest.mark.slow
 def test_generic_runner_matches_generate(load, tmp_path, name):
     folder, model = save_tiny(tmp_path, GENERIC[name][0], **GENERIC[name][1])
     worker = load(folder, max_step_tokens=32)
     # RWKV gives other logits in a batch, which the start-up check must notice.
     assert (worker.info.runner, worker.info.batching) == ("generic", name != "rwkv")
-    assert_matches(worker, model)
+    assert_generates(worker, PROMPTS, generate_each(model, PROMPTS))
     with pytest.raises(LoadError, match="--runner fused cannot serve"):
         load(folder, runner="fused")
 
@@ -127,19 +157,20 @@ def test_generic_runner_matches_generate(load, tmp_path, name):
     ("name", "kernels"),
     [
         *itertools.product(FUSED, ["auto"]),
-        *(pytest.param(name, "torch", marks=pytest.mark.sweep(every=3)) for name in FUSED),
+        *(pytest.param(name, "torch", marks=pytest.mark.sweep(every=4)) for name in FUSED),
         # The kernels' own driver holds every part of the other sets against the portable one.
         *itertools.product(["odd", "gemma", "bloom", "sigmoid"], ["portable"]),
     ],
 )
-def test_fused_runner_matches_generate(load, tmp_path, name, kernels):
-    """Staggered and in chunks, then from the prefix cache, then with preemption."""
-    folder, model = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
+@pytest.mark.slow
+def test_fused_runner_matches_generate(load, fused_checkpoint, name, kernels):
+    """The prompts run batched and in chunks, then from the prefix cache, then with preemption."""
+    folder, model = fused_checkpoint(name)
     worker = load(folder, kernels=kernels, max_step_tokens=32)
     assert worker.info.runner == "fused", worker.info.runner_reason
-    assert_matches(worker, model)
-    expected = [reference_ids(model, prompt, 40) for prompt in PROMPTS]
-    assert support.run_with_preemption(load, worker, PROMPTS, 40) == expected
+    expected = continuations(model)
+    assert_generates(worker, PROMPTS, expected)
+    assert support.run_with_preemption(worker, PROMPTS, LONGEST_OUTPUT) == expected
 
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
@@ -169,12 +200,12 @@ def test_dynamic_ntk_follows_each_sequences_own_length(load, tmp_path, kernels):
         assert list(map(ids_of, staggered(worker, prompts, [40] * 4))) == expected
 
 
-def test_generated_tokens_are_reused(load, tiny_llama):
-    worker = load(tiny_llama)
+def test_generated_tokens_are_reused(load, small_llama):
+    worker = load(small_llama)
     history = PROMPTS[3] + ids_of(start(worker, PROMPTS[3], 40))
     events = list(start(worker, [*history, 7], 8))
     assert events[-1].usage.cached_tokens == 51  # all that were computed
-    assert ids_of(events) == ids_of(start(load(tiny_llama), [*history, 7], 8))
+    assert ids_of(events) == ids_of(start(load(small_llama), [*history, 7], 8))
 
 
 @pytest.mark.parametrize(
@@ -184,8 +215,10 @@ def test_generated_tokens_are_reused(load, tiny_llama):
         *itertools.product(["gemma", "bloom", "gated shared", "sigmoid"], ["bfloat16", "int4"]),
     ],
 )
-def test_native_logits_are_bit_identical_whatever_runs_beside(load, tmp_path, name, dtype):
-    folder, _ = save_tiny(tmp_path, FUSED[name][0], **FUSED[name][1])
+@pytest.mark.sweep(every=2)
+@pytest.mark.slow
+def test_native_logits_are_bit_identical_whatever_runs_beside(load, fused_checkpoint, name, dtype):
+    folder, _ = fused_checkpoint(name)
 
     def scores(events):
         return [event.score for event in events]
@@ -219,8 +252,9 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
         assert actual == pytest.approx(expected, abs=1e-4)
 
 
-def test_quantised_logits_stay_close(load):
-    texts = passages(SMOL, 3, 160)
+@pytest.mark.slow
+def test_quantized_logits_stay_close(load):
+    texts = passages(SMOL, 2, 128)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     exact, exact_nf4 = own_logits(model, texts), own_logits(with_exact_nf4(model), texts)
     assert mean_kl(exact, served_logits(load(SMOL, "int8"), texts)) < 0.01

@@ -72,6 +72,7 @@ def without_cache_counts(events):
     return [replace(e, usage=e.usage and replace(e.usage, cached_tokens=0)) for e in events]
 
 
+@pytest.mark.slow
 def test_any_drafts_give_the_output_of_a_plain_run(pair):
     plain, drafting, tap = pair
     drafted, preempted, stat_logger = [], [], engine_of(drafting).stat_logger
@@ -243,6 +244,7 @@ def test_choices_of_one_prompt_compute_it_once(load, tmp_path, kind, runner):
 
 
 @pytest.mark.parametrize("draft", ["itself", "smaller"])
+@pytest.mark.slow
 def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
     """The smaller one has a shorter context and fewer tokens, and guesses badly."""
     folder, _ = save_tiny(tmp_path / "itself", "llama")
@@ -265,6 +267,7 @@ def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
     assert accepted == tokens if draft == "itself" else accepted < tokens / 4
 
 
+@pytest.mark.slow
 def test_a_draft_model_that_cannot_help_is_refused(load, tmp_path, tiny_llama):
     llama, mamba = (save_tiny(tmp_path / kind, kind)[0] for kind in ("llama", "mamba"))
     for served, options, message in (

@@ -22,6 +22,7 @@ def cached(events):
 @pytest.mark.parametrize(
     "kind", ["llama", "gemma2", "qwen3_5_text", "jamba", "mamba", "lfm2", "bamba"]
 )
+@pytest.mark.slow
 def test_the_next_turn_starts_from_the_last(load, tmp_path, kind):
     save_shrunk(kind, tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -125,10 +126,10 @@ def test_a_narrow_type_does_not_hide_a_faulty_chunk(load, tmp_path, fault):
     assert fault in failed.detail
 
 
-def test_no_memory_for_a_copy_harms_nobody(load, tiny_llama, monkeypatch):
+def test_no_memory_for_a_copy_harms_nobody(load, small_llama, monkeypatch):
     def refuse(_):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
-    worker = load(tiny_llama, runner="generic")
+    worker = load(small_llama, runner="generic")
     monkeypatch.setattr(engine_of(worker).runner.live, "copy_of", refuse)
     assert [cached(list(start(worker, PROMPT, 2))) for _ in range(2)] == [0, 0]
