@@ -1,152 +1,242 @@
-"""Reading a prompt off a model's own `chat()`, which is stopped as it calls `generate`.
+"""This module captures the prompt that a model's own `chat()` method builds.
 
-Its tokenizer gives one stand-in id for each whole text. So the prompt comes back as ids and texts,
-which can be tokenised safely later, and is too short for `chat()` to drop old turns from it.
+Models from before chat templates format a conversation inside `chat()`. That method is run here on
+a copy of the model that has no layers, and is interrupted when it calls `generate`.
+
+It is given a tokenizer that encodes each whole text as a single placeholder id. The prompt thus
+comes back as a mix of real ids and texts, which can be tokenized safely later. It is also too short
+for `chat()` to drop old turns from it.
 """
 
 import copy
 import inspect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import nn
-from transformers import BatchEncoding
+from torch import Tensor, nn
+from transformers import BatchEncoding, PreTrainedModel, PreTrainedTokenizerBase
 
+# The earlier turns of a conversation are a list of (question, answer) pairs.
 Rounds = list[tuple[str, str]]
 
-_FIRST_STAND_IN = 2**30  # beyond any vocabulary
-_SYSTEM = re.compile(r"system(_prompt|_message)?|meta_instruction")
+_FIRST_PLACEHOLDER_ID = 2**30  # This is beyond any vocabulary.
+# These are the names under which a `chat()` method takes the system prompt.
+_SYSTEM_PARAMETER = re.compile(r"system(_prompt|_message)?|meta_instruction")
 
 
 @dataclass(frozen=True)
-class Prompt:
+class CapturedPrompt:
+    """A prompt is a list of token ids and untokenized texts, with the ids that end the reply."""
+
     parts: list[int | str]
     stop_ids: frozenset[int]
 
 
 @dataclass(frozen=True)
 class Convention:
-    """A way in which `chat()` may want a conversation."""
+    """A convention is one way in which a `chat()` method may take a conversation."""
 
-    apart: bool  # the last question has an argument of its own
-    answerer: str | None  # the role of an answer, or None for (question, answer) pairs
+    # If this is True, the last question has its own argument, and the rest is passed as `history`.
+    separate_question: bool
+    # This is the role name of an answer. None means that turns are (question, answer) pairs.
+    assistant_role: str | None
 
 
 CONVENTIONS = [
-    Convention(apart, answerer)
-    for apart, answerers in ((True, (None, "assistant", "bot")), (False, ("assistant", "bot")))
-    for answerer in answerers
+    Convention(separate_question=True, assistant_role=None),
+    Convention(separate_question=True, assistant_role="assistant"),
+    Convention(separate_question=True, assistant_role="bot"),
+    Convention(separate_question=False, assistant_role="assistant"),
+    Convention(separate_question=False, assistant_role="bot"),
 ]
 
 
 class OwnChat:
-    def __init__(self, model: Any, tokenizer: Any, convention: Convention) -> None:
-        self._model = _hollow(model)
+    """This class calls a model's `chat()` by one convention, and returns the prompt it builds."""
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, convention: Convention
+    ) -> None:
+        self._model = _copy_without_layers(model)
         self._tokenizer = tokenizer
         self._convention = convention
-        self._takes = inspect.signature(model.chat).parameters
-        framed, plain = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-        at = framed.index(plain[0])
-        self._frame = framed[:at], framed[at + len(plain) :]
+        self._chat_parameters = inspect.signature(model.chat).parameters
 
-    def prompt(self, system: str, question: str, history: Rounds) -> Prompt:
-        tokenizer = _StandInTokenizer(self._tokenizer, *self._frame)
-        ids, stop_ids = self._run(tokenizer, system, question, history)
-        texts = dict(enumerate(tokenizer.texts, _FIRST_STAND_IN))
-        return Prompt([texts.get(token, token) for token in ids], stop_ids)
+        # Find the special tokens that the tokenizer puts around a text, such as BOS.
+        with_special = tokenizer.encode("a", add_special_tokens=True)
+        without_special = tokenizer.encode("a", add_special_tokens=False)
+        text_start = with_special.index(without_special[0])
+        self._prefix_ids = with_special[:text_start]
+        self._suffix_ids = with_special[text_start + len(without_special) :]
+
+    def prompt(self, system: str, question: str, history: Rounds) -> CapturedPrompt:
+        """Return the prompt that `chat()` builds, with its texts left untokenized."""
+        tokenizer = _PlaceholderTokenizer(self._tokenizer, self._prefix_ids, self._suffix_ids)
+        call = self._run_until_generate(tokenizer, system, question, history)
+        text_by_id = dict(enumerate(tokenizer.texts, _FIRST_PLACEHOLDER_ID))
+        parts = [text_by_id.get(token_id, token_id) for token_id in call.input_ids]
+        return CapturedPrompt(parts, call.stop_ids)
 
     def real_ids(self, question: str, history: Rounds) -> list[int]:
-        """What `chat()` makes with the real tokenizer, to check `prompt` against."""
-        return self._run(self._tokenizer, "", question, history)[0]
+        """Return the ids that `chat()` builds with the real tokenizer, to check `prompt` by."""
+        return self._run_until_generate(self._tokenizer, "", question, history).input_ids
 
-    def _run(
-        self, tokenizer: Any, system: str, question: str, history: Rounds
-    ) -> tuple[list[int], frozenset[int]]:
-        offered = {"tokenizer": tokenizer}
-        if "stream" in self._takes and self._takes["stream"].default is True:
-            offered["stream"] = False  # only then: some refuse any value for it
-        if hasattr(self._model, "generation_config"):
-            offered["generation_config"] = copy.copy(self._model.generation_config)
-        given = {name: value for name, value in offered.items() if name in self._takes}
+    def _run_until_generate(
+        self, tokenizer: object, system: str, question: str, history: Rounds
+    ) -> "_GenerateCall":
+        settings = self._setting_arguments(tokenizer)
+        conversation = self._conversation_arguments(system, question, history)
         try:
-            self._model.chat(**given, **self._conversation(system, question, history))
-        except _Reached as reached:
-            return reached.ids, reached.stop_ids
+            self._model.chat(**settings, **conversation)
+        except _GenerateReached as reached:
+            return reached.call
         raise ValueError("chat() returned without generating")
 
-    def _conversation(self, system: str, question: str, history: Rounds) -> dict[str, Any]:
-        answerer = self._convention.answerer
-        turns: list[Any] = list(history if answerer is None else _turns(history, answerer))
-        arguments: dict[str, Any] = {}
-        if system and (name := next(filter(_SYSTEM.fullmatch, self._takes), None)):
-            arguments[name] = system
-        elif system and answerer:
+    def _setting_arguments(self, tokenizer: object) -> dict[str, object]:
+        """Return the arguments of `chat()` other than the conversation."""
+        parameters = self._chat_parameters
+        arguments: dict[str, object] = {}
+        if "tokenizer" in parameters:
+            arguments["tokenizer"] = tokenizer
+        # Some methods refuse any value for `stream`, so it is passed only to turn streaming off.
+        if "stream" in parameters and parameters["stream"].default is True:
+            arguments["stream"] = False
+        if "generation_config" in parameters and hasattr(self._model, "generation_config"):
+            arguments["generation_config"] = copy.copy(self._model.generation_config)
+        return arguments
+
+    def _conversation_arguments(
+        self, system: str, question: str, history: Rounds
+    ) -> dict[str, object]:
+        """Return the arguments of `chat()` that carry the conversation."""
+        assistant_role = self._convention.assistant_role
+        turns = _history_as_turns(history, assistant_role)
+
+        system_argument: dict[str, object] = {}
+        system_parameter = next(filter(_SYSTEM_PARAMETER.fullmatch, self._chat_parameters), None)
+        if system and system_parameter:
+            system_argument[system_parameter] = system
+        elif system and assistant_role:
             turns.insert(0, {"role": "system", "content": system})
-        first = next(name for name in self._takes if name != "tokenizer")
-        if self._convention.apart:
-            return {first: question, "history": turns, **arguments}
-        return {first: [*turns, {"role": "user", "content": question}], **arguments}
+
+        main_parameter = next(name for name in self._chat_parameters if name != "tokenizer")
+        if self._convention.separate_question:
+            return {main_parameter: question, "history": turns, **system_argument}
+        turns.append({"role": "user", "content": question})
+        return {main_parameter: turns, **system_argument}
 
 
-def _turns(history: Rounds, answerer: str) -> Iterator[dict[str, str]]:
+def _history_as_turns(history: Rounds, assistant_role: str | None) -> list[object]:
+    """Return the history as messages with roles, or as pairs if there is no assistant role."""
+    if assistant_role is None:
+        return list(history)
+    turns: list[object] = []
     for question, answer in history:
-        yield {"role": "user", "content": question}
-        yield {"role": answerer, "content": answer}
+        turns.append({"role": "user", "content": question})
+        turns.append({"role": assistant_role, "content": answer})
+    return turns
 
 
-def _hollow(model: Any) -> Any:
-    """The model's methods and settings without its layers, so that nothing can really run."""
-    hollow = copy.copy(model)
-    hollow._modules, hollow._buffers = {}, {}
-    hollow._parameters = {"anchor": nn.Parameter(torch.empty(0))}  # gives it a device
-    hollow.generate = hollow.stream_generate = hollow.forward = _generate
+def _copy_without_layers(model: PreTrainedModel) -> PreTrainedModel:
+    """Return a copy with the model's methods and settings only, so that nothing can really run."""
+    shell = copy.copy(model)
+    shell._modules = {}
+    shell._buffers = {}
+    # `model.device` is the device of the first parameter, so there has to be one.
+    shell._parameters = {"anchor": nn.Parameter(torch.empty(0))}
+    shell.generate = _intercept_generate
+    shell.stream_generate = _intercept_generate
+    shell.forward = _intercept_generate
     if hasattr(model, "generation_config"):
-        hollow.generation_config = copy.copy(model.generation_config)
-        vars(hollow.generation_config).update(max_length=_FIRST_STAND_IN, max_new_tokens=1)
-    return hollow
+        shell.generation_config = copy.copy(model.generation_config)
+        # These limits leave `chat()` no reason to truncate the prompt.
+        vars(shell.generation_config).update(max_length=_FIRST_PLACEHOLDER_ID, max_new_tokens=1)
+    return shell
 
 
-class _Reached(BaseException):
-    """Not an Exception, which `chat()` might catch."""
+@dataclass(frozen=True)
+class _GenerateCall:
+    """These are the arguments with which `chat()` called `generate`."""
 
-    def __init__(self, ids: list[int], stop_ids: frozenset[int]) -> None:
-        self.ids, self.stop_ids = ids, stop_ids
+    input_ids: list[int]
+    stop_ids: frozenset[int]
 
 
-def _generate(inputs: Any = None, *_: object, **options: Any) -> None:
+class _GenerateReached(BaseException):
+    """This interrupts `chat()`. It is not an `Exception`, because `chat()` might catch those."""
+
+    def __init__(self, call: _GenerateCall) -> None:
+        self.call = call
+
+
+def _intercept_generate(inputs: Tensor | None = None, *_: object, **options: Any) -> NoReturn:
+    """Stand in for `generate`, and raise the prompt and stop ids that it was called with."""
     if streamer := options.get("streamer"):
-        streamer.end()  # chat() may be waiting for it on another thread
-    ids = torch.as_tensor(options["input_ids"] if inputs is None else inputs).flatten().tolist()
-    ends = options.get("eos_token_id")
-    words = [word for word in options.get("stop_words_ids") or () if len(word) == 1]
-    stops = [*(ends if isinstance(ends, list | tuple) else [ends]), *(word[0] for word in words)]
-    raise _Reached(ids, frozenset(i for i in stops if isinstance(i, int) and i < _FIRST_STAND_IN))
+        streamer.end()  # `chat()` may be waiting for the streamer on another thread.
+    if inputs is None:
+        inputs = options["input_ids"]
+    input_ids = torch.as_tensor(inputs).flatten().tolist()
+    raise _GenerateReached(_GenerateCall(input_ids, _stop_ids_of(options)))
 
 
-class _StandInTokenizer:
-    def __init__(self, real: Any, before: list[int], after: list[int]) -> None:
+def _stop_ids_of(generate_options: dict[str, Any]) -> frozenset[int]:
+    """Return the single real tokens at which a call of `generate` would stop."""
+    eos_ids = generate_options.get("eos_token_id")
+    candidates = list(eos_ids) if isinstance(eos_ids, list | tuple) else [eos_ids]
+    for stop_word_ids in generate_options.get("stop_words_ids") or ():
+        if len(stop_word_ids) == 1:
+            candidates.append(stop_word_ids[0])
+    return frozenset(filter(_is_real_id, candidates))
+
+
+def _is_real_id(value: object) -> bool:
+    return isinstance(value, int) and value < _FIRST_PLACEHOLDER_ID
+
+
+class _PlaceholderTokenizer:
+    """This tokenizer encodes each text as one placeholder id, and keeps the text in `texts`.
+
+    Everything other than encoding is passed on to the real tokenizer.
+    """
+
+    def __init__(
+        self, real: PreTrainedTokenizerBase, prefix_ids: list[int], suffix_ids: list[int]
+    ) -> None:
         self.texts: list[str] = []
-        self._real, self._before, self._after = real, before, after
+        self._real = real
+        self._prefix_ids = prefix_ids
+        self._suffix_ids = suffix_ids
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
-    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, **options: object
+    ) -> list[int] | Tensor:
         if options.get("return_tensors"):
-            return self(text, add_special_tokens, **options)["input_ids"]
-        self.texts.append(text)
-        ids = [_FIRST_STAND_IN + len(self.texts) - 1] if text else []
-        return self._before + ids + self._after if add_special_tokens else ids
+            input_ids: Tensor = self(text, add_special_tokens, **options)["input_ids"]
+            return input_ids
+        return self._encode_text(text, add_special_tokens)
 
     def __call__(
-        self, text: str | list[str], add_special_tokens: bool = True, **options: Any
-    ) -> Any:
-        single, tensors = isinstance(text, str), options.get("return_tensors")
-        rows = [self.encode(str(t), add_special_tokens) for t in ([text] if single else text)]
-        values = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
-        if single and not tensors:
-            return BatchEncoding({name: value[0] for name, value in values.items()})
-        return BatchEncoding(values, tensor_type=tensors)
+        self, text: str | list[str], add_special_tokens: bool = True, **options: object
+    ) -> BatchEncoding:
+        tensor_type = options.get("return_tensors")
+        batch = [text] if isinstance(text, str) else text
+        input_ids = [self._encode_text(str(item), add_special_tokens) for item in batch]
+        attention_mask = [[1] * len(row) for row in input_ids]
+        if isinstance(text, str) and not tensor_type:
+            return BatchEncoding({"input_ids": input_ids[0], "attention_mask": attention_mask[0]})
+        return BatchEncoding(
+            {"input_ids": input_ids, "attention_mask": attention_mask}, tensor_type=tensor_type
+        )
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        placeholder_id = _FIRST_PLACEHOLDER_ID + len(self.texts)
+        self.texts.append(text)
+        ids = [placeholder_id] if text else []
+        if add_special_tokens:
+            return self._prefix_ids + ids + self._suffix_ids
+        return ids

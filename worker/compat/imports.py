@@ -1,201 +1,272 @@
-"""Importing a checkpoint's code with an `import` statement of its own.
+"""This module imports a checkpoint's custom code, and gives that code its own `import` statement.
 
-transformers' loader copies the files to `transformers_modules` and refuses them if a static scan
-finds any missing package. Here they run in place, as a package that nothing else refers to.
+transformers' loader copies the files to `transformers_modules`, and refuses them if a static scan
+finds any missing package. Here they run in place, as a package that nothing else refers to. Their
+builtins have a replacement for `__import__`, which is how they get their own view of transformers.
 """
 
 import ast
 import builtins
-import importlib
 import importlib.util
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, Self
 
-from worker.compat import caches, flash, operands, removed, signatures
+import transformers
+
+from worker.compat import caches, changed, operands, package_checks, removed
 from worker.compat.shims import Shims
 from worker.errors import MissingPackageError
 
+# Each folder of custom code becomes a package whose name is this prefix and a random suffix.
 PACKAGE_PREFIX = "checkpoint_code_"
 
 
 class CustomCode:
-    """The Python files of one folder."""
+    """This class holds the Python files of one folder, and imports them on demand.
+
+    `source` is the text of all the files together. Shims search it for their symptoms.
+    """
 
     def __init__(self, folder: Path, shims: Shims) -> None:
         self._folder = folder
         self._shims = shims
-        self._package = f"{PACKAGE_PREFIX}{uuid.uuid4().hex[:8]}"
-        self.waiver = flash.Waiver(shims)
+        self.source = "\n".join(path.read_text("utf-8", "replace") for path in folder.glob("*.py"))
+        self.waiver = package_checks.PackageCheckWaiver(shims)
+        self._needs_legacy_cache = caches.uses_removed_cache_api(self.source)
         self._builtins = {
             **vars(builtins),
             "__import__": self._import,
-            flash.WAIVER: self.waiver,
-            operands.HOOK: operands.note,
+            package_checks.WAIVER_NAME: self.waiver,
+            operands.HOOK_NAME: operands.record_operand,
         }
-        self._try_bodies: dict[str, list[range]] = {}
-        self._depth = 0  # of modules being executed
-        self.source = "\n".join(p.read_text("utf-8", "replace") for p in folder.glob("*.py"))
-        self._old_cache = caches.wants_old_cache(self.source)
-        root = sys.modules[self._package] = ModuleType(self._package)
-        root.__path__ = []
+        # Each file's path maps to the ranges of its lines that a `try` with an `except` guards.
+        self._guarded_lines: dict[str, list[range]] = {}
+        # This counts the modules whose top level is being executed.
+        self._import_depth = 0
+
+        self._package_name = f"{PACKAGE_PREFIX}{uuid.uuid4().hex[:8]}"
+        package = ModuleType(self._package_name)
+        package.__path__ = []
+        sys.modules[self._package_name] = package
 
     def find_class(self, reference: str) -> Any:
-        """The class that an `auto_map` entry such as `modeling_x.XModel` names."""
-        module, _, name = reference.rpartition(".")
-        return getattr(self._load(module), name)
+        """Import and return the class that an `auto_map` entry like `modeling_x.XModel` names."""
+        module_name, _, class_name = reference.rpartition(".")
+        return getattr(self._load_module(module_name), class_name)
 
     def defines(self, value: object) -> bool:
-        """Whether a class or function was written in these files."""
-        return str(getattr(value, "__module__", "")).partition(".")[0] == self._package
+        """Return True if a class or function was written in these files."""
+        module_name = str(getattr(value, "__module__", ""))
+        return module_name.partition(".")[0] == self._package_name
 
-    def owns(self, namespace: dict[str, Any]) -> bool:
-        """Whether these are the globals of one of these files."""
+    def owns_globals(self, namespace: Mapping[str, object]) -> bool:
+        """Return True if the namespace is the globals of one of these files."""
         return namespace.get("__builtins__") is self._builtins
 
     def subclasses(self, base: type) -> list[Any]:
-        """All that these files define: inner ones are built by the code, out of our reach."""
-        found, stack = dict[type, None](), [base]
-        while stack:
-            children: list[type] = type.__subclasses__(stack.pop())
-            stack += children
-            found.update(dict.fromkeys(filter(self.defines, children)))
-        return list(found)
+        """Return every subclass of `base` that these files define.
 
-    def new_cache(self) -> Any:
-        return caches.OldDynamicCache() if self._old_cache else caches.DynamicCache()
+        Shims need them all, because the code builds its inner models itself, out of our reach.
+        """
+        found: list[type] = []
+        unvisited = [base]
+        while unvisited:
+            for subclass in type.__subclasses__(unvisited.pop()):
+                unvisited.append(subclass)
+                if self.defines(subclass) and subclass not in found:
+                    found.append(subclass)
+        return found
 
-    def _file_of(self, name: str) -> Path | None:
-        base = self._folder.joinpath(*name.split("."))
-        candidates = (base.with_name(f"{base.name}.py"), base / "__init__.py")
-        return next((path for path in candidates if path.is_file()), None)
+    def new_cache(self) -> object:
+        """Return an empty KV cache of the class that this code expects."""
+        if self._needs_legacy_cache:
+            return caches.LegacyDynamicCache()
+        return transformers.DynamicCache()
 
-    def _load(self, name: str) -> ModuleType:
-        full_name = f"{self._package}.{name}".rstrip(".")
+    def _find_file(self, module_name: str) -> Path | None:
+        stem = self._folder.joinpath(*module_name.split("."))
+        for path in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"):
+            if path.is_file():
+                return path
+        return None
+
+    def _load_module(self, name: str) -> ModuleType:
+        """Return one of the checkpoint's modules, executing it first if need be.
+
+        The name is relative to the folder. The empty name stands for the folder itself.
+        """
+        full_name = f"{self._package_name}.{name}".rstrip(".")
         if full_name in sys.modules:
             return sys.modules[full_name]
-        parent_name, _, leaf = name.rpartition(".")
-        parent, path = self._load(parent_name), self._file_of(name)
+
+        parent_name, _, child_name = name.rpartition(".")
+        parent = self._load_module(parent_name)
+        path = self._find_file(name)
         if path is None and not self._folder.joinpath(*name.split(".")).is_dir():
             raise ImportError(f"the checkpoint has no file {name.replace('.', '/')}.py")
-        module = sys.modules[full_name] = ModuleType(full_name)
+
+        module = ModuleType(full_name)
         is_package = path is None or path.name == "__init__.py"
         module.__package__ = full_name if is_package else parent.__name__
+        sys.modules[full_name] = module
         if path is not None:
             try:
                 self._execute(module, path)
             except BaseException:
                 del sys.modules[full_name]
                 raise
-        setattr(parent, leaf, module)
+        setattr(parent, child_name, module)
         return module
 
     def _execute(self, module: ModuleType, path: Path) -> None:
+        """Rewrite a file's syntax tree, and run it as the body of the module."""
         tree = ast.parse(path.read_bytes(), str(path))
-        self._try_bodies[str(path)] = [
-            range(node.lineno, node.handlers[0].lineno + 1)
-            for node in ast.walk(tree)
-            if isinstance(node, ast.Try) and node.handlers
-        ]
-        flash.mark_demands(tree)
+        self._guarded_lines[str(path)] = _find_guarded_lines(tree)
+        package_checks.waive_package_checks(tree)
         operands.instrument(tree, path.name)
         vars(module).update(__file__=str(path), __builtins__=self._builtins)
-        self._depth += 1
+        self._import_depth += 1
         try:
             exec(compile(tree, str(path), "exec", dont_inherit=True), vars(module))
         finally:
-            self._depth -= 1
+            self._import_depth -= 1
+
+    def _is_importing(self) -> bool:
+        return self._import_depth > 0
 
     def _import(
         self,
         name: str,
-        globals: dict[str, Any] | None = None,
+        globals: Mapping[str, Any] | None = None,
         locals: object = None,
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> object:
-        names = tuple(fromlist or ())
-        top = name.partition(".")[0]
+        """Carry out an `import` statement of the custom code, in place of `__import__`."""
+        imported_names = tuple(fromlist or ())
         if level and globals:
             full_name = importlib.util.resolve_name("." * level + name, globals["__package__"])
-            return self._import_own(full_name[len(self._package) + 1 :], names)
-        try:
-            module = builtins.__import__(name, None, None, names)
-        except ModuleNotFoundError as error:
-            if self._file_of(name) and self._shims.apply("sibling import"):
-                own = self._import_own(name, names)
-                return own if names else self._load(top)
-            if self._is_guarded():
-                raise
-            if top != "transformers":
-                if not self._depth or not self._shims.apply("absent package"):
-                    raise MissingPackageError(error.name or top) from None
-                return _StandIn(error.name or top, lambda: self._depth > 0)
-            module = ModuleType(name)
-        return self._view(module, name, names) if top == "transformers" and names else module
+            return self._import_from_folder(
+                full_name[len(self._package_name) + 1 :], imported_names
+            )
 
-    def _import_own(self, name: str, names: tuple[str, ...]) -> ModuleType:
-        module = self._load(name)
-        for item in names:
-            child = f"{name}.{item}".lstrip(".")
-            if not hasattr(module, item) and self._file_of(child):
-                self._load(child)
+        top_level_name = name.partition(".")[0]
+        try:
+            module = builtins.__import__(name, None, None, imported_names)
+        except ModuleNotFoundError as error:
+            if self._find_file(name) and self._shims.apply("sibling import"):
+                sibling = self._import_from_folder(name, imported_names)
+                # The statement `import a.b` binds `a`, but `from a.b import c` reads from `a.b`.
+                return sibling if imported_names else self._load_module(top_level_name)
+            if self._is_import_guarded():
+                raise
+            if top_level_name != "transformers":
+                return self._stub_missing_package(error.name or top_level_name)
+            # transformers has lost this whole module, so every name in it will be replaced.
+            module = ModuleType(name)
+
+        if top_level_name == "transformers" and imported_names:
+            return self._view_of_transformers(module, name, imported_names)
         return module
 
-    def _view(self, module: ModuleType, name: str, names: tuple[str, ...]) -> ModuleType:
-        """A transformers module as the code expects it, for one `from ... import`."""
-        if "*" in names:
+    def _import_from_folder(self, module_name: str, imported_names: tuple[str, ...]) -> ModuleType:
+        """Return one of the checkpoint's modules, having loaded any submodules that are named."""
+        module = self._load_module(module_name)
+        for name in imported_names:
+            submodule_name = f"{module_name}.{name}".lstrip(".")
+            if not hasattr(module, name) and self._find_file(submodule_name):
+                self._load_module(submodule_name)
+        return module
+
+    def _stub_missing_package(self, package_name: str) -> "_MissingPackageStub":
+        # An import inside a function runs only when the package is really needed.
+        if not self._is_importing() or not self._shims.apply("absent package"):
+            raise MissingPackageError(package_name) from None
+        return _MissingPackageStub(package_name, self._is_importing)
+
+    def _view_of_transformers(
+        self, module: ModuleType, module_name: str, imported_names: tuple[str, ...]
+    ) -> ModuleType:
+        """Return a transformers module as the custom code expects it, for one `from ... import`."""
+        if "*" in imported_names:
             return module
-        view = ModuleType(f"{name} {importlib.import_module('transformers').__version__}")
-        for item in names:
-            if item == "DynamicCache" and self._old_cache and self._shims.apply("cache methods"):
-                value: object = caches.OldDynamicCache
-            elif hasattr(module, item):
-                value = signatures.as_called_by(
-                    self.source, getattr(module, item), item, self._shims
-                )
-            elif f"{name}.{item}" in sys.modules:
-                value = sys.modules[f"{name}.{item}"]
-            elif not self._is_guarded() and self._shims.apply("removed helper"):
-                value = removed.replacement(name, item)
+        # The view's name shows in the message of an ImportError.
+        view = ModuleType(f"{module_name} {transformers.__version__}")
+        for name in imported_names:
+            wants_legacy_cache = name == "DynamicCache" and self._needs_legacy_cache
+            value: object
+            if wants_legacy_cache and self._shims.apply("cache methods"):
+                value = caches.LegacyDynamicCache
+            elif hasattr(module, name):
+                value = changed.adapt_helper(name, getattr(module, name), self.source, self._shims)
+            elif f"{module_name}.{name}" in sys.modules:
+                value = sys.modules[f"{module_name}.{name}"]
+            elif not self._is_import_guarded() and self._shims.apply("removed helper"):
+                value = removed.find_replacement(module_name, name)
             else:
-                continue
-            setattr(view, item, value)
+                continue  # Python raises the ImportError for a name that the view lacks.
+            setattr(view, name, value)
         return view
 
-    def _is_guarded(self) -> bool:
-        """Whether the code is ready for this import to fail. Then it must: it may be a switch."""
+    def _is_import_guarded(self) -> bool:
+        """Return True if the running import is inside a `try` of the custom code.
+
+        Such an import must be allowed to fail, because the code may choose a path by its failure.
+        """
         frame: FrameType | None = sys._getframe()
         while frame is not None:
-            bodies = self._try_bodies.get(frame.f_code.co_filename, ())
-            if any(frame.f_lineno in body for body in bodies):
-                return True
+            for lines in self._guarded_lines.get(frame.f_code.co_filename, ()):
+                if frame.f_lineno in lines:
+                    return True
             frame = frame.f_back
         return False
 
 
-class _StandIn:
-    """An absent package, or anything in it. Inert during import; afterwards, an error to use."""
+def _find_guarded_lines(tree: ast.Module) -> list[range]:
+    """Return the range of lines from each `try` to its first `except`."""
+    ranges = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and node.handlers:
+            ranges.append(range(node.lineno, node.handlers[0].lineno + 1))
+    return ranges
 
-    def __init__(self, package: str, importing: Callable[[], bool]) -> None:
-        self._package = package
-        self._importing = importing
 
-    def __getattr__(self, name: str) -> Any:
+class _MissingPackageStub:
+    """A stub stands for a package that is not installed, and for anything in that package.
+
+    While the custom code is being imported, it may be called, indexed, used as a decorator or
+    subclassed, to no effect. Afterwards, using it raises `MissingPackageError`.
+    """
+
+    def __init__(self, package_name: str, is_importing: Callable[[], bool]) -> None:
+        self._package_name = package_name
+        self._is_importing = is_importing
+
+    def __getattr__(self, name: str) -> Self:
         if name.startswith("__"):
             raise AttributeError(name)
         return self
 
-    def __call__(self, *_: object, **__: object) -> "_StandIn":
-        if not self._importing():
-            raise MissingPackageError(self._package)
+    def __call__(self, *_: object, **__: object) -> Self:
+        self._refuse_after_import()
         return self
 
-    def __getitem__(self, _: object) -> "_StandIn":
-        return self()
+    def __getitem__(self, _: object) -> Self:
+        self._refuse_after_import()
+        return self
 
     def __mro_entries__(self, _: object) -> tuple[type]:
-        return (type("Absent", (), {"__init__": lambda *_, **__: self()}),)
+        """Return the base class that a subclass of the stub really gets."""
+
+        def construct(*_: object, **__: object) -> None:
+            self._refuse_after_import()
+
+        return (type("Absent", (), {"__init__": construct}),)
+
+    def _refuse_after_import(self) -> None:
+        if not self._is_importing():
+            raise MissingPackageError(self._package_name)

@@ -1,4 +1,4 @@
-"""Model classes as transformers 4 built and loaded them."""
+"""This module makes custom model classes build and load as they did in transformers 4."""
 
 import contextlib
 import re
@@ -8,177 +8,190 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel, initialization
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, initialization
 
 from worker.compat.imports import CustomCode
-from worker.compat.load_hooks import has_load_hooks, read_through_hooks
+from worker.compat.load_hooks import apply_load_hooks, has_load_hooks
 from worker.compat.shims import Shims
+from worker.compat.tied_weights import adapt_tie_declarations, declare_ties
+
+# Only code written for transformers 5 imports `transformers.initialization`, in either way.
+_IMPORTS_INITIALIZATION = re.compile(r"transformers(\.| import .*\b)initialization\b")
 
 
-def adapt_model_class(cls: Any, code: CustomCode, shims: Shims) -> Any:
-    """A subclass that today's `from_pretrained` loads correctly."""
-    for own in code.subclasses(PreTrainedModel):
-        _adapt_in_place(own, code, shims)
+def adapt_model_class(
+    model_class: type[PreTrainedModel], code: CustomCode, shims: Shims
+) -> type[PreTrainedModel]:
+    """Return a subclass of a custom model class that today's `from_pretrained` loads correctly."""
+    # The code builds its inner models itself, so their classes have to be changed in place.
+    for custom_class in code.subclasses(PreTrainedModel):
+        adapt_tie_declarations(custom_class, shims)
+        _restore_removed_methods(custom_class, code, shims)
 
-    class Adapted(cls):  # type: ignore[misc]
-        _auto_class = "AutoModelForCausalLM"  # what marks a class as custom code
+    class AdaptedModel(model_class):  # type: ignore[misc,valid-type]
+        """Apart from `__init__` and `__call__`, these methods are steps of `from_pretrained`."""
 
-        def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        _auto_class = "AutoModelForCausalLM"  # transformers tells custom code by this attribute.
+
+        def __init__(self, config: PreTrainedConfig, *args: object, **kwargs: object) -> None:
             dtype = torch.get_default_dtype()
-            with code.waiver.explaining():
+            with code.waiver.explain_missing_package():
                 super().__init__(config, *args, **kwargs)
             _finish_construction(self, shims)
-            _cast_parameters(self, dtype, shims)
+            _cast_hard_coded_dtypes(self, dtype, shims)
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            with code.waiver.explaining():
+        def __call__(self, *args: object, **kwargs: object) -> object:
+            with code.waiver.explain_missing_package():
                 return super().__call__(*args, **kwargs)
 
         @classmethod
-        def get_init_context(cls, *args: Any, **kwargs: Any) -> list[Any]:
-            contexts: list[Any] = super().get_init_context(*args, **kwargs)
-            if "register_buffer" in code.source or "torch.arange" in code.source:
-                return _with_real_tensors(contexts) if shims.apply("buffers") else contexts
+        def get_init_context(cls, *args: object, **kwargs: object) -> list[object]:
+            """Return the context managers under which the model is constructed."""
+            contexts: list[object] = super().get_init_context(*args, **kwargs)
+            computes_tables = "register_buffer" in code.source or "torch.arange" in code.source
+            if computes_tables and shims.apply("buffers"):
+                return _with_only_parameters_on_meta(contexts)
             return contexts
 
         @staticmethod
-        def _load_pretrained_model(model: Any, weights: Any, *args: Any) -> Any:
+        def _load_pretrained_model(
+            model: PreTrainedModel, weights: dict[str, Tensor], *args: object
+        ) -> object:
+            """Load the weights, having first passed them through the code's load hooks."""
             if has_load_hooks(model, code) and shims.apply("load hooks"):
-                weights = read_through_hooks(model, weights, code)
-            return cls._load_pretrained_model(model, weights, *args)
+                weights = apply_load_hooks(model, weights, code)
+            return model_class._load_pretrained_model(model, weights, *args)
 
-        def _move_missing_keys_from_meta_to_device(self, *args: Any, **kwargs: Any) -> None:
-            computed = {name: b for name, b in self.named_buffers() if not b.is_meta}
+        def _move_missing_keys_from_meta_to_device(self, *args: object, **kwargs: object) -> None:
+            """Keep the buffers that the constructor computed, which the base method blanks."""
+            computed = {name: buffer for name, buffer in self.named_buffers() if not buffer.is_meta}
             super()._move_missing_keys_from_meta_to_device(*args, **kwargs)
-            for name, buffer in computed.items():  # the call above blanks those not loaded
-                blank = self.get_buffer(name)
-                if blank is not buffer:
-                    blank.copy_(buffer)
+            for name, computed_buffer in computed.items():
+                current_buffer = self.get_buffer(name)
+                if current_buffer is not computed_buffer:
+                    current_buffer.copy_(computed_buffer)
 
-        def _initialize_missing_keys(self, *args: Any, **kwargs: Any) -> None:
+        def _initialize_missing_keys(self, *args: object, **kwargs: object) -> None:
+            """Run the code's `_init_weights`, but keep it from overwriting the loaded weights."""
             if not shims.apply("_init_weights"):
                 super()._initialize_missing_keys(*args, **kwargs)
                 return
-            # Code for transformers 5 fills its buffers here. Older code has nothing to do, and
-            # may well fail trying.
-            modern = re.search(r"transformers(\.| import .*\b)initialization\b", code.source)
-            harmless = () if modern else (Exception,)
-            with _loaded_tensors_hidden(self), contextlib.suppress(*harmless):
-                super()._initialize_missing_keys(*args, **kwargs)
+            with _hide_loaded_tensors(self):
+                try:
+                    super()._initialize_missing_keys(*args, **kwargs)
+                except Exception:
+                    # Code for transformers 5 fills its buffers here, so its errors matter. Older
+                    # code has nothing left to do, and may well fail trying.
+                    if _IMPORTS_INITIALIZATION.search(code.source):
+                        raise
 
-    Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
-    Adapted.__module__ = cls.__module__
-    return Adapted
-
-
-def _adapt_in_place(cls: Any, code: CustomCode, shims: Shims) -> None:
-    if isinstance(cls._tied_weights_keys, list | tuple | set) and shims.apply("tied weights"):
-        cls._lists_ties = bool(cls._tied_weights_keys)
-        cls._tied_weights_keys = None  # _finish_construction works them out
-    tie = vars(cls).get("tie_weights")
-    if tie and tie.__code__.co_argcount == 1 and shims.apply("tied weights"):
-        cls.tie_weights = _accepting_arguments(tie)
-    for name, method in _REMOVED_METHODS.items():
-        if f"self.{name}(" in code.source and not hasattr(cls, name):  # noqa: SIM102
-            if shims.apply("model methods"):
-                setattr(cls, name, method)
+    AdaptedModel.__name__ = model_class.__name__
+    AdaptedModel.__qualname__ = model_class.__qualname__
+    AdaptedModel.__module__ = model_class.__module__
+    return AdaptedModel
 
 
-def _accepting_arguments(tie: Any) -> Any:
-    def tie_weights(self: Any, missing_keys: set[str] | None = None, **_: object) -> None:
-        tie(self)
-        if missing_keys:
-            missing_keys -= self.all_tied_weights_keys.keys()
+def _with_only_parameters_on_meta(contexts: list[object]) -> list[object]:
+    """Return construction contexts that put parameters on the meta device, and nothing else.
 
-    return tie_weights
-
-
-def _with_real_tensors(contexts: list[Any]) -> list[Any]:
-    """Parameters stay on the meta device; whatever else the constructor computes is real."""
-    real = [context for context in contexts if not isinstance(context, torch.device)]
-    return [*real, initialization.no_init_weights(), init_empty_weights(include_buffers=False)]
+    Whatever else the constructor computes, such as a RoPE table, then has real values.
+    """
+    without_meta_device = [context for context in contexts if not isinstance(context, torch.device)]
+    return [
+        *without_meta_device,
+        initialization.no_init_weights(),
+        init_empty_weights(include_buffers=False),
+    ]
 
 
 @contextlib.contextmanager
-def _loaded_tensors_hidden(model: nn.Module) -> Iterator[None]:
-    hidden: list[tuple[Any, str, Tensor]] = [
-        (table, name, tensor)
-        for module in model.modules()
-        for table in (module._parameters, module._buffers)
-        for name, tensor in table.items()
-        if tensor is not None and name not in module._non_persistent_buffers_set
-    ]
+def _hide_loaded_tensors(model: nn.Module) -> Iterator[None]:
+    """Replace the parameters and persistent buffers by meta tensors, which ignore any write."""
+    # An entry is a module's dictionary of parameters or of buffers, a name in it, and its tensor.
+    hidden: list[tuple[dict[str, Any], str, Tensor]] = []
     for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)  # from construction, when nothing was set
-    for table, name, tensor in hidden:
-        table[name] = nn.Parameter(torch.empty(tensor.shape, device="meta"), requires_grad=False)
+        # This mark was set during construction, when nothing was really initialized.
+        vars(module).pop("_is_hf_initialized", None)
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and name not in module._non_persistent_buffers_set:
+                    hidden.append((tensors, name, tensor))
+
+    for owner, name, tensor in hidden:
+        owner[name] = nn.Parameter(torch.empty(tensor.shape, device="meta"), requires_grad=False)
     try:
         yield
     finally:
-        for table, name, tensor in hidden:
-            table[name] = tensor
+        for owner, name, tensor in hidden:
+            owner[name] = tensor
 
 
-def _finish_construction(model: Any, shims: Shims) -> None:
-    inner_first = [m for m in reversed(list(model.modules())) if isinstance(m, PreTrainedModel)]
-    for module in inner_first:
-        if not hasattr(module, "all_tied_weights_keys") and shims.apply("post_init"):
+def _finish_construction(model: PreTrainedModel, shims: Shims) -> None:
+    """Do what transformers 5 expects of a constructor, and an old one leaves undone."""
+    # Inner models go first, because an outer model's `post_init` collects their settings.
+    for module in reversed(list(model.modules())):
+        if not isinstance(module, PreTrainedModel):
+            continue
+        has_run_post_init = hasattr(module, "all_tied_weights_keys")
+        if not has_run_post_init and shims.apply("post_init"):
             module.post_init()
     if not hasattr(model, "prepare_inputs_for_generation") and shims.apply("model methods"):
         type(model).prepare_inputs_for_generation = GenerationMixin.prepare_inputs_for_generation
-    declared = model.all_tied_weights_keys
-    ties = declared or _old_ties(model)
-    ties = {k: v for k, v in _shared_parameters(model).items() if k not in ties.values()} | ties
-    if ties != declared and shims.apply("tied weights"):
-        model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+    declare_ties(model, shims)
 
 
-def _shared_parameters(model: nn.Module) -> dict[str, str]:
-    """transformers 4 loaded in place, so whatever the constructor had shared stayed shared."""
-    first: dict[object, str] = {}
-    sources = {
-        name: first.setdefault((p.untyped_storage(), p.storage_offset(), p.shape, p.stride()), name)
-        for name, p in model.named_parameters(remove_duplicate=False)
-    }
-    return {name: source for name, source in sources.items() if name != source}
+def _cast_hard_coded_dtypes(model: nn.Module, dtype: torch.dtype, shims: Shims) -> None:
+    """Cast to `dtype` the tensors for which the code hard-codes another 16-bit type.
 
-
-def _old_ties(model: Any) -> dict[str, str]:
-    """transformers 4 tied the head of any model that listed it, or had a getter for it."""
-    own_getter = type(model).get_output_embeddings is not PreTrainedModel.get_output_embeddings
-    ties = own_getter or getattr(model, "_lists_ties", False)
-    if not ties or not getattr(model.config, "tie_word_embeddings", False):
-        return {}
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or head is embedding:
-        return {}
-    names = {module: name for name, module in model.named_modules()}
-    return {f"{names[head]}.weight": f"{names[embedding]}.weight"}
-
-
-def _cast_parameters(model: nn.Module, dtype: torch.dtype, shims: Shims) -> None:
-    """Half precision that is written into the code. float32 is taken as meant."""
-    wrong = {torch.float16, torch.bfloat16} - {dtype}
+    A hard-coded float32 is taken to be deliberate, and stays.
+    """
+    unwanted = {torch.float16, torch.bfloat16} - {dtype}
     for module in model.modules():
-        settings = [k for k, v in vars(module).items() if isinstance(v, torch.dtype) and v in wrong]
-        parameters = [p for p in module.parameters(recurse=False) if p.dtype in wrong]
-        buffers = [b for b in module.buffers(recurse=False) if b.dtype in wrong]
-        if (parameters or buffers) and shims.apply("parameter dtype"):
-            vars(module).update(dict.fromkeys(settings, dtype))
-            for parameter in parameters:
-                parameter.data = parameter.data.to(dtype)
-            # A module that knows its output type narrows its tables itself, after working them
-            # out: bfloat16 cannot count positions past 256.
-            widen = settings and dtype == torch.bfloat16
-            for buffer in buffers:
-                buffer.data = buffer.data.to(torch.float32 if widen else dtype)
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if any(tensor.dtype in unwanted for tensor in tensors) and shims.apply("parameter dtype"):
+            _cast_module(module, unwanted, dtype)
 
 
-def _get_head_mask(self: Any, head_mask: None, layers: int, *_: object, **__: object) -> list[None]:
-    return [None] * layers
+def _cast_module(module: nn.Module, unwanted: set[torch.dtype], dtype: torch.dtype) -> None:
+    has_dtype_attribute = False
+    attributes = vars(module)
+    for name, value in attributes.items():
+        if isinstance(value, torch.dtype) and value in unwanted:
+            attributes[name] = dtype
+            has_dtype_attribute = True
+
+    for parameter in module.parameters(recurse=False):
+        if parameter.dtype in unwanted:
+            parameter.data = parameter.data.to(dtype)
+
+    # A module that knows its output dtype narrows its tables itself, after computing them. Its
+    # buffers get float32, because bfloat16 cannot count positions past 256.
+    buffer_dtype = dtype
+    if has_dtype_attribute and dtype == torch.bfloat16:
+        buffer_dtype = torch.float32
+    for buffer in module.buffers(recurse=False):
+        if buffer.dtype in unwanted:
+            buffer.data = buffer.data.to(buffer_dtype)
 
 
-def _invert_attention_mask(self: Any, mask: Tensor) -> Tensor:
+def _restore_removed_methods(
+    model_class: type[PreTrainedModel], code: CustomCode, shims: Shims
+) -> None:
+    """Give a class those removed methods of `PreTrainedModel` that the code calls."""
+    for name, method in _REMOVED_METHODS.items():
+        is_missing = f"self.{name}(" in code.source and not hasattr(model_class, name)
+        if is_missing and shims.apply("model methods"):
+            setattr(model_class, name, method)
+
+
+def _get_head_mask(
+    self: PreTrainedModel, head_mask: None, num_layers: int, *_: object, **__: object
+) -> list[None]:
+    return [None] * num_layers
+
+
+def _invert_attention_mask(self: PreTrainedModel, mask: Tensor) -> Tensor:
+    """Turn a mask of ones and zeros into a 4-D mask to add to attention scores."""
     mask = mask[:, None] if mask.dim() == 3 else mask[:, None, None]
     return (1 - mask.to(self.dtype)) * torch.finfo(self.dtype).min
 

@@ -1,9 +1,9 @@
-"""Finding the lengths at which a model's code changes course.
+"""This module finds the sequence lengths at which a model's custom code changes its behavior.
 
-Shapes and lengths are plain integers, so no tensor hook sees `if seq_len > 1024`. A checkpoint's
-code is therefore compiled with a call around each operand of a comparison, a division and the
-like. Two forwards of different lengths then show which operands follow the length, and which
-constants they meet.
+Shapes and lengths are plain integers, so no tensor hook sees a test like `if seq_len > 1024`. The
+custom code is therefore compiled with a call around each operand of a comparison, a division and
+the like. Two forward passes of different lengths then show which operands follow the length, and
+which constants they meet.
 """
 
 import ast
@@ -12,133 +12,187 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
 T = TypeVar("T")
-# A container follows `in`. Operands of `-`, `min` and `max` count only if they are integers.
+
+# An operand's role says which numbers to take from it. A "container" is the right side of `in`.
+# An "integer" is an operand of `-`, `min` or `max`, which counts only if it is a whole number.
 Role = Literal["number", "container", "integer"]
 
-HOOK = "_tokenwell_operand"  # the name of `note` among the builtins of a checkpoint's code
+# The custom code finds `record_operand` among its builtins, under this name.
+HOOK_NAME = "_tokenwell_operand"
 
-_OPERATORS = (ast.Div, ast.FloorDiv, ast.Mod, ast.Sub, ast.RShift, ast.BitAnd)
-_FUNCTIONS = ("min", "max", "range", "divmod", "log")
-_MOST_MEMBERS = 8  # of a container on the right of `in`
+_WATCHED_OPERATORS = (ast.Div, ast.FloorDiv, ast.Mod, ast.Sub, ast.RShift, ast.BitAnd)
+_WATCHED_FUNCTIONS = ("min", "max", "range", "divmod", "log")
+# A container on the right of `in` is ignored if it has more members than this.
+_MAX_CONTAINER_SIZE = 8
 
 
 @dataclass(frozen=True, order=True)
 class Threshold:
-    """At `length` tokens, an operand that follows the length reaches a constant."""
+    """A threshold is a length at which an operand that follows the length reaches a constant."""
 
     length: int
-    site: str  # a file's name and a line
+    site: str  # This is a file's name and a line number, as in "modeling_x.py:120".
+
+
+class _Pairing(NamedTuple):
+    """A pairing is an operand with a given value, and another operand of the same expression."""
+
+    site: str
+    constant_index: int
+    constant: float
+    other_index: int
 
 
 class OperandLog:
-    """The numbers that met each other in one forward."""
+    """An operand log records which numbers met each other in one forward pass."""
 
     def __init__(self) -> None:
-        # For a site, and one operand's index and value: the largest value of another operand.
-        self._largest: dict[tuple[str, int, float, int], float] = {}
+        # Each pairing maps to the largest value that its other operand has had.
+        self._largest: dict[_Pairing, float] = {}
+        # A site and an expression's id map to the operands so far of its current evaluation.
         self._pending: dict[tuple[str, int], list[float]] = {}
 
     def add(self, site: str, operands: Sequence[float]) -> None:
-        for index, constant in enumerate(operands):
+        """Record the operands of one expression. Any of them may turn out to be the constant."""
+        for constant_index, constant in enumerate(operands):
             for other_index, other in enumerate(operands):
-                if index != other_index:
-                    key = (site, index, constant, other_index)
-                    self._largest[key] = max(other, self._largest.get(key, other))
+                if constant_index != other_index:
+                    pairing = _Pairing(site, constant_index, constant, other_index)
+                    self._largest[pairing] = max(other, self._largest.get(pairing, other))
 
-    def add_operand(self, site: str, expression: int, is_first: bool, numbers: list[float]) -> None:
-        """Python evaluates an expression's operands one by one, and may stop early."""
+    def add_operand(
+        self, site: str, expression_id: int, is_first: bool, numbers: list[float]
+    ) -> None:
+        """Record one more operand of an expression.
+
+        Python evaluates operands one by one and may stop early, so each might be the last.
+        """
         if is_first:
-            self._pending[site, expression] = []
-        operands = self._pending.setdefault((site, expression), [])
-        operands += numbers
+            self._pending[site, expression_id] = []
+        operands = self._pending.setdefault((site, expression_id), [])
+        operands.extend(numbers)
         self.add(site, operands)
 
     def thresholds(self, length: int, other: "OperandLog", other_length: int) -> set[Threshold]:
-        """Extrapolate each operand that differs between this forward and another."""
-        found = set()
-        for key in self._largest.keys() & other._largest.keys():
-            site, _, constant, _ = key
-            slope = (other._largest[key] - self._largest[key]) / (other_length - length)
-            if slope:
-                crossing = length + (constant - self._largest[key]) / slope
-                if math.isfinite(crossing):
-                    found.add(Threshold(round(crossing), site))
-        return found
+        """Return the thresholds that this log, of `length` tokens, and another one point to.
+
+        Each operand that differs between the two is extrapolated linearly to its constant.
+        """
+        thresholds = set()
+        for pairing in self._largest.keys() & other._largest.keys():
+            value = self._largest[pairing]
+            slope = (other._largest[pairing] - value) / (other_length - length)
+            if not slope:
+                continue
+            crossing_length = length + (pairing.constant - value) / slope
+            if math.isfinite(crossing_length):
+                thresholds.add(Threshold(round(crossing_length), pairing.site))
+        return thresholds
 
 
-_log: ContextVar[OperandLog | None] = ContextVar("operand log", default=None)
+_active_log: ContextVar[OperandLog | None] = ContextVar("operand log", default=None)
 
 
 @contextmanager
 def logging_to(log: OperandLog | None) -> Iterator[None]:
-    token = _log.set(log)
+    """Record the custom code's operands in `log` during this block. None records nothing."""
+    token = _active_log.set(log)
     try:
         yield
     finally:
-        _log.reset(token)
+        _active_log.reset(token)
 
 
-def note(site: str, expression: int, is_first: bool, value: T, role: Role) -> T:
-    if (log := _log.get()) is not None:
-        numbers = _members(value) if role == "container" else _numbers(value)
-        if role == "integer":
-            # A fraction in `max(alpha - 1, 1)` comes of a division or a logarithm, which has the
-            # exact threshold. Extrapolating it would only give a wrong one.
-            numbers = [number for number in numbers if float(number).is_integer()]
-        log.add_operand(site, expression, is_first, numbers)
+def record_operand(site: str, expression_id: int, is_first: bool, value: T, role: Role) -> T:
+    """Add an operand to the active log, if there is one, and return the operand unchanged."""
+    log = _active_log.get()
+    if log is not None:
+        log.add_operand(site, expression_id, is_first, _numbers_in(value, role))
     return value
 
 
-def instrument(tree: ast.Module, filename: str) -> None:
-    """Wrap the operands within the tree's functions in calls of `note`."""
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-    nodes = dict.fromkeys(node for function in functions for node in ast.walk(function))
-    for expression, node in enumerate(nodes):
-        site = f"{filename}:{getattr(node, 'lineno', 0)}"
-        match node:
-            case ast.Compare():
-                operands = _noted([node.left, *node.comparators], site, expression, "number")
-                if isinstance(node.ops[-1], ast.In | ast.NotIn):
-                    operands[-1].args[-1] = ast.Constant("container")
-                node.left = operands[0]
-                node.comparators = [*operands[1:]]
-            case ast.BinOp() if isinstance(node.op, _OPERATORS):
-                role: Role = "integer" if isinstance(node.op, ast.Sub) else "number"
-                node.left, node.right = _noted([node.left, node.right], site, expression, role)
-            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in _FUNCTIONS:
-                if not any(isinstance(argument, ast.Starred) for argument in node.args):
-                    role = "integer" if name in ("min", "max") else "number"
-                    node.args = [*_noted(node.args, site, expression, role)]
-    ast.fix_missing_locations(tree)
+def _numbers_in(operand: object, role: Role) -> list[float]:
+    if role == "container":
+        return _container_members(operand)
+    number = _as_number(operand)
+    if number is None:
+        return []
+    # A fraction in `max(alpha - 1, 1)` comes from a division or a logarithm, which already gives
+    # the exact threshold. Extrapolating the fraction would only add a wrong one.
+    if role == "integer" and not float(number).is_integer():
+        return []
+    return [number]
 
 
-def _noted(operands: list[ast.expr], site: str, expression: int, role: Role) -> list[ast.Call]:
-    calls = []
-    for index, operand in enumerate(operands):
-        labels = [ast.Constant(site), ast.Constant(expression), ast.Constant(index == 0)]
-        call = ast.Call(ast.Name(HOOK, ast.Load()), [*labels, operand, ast.Constant(role)], [])
-        calls.append(ast.copy_location(call, operand))
-    return calls
-
-
-def _members(container: object) -> list[float]:
+def _container_members(container: object) -> list[float]:
     if isinstance(container, range):
         return [container.start, container.stop]
-    if not isinstance(container, list | set | tuple) or len(container) > _MOST_MEMBERS:
+    if not isinstance(container, list | set | tuple) or len(container) > _MAX_CONTAINER_SIZE:
         return []
     return [member for member in container if type(member) is int]
 
 
-def _numbers(value: object) -> list[float]:
-    if isinstance(value, Tensor):
+def _as_number(operand: object) -> float | None:
+    if isinstance(operand, Tensor):
         # An integer scalar may be a length, as `position_ids.max() + 1` is.
-        is_length = type(value) is Tensor and value.dim() == 0 and not value.is_floating_point()
-        return [float(value.cpu().numpy())] if is_length and not value.is_meta else []
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return [value]
-    return []
+        is_scalar = type(operand) is Tensor and operand.dim() == 0
+        if is_scalar and not operand.is_floating_point() and not operand.is_meta:
+            return float(operand.cpu().numpy())
+        return None
+    if isinstance(operand, int | float) and not isinstance(operand, bool):
+        return operand
+    return None
+
+
+def instrument(tree: ast.Module, filename: str) -> None:
+    """Rewrite a module so that the operands in its functions pass through `record_operand`."""
+    for expression_id, node in enumerate(_nodes_inside_functions(tree)):
+        line = getattr(node, "lineno", 0)
+        _instrument_node(node, f"{filename}:{line}", expression_id)
+    ast.fix_missing_locations(tree)
+
+
+def _nodes_inside_functions(tree: ast.Module) -> list[ast.AST]:
+    """Return each node that is part of a function or a lambda once, however they are nested."""
+    nodes: list[ast.AST] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            nodes.extend(ast.walk(node))
+    return list(dict.fromkeys(nodes))
+
+
+def _instrument_node(node: ast.AST, site: str, expression_id: int) -> None:
+    def wrap(operand: ast.expr, role: Role, *, is_first: bool) -> ast.expr:
+        arguments = [
+            ast.Constant(site),
+            ast.Constant(expression_id),
+            ast.Constant(is_first),
+            operand,
+            ast.Constant(role),
+        ]
+        call = ast.Call(ast.Name(HOOK_NAME, ast.Load()), arguments, keywords=[])
+        return ast.copy_location(call, operand)
+
+    role: Role
+    match node:
+        case ast.Compare():
+            node.left = wrap(node.left, "number", is_first=True)
+            *middle, last = node.comparators
+            role = "container" if isinstance(node.ops[-1], ast.In | ast.NotIn) else "number"
+            node.comparators = [wrap(operand, "number", is_first=False) for operand in middle]
+            node.comparators.append(wrap(last, role, is_first=False))
+        case ast.BinOp() if isinstance(node.op, _WATCHED_OPERATORS):
+            role = "integer" if isinstance(node.op, ast.Sub) else "number"
+            node.left = wrap(node.left, role, is_first=True)
+            node.right = wrap(node.right, role, is_first=False)
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+            has_starred = any(isinstance(argument, ast.Starred) for argument in node.args)
+            if name in _WATCHED_FUNCTIONS and not has_starred:
+                role = "integer" if name in ("min", "max") else "number"
+                for index, argument in enumerate(node.args):
+                    node.args[index] = wrap(argument, role, is_first=index == 0)

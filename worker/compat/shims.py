@@ -1,5 +1,6 @@
-"""The list of shims, each with the change that it answers."""
+"""This module lists the shims, which are the workarounds that old custom code needs."""
 
+# Each shim's name maps to the change that it answers. Numbers are versions of transformers.
 SHIMS = {
     "absent package": "old code imports packages that inference never calls",
     "demanded package": "old constructors insist on flash-attn even when they have a plain path",
@@ -32,19 +33,20 @@ SHIMS = {
 
 
 class Shims:
-    """Which shims one checkpoint has needed."""
+    """This class records which shims one checkpoint has needed."""
 
     def __init__(self) -> None:
         self._applied: set[str] = set()
 
     @property
     def applied(self) -> list[str]:
+        """Return the names of the shims that have acted, in the order of `SHIMS`."""
         return [name for name in SHIMS if name in self._applied]
 
     def apply(self, name: str) -> bool:
-        """Record a shim whose symptom has shown, and say whether it is to act.
+        """Record that a shim's symptom has shown, and return True if the shim should act.
 
-        It does if it is in the list, which lets the tests take each one away in turn.
+        Every shim in `SHIMS` acts. The tests remove each one in turn, to show that it is needed.
         """
         self._applied.add(name)
         return name in SHIMS

@@ -1,8 +1,9 @@
-"""Python tokenizers as transformers 4.33 constructed and ran them."""
+"""This module makes custom Python tokenizers construct and run as they did in transformers 4.33."""
 
 import functools
 import inspect
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
@@ -10,97 +11,143 @@ from transformers import AddedToken, BatchEncoding, PreTrainedTokenizer
 from worker.compat.shims import Shims
 
 
-def adapt_tokenizer_class(cls: Any, source: str, shims: Shims) -> Any:
-    """A subclass with one layer over the checkpoint's class and one between it and its base."""
+def adapt_tokenizer_class(
+    tokenizer_class: type[PreTrainedTokenizer], source: str, shims: Shims
+) -> type[PreTrainedTokenizer]:
+    """Return a subclass of a custom tokenizer class that works with today's transformers.
 
-    class Base(PreTrainedTokenizer):  # type: ignore[misc]
-        _postponed: list[Any] | None = None
+    Its methods resolve in this order: `AdaptedTokenizer`, the custom class, `AdaptedBase`, and
+    `PreTrainedTokenizer`. So the shims can act both around the custom code and beneath it.
+    """
 
-        def _add_tokens(self, new_tokens: Any, special_tokens: bool = False) -> int:
-            if "_constructed" not in vars(self) and not _has_vocabulary(self):  # noqa: SIM102
-                if shims.apply("late vocabulary"):
-                    self._postponed = list(new_tokens)
-                    return 0
-            rest = [token for token in new_tokens or () if not _keep_id(self, token, shims)]
-            return int(super()._add_tokens(rest, special_tokens))
+    class AdaptedBase(PreTrainedTokenizer):  # type: ignore[misc]
+        """The custom class reaches these methods when it calls those of its base class."""
 
-        def _decode(self, token_ids: Any, skip_special_tokens: bool = False, **options: Any) -> str:
+        _postponed_tokens: list[str | AddedToken] | None = None
+
+        def _add_tokens(
+            self, new_tokens: Sequence[str | AddedToken], special_tokens: bool = False
+        ) -> int:
+            # The base constructor adds the special tokens, which needs the vocabulary. Old code
+            # loads its vocabulary only after calling that constructor.
+            is_too_early = "_constructed" not in vars(self) and not _has_vocabulary(self)
+            if is_too_early and shims.apply("late vocabulary"):
+                self._postponed_tokens = list(new_tokens)
+                return 0
+            remaining_tokens = []
+            for token in new_tokens or ():
+                if not _register_under_existing_id(self, str(token), shims):
+                    remaining_tokens.append(token)
+            return int(super()._add_tokens(remaining_tokens, special_tokens))
+
+        def _decode(
+            self, token_ids: int | list[int], skip_special_tokens: bool = False, **options: object
+        ) -> str:
             ids = [token_ids] if isinstance(token_ids, int) else token_ids
             if skip_special_tokens:
-                special = set(self.all_special_ids)
-                ids = [token for token in ids if token not in special]
-            added, decode = self._added_tokens_decoder, super()._decode
+                special_ids = set(self.all_special_ids)
+                ids = [token_id for token_id in ids if token_id not in special_ids]
             if not _has_byte_tokens(self) or not shims.apply("added token decoding"):
-                return str(decode(ids, **options))
-            return "".join(
-                "".join(added[i].content for i in run) if is_added else decode(list(run), **options)
-                for is_added, run in itertools.groupby(ids, added.__contains__)
-            )
+                return str(super()._decode(ids, **options))
 
-    class Adapted(cls, Base):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            # Added tokens are strings, which code that joins bytes cannot take. So each run of
+            # them is spelled out here, and only the runs between them are decoded.
+            added_tokens = self._added_tokens_decoder
+            texts = []
+            for is_added, run in itertools.groupby(ids, added_tokens.__contains__):
+                if is_added:
+                    texts.extend([added_tokens[token_id].content for token_id in run])
+                else:
+                    texts.append(super()._decode(list(run), **options))
+            return "".join(texts)
+
+    class AdaptedTokenizer(tokenizer_class, AdaptedBase):  # type: ignore[misc,valid-type]
+        """This class adds the postponed special tokens once the custom constructor has run."""
+
+        def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs)
             self._constructed = True
-            if self._postponed is not None:
-                self._add_tokens(self._postponed, special_tokens=True)
+            if self._postponed_tokens is not None:
+                self._add_tokens(self._postponed_tokens, special_tokens=True)
 
-    Adapted.__name__, Adapted.__qualname__ = cls.__name__, cls.__qualname__
-    pad = inspect.signature(cls._pad).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in pad.values())
-    if "padding_side" not in pad and not takes_any and shims.apply("padding_side"):
-        Adapted._pad = _without_padding_side(cls._pad)
+    AdaptedTokenizer.__name__ = tokenizer_class.__name__
+    AdaptedTokenizer.__qualname__ = tokenizer_class.__qualname__
+    if not _accepts_padding_side(tokenizer_class._pad) and shims.apply("padding_side"):
+        AdaptedTokenizer._pad = _ignore_padding_side(tokenizer_class._pad)
     for name, method in _REMOVED_METHODS.items():
-        if f"self.{name}" in source and not hasattr(cls, name) and shims.apply("tokenizer methods"):
-            setattr(Base, name, method)
-    return Adapted
+        is_missing = f"self.{name}" in source and not hasattr(tokenizer_class, name)
+        if is_missing and shims.apply("tokenizer methods"):
+            setattr(AdaptedBase, name, method)
+    return AdaptedTokenizer
 
 
-def _has_vocabulary(tokenizer: Any) -> bool:
+def _has_vocabulary(tokenizer: PreTrainedTokenizer) -> bool:
     try:
         tokenizer.get_vocab()
-    except Exception:  # whatever the half-built object lacks
+    except Exception:  # A half-built tokenizer may fail in any way.
         return False
     return True
 
 
-def _has_byte_tokens(tokenizer: Any) -> bool:
+def _has_byte_tokens(tokenizer: PreTrainedTokenizer) -> bool:
+    """Return True if the tokenizer's tokens are `bytes`, as tiktoken's are, and not strings."""
     try:
         return isinstance(tokenizer._convert_id_to_token(0), bytes)
     except (KeyError, IndexError):
         return False
 
 
-def _keep_id(tokenizer: Any, token: Any, shims: Shims) -> bool:
-    """Registers a token under the id that the class has for it, if get_vocab would miss that."""
-    text = str(token)
+def _register_under_existing_id(tokenizer: PreTrainedTokenizer, token: str, shims: Shims) -> bool:
+    """Register a special token under the id that the class has for it, if `get_vocab` omits it.
+
+    transformers would give such a token a new id. Return True if the token was registered here.
+    """
     try:
-        own = tokenizer._convert_token_to_id(text)
-        unknown = tokenizer._convert_token_to_id("<no such token>")
+        token_id = tokenizer._convert_token_to_id(token)
+        unknown_id = tokenizer._convert_token_to_id("<no such token>")
     except KeyError:
         return False
-    names_unknown = text == getattr(tokenizer, "unk_token", None) or text == "<unk>"
-    if own is None or (own == unknown and not names_unknown):
+    is_unknown_token = token == getattr(tokenizer, "unk_token", None) or token == "<unk>"
+    has_id = token_id is not None and (token_id != unknown_id or is_unknown_token)
+    if not has_id:
         return False
-    if tokenizer._convert_id_to_token(own) == text or not shims.apply("special token ids"):
+    is_in_vocabulary = tokenizer._convert_id_to_token(token_id) == token
+    if is_in_vocabulary or not shims.apply("special token ids"):
         return False
-    tokenizer._added_tokens_decoder[own] = AddedToken(text, special=True, normalized=False)
-    tokenizer._added_tokens_encoder[text] = own
+    tokenizer._added_tokens_decoder[token_id] = AddedToken(token, special=True, normalized=False)
+    tokenizer._added_tokens_encoder[token] = token_id
     return True
 
 
-def _without_padding_side(pad: Any) -> Any:
+def _accepts_padding_side(pad: Callable[..., object]) -> bool:
+    parameters = inspect.signature(pad).parameters
+    if "padding_side" in parameters:
+        return True
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def _ignore_padding_side(pad: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(pad)
-    def _pad(self: Any, *args: Any, padding_side: object = None, **kwargs: Any) -> Any:
+    def _pad(
+        self: PreTrainedTokenizer, *args: object, padding_side: object = None, **kwargs: object
+    ) -> object:
         return pad(self, *args, **kwargs)
 
     return _pad
 
 
-def _batch_encode_plus(self: Any, batch: list[Any], **options: Any) -> Any:
-    if all(isinstance(item, list) and item and isinstance(item[0], int) for item in batch):
-        rows = [self.build_inputs_with_special_tokens(ids) for ids in batch]
-        return BatchEncoding({"input_ids": rows}, tensor_type=options.get("return_tensors"))
-    return self(batch, **options)
+def _batch_encode_plus(
+    self: PreTrainedTokenizer, batch: list[Any], **options: object
+) -> BatchEncoding:
+    """Encode a batch of texts, or add the special tokens to a batch of lists of ids."""
+    if not all(map(_is_list_of_ids, batch)):
+        return self(batch, **options)
+    input_ids = [self.build_inputs_with_special_tokens(ids) for ids in batch]
+    return BatchEncoding({"input_ids": input_ids}, tensor_type=options.get("return_tensors"))
+
+
+def _is_list_of_ids(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], int)
 
 
 _REMOVED_METHODS = {

@@ -1,16 +1,18 @@
-"""Adapters beside a model's weights. Each row of a batch gets its own, or none."""
+"""This module serves several LoRA adapters on one base model, unmerged.
+
+Each row of a batch gets its own adapter, or none. As in PEFT, every module that an adapter targets
+has its `forward` replaced. The replacement is a `LoRALayer`, which asks the `LoRAManager` which
+adapters the current rows have.
+"""
 
 import contextlib
 import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError
@@ -18,213 +20,330 @@ from worker.kernels.library import Kernels
 from worker.kernels.transfer import upload_ints
 from worker.loading.introspection import find_embedding, find_head, is_linear
 from worker.loading.model import LoadedModel
-from worker.loading.packing import pack_matrix
-from worker.loading.plan import QUANTIZED
+from worker.lora.low_rank import StackedLoRA, pad_columns
 from worker.lora.weights import LoRAWeights
-from worker.quantization.linear.matrix import NativeMatrix
+from worker.quantization.factory import NativeMatrixFactory
 from worker.quantization.linear.tensor import PackedTensor
+from worker.quantization.policy import ParameterRole
 
-BASE = 0  # adapters are numbered from 1
+# This adapter id stands for the base model. Real adapters are numbered from 1.
+BASE = 0
+
+# This matches each index in a module's path. An expert has two: "layers.3.mlp.experts.7.up_proj".
+_INDEX_IN_PATH = re.compile(r"\.\d+(?=\.|$)")
 
 
 @dataclass
-class _Chosen:
-    present: frozenset[int]
-    ids: list[int]
-    sent: dict[torch.device, Tensor] = field(default_factory=dict)
+class LoRAMapping:
+    """A mapping says which adapter each row of the current batch has."""
 
-    def on(self, device: torch.device) -> Tensor:
-        if device not in self.sent:
-            known = next(iter(self.sent.values()), None)
-            self.sent[device] = upload_ints(self.ids, device) if known is None else known.to(device)
-        return self.sent[device]
+    active_ids: frozenset[int]  # These are all the adapters that a row may have.
+    row_ids: list[int]
+    row_ids_by_device: dict[torch.device, Tensor] = field(default_factory=dict)
+
+    def row_ids_on(self, device: torch.device) -> Tensor:
+        """Return the rows' adapter ids as a tensor, which is sent to each device only once."""
+        tensors = self.row_ids_by_device
+        if device not in tensors:
+            on_another_device = next(iter(tensors.values()), None)
+            if on_another_device is None:
+                tensors[device] = upload_ints(self.row_ids, device)
+            else:
+                tensors[device] = on_another_device.to(device)
+        return tensors[device]
 
 
 class LoRAManager:
-    """It takes over the `forward` of each module that an adapter changes, as PEFT does."""
+    """The manager installs the adapters on a model, and holds the current batch's mapping."""
 
     def __init__(
-        self, loaded: LoadedModel, each: dict[str, dict[str, LoRAWeights]], with_base: bool
+        self,
+        loaded: LoadedModel,
+        weights_by_name: dict[str, dict[str, LoRAWeights]],
+        with_base: bool,
     ) -> None:
-        model, self.names = loaded.model, dict(enumerate(each, 1))
-        self.served = frozenset([*self.names, *[BASE] * with_base])
-        self.chosen = _Chosen(frozenset([BASE]), [])
-        ends = find_embedding(model), find_head(model)
-        self.vocabularies = dict.fromkeys([BASE, *self.names], len(ends[0].weight))
-        self.changed: dict[str, LoRALayer] = {}
-        for path, module in model.named_modules():
-            own = {i: each[name][path] for i, name in self.names.items() if path in each[name]}
-            for index, change in own.items():
-                if module is ends[0] and "weight" in change.saved:
-                    self.vocabularies[index] = len(change.saved["weight"])
-                elif module is not ends[1]:
-                    self._require_sizes(index, path, module, change)
-                change.saved = {k: _like(loaded, module, k, v) for k, v in change.saved.items()}
-                if len(self.served) == 1:  # nothing else needs the base's own norms and biases
-                    vectors = [k for k, v in change.saved.items() if v.dim() == 1]
-                    for key in vectors * (module not in ends):
-                        getattr(module, key).data = change.saved.pop(key)
-            if own := {
-                i: change for i, change in own.items() if change.saved or change.a is not None
-            }:
-                kernels = loaded.kernels if module in ends else None  # the C step has the others
-                self.changed[path] = LoRALayer(self, path, module, own, kernels)
-        self._require_heads(ends[1])
-        for path, changed in self.changed.items():
-            model.get_submodule(path).forward = changed
-        self.alone = {i for c in self.changed.values() if not c.mixes for i in c.changes}
+        """Install adapters, whose weights are given by adapter name and then by module path.
+
+        `with_base` says whether requests may also ask for the base model with no adapter.
+        """
+        self.names = dict(enumerate(weights_by_name, start=1))
+        # These are the adapter ids that a request may ask for.
+        self.served = frozenset(self.names)
+        if with_base:
+            self.served |= {BASE}
+        self.mapping = LoRAMapping(active_ids=frozenset([BASE]), row_ids=[])
+
+        self._embedding = find_embedding(loaded.model)
+        self._lm_head = find_head(loaded.model)
+        # Each adapter id maps to the size of its vocabulary, since an adapter may add tokens.
+        self.vocabularies = dict.fromkeys([BASE, *self.names], len(self._embedding.weight))
+
+        self.layers_by_path: dict[str, LoRALayer] = {}
+        for path, module in loaded.model.named_modules():
+            self._add_layer(loaded, path, module, weights_by_name)
+        self._check_added_tokens()
+
+        # The rows of these adapters cannot share a batch with rows of any other.
+        self.alone: set[int] = set()
+        for path, layer in self.layers_by_path.items():
+            loaded.model.get_submodule(path).forward = layer
+            if not layer.supports_mixed_batches:
+                self.alone.update(layer.changes)
 
     def one_of_each_kind(self) -> list[int]:
-        """Adapters that change the same modules take the same paths."""
-        each = self.changed.values()
-        return [*{tuple(i in c.changes for c in each): i for i in self.names}.values()]
+        """Return one adapter id for each distinct set of target modules.
 
-    def applied(self, ids: list[int]) -> contextlib.AbstractContextManager[None]:
-        """For inputs whose rows have these adapters. One stands for all rows."""
-        return self._choose(_Chosen(frozenset(ids), ids))
+        Adapters that target the same modules run the same code, so checking one checks them all.
+        """
+        layers = self.layers_by_path.values()
+        adapter_by_targets = {}
+        for adapter_id in self.names:
+            targets = tuple(adapter_id in layer.changes for layer in layers)
+            adapter_by_targets[targets] = adapter_id
+        return list(adapter_by_targets.values())
 
-    def applied_on_device(self, ids: Tensor) -> contextlib.AbstractContextManager[None]:
-        """The operations do not depend on the rows' adapters, so a graph can replay them."""
-        return self._choose(_Chosen(self.served, [], {ids.device: ids}))
+    def applied(self, row_ids: list[int]) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the rows of a batch have these adapter ids.
+
+        A list of one id applies to all rows.
+        """
+        return self._use_mapping(LoRAMapping(active_ids=frozenset(row_ids), row_ids=row_ids))
+
+    def applied_on_device(self, row_ids: Tensor) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the rows have the adapter ids of a tensor on the device.
+
+        The operations that run do not depend on the ids, so a CUDA graph can replay them.
+        """
+        mapping = LoRAMapping(
+            active_ids=self.served, row_ids=[], row_ids_by_device={row_ids.device: row_ids}
+        )
+        return self._use_mapping(mapping)
 
     @contextlib.contextmanager
-    def _choose(self, chosen: _Chosen) -> Iterator[None]:
-        before, self.chosen = self.chosen, chosen
+    def _use_mapping(self, mapping: LoRAMapping) -> Iterator[None]:
+        previous = self.mapping
+        self.mapping = mapping
         try:
             yield
         finally:
-            self.chosen = before
+            self.mapping = previous
 
-    def _require_sizes(self, index: int, path: str, module: nn.Module, change: LoRAWeights) -> None:
-        for key, tensor in change.saved.items():
-            if tensor.shape != (own := getattr(module, key).shape):
+    def _add_layer(
+        self,
+        loaded: LoadedModel,
+        path: str,
+        module: nn.Module,
+        weights_by_name: dict[str, dict[str, LoRAWeights]],
+    ) -> None:
+        """Create the `LoRALayer` of one module, if any adapter needs one there."""
+        weights_by_adapter = {}
+        for adapter_id, name in self.names.items():
+            weights = weights_by_name[name].get(path)
+            if weights is None:
+                continue
+            self._prepare_saved_tensors(loaded, adapter_id, path, module, weights)
+            if weights.saved or weights.a is not None:
+                weights_by_adapter[adapter_id] = weights
+        if not weights_by_adapter:
+            return
+        # The C backend applies LoRA inside the decoder layers itself. It calls a `LoRALayer` only
+        # for the embedding and the lm_head.
+        kernels = loaded.kernels if self._depends_on_vocabulary(module) else None
+        self.layers_by_path[path] = LoRALayer(self, path, module, weights_by_adapter, kernels)
+
+    def _depends_on_vocabulary(self, module: nn.Module) -> bool:
+        return module is self._embedding or module is self._lm_head
+
+    def _prepare_saved_tensors(
+        self,
+        loaded: LoadedModel,
+        adapter_id: int,
+        path: str,
+        module: nn.Module,
+        weights: LoRAWeights,
+    ) -> None:
+        """Check the whole tensors that an adapter saved for a module, and convert them in place."""
+        if module is self._embedding and "weight" in weights.saved:
+            self.vocabularies[adapter_id] = len(weights.saved["weight"])
+        elif module is not self._lm_head:
+            self._check_saved_shapes(adapter_id, path, module, weights)
+
+        # If only this adapter is served, its norms and biases can overwrite the base model's.
+        may_overwrite_base = len(self.served) == 1 and not self._depends_on_vocabulary(module)
+        remaining = {}
+        for key, values in weights.saved.items():
+            tensor = _convert_like_base(loaded, module, key, values)
+            if may_overwrite_base and tensor.dim() == 1:
+                getattr(module, key).data = tensor
+            else:
+                remaining[key] = tensor
+        weights.saved = remaining
+
+    def _check_saved_shapes(
+        self, adapter_id: int, path: str, module: nn.Module, weights: LoRAWeights
+    ) -> None:
+        for key, tensor in weights.saved.items():
+            base_shape = getattr(module, key).shape
+            if tensor.shape != base_shape:
                 raise LoadError(
-                    f"The adapter {self.names[index]} is for another model: its {path}.{key} is "
-                    f"{list(tensor.shape)}, not {list(own)}."
+                    f"The adapter {self.names[adapter_id]} is for another model: its {path}.{key} "
+                    f"is {list(tensor.shape)}, not {list(base_shape)}."
                 )
 
-    def _require_heads(self, head: nn.Module | None) -> None:
-        changed = next((c for c in self.changed.values() if c.module is head), None)
-        for index, name in self.names.items():
-            weight = (
-                changed.changes.get(index, LoRAWeights()).saved.get("weight") if changed else None
-            )
-            rows = self.vocabularies[BASE] if weight is None else len(weight)
-            if self.vocabularies[index] not in (rows, self.vocabularies[BASE]):
+    def _check_added_tokens(self) -> None:
+        """Refuse an adapter that adds tokens to only one of the embedding and the lm_head."""
+        layers = self.layers_by_path.values()
+        head_layer = next((layer for layer in layers if layer.module is self._lm_head), None)
+        base_vocab_size = self.vocabularies[BASE]
+        for adapter_id, name in self.names.items():
+            vocab_size = self.vocabularies[adapter_id]
+            num_logits = base_vocab_size
+            if head_layer and adapter_id in head_layer.changes:
+                saved_weight = head_layer.changes[adapter_id].saved.get("weight")
+                if saved_weight is not None:
+                    num_logits = len(saved_weight)
+            if vocab_size not in (num_logits, base_vocab_size):
                 raise LoadError(f"The adapter {name} adds tokens, but has no head for them.")
-            if changed and rows > max(self.vocabularies[index], changed.base_length):
+            if head_layer and num_logits > max(vocab_size, head_layer.num_base_weight_rows):
                 raise LoadError(f"The adapter {name} adds tokens, but has no embedding for them.")
 
 
 class LoRALayer:
-    """One module under all adapters."""
+    """A LoRA layer replaces the `forward` of one module, and serves every adapter of it."""
 
     def __init__(
         self,
-        adapters: LoRAManager,
+        manager: LoRAManager,
         path: str,
         module: nn.Module,
-        changes: dict[int, LoRAWeights],
+        weights_by_adapter: dict[int, LoRAWeights],
         kernels: Kernels | None,
     ) -> None:
-        """With `kernels`, its products run there: torch rounds a row by how many there are."""
-        self.module, self.changes, self._adapters = module, changes, adapters
-        self._looks_up = isinstance(module, nn.Embedding)
-        own = list(module.parameters(recurse=False))
-        rowwise = self._looks_up or is_linear(module) or all(p.dim() == 1 for p in own)
-        # An expert gets only some of the rows, and does not say which.
-        self.mixes = rowwise and len(re.findall(r"\.\d+(?=\.|$)", path)) < 2
-        self._copies = {i: _with(module, c.saved) for i, c in changes.items() if c.saved}
-        self._copies[BASE] = _with(module, {})
-        self.base_length = len(own[0]) if own else 0
-        # Adapters that add tokens make tables and heads differ in length.
-        has_rows = self._looks_up or isinstance(module, nn.Linear)
-        self._length = max(len(m.weight) for m in self._copies.values()) if has_rows else 0
-        pairs = {i: (c.a, c.b) for i, c in changes.items() if c.a is not None and c.b is not None}
-        ends = list(accumulate((len(a) for a, _ in pairs.values()), initial=0))
-        self._spans = dict(zip(pairs, map(slice, ends, ends[1:]), strict=True))
-        if pairs:
-            self._stack(pairs, own[0].device)
-        self._native_a = self._native_b = None
-        if pairs and kernels:
-            self._native_a = None if self._looks_up else NativeMatrix(kernels, self._a)
-            self._native_b = NativeMatrix(kernels, self._b.T)
+        """Wrap a module. With `kernels`, the low-rank matmuls are batch-invariant."""
+        self.module = module
+        self.changes = weights_by_adapter
+        self.supports_mixed_batches = _supports_mixed_batches(path, module)
+        self._manager = manager
+        self._is_embedding = isinstance(module, nn.Embedding)
+        first_parameter = next(module.parameters(recurse=False), None)
+        self.num_base_weight_rows = 0 if first_parameter is None else len(first_parameter)
 
-    def _stack(self, pairs: dict[int, tuple[Tensor, Tensor]], device: torch.device) -> None:
-        """All adapters' matrices side by side, so that a mixed batch takes two products too."""
-        inputs, outputs = (self._length, 0) if self._looks_up else (0, self._length)
-        scale = float(getattr(self.module, "embed_scale", 1))
-        self._a = torch.cat([_padded(a, inputs, 0) for a, _ in pairs.values()]).to(device)
-        self._b = torch.cat([_padded(b.T, outputs, 0) * scale for _, b in pairs.values()]).to(
-            device
-        )
-        self._owners = torch.tensor([i for i, (a, _) in pairs.items() for _ in a], device=device)
-        self._tables: tuple[Tensor, Tensor] | None = None
-        if any(c.gain is not None or c.offset is not None for c in self.changes.values()):
-            gains = torch.ones(len(self._adapters.names) + 1, 1, self._b.shape[1])
-            offsets = torch.zeros_like(gains)
-            for index, change in self.changes.items():
-                for table, row in ((gains, change.gain), (offsets, change.offset)):
-                    if row is not None:
-                        table[index, 0, : len(row)] = row
-            self._tables = gains.to(device), offsets.to(device)
+        # A variant is a copy of the module with the whole tensors that one adapter saved for it,
+        # as with PEFT's `modules_to_save`. Adapters that saved none use the base model's variant.
+        self._variants = {BASE: _copy_with_tensors(module, {})}
+        low_rank_weights = {}
+        for adapter_id, weights in weights_by_adapter.items():
+            if weights.saved:
+                self._variants[adapter_id] = _copy_with_tensors(module, weights.saved)
+            if weights.a is not None and weights.b is not None:
+                low_rank_weights[adapter_id] = weights
 
-    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        chosen = self._adapters.chosen
+        # Adapters that add tokens make the variants of an embedding or lm_head differ in size.
+        self._max_weight_rows = 0
+        if isinstance(module, nn.Embedding | nn.Linear):
+            self._max_weight_rows = max(map(_num_weight_rows, self._variants.values()))
 
-        def forward(index: int) -> Any:
-            module = self._copies[index]
-            if self._looks_up:  # another row's adapter may have more tokens
-                return module.forward(x.clamp(max=len(module.weight) - 1), *args, **kwargs)
-            y = module.forward(x, *args, **kwargs)
-            return _padded(y, self._length, -torch.inf) if self._length else y
+        self._lora: StackedLoRA | None = None
+        if low_rank_weights:
+            self._lora = StackedLoRA(
+                module,
+                low_rank_weights,
+                num_adapters=len(manager.names),
+                num_weight_rows=self._max_weight_rows,
+                kernels=kernels,
+            )
 
-        first, *others = sorted({i if i in self._copies else BASE for i in chosen.present})
-        y = forward(first)
-        if not others and chosen.present.isdisjoint(self._spans):
-            return y
-        which = chosen.on(x.device) if len(chosen.present) > 1 else None
-        rows = y.reshape(1 if which is None else len(which), -1, y.shape[-1])
-        for index in others:
-            assert which is not None
-            rows = torch.where(which[:, None, None] == index, forward(index).view_as(rows), rows)
-        if not chosen.present.isdisjoint(self._spans):
-            rows = self._with_deltas(x, rows, min(chosen.present) if which is None else which)
-        return rows.to(y.dtype).view(y.shape)
+    def __call__(self, inputs: Tensor, *args: object, **kwargs: object) -> Tensor:
+        """Return the module's output, with each row computed under its own adapter."""
+        mapping = self._manager.mapping
+        first_variant, *other_variants = self._active_variant_ids(mapping)
+        lora = self._lora
+        if lora and mapping.active_ids.isdisjoint(lora.adapter_ids):
+            lora = None
 
-    def _with_deltas(self, x: Tensor, y: Tensor, which: int | Tensor) -> Tensor:
-        if self._native_b and isinstance(which, int):
-            which = torch.tensor([which])
-        span = self._spans[which] if isinstance(which, int) else slice(None)
-        a = self._a[span]
-        if self._looks_up:
-            low = a.T[x]
+        outputs = self._run_variant(first_variant, inputs, args, kwargs)
+        if not other_variants and not lora:
+            return outputs
+
+        adapter_ids: Tensor | int
+        if len(mapping.active_ids) == 1:
+            [adapter_ids] = mapping.active_ids
+            rows = outputs.reshape(1, -1, outputs.shape[-1])
         else:
-            low = self._native_a.multiply(x) if self._native_a else functional.linear(x.float(), a)
-        low = low.reshape(*y.shape[:2], len(a))
-        if isinstance(which, Tensor):
-            low = torch.where(which[:, None, None] == self._owners, low, 0)
-        y = y + (self._native_b.multiply(low) if self._native_b else low @ self._b[span])
-        return y * self._tables[0][which] + self._tables[1][which] if self._tables else y
+            adapter_ids = mapping.row_ids_on(inputs.device)
+            rows = outputs.reshape(len(adapter_ids), -1, outputs.shape[-1])
+            # Every variant computes the whole batch, and each row keeps the result of its own.
+            for variant_id in other_variants:
+                uses_variant = adapter_ids[:, None, None] == variant_id
+                variant_outputs = self._run_variant(variant_id, inputs, args, kwargs)
+                rows = torch.where(uses_variant, variant_outputs.view_as(rows), rows)
+        if lora:
+            rows = lora.apply(inputs, rows, adapter_ids)
+        return rows.to(outputs.dtype).view(outputs.shape)
+
+    def _active_variant_ids(self, mapping: LoRAMapping) -> list[int]:
+        """Return the ids of the variants that the batch needs, with the base model's first."""
+        variant_ids = set()
+        for adapter_id in mapping.active_ids:
+            variant_ids.add(adapter_id if adapter_id in self._variants else BASE)
+        return sorted(variant_ids)
+
+    def _run_variant(
+        self, variant_id: int, inputs: Tensor, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Tensor:
+        variant = self._variants[variant_id]
+        if self._is_embedding:
+            # Another row's adapter may have tokens that this variant lacks.
+            inputs = inputs.clamp(max=_num_weight_rows(variant) - 1)
+        outputs: Tensor = variant.forward(inputs, *args, **kwargs)
+        if self._is_embedding or not self._max_weight_rows:
+            return outputs
+        # The tokens that only other adapters have get logits of minus infinity.
+        return pad_columns(outputs, self._max_weight_rows, fill=-torch.inf)
 
 
-def _padded(values: Tensor, width: int, fill: float) -> Tensor:
-    missing = width - values.shape[-1]
-    return functional.pad(values, (0, missing), value=fill) if missing > 0 else values
+def _supports_mixed_batches(path: str, module: nn.Module) -> bool:
+    """Return True if the rows of a module's output are known to be the rows of the batch."""
+    # An expert gets only some of the rows, and is not told which.
+    is_expert = len(_INDEX_IN_PATH.findall(path)) >= 2
+    if is_expert:
+        return False
+    if isinstance(module, nn.Embedding) or is_linear(module):
+        return True
+    # A module that has only vectors, such as a norm, works row by row.
+    return all(parameter.dim() == 1 for parameter in module.parameters(recurse=False))
 
 
-def _with(module: nn.Module, saved: dict[str, Tensor]) -> Any:
-    other = copy.copy(module)
-    other._parameters = {key: saved.get(key, p) for key, p in module._parameters.items()}  # type: ignore[misc]
-    other._buffers = {key: saved.get(key, b) for key, b in module._buffers.items()}
-    return other
+def _num_weight_rows(module: nn.Module) -> int:
+    weight = module.weight
+    assert isinstance(weight, Tensor)
+    return len(weight)
 
 
-def _like(loaded: LoadedModel, module: nn.Module, key: str, values: Tensor) -> Tensor:
-    """A saved tensor, held as the base's is. It was not trained against 4 bits, so gets 8."""
-    own, transposed = getattr(module, key), isinstance(module, Conv1D)
-    if not isinstance(own, PackedTensor) or not loaded.kernels:
-        return values.to(own.device, own.dtype)
-    dtype = "int8" if loaded.plan.dtype in QUANTIZED and is_linear(module) else "float"
-    matrix = pack_matrix(key, values.to(loaded.plan.floats), transposed, dtype, loaded.kernels)
-    return PackedTensor(matrix, own.dtype, transposed)
+def _copy_with_tensors(module: nn.Module, tensors: dict[str, Tensor]) -> nn.Module:
+    """Return a shallow copy of a module, in which these tensors replace those of the same names."""
+    variant = copy.copy(module)
+    variant._parameters = dict(module._parameters)
+    variant._buffers = dict(module._buffers)
+    for key, tensor in tensors.items():
+        if key in variant._parameters:
+            variant._parameters[key] = tensor  # type: ignore[assignment]
+        else:
+            variant._buffers[key] = tensor
+    return variant
+
+
+def _convert_like_base(loaded: LoadedModel, module: nn.Module, key: str, values: Tensor) -> Tensor:
+    """Return an adapter's saved tensor with the device, dtype and packing of the base model's."""
+    base_tensor = getattr(module, key)
+    if not isinstance(base_tensor, PackedTensor) or not loaded.kernels:
+        return values.to(base_tensor.device, base_tensor.dtype)
+    transposed = isinstance(module, Conv1D)
+    role = ParameterRole.ADAPTER_LINEAR if is_linear(module) else ParameterRole.OTHER
+    matrix = NativeMatrixFactory(loaded.kernels).create(
+        key,
+        values.to(loaded.plan.floats),
+        loaded.plan.policy.format_of(role),
+        transposed=transposed,
+    )
+    return PackedTensor(matrix, base_tensor.dtype, transposed)

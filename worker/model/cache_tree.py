@@ -1,10 +1,14 @@
-"""A model's cache, of whatever classes, as a tree of tensors."""
+"""This module treats a Hugging Face model's cache, of whatever classes, as a tree of tensors.
+
+A cache may be nested tuples, a `DynamicCache`, or any object of a checkpoint's own. Its leaves are
+its tensors and its integers, and a path is the indices, keys and attribute names that lead to one.
+"""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,109 +16,164 @@ from torch import Tensor, nn
 from worker.kernels.library import anonymous_memory
 
 Path = tuple[object, ...]
+Leaf = Tensor | int
 
-_HOLE = torch.empty(0)
-_OWN_MAPPING = 1 << 16  # bytes from which a tensor on the CPU is kept off the heap
+# This stands in a cache's structure wherever a tensor has been taken out.
+_PLACEHOLDER = torch.empty(0)
+# A CPU tensor of at least this many bytes gets a memory mapping of its own.
+_MIN_MAPPED_BYTES = 1 << 16
 
 
 def map_leaves(
     visit: Callable[[Path, list[Any]], object], trees: list[Any], path: Path = ()
 ) -> Any:
-    """A copy of the first tree, with `visit` of the trees' tensors and integers at each place."""
+    """Return a copy of the first tree, in which each leaf is replaced by the result of `visit`.
+
+    The trees must have one structure. `visit` gets a path, and every tree's leaf at that path.
+    """
     first = trees[0]
     if isinstance(first, Tensor) or type(first) is int:
         return visit(path, trees)
+
     if isinstance(first, tuple | list):
-        columns = enumerate(zip(*trees, strict=True))
-        items = [map_leaves(visit, list(column), (*path, i)) for i, column in columns]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+        items = []
+        for index, children in enumerate(zip(*trees, strict=True)):
+            items.append(map_leaves(visit, list(children), (*path, index)))
+        is_named_tuple = hasattr(first, "_fields")
+        return type(first)(*items) if is_named_tuple else type(first)(items)
+
     if isinstance(first, dict):
-        return {k: map_leaves(visit, [tree[k] for tree in trees], (*path, k)) for k in first}
-    shared = isinstance(first, type | nn.Module) or hasattr(first, "model_type") or callable(first)
-    if shared or not hasattr(first, "__dict__"):
+        entries = {}
+        for key in first:
+            entries[key] = map_leaves(visit, [tree[key] for tree in trees], (*path, key))
+        return entries
+
+    if _is_shared_between_copies(first):
         return first
     clone = copy.copy(first)
     vars(clone).update(map_leaves(visit, [vars(tree) for tree in trees], path))
     return clone
 
 
+def _is_shared_between_copies(value: object) -> bool:
+    """Return True for a class, module, config, function or plain value that a cache refers to."""
+    if isinstance(value, type | nn.Module) or callable(value):
+        return True
+    is_config = hasattr(value, "model_type")
+    return is_config or not hasattr(value, "__dict__")
+
+
+def _unchanged(_: Path, leaf: Leaf) -> Leaf:
+    return leaf
+
+
+def cloned(_: Path, leaf: object) -> object:
+    """Return a copy of a leaf. A cache that is rebuilt with this shares no tensor with another."""
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
 @dataclass(frozen=True)
 class CacheParts:
-    """A cache taken apart, so that a copy can let go of each tensor as it passes."""
+    """This is a cache that has been flattened into its structure and its tensors.
 
-    frame: object
+    Nothing else here refers to the tensors, so code that copies the cache can free them one by one.
+    """
+
+    frame: object  # This is the cache with a placeholder for each tensor.
     tensors: dict[Path, Tensor]
 
     @classmethod
-    def of(cls, cache: object) -> "CacheParts":
+    def of(cls, cache: object) -> Self:
+        """Flatten a cache, without changing it or copying its tensors."""
         tensors: dict[Path, Tensor] = {}
 
-        def take(path: Path, leaves: list[Any]) -> object:
-            if not isinstance(leaves[0], Tensor):
-                return leaves[0]
-            tensors[path] = leaves[0].as_subclass(Tensor)
-            return _HOLE
+        def take_tensor(path: Path, leaves: list[Leaf]) -> Leaf:
+            [leaf] = leaves
+            if not isinstance(leaf, Tensor):
+                return leaf
+            tensors[path] = leaf.as_subclass(Tensor)
+            return _PLACEHOLDER
 
-        return cls(map_leaves(take, [cache]), tensors)
+        structure = map_leaves(take_tensor, [cache])
+        return cls(structure, tensors)
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def joined(self, change: Callable[[Path, Any], object] = lambda _, leaf: leaf) -> object:
-        """The cache again, with `change` of each tensor and integer."""
-        return map_leaves(
-            lambda at, leaves: change(at, self.tensors.get(at, leaves[0])), [self.frame]
-        )
+    def joined(self, transform: Callable[[Path, Any], object] = _unchanged) -> object:
+        """Rebuild the cache, passing each of its tensors and integers through `transform`."""
+
+        def restore_leaf(path: Path, leaves: list[Leaf]) -> object:
+            return transform(path, self.tensors.get(path, leaves[0]))
+
+        return map_leaves(restore_leaf, [self.frame])
 
 
-def cloned(_: Path, leaf: object) -> object:
-    """Copy a leaf, as a `change` for `CacheParts.joined`."""
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+def allocate_zeros(like: Tensor, shape: list[int]) -> Tensor:
+    """Return zeros with the dtype and device of `like`, off the heap if they are large.
 
-
-def zeros(like: Tensor, shape: list[int]) -> Tensor:
-    """Caches of ever new sizes would fragment the heap far beyond the budget."""
-    size = math.prod(shape) * like.element_size()
-    if like.device.type != "cpu" or size < _OWN_MAPPING:
+    Caches come in ever new sizes, which would fragment the heap far beyond the memory budget.
+    """
+    num_bytes = math.prod(shape) * like.element_size()
+    if like.device.type != "cpu" or num_bytes < _MIN_MAPPED_BYTES:
         return like.new_zeros(shape)
-    return torch.from_numpy(anonymous_memory(size, huge=True)).view(like.dtype).view(shape)
+    return torch.from_numpy(anonymous_memory(num_bytes, huge=True)).view(like.dtype).view(shape)
 
 
-class Roomy(Tensor):
-    """The start of a longer buffer, which `torch.cat` fills in place.
+class GrowableTensor(Tensor):
+    """This tensor is the start of a longer buffer, so `torch.cat` can append to it in place.
 
-    Models append to a cache with `cat`, which otherwise copies all of it at every token, and in
-    old code keeps both copies until the forward ends.
+    Models append to their KV cache with `torch.cat`. That would otherwise copy the whole cache for
+    every token, and old code would keep both copies until the forward pass ends.
     """
 
     _buffer: Tensor | None = None
     _axis: int
 
     @classmethod
-    def within(cls, buffer: Tensor, axis: int, length: int) -> "Roomy":
+    def from_buffer(cls, buffer: Tensor, axis: int, length: int) -> Self:
+        """Return a view of the buffer's first `length` positions along `axis`."""
         tensor = buffer.narrow(axis, 0, length).as_subclass(cls)
-        tensor._buffer, tensor._axis = buffer, axis
+        tensor._buffer = buffer
+        tensor._axis = axis
         return tensor
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            longer = cls._append(*args, **(kwargs or {})) if func is torch.cat else None
-            return func(*args, **(kwargs or {})) if longer is None else longer
+            if func is torch.cat:
+                appended = cls._append_in_place(*args, **kwargs)
+                if appended is not None:
+                    return appended
+            return func(*args, **kwargs)
 
     @classmethod
-    def _append(cls, tensors: list[Tensor], dim: int = 0, **other: object) -> "Roomy | None":
-        past, new = tensors[0], tensors[-1]
-        if other or len(tensors) != 2 or not isinstance(past, cls) or past._buffer is None:
+    def _append_in_place(
+        cls, tensors: list[Tensor], dim: int = 0, **other_options: object
+    ) -> Self | None:
+        """Do a `torch.cat` inside the first tensor's buffer, or return None if that cannot be."""
+        if other_options or len(tensors) != 2:
             return None
-        buffer, axis, start = past._buffer, past._axis, past.shape[past._axis]
-        if (dim % past.dim(), new.dim(), new.dtype) != (axis, past.dim(), past.dtype):
+        past, new = tensors
+        if not isinstance(past, cls) or past._buffer is None:
             return None
-        if start + new.shape[axis] > buffer.shape[axis]:
+        buffer = past._buffer
+        axis = past._axis
+        if dim % past.dim() != axis or new.dim() != past.dim() or new.dtype != past.dtype:
             return None
-        buffer.narrow(axis, start, new.shape[axis]).copy_(new)
-        past._buffer = None  # a second `cat` must not write over the first
-        return cls.within(buffer, axis, start + new.shape[axis])
+        past_length = past.shape[axis]
+        new_length = new.shape[axis]
+        if past_length + new_length > buffer.shape[axis]:
+            return None
+
+        buffer.narrow(axis, past_length, new_length).copy_(new)
+        past._buffer = None  # A second `cat` onto `past` must not overwrite this one's result.
+        return cls.from_buffer(buffer, axis, past_length + new_length)

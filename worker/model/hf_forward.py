@@ -1,8 +1,12 @@
-"""Calling a model the way the `generate` of its era did, one step at a time."""
+"""This module calls a Hugging Face model's own `forward`, one step of generation at a time.
+
+Each model is called in the way that `generate` called it in the version of transformers that the
+model was written for. The generic runner and the start-up checks both go through this module.
+"""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -19,22 +23,32 @@ from worker.loading.introspection import (
 from worker.lora.layers import LoRAManager
 from worker.sampling.params import SCORE_ROWS
 
-# How padded rows are described to a model. Most take a 2-D mask and one position per token.
-# Prefix models build positions of their own, and take a 4-D mask in which True hides a key.
+# A padding style says how left-padded rows are described to a model.
+# - "mask" is for most models, which take a 2-D attention mask and one position for each token.
+# - "own positions" is for prefix models, which build their positions themselves. They take a 4-D
+#   mask in which True hides a key.
 Padding = Literal["mask", "own positions"]
 PADDINGS: tuple[Padding, ...] = ("mask", "own positions")
 
-_GENERATE_STEPS = (
+# The keyword arguments of a model's `forward` may be anything that its code asks for.
+_ModelInputs = dict[str, Any]
+# A model returns a `ModelOutput`, which is a dictionary, or a tuple of its logits and its cache.
+_ModelOutput = dict[str, object] | Sequence[object]
+
+_GENERATE_METHODS = (
     "generate",
     "_sample",
     "_get_logits_processor",
     "_get_stopping_criteria",
     "_update_model_kwargs_for_generation",
 )
+# These are the names under which models take and return their cache.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 class HfForward:
+    """This class runs a model's `forward`, with or without a cache, whatever its signature."""
+
     def __init__(
         self,
         model: CausalModel,
@@ -45,169 +59,256 @@ class HfForward:
         self.adapters = adapters
         self.new_cache = new_cache
         self.device: torch.device = find_embedding(model).weight.device
-        self._head = find_head(model)
-        self._head_is_last = False
-        self._forward_takes = set(inspect.signature(model.forward).parameters)
-        self._prepare_takes = set(inspect.signature(model.prepare_inputs_for_generation).parameters)
-        self._modern = (
-            "next_sequence_length" in self._prepare_takes or "cache" in self._forward_takes
+        self._lm_head = find_head(model)
+        # This becomes True once the lm_head's output is known to be the final logits.
+        self._lm_head_gives_logits = False
+
+        self._forward_parameters = _parameter_names(model.forward)
+        self._prepare_parameters = _parameter_names(model.prepare_inputs_for_generation)
+        self._uses_current_api = (
+            "next_sequence_length" in self._prepare_parameters
+            or "cache" in self._forward_parameters
         )
-        # Today's `generate` always passes positions, and a checkpoint's own code may change them.
-        self.expects_positions = self._modern and has_custom_code(model)
-        self.always_gives_positions = self.expects_positions  # some do not count from their cache
-        names = [name for name in _CACHE_NAMES if name in self._forward_takes]
-        self._cache_name = names[0] if names else "cache"
+        self._cache_name = next(
+            (name for name in _CACHE_NAMES if name in self._forward_parameters), "cache"
+        )
+        # Today's `generate` always passes `position_ids`, and custom code may rely on changing
+        # them.
+        self.expects_positions = self._uses_current_api and has_custom_code(model)
+        # The capability probe also turns this on for a model that does not count its positions
+        # from the length of its cache.
+        self.always_gives_positions = self.expects_positions
 
     def skipped_overrides(self) -> list[str]:
-        """Return the steps of today's `generate` that the checkpoint's code replaces.
+        """Return the methods of today's `generate` that the custom code overrides.
 
-        Old code is left out: it replaces some of them only to repeat what they did in its day.
+        Old code is left out, because it overrides some only to repeat what they did in its day.
         """
         if not self.expects_positions:
             return []
-        methods = {name: getattr(self.model, name, None) for name in _GENERATE_STEPS}
-        return [name for name, method in methods.items() if is_custom_code(method)]
+        overrides = []
+        for name in _GENERATE_METHODS:
+            if is_custom_code(getattr(self.model, name, None)):
+                overrides.append(name)
+        return overrides
 
-    def adapted(self, ids: list[int]) -> contextlib.AbstractContextManager[None]:
-        return self.adapters.applied(ids) if self.adapters else contextlib.nullcontext()
+    def adapted(self, adapter_ids: list[int]) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the rows of a batch have these LoRA adapters."""
+        if self.adapters is None:
+            return contextlib.nullcontext()
+        return self.adapters.applied(adapter_ids)
 
-    def reference(self, tokens: list[int], positions: Tensor | None = None) -> Tensor:
-        """The logits of every position from a plain forward: what all else is checked against."""
-        ids = torch.tensor([tokens], device=self.device)
-        given = {} if positions is None else {"position_ids": positions}
-        return _logits(self.model(input_ids=ids, return_dict=True, **given))[0].float()
+    def reference(self, token_ids: list[int], positions: Tensor | None = None) -> Tensor:
+        """Return every position's logits from a plain forward pass, which has no cache.
+
+        All the faster paths are checked against these logits.
+        """
+        inputs: _ModelInputs = {
+            "input_ids": torch.tensor([token_ids], device=self.device),
+            "return_dict": True,
+        }
+        if positions is not None:
+            inputs["position_ids"] = positions
+        return _logits_of(self.model(**inputs))[0].float()
 
     def step(
         self,
-        ids: Tensor,
-        new: int,
+        input_ids: Tensor,
+        num_new_tokens: int,
         cache: object,
         lengths: list[int],
         padding: Padding | None = None,
     ) -> tuple[Tensor, object]:
-        """Compute the last `new` columns of left-padded `ids`: each row's logits, and the cache."""
-        inputs = self._inputs(ids, new, cache, lengths, padding)
-        if "logits_to_keep" in self._forward_takes:
+        """Run one step, and return the logits of each row's last position and the updated cache.
+
+        `input_ids` holds whole sequences, padded on the left, and `lengths` their real lengths.
+        The cache must cover all but their last `num_new_tokens` columns.
+        """
+        inputs = self._inputs(input_ids, num_new_tokens, cache, lengths, padding)
+        if "logits_to_keep" in self._forward_parameters:
             inputs["logits_to_keep"] = 1
-        with self._head_on_last_row(len(ids) == 1 and new > 1):
+        is_single_prefill = len(input_ids) == 1 and num_new_tokens > 1
+        with self._limit_lm_head_to_last_position(enabled=is_single_prefill):
             output = self.model(**inputs)
-        return _logits(output)[:, -1].float(), _cache(output)
+        return _logits_of(output)[:, -1].float(), _cache_of(output)
 
     def step_with_all_logits(
-        self, ids: Tensor, new: int, cache: object
+        self, input_ids: Tensor, num_new_tokens: int, cache: object
     ) -> tuple[Iterator[Tensor], object]:
-        """As `step` for one row, with the logits of all new positions, a few at a time."""
-        inputs = self._inputs(ids, new, cache, [ids.shape[1]], None)
+        """Run one step of one row, and return the logits of all new positions and the cache.
+
+        The logits come a few positions at a time. Where it is possible they are also computed that
+        way, to bound their memory.
+        """
+        lengths = [input_ids.shape[1]]
+        inputs = self._inputs(input_ids, num_new_tokens, cache, lengths, None)
         if "return_last_logit" in inputs:
             inputs["return_last_logit"] = False
         if "logits_to_keep" in inputs:
-            inputs["logits_to_keep"] = 0
-        with self._head_on_last_row(new > SCORE_ROWS and self._head_is_last) as seen:
-            output = self.model(**inputs)
-        if seen and (head := self._head):
-            slices = (head(part) for part in seen[0][-new:].split(SCORE_ROWS))
-        else:
-            slices = (part for part in _logits(output)[0, -new:].split(SCORE_ROWS))
-        return (part.float() for part in slices), _cache(output)
+            inputs["logits_to_keep"] = 0  # This means all of them.
 
-    def learn_head(self, tokens: list[int]) -> None:
-        """See whether the head's output is the logits, with no scaling or capping after it."""
-        with self._head_on_last_row(True) as seen:
-            last = self.reference(tokens)[-1]
-        if seen and self._head:
-            self._head_is_last = torch.equal(self._head(seen[0][-1:])[0].float(), last)
+        defer_lm_head = num_new_tokens > SCORE_ROWS and self._lm_head_gives_logits
+        with self._limit_lm_head_to_last_position(enabled=defer_lm_head) as hidden_states:
+            output = self.model(**inputs)
+        logit_slices: Iterator[Tensor]
+        if hidden_states and self._lm_head:
+            logit_slices = map(self._lm_head, hidden_states[0][-num_new_tokens:].split(SCORE_ROWS))
+        else:
+            logit_slices = iter(_logits_of(output)[0, -num_new_tokens:].split(SCORE_ROWS))
+        return (logits.float() for logits in logit_slices), _cache_of(output)
+
+    def learn_head(self, token_ids: list[int]) -> None:
+        """Find out whether the lm_head's output is the logits, with no scaling or softcapping."""
+        with self._limit_lm_head_to_last_position(enabled=True) as hidden_states:
+            last_logits = self.reference(token_ids)[-1]
+        if hidden_states and self._lm_head:
+            lm_head_output = self._lm_head(hidden_states[0][-1:])[0].float()
+            self._lm_head_gives_logits = torch.equal(lm_head_output, last_logits)
 
     @contextlib.contextmanager
-    def _head_on_last_row(self, wanted: bool) -> Iterator[list[Tensor]]:
-        """Old code makes logits for a whole prompt: gigabytes, at a large vocabulary."""
-        seen: list[Tensor] = []
+    def _limit_lm_head_to_last_position(self, *, enabled: bool) -> Iterator[list[Tensor]]:
+        """Give the lm_head only the last position, and yield a list that collects its full inputs.
 
-        def keep_last(_: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        Old code computes logits for a whole prompt, which takes gigabytes with a large vocabulary.
+        """
+        hidden_states: list[Tensor] = []
+        if not enabled or self._lm_head is None:
+            yield hidden_states
+            return
+
+        def keep_last_position(_: object, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
             if len(args) != 1 or args[0].dim() != 3:
                 return None
-            seen.append(args[0].flatten(0, 1))
-            return (seen[-1][None, -1:],)
+            # With one row, this gives [positions, hidden_size] whichever axis is the batch.
+            all_positions = args[0].flatten(0, 1)
+            hidden_states.append(all_positions)
+            return (all_positions[None, -1:],)
 
-        with contextlib.ExitStack() as stack:
-            if wanted and self._head is not None:
-                stack.enter_context(self._head.register_forward_pre_hook(keep_last))
-            yield seen
+        with self._lm_head.register_forward_pre_hook(keep_last_position):
+            yield hidden_states
 
     def _inputs(
-        self, ids: Tensor, new: int, cache: object, lengths: list[int], padding: Padding | None
-    ) -> dict[str, Any]:
-        width = ids.shape[1]
-        first = upload_ints([width - length for length in lengths], self.device)
-        positions = torch.arange(width, device=self.device) - first[:, None]
-        mask = (positions >= 0).long()
+        self,
+        input_ids: Tensor,
+        num_new_tokens: int,
+        cache: object,
+        lengths: list[int],
+        padding: Padding | None,
+    ) -> _ModelInputs:
+        """Return the arguments of `forward` for one step."""
+        width = input_ids.shape[1]
+        pad_lengths = upload_ints([width - length for length in lengths], self.device)
+        # Padding gets negative positions.
+        positions = torch.arange(width, device=self.device) - pad_lengths[:, None]
+        attention_mask = (positions >= 0).long()
         if padding == "own positions":
-            return self._inputs_with_own_positions(ids, cache, lengths, mask)
-        given = (
-            padding == "mask" or self.always_gives_positions
-        ) and "position_ids" in self._forward_takes
-        extra = {"position_ids": positions.clamp(min=0)} if given else {}
-        inputs = self._prepare(ids, new, cache, mask, extra)
-        if new < width and inputs.get(self._cache_name) is None:
-            # The model has dropped its cache, as LongRoPE does at its boundary.
-            return self._prepare(ids, width, None, mask, {})
-        if given:  # old code passes them on uncut, or drops them
-            prepared = inputs.get("position_ids")
-            inputs["position_ids"] = (positions if prepared is None else prepared)[..., -new:]
-        if inputs["input_ids"].shape[1] != new > 1:
-            # Once it has a cache, old code looks at the last token only. Without one, at all.
-            whole = self._prepare(ids, width, None, mask, {})
+            return self._build_prefix_model_inputs(input_ids, cache, lengths, attention_mask)
+
+        wants_positions = padding == "mask" or self.always_gives_positions
+        passes_positions = wants_positions and "position_ids" in self._forward_parameters
+        position_ids = positions.clamp(min=0) if passes_positions else None
+        inputs = self._prepare(input_ids, num_new_tokens, cache, attention_mask, position_ids)
+
+        if num_new_tokens < width and inputs.get(self._cache_name) is None:
+            # The model has dropped its cache, as LongRoPE does when it passes the original context.
+            return self._prepare_without_cache(input_ids, attention_mask)
+
+        if passes_positions:
+            # Old code drops the positions, or passes them on without cutting them.
+            prepared_positions = inputs.get("position_ids")
+            if prepared_positions is None:
+                prepared_positions = positions
+            inputs["position_ids"] = prepared_positions[..., -num_new_tokens:]
+
+        if num_new_tokens > 1 and inputs["input_ids"].shape[1] != num_new_tokens:
+            # Old code keeps only the last token once it has a cache, and all tokens if it has
+            # none. So a chunk of a prompt is cut from what it prepares without a cache.
+            uncached_inputs = self._prepare_without_cache(input_ids, attention_mask)
             for name in ("input_ids", "position_ids"):
-                if whole.get(name) is not None:
-                    inputs[name] = whole[name][..., -new:]
-        if inputs["input_ids"].shape[1] != new:
+                if uncached_inputs.get(name) is not None:
+                    inputs[name] = uncached_inputs[name][..., -num_new_tokens:]
+
+        if inputs["input_ids"].shape[1] != num_new_tokens:
             raise ValueError("the model chose other tokens than the new ones")
         return inputs
 
-    def _inputs_with_own_positions(
-        self, ids: Tensor, cache: object, lengths: list[int], mask: Tensor
-    ) -> dict[str, Any]:
-        rows = [
-            self._prepare(ids[row : row + 1, -length:], 1, cache, None, {})
-            for row, length in enumerate(lengths)
-        ]
+    def _build_prefix_model_inputs(
+        self, input_ids: Tensor, cache: object, lengths: list[int], attention_mask: Tensor
+    ) -> _ModelInputs:
+        """Return the inputs of a batched decode for a model that builds its own positions.
+
+        The model prepares each row separately and without padding, and the positions are stacked.
+        """
+        inputs_by_row = []
+        for row, length in enumerate(lengths):
+            row_ids = input_ids[row : row + 1, -length:]
+            inputs_by_row.append(
+                self._prepare(row_ids, num_new_tokens=1, cache=cache, attention_mask=None)
+            )
         return {
-            **rows[0],
-            "input_ids": ids[:, -1:],
-            "position_ids": torch.cat([row["position_ids"] for row in rows]),
-            "attention_mask": (mask == 0)[:, None, None],
+            **inputs_by_row[0],
+            "input_ids": input_ids[:, -1:],
+            "position_ids": torch.cat([inputs["position_ids"] for inputs in inputs_by_row]),
+            "attention_mask": (attention_mask == 0)[:, None, None],
         }
 
+    def _prepare_without_cache(self, input_ids: Tensor, attention_mask: Tensor) -> _ModelInputs:
+        width = input_ids.shape[1]
+        return self._prepare(input_ids, width, cache=None, attention_mask=attention_mask)
+
     def _prepare(
-        self, ids: Tensor, new: int, cache: object, mask: Tensor | None, extra: dict[str, Any]
-    ) -> dict[str, Any]:
-        width = ids.shape[1]
-        options = {"attention_mask": mask, "use_cache": True, **extra}
-        if self._modern:
-            options.update(cache=cache, next_sequence_length=new, is_first_iteration=new == width)
+        self,
+        input_ids: Tensor,
+        num_new_tokens: int,
+        cache: object,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None = None,
+    ) -> _ModelInputs:
+        """Call the model's `prepare_inputs_for_generation` with the arguments of its era."""
+        width = input_ids.shape[1]
+        is_first_step = num_new_tokens == width
+        arguments: dict[str, object] = {"attention_mask": attention_mask, "use_cache": True}
+        if position_ids is not None:
+            arguments["position_ids"] = position_ids
+        if self._uses_current_api:
+            arguments["cache"] = cache
+            arguments["next_sequence_length"] = num_new_tokens
+            arguments["is_first_iteration"] = is_first_step
         else:
-            options["past_key_values"] = cache
-        if "is_first_forward" in self._prepare_takes:
-            options["is_first_forward"] = new == width
-        if "cache_position" in self._prepare_takes:
-            options["cache_position"] = torch.arange(width - new, width, device=self.device)
-        inputs: dict[str, Any] = self.model.prepare_inputs_for_generation(ids, **options)
+            arguments["past_key_values"] = cache
+        if "is_first_forward" in self._prepare_parameters:
+            arguments["is_first_forward"] = is_first_step
+        if "cache_position" in self._prepare_parameters:
+            num_cached_tokens = width - num_new_tokens
+            arguments["cache_position"] = torch.arange(num_cached_tokens, width, device=self.device)
+
+        inputs: _ModelInputs = self.model.prepare_inputs_for_generation(input_ids, **arguments)
         if "cache" in inputs:
             inputs[self._cache_name] = inputs.pop("cache")
-        if "is_first_iteration" not in self._forward_takes:
+        if "is_first_iteration" not in self._forward_parameters:
             inputs.pop("is_first_iteration", None)
-        if "use_cache" in self._forward_takes:
-            inputs["use_cache"] = True  # old code falls back on a config that training left off
+        if "use_cache" in self._forward_parameters:
+            # Old code falls back on `config.use_cache`, which training may have left turned off.
+            inputs["use_cache"] = True
         return {**inputs, "return_dict": True}
 
 
-def _logits(output: Any) -> Tensor:
+def _parameter_names(function: Callable[..., object]) -> set[str]:
+    return set(inspect.signature(function).parameters)
+
+
+def _logits_of(output: _ModelOutput) -> Tensor:
     logits = output.get("logits") if isinstance(output, dict) else output[0]
     if not isinstance(logits, Tensor):
         raise TypeError("its forward gives no logits, so it is not a causal language model")
     return logits
 
 
-def _cache(output: Any) -> object:
+def _cache_of(output: _ModelOutput) -> object:
+    """Return the cache in a model's output, or None if it has none."""
     if not isinstance(output, dict):
         return output[1] if len(output) > 1 else None
-    return next((value for name, value in output.items() if name in _CACHE_NAMES), None)
+    for name, value in output.items():
+        if name in _CACHE_NAMES:
+            return value
+    return None

@@ -1,4 +1,4 @@
-"""A decoder whose projections take each row's adapter."""
+"""This module connects a decoder's projections to the LoRA layers of the model's modules."""
 
 from dataclasses import replace
 
@@ -6,18 +6,38 @@ from worker.lora.layers import LoRAManager
 from worker.model.spec import Decoder, Projection, UnsupportedError, find_parts, map_parts
 
 
-def with_adapters(d: Decoder, adapters: LoRAManager) -> Decoder:
-    inner = find_parts(tuple((layer.mixer, layer.mlp) for layer in d.layers), Projection)
-    paths = {p: p.name.removesuffix(".weight") for p in (d.embedding, d.lm_head, *inner)}
-    for path in adapters.changed.keys() - paths.values():
-        name = adapters.names[min(adapters.changed[path].changes)]
-        raise UnsupportedError(f"the adapter {name} changes {path}")
+def with_adapters(decoder: Decoder, adapters: LoRAManager) -> Decoder:
+    """Return a copy of the decoder whose projections apply each row's adapter.
 
-    def adapted(p: Projection) -> Projection:
-        changed = adapters.changed.get(paths.get(p, ""))
-        return replace(p, forward=changed) if changed else p
+    Raise `UnsupportedError` if an adapter targets a module that is not one of the projections.
+    """
+    lora_layers = adapters.layers_by_path
+    paths = _module_paths(decoder)
+    supported_paths = set(paths.values())
+    for path, lora_layer in lora_layers.items():
+        if path not in supported_paths:
+            name = adapters.names[min(lora_layer.changes)]
+            raise UnsupportedError(f"the adapter {name} changes {path}")
 
-    table = adapters.changed.get(paths[d.embedding])
-    within = float(getattr(table and table.module, "embed_scale", 1))  # its forward applies that
-    d = map_parts(d, Projection, adapted)
-    return replace(d, adapters=adapters, embedding_scale=d.embedding_scale / within)
+    def attach_lora_layer(projection: Projection) -> Projection:
+        path = paths.get(projection)
+        if path is None or path not in lora_layers:
+            return projection
+        return replace(projection, forward=lora_layers[path])
+
+    # A LoRA layer runs the embedding's own forward, which applies `embed_scale` if it has one. The
+    # decoder must not apply that scale a second time.
+    embedding_scale = decoder.embedding_scale
+    if embedding_layer := lora_layers.get(paths[decoder.embedding]):
+        embedding_scale /= float(getattr(embedding_layer.module, "embed_scale", 1))
+
+    adapted = map_parts(decoder, Projection, attach_lora_layer)
+    return replace(adapted, adapters=adapters, embedding_scale=embedding_scale)
+
+
+def _module_paths(decoder: Decoder) -> dict[Projection, str]:
+    """Map each projection that can take an adapter to the path of its module in the model."""
+    projections = [decoder.embedding, decoder.lm_head]
+    for layer in decoder.layers:
+        projections.extend(find_parts((layer.mixer, layer.mlp), Projection))
+    return {projection: projection.name.removesuffix(".weight") for projection in projections}

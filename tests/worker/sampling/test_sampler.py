@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from worker.engine.request import EngineRequest
 from worker.errors import GenerationError
 from worker.sampling.constraint import Constraint
-from worker.sampling.cpu import CpuLogits, largest
+from worker.sampling.cpu import CpuLogits, top_k_indices
 from worker.sampling.gpu import GpuLogits
 from worker.sampling.metadata import SamplingMetadata, TokenParams
 from worker.sampling.params import SamplingParams
@@ -154,4 +154,4 @@ def test_largest_equals_a_sort(size, count, masked):
     values = LOGITS[:size].copy()
     values[1 : int(size * masked)] = -np.inf
     expected = [i for i in np.argsort(-values)[:count] if values[i] > -np.inf]
-    assert largest(values, count).tolist() == expected
+    assert top_k_indices(values, count).tolist() == expected

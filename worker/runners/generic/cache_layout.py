@@ -1,128 +1,200 @@
-"""Joining, splitting and cutting caches of any shape, by learning which axis is which."""
+"""This module merges, splits and truncates the caches of a model whose cache format is unknown.
+
+Continuous batching needs to move rows between caches, and prefix caching needs to shorten them.
+Both need to know each tensor's batch axis and sequence axis, which are inferred from examples.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
-from worker.model.cache_tree import CacheParts, Path, Roomy, map_leaves, zeros
+from worker.model.cache_tree import (
+    CacheParts,
+    GrowableTensor,
+    Leaf,
+    Path,
+    allocate_zeros,
+    map_leaves,
+)
 
 
 class UnknownLayoutError(Exception):
-    pass
+    """The meaning of something in a cache could not be inferred."""
 
 
 @dataclass(frozen=True)
 class _Axes:
+    """These are the axes of one tensor that grow with the batch and with the sequence, if any."""
+
     batch: int | None
     sequence: int | None
 
 
 @dataclass(frozen=True)
 class Source:
-    """The rows `keep` of a cache of `rows`."""
+    """This is a cache from which some rows are to be copied."""
 
     parts: CacheParts
-    keep: list[int]
-    rows: int
+    keep: list[int]  # These are the indices of the rows to copy.
+    rows: int  # This is the number of rows in the whole cache.
+
+
+@dataclass
+class _RowRange:
+    start: int
+    count: int
 
 
 class CacheLayout:
-    """Learnt from three prefills: one row, two rows, and one longer row."""
+    """A layout says what each tensor and integer in a model's cache depends on."""
 
-    def __init__(self, one: object, two: object, longer: object, lengths: tuple[int, int]) -> None:
-        self._lengths = lengths
+    def __init__(
+        self, one_row: object, two_rows: object, longer_row: object, lengths: tuple[int, int]
+    ) -> None:
+        """Infer the layout by comparing the caches of three prefills.
+
+        `one_row` and `two_rows` have the first of the `lengths`, and `longer_row` has the second.
+        """
+        self._example_lengths = lengths
         self._axes: dict[Path, _Axes] = {}
+        # These are the integers that hold the sequence length, and those that hold the batch size.
         self._length_counters: set[Path] = set()
         self._row_counters: set[Path] = set()
-        map_leaves(self._learn, [one, two, longer])
-        if not any(axes.batch is not None for axes in self._axes.values()):
+        map_leaves(self._classify_leaf, [one_row, two_rows, longer_row])
+        if all(axes.batch is None for axes in self._axes.values()):
             raise UnknownLayoutError("no tensor in the cache has a batch axis")
 
     @property
     def state(self) -> list[Path]:
-        """A row's tensors that do not grow: they sum up its whole past."""
-        return [at for at, a in self._axes.items() if a.sequence is None and a.batch is not None]
+        """Return the paths of recurrent state: tensors of fixed size that sum up a row's past."""
+        paths = []
+        for path, axes in self._axes.items():
+            if axes.batch is not None and axes.sequence is None:
+                paths.append(path)
+        return paths
 
-    def can_cut(self, parts: CacheParts, length: int) -> bool:
-        """Whether the cache has every position still, as a window or a state does not."""
-        growing = [(at, a.sequence) for at, a in self._axes.items() if a.sequence is not None]
-        return not self.state and all(parts.tensors[at].shape[i] == length for at, i in growing)
+    def can_cut(self, cache: CacheParts, length: int) -> bool:
+        """Return True if a cache of `length` tokens can be truncated to a prefix.
 
-    def cut(self, parts: CacheParts, length: int) -> CacheParts:
-        """Views of the first positions, for `combine`."""
-        axes = {at: self._axes[at].sequence for at in parts.tensors if at in self._axes}
-        views = {
-            at: parts.tensors[at].narrow(i, 0, length) for at, i in axes.items() if i is not None
-        }
-        return CacheParts(parts.frame, parts.tensors | views)
+        It must still hold every position, which a sliding window or a recurrent state does not.
+        """
+        if self.state:
+            return False
+        for path, axes in self._axes.items():
+            if axes.sequence is not None and cache.tensors[path].shape[axes.sequence] != length:
+                return False
+        return True
+
+    def cut(self, cache: CacheParts, length: int) -> CacheParts:
+        """Return views of a cache's first `length` positions.
+
+        The counters in it are not updated, so the result is only fit to be combined into a cache.
+        """
+        tensors = dict(cache.tensors)
+        for path, tensor in cache.tensors.items():
+            axes = self._axes.get(path)
+            if axes is not None and axes.sequence is not None:
+                tensors[path] = tensor.narrow(axes.sequence, 0, length)
+        return CacheParts(cache.frame, tensors)
 
     def combine(self, sources: list[Source], width: int, spare: int | None) -> object:
-        """One cache of the rows' last `width` positions, padded on the left.
+        """Return one left-padded cache with the last `width` positions of the sources' rows.
 
-        It has room for `spare` more, if that is given. The sources lose their tensors one by one,
-        so that the two caches together take little more memory than one.
+        If `spare` is given, that many more positions can be appended in place. The sources lose
+        their tensors one by one, so the old and new caches together take little more than one.
         """
-        rows = sum(len(source.keep) for source in sources)
+        num_rows = sum(len(source.keep) for source in sources)
 
-        def make(path: Path, leaf: Any) -> object:
-            if path in self._length_counters or path in self._row_counters:
-                return leaf * 0 + (width if path in self._length_counters else rows)
+        def combine_leaf(path: Path, leaf: Leaf) -> Leaf:
+            if path in self._length_counters:
+                return _counter_like(leaf, width)
+            if path in self._row_counters:
+                return _counter_like(leaf, num_rows)
             if not isinstance(leaf, Tensor):
                 return leaf
-            return _join(self._axes[path], path, sources, width, spare)
+            return _combine_tensors(sources, path, self._axes[path], width, spare)
 
-        return sources[0].parts.joined(make)
+        return sources[0].parts.joined(combine_leaf)
 
-    def _learn(self, path: Path, leaves: list[Any]) -> None:
-        one, two, longer = leaves
-        if isinstance(one, Tensor) and (one.dim() or one.is_floating_point()):
-            batch = _differing_axis(one, two, path)
-            self._axes[path] = _Axes(batch, _differing_axis(one, longer, path))
-        elif (int(one), int(longer)) == self._lengths:
+    def _classify_leaf(self, path: Path, leaves: list[Leaf]) -> None:
+        one_row, two_rows, longer_row = leaves
+        if isinstance(one_row, Tensor) and (one_row.dim() or one_row.is_floating_point()):
+            assert isinstance(two_rows, Tensor) and isinstance(longer_row, Tensor)
+            self._axes[path] = _Axes(
+                batch=_differing_axis(one_row, two_rows, path),
+                sequence=_differing_axis(one_row, longer_row, path),
+            )
+        # Anything else is an integer, or a tensor that holds a single integer.
+        elif (int(one_row), int(longer_row)) == self._example_lengths:
             self._length_counters.add(path)
-        elif (int(one), int(two)) == (1, 2):
+        elif (int(one_row), int(two_rows)) == (1, 2):
             self._row_counters.add(path)
-        elif int(one) == int(two) == int(longer):
-            self._axes[path] = _Axes(None, None)
+        elif int(one_row) == int(two_rows) == int(longer_row):
+            self._axes[path] = _Axes(batch=None, sequence=None)
         else:
             raise UnknownLayoutError(f"the cache has a counter of unknown meaning at {path}")
 
 
-def _join(axes: _Axes, path: Path, sources: list[Source], width: int, spare: int | None) -> Tensor:
-    tensors = [source.parts.tensors.pop(path) for source in sources]
-    batch, sequence, shape = axes.batch, axes.sequence, list(tensors[0].shape)
-    if batch is None:
-        return tensors[0].clone()
-    each = shape[batch] // sources[0].rows  # heads may share the batch axis
-    shape[batch] = each * sum(len(source.keep) for source in sources)
-    if sequence is not None:
-        length = min(width, max(tensor.shape[sequence] for tensor in tensors))
-        shape[sequence] = length + (spare or 0)
-    joined, row = zeros(tensors[0], shape), 0
-    for source, tensor in zip(sources, tensors, strict=True):
-        target = joined
-        if sequence is not None:
-            own = min(length, tensor.shape[sequence])
-            target, tensor = (
-                joined.narrow(sequence, length - own, own),
-                tensor.narrow(sequence, -own, own),
-            )
-        for first, count in _runs(source.keep):
-            rows = tensor.narrow(batch, first * each, count * each)
-            target.narrow(batch, row * each, count * each).copy_(rows)
-            row += count
-    return joined if sequence is None or spare is None else Roomy.within(joined, sequence, length)
-
-
-def _runs(indices: list[int]) -> list[tuple[int, int]]:
-    """Consecutive ones, as their first and their count."""
-    starts = [at for at, index in enumerate(indices) if not at or indices[at - 1] != index - 1]
-    return [(indices[a], b - a) for a, b in zip(starts, [*starts[1:], len(indices)], strict=True)]
-
-
-def _differing_axis(a: Tensor, b: Tensor, path: Path) -> int | None:
-    axes = [i for i, (m, n) in enumerate(zip(a.shape, b.shape, strict=True)) if m != n]
+def _differing_axis(first: Tensor, second: Tensor, path: Path) -> int | None:
+    """Return the one axis along which two tensors differ in size, or None if there is none."""
+    axes = []
+    for axis, (first_size, second_size) in enumerate(zip(first.shape, second.shape, strict=True)):
+        if first_size != second_size:
+            axes.append(axis)
     if len(axes) > 1:
         raise UnknownLayoutError(f"the cache's tensor at {path} grows along several axes")
     return axes[0] if axes else None
+
+
+def _counter_like(counter: Leaf, value: int) -> Leaf:
+    """Return `value` as an integer or as a tensor, whichever the counter is."""
+    return counter * 0 + value
+
+
+def _combine_tensors(
+    sources: list[Source], path: Path, axes: _Axes, width: int, spare: int | None
+) -> Tensor:
+    """Take the tensor at `path` out of every source, and return their rows in one new tensor."""
+    tensors = [source.parts.tensors.pop(path) for source in sources]
+    if axes.batch is None:
+        return tensors[0].clone()
+
+    shape = list(tensors[0].shape)
+    # A row has several entries along the batch axis if the heads share that axis.
+    entries_per_row = shape[axes.batch] // sources[0].rows
+    shape[axes.batch] = entries_per_row * sum(len(source.keep) for source in sources)
+    length = 0
+    if axes.sequence is not None:
+        # A layer with a sliding window holds fewer than `width` positions.
+        length = min(width, max(tensor.shape[axes.sequence] for tensor in tensors))
+        shape[axes.sequence] = length + (spare or 0)
+    combined = allocate_zeros(tensors[0], shape)
+
+    next_entry = 0
+    for source, tensor in zip(sources, tensors, strict=True):
+        target = combined
+        if axes.sequence is not None:
+            # The rows are aligned at their last position.
+            num_positions = min(length, tensor.shape[axes.sequence])
+            target = combined.narrow(axes.sequence, length - num_positions, num_positions)
+            tensor = tensor.narrow(axes.sequence, -num_positions, num_positions)
+        for rows in _consecutive_ranges(source.keep):
+            num_entries = rows.count * entries_per_row
+            entries = tensor.narrow(axes.batch, rows.start * entries_per_row, num_entries)
+            target.narrow(axes.batch, next_entry, num_entries).copy_(entries)
+            next_entry += num_entries
+
+    if axes.sequence is None or spare is None:
+        return combined
+    return GrowableTensor.from_buffer(combined, axes.sequence, length)
+
+
+def _consecutive_ranges(rows: list[int]) -> list[_RowRange]:
+    """Group row indices into ranges of consecutive ones, each of which takes only one copy."""
+    ranges: list[_RowRange] = []
+    for row in rows:
+        if ranges and row == ranges[-1].start + ranges[-1].count:
+            ranges[-1].count += 1
+        else:
+            ranges.append(_RowRange(start=row, count=1))
+    return ranges
