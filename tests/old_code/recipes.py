@@ -1,4 +1,7 @@
-"""What each old-style checkpoint is made of. This also runs under transformers 4."""
+"""This module builds tiny checkpoints with old custom code, each from a recipe.
+
+record.py imports it under transformers 4, so it must not import the worker.
+"""
 
 import base64
 import json
@@ -23,13 +26,13 @@ MESSAGES = [
     {"role": "user", "content": "How deep?"},
 ]
 NEW_TOKENS = 24
-VOCABULARY = 448  # wider than every tokenizer here
+VOCABULARY = 448  # This is larger than the vocabulary of every tokenizer here.
 
 _MERGES = ["th", "he", "in", "er", "an", "on", "re", "ll", "nd", "the", "st", "to", "at", "ou"]
-_SPACED = [" t", " w", " a", " s", " d", " the", " to", " an", " and"]
+_MERGES_WITH_SPACE = [" t", " w", " a", " s", " d", " the", " to", " an", " and"]
 GLM_CONTROL = ["<|endoftext|>", "[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"]
 GLM_CONTROL += ["<|observation|>", "<|begin_of_audio|>", "<|end_of_audio|>"]
-GLM_FIRST_ADDED = 256 + len(_MERGES) + len(_SPACED)
+GLM_FIRST_ADDED = 256 + len(_MERGES) + len(_MERGES_WITH_SPACE)
 GLM_AUDIO = [f"<|audio_{i}|>" for i in range(100)]
 _GLM_TEMPLATE = (
     "[gMASK]<sop>{% for turn in messages %}"
@@ -61,19 +64,21 @@ _GLM = {
     "seq_length": 1024,
 }
 _LONG_ROPE = {"type": "su", "short_factor": [1.0, 1.5] * 4, "long_factor": [3.0, 8.0] * 4}
-_PIECE_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_SENTENCEPIECE_SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    era: str
-    model: str
-    tokenizer: str
+    """A recipe says what a checkpoint is made of, and how the worker is expected to serve it."""
+
+    era: str  # This is the version of transformers that the code is written for.
+    model: str  # "x.Y" names the class Y in code/modeling_x.py.
+    tokenizer: str  # This is "json", or the start of the name of a tokenizer class in code/.
     config: dict
-    runner: str = "fused"
-    batches: bool = True
-    generation: dict = field(default_factory=dict)
-    options: dict = field(default_factory=dict)  # for ModelWorker
+    runner: str = "fused"  # This is the runner that `--runner auto` should choose.
+    batches: bool = True  # This says whether the generic runner can batch the model.
+    generation: dict = field(default_factory=dict)  # This becomes generation_config.json.
+    options: dict = field(default_factory=dict)  # These are passed to ModelWorker.
 
 
 _LLAMALIKE = "llamalike.LlamalikeForCausalLM"
@@ -151,64 +156,82 @@ RECIPES = {
 
 
 def write_files(name, folder):
-    """Everything but the weights."""
+    """Write all of a checkpoint's files except its weights."""
     recipe = RECIPES[name]
     folder.mkdir(parents=True, exist_ok=True)
-    for file in ("blocks", "configuration_old", f"modeling_{recipe.model.partition('.')[0]}"):
-        shutil.copy(HERE / "code" / f"{file}.py", folder)
-    auto = "AutoModel" if recipe.config["model_type"] == "chatglm" else "AutoModelForCausalLM"
-    auto_map = {"AutoConfig": "configuration_old.OldConfig", auto: f"modeling_{recipe.model}"}
+    model_reference = f"modeling_{recipe.model}"
+    model_module = model_reference.partition(".")[0]
+    for module in ("blocks", "configuration_old", model_module):
+        shutil.copy(HERE / "code" / f"{module}.py", folder)
+    is_chatglm = recipe.config["model_type"] == "chatglm"
+    auto_class = "AutoModel" if is_chatglm else "AutoModelForCausalLM"
+    auto_map = {"AutoConfig": "configuration_old.OldConfig", auto_class: model_reference}
     config = {**recipe.config, "vocab_size": VOCABULARY, "auto_map": auto_map}
     (folder / "config.json").write_text(json.dumps(config))
     if recipe.generation:
         (folder / "generation_config.json").write_text(json.dumps(recipe.generation))
-    settings = _write_tokenizer(recipe.tokenizer, folder)
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer_config = _write_tokenizer(recipe.tokenizer, folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
 
 
 def write_weights(shapes, folder):
-    """numpy's old generator gives the same numbers in every version."""
+    """Write random weights of these shapes, and return them.
+
+    They come from numpy's legacy generator, which gives the same numbers in every version.
+    """
     weights = {}
     for name, shape in shapes.items():
         values = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.15, shape)
-        weights[name] = torch.tensor(values + ("norm.weight" in name)).float()
+        if "norm.weight" in name:
+            values += 1
+        weights[name] = torch.tensor(values).float()
     torch.save(weights, folder / "pytorch_model.bin")
     return weights
 
 
 def _write_tokenizer(kind, folder):
+    """Write a tokenizer's files, and return the contents of its tokenizer_config.json."""
     if kind == "json":
         write_tokenizer_json(folder)
-        return {**_PIECE_TOKENS, "tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+        return {
+            **_SENTENCEPIECE_SPECIAL_TOKENS,
+            "tokenizer_class": "LlamaTokenizer",
+            "add_bos_token": True,
+        }
     if kind == "Bytes":
-        return _write_byte_ranks(folder)
+        return _write_tiktoken_tokenizer(folder)
     shutil.copy(HERE / "code" / "tokenization_pieces.py", folder)
-    _write_pieces(folder)
+    _write_sentencepiece_model(folder)
     classes = [f"tokenization_pieces.{kind.removesuffix('+fast')}Tokenizer", None]
     if kind.endswith("+fast"):
         shutil.copy(HERE / "code" / "tokenization_garbled.py", folder)
         write_tokenizer_json(folder)
         classes[1] = "tokenization_garbled.GarbledTokenizerFast"
-    return {"auto_map": {"AutoTokenizer": classes}, **({} if kind == "Role" else _PIECE_TOKENS)}
+    tokenizer_config = {"auto_map": {"AutoTokenizer": classes}}
+    if kind != "Role":
+        tokenizer_config.update(_SENTENCEPIECE_SPECIAL_TOKENS)
+    return tokenizer_config
 
 
-def _pieces():
-    singles = list("▁" + string.ascii_letters + ".,?")
-    return [piece.replace(" ", "▁") for piece in _MERGES + _SPACED] + singles
+def _normal_pieces():
+    characters = list("▁" + string.ascii_letters + ".,?")
+    return [piece.replace(" ", "▁") for piece in _MERGES + _MERGES_WITH_SPACE] + characters
 
 
-def _write_pieces(folder):
+def _write_sentencepiece_model(folder):
     from sentencepiece import sentencepiece_model_pb2 as pb
 
-    model, kinds = pb.ModelProto(), pb.ModelProto.SentencePiece
-    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = pb.TrainerSpec.BPE, True
+    kinds = pb.ModelProto.SentencePiece
+    model = pb.ModelProto()
+    model.trainer_spec.model_type = pb.TrainerSpec.BPE
+    model.trainer_spec.byte_fallback = True
     model.normalizer_spec.remove_extra_whitespaces = False
     for kind, pieces in (
         (kinds.UNKNOWN, ["<unk>"]),
         (kinds.CONTROL, ["<s>", "</s>"]),
         (kinds.USER_DEFINED, ["[gMASK]", "<eoh>", "<eoa>"]),
         (kinds.BYTE, [f"<0x{byte:02X}>" for byte in range(256)]),
-        (kinds.NORMAL, _pieces()),
+        (kinds.NORMAL, _normal_pieces()),
     ):
         for piece in pieces:
             model.pieces.add(piece=piece, score=-len(model.pieces), type=kind)
@@ -216,9 +239,16 @@ def _write_pieces(folder):
 
 
 def write_tokenizer_json(folder):
+    """Write a small tokenizer.json in Llama's style: BPE that falls back on bytes."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *_pieces()]
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *_normal_pieces(),
+    ]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [("t", "h"), ("▁", "w")], byte_fallback=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -227,9 +257,10 @@ def write_tokenizer_json(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def _write_byte_ranks(folder):
+def _write_tiktoken_tokenizer(folder):
     shutil.copy(HERE / "code" / "tokenization_bytes.py", folder)
-    tokens = [bytes([byte]) for byte in range(256)] + [m.encode() for m in _MERGES + _SPACED]
+    tokens = [bytes([byte]) for byte in range(256)]
+    tokens += [merge.encode() for merge in _MERGES + _MERGES_WITH_SPACE]
     (folder / "tokenizer.model").write_bytes(b"\n".join(map(base64.b64encode, tokens)))
     added = {
         GLM_FIRST_ADDED + i: {"content": text, "special": text in GLM_CONTROL, "normalized": False}
@@ -245,11 +276,15 @@ def _write_byte_ranks(folder):
 
 
 def build(name, folder):
-    """`name` is a recipe's, or "baichuan+lenient" for that recipe with quirks/lenient.py."""
+    """Write a whole checkpoint to the folder, and return the folder.
+
+    `name` is a recipe's name. A name like "baichuan+lenient" also adds quirks/lenient.py.
+    """
     name, _, quirk = name.partition("+")
     write_files(name, folder)
     write_weights(recorded()[name]["shapes"], folder)
-    if RECIPES[name].tokenizer == "Role":  # as save_pretrained leaves it, which 4.x cannot load
+    if RECIPES[name].tokenizer == "Role":
+        # `save_pretrained` leaves this key in the file, although transformers 4 cannot load it.
         path = folder / "tokenizer_config.json"
         path.write_text(json.dumps({**json.loads(path.read_text()), "eos_token": "</s>"}))
     if quirk:
@@ -260,9 +295,9 @@ def build(name, folder):
 def _add_quirk(quirk, folder):
     source = shutil.copy(HERE / "quirks" / f"{quirk}.py", folder)
     config = json.loads((folder / "config.json").read_text())
-    for auto, cls in (("AutoConfig", "Config"), ("AutoModelForCausalLM", "Model")):
-        if f"class {cls}(" in Path(source).read_text():
-            config["auto_map"][auto] = f"{quirk}.{cls}"
+    for auto_class, class_name in (("AutoConfig", "Config"), ("AutoModelForCausalLM", "Model")):
+        if f"class {class_name}(" in Path(source).read_text():
+            config["auto_map"][auto_class] = f"{quirk}.{class_name}"
     if quirk == "consulting":
         (folder / "generation_config.json").write_text('{"sign": 1, "early_stopping": "unsound"}')
     if quirk == "renaming":
@@ -275,4 +310,5 @@ def _add_quirk(quirk, folder):
 
 
 def recorded():
+    """Return what the transformers of each recipe's era made of it, by the recipe's name."""
     return json.loads((HERE / "recorded.json").read_text())

@@ -1,4 +1,6 @@
-"""Records the ids that old transformers gives. Run it once in an environment for each era:
+"""This script records the ids that old versions of transformers give, in recorded.json.
+
+Run it once for each era, in an environment with that era's transformers:
 
 pip install torch transformers==4.33.3 sentencepiece tiktoken protobuf "numpy<2"  # and 4.44.2
 python -m tests.old_code.record
@@ -19,11 +21,15 @@ from tests.old_code import recipes
 
 
 def chat_ids(name, model, tokenizer):
-    """What each family's own chat() would send."""
+    """Return the prompt that the family's own `chat()` would build, or None if it has none."""
     first, answer, last = (message["content"] for message in recipes.MESSAGES)
     if name == "alibi":
-        parts = [tokenizer.encode(text, add_special_tokens=False) for text in (first, answer, last)]
-        return [195, *parts[0], 196, *parts[1], 195, *parts[2], 196]
+        settings = recipes.RECIPES[name].generation
+        ids = []
+        for message in recipes.MESSAGES:
+            ids.append(settings[f"{message['role']}_token_id"])
+            ids.extend(tokenizer.encode(message["content"], add_special_tokens=False))
+        return [*ids, settings["assistant_token_id"]]
     if name == "prefix":
         return tokenizer.encode(
             f"[Round 0]\n问：{first}\n答：{answer}\n[Round 1]\n问：{last}\n答："
@@ -40,20 +46,25 @@ def chat_ids(name, model, tokenizer):
 
 
 def record(name, folder):
+    """Build a recipe's checkpoint, run it with the installed transformers, and return results."""
     recipes.write_files(name, folder)
     (folder / "well_training_kernels.py").write_text("fused_attention = None")
     sys.path.insert(0, str(folder))
-    slow = recipes.RECIPES[name].tokenizer != "json"
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True, use_fast=not slow)
+    use_fast = recipes.RECIPES[name].tokenizer == "json"
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True, use_fast=use_fast)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    cls = get_class_from_dynamic_module(f"modeling_{recipes.RECIPES[name].model}", str(folder))
-    model = cls(config).float().eval()
+    model_class = get_class_from_dynamic_module(
+        f"modeling_{recipes.RECIPES[name].model}", str(folder)
+    )
+    model = model_class(config).float().eval()
     shapes = {key: list(parameter.shape) for key, parameter in model.named_parameters()}
     model.load_state_dict(recipes.write_weights(shapes, folder), strict=False)
 
-    prompts, outputs = [tokenizer.encode(text) for text in recipes.PROMPTS], []
+    prompts = [tokenizer.encode(text) for text in recipes.PROMPTS]
+    outputs = []
     for ids in map(torch.tensor, prompts):
-        output = copy.deepcopy(model).generate(  # a copy, because some keep state
+        # Each prompt gets a copy of the model, because some models keep state between calls.
+        output = copy.deepcopy(model).generate(
             input_ids=ids[None],
             attention_mask=torch.ones_like(ids[None]),
             max_new_tokens=recipes.NEW_TOKENS,
@@ -61,13 +72,14 @@ def record(name, folder):
             pad_token_id=0,
         )
         outputs.append(output[0, len(ids) :].tolist())
+    last_prompt_logits = model(torch.tensor([prompts[-1]])).logits[0, -1]
     return {
         "transformers": transformers.__version__,
         "shapes": shapes,
         "prompts": prompts,
         "outputs": outputs,
         "chat": chat_ids(name, model, tokenizer),
-        "logprob": model(ids[None]).logits[0, -1].log_softmax(-1).max().item(),
+        "logprob": last_prompt_logits.log_softmax(-1).max().item(),
         "eos": tokenizer.convert_tokens_to_ids(tokenizer.eos_token),
     }
 

@@ -1,26 +1,26 @@
-"""Old code takes its weights apart in any way that torch allows."""
+"""A packed weight must support every view that old code may take of a plain one."""
 
 import pytest
 import torch
 
-from worker.quantization.linear.matrix import TorchMatrix
 from worker.quantization.linear.tensor import PackedTensor
+from worker.quantization.linear.torch_int8 import TorchMatrix
 
 VIEWS = {
-    "split": lambda w: w.split(32, 1)[1],
-    "chunk": lambda w: w.chunk(2)[1],
-    "unbind": lambda w: w.unbind()[3],
-    "slice": lambda w: w[8:24, :5],
-    "row": lambda w: w[3],
-    "view": lambda w: w.view(2, 64, 64),
-    "reshape": lambda w: w.reshape(-1),
-    "transpose": lambda w: w.transpose(0, 1),
-    "unsqueeze": lambda w: w[None],
-    "slice of the transpose": lambda w: w.T[4:],
-    "slice of data": lambda w: w.data[4:],
-    "same type": lambda w: w.float()[4:],
-    "other type": lambda w: w.double(),
-    "contiguous": lambda w: w.T.contiguous(),
+    "split": lambda weight: weight.split(32, 1)[1],
+    "chunk": lambda weight: weight.chunk(2)[1],
+    "unbind": lambda weight: weight.unbind()[3],
+    "slice": lambda weight: weight[8:24, :5],
+    "row": lambda weight: weight[3],
+    "view": lambda weight: weight.view(2, 64, 64),
+    "reshape": lambda weight: weight.reshape(-1),
+    "transpose": lambda weight: weight.transpose(0, 1),
+    "unsqueeze": lambda weight: weight[None],
+    "slice of the transpose": lambda weight: weight.T[4:],
+    "slice of data": lambda weight: weight.data[4:],
+    "same type": lambda weight: weight.float()[4:],
+    "other type": lambda weight: weight.double(),
+    "contiguous": lambda weight: weight.T.contiguous(),
 }
 
 

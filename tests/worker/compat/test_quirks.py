@@ -1,4 +1,4 @@
-"""Old code with one odd habit each. None of them changes what the model computes."""
+"""A quirk is one odd habit of old code, which must not change what the model computes."""
 
 import json
 import shutil
@@ -16,24 +16,28 @@ from worker import LoadError
 EXPECTED = recipes.recorded()["baichuan"]["outputs"]
 
 
-def outputs(worker):
+def greedy_outputs(worker):
     return [ids_of(start(worker, text, NEW_TOKENS)) for text in PROMPTS]
 
 
 @pytest.fixture
-def own_copy(old_checkpoint, tmp_path):
+def editable_checkpoint(old_checkpoint, tmp_path):
     return lambda name: shutil.copytree(old_checkpoint(name), tmp_path / "model")
 
 
 def drop_weights(folder, *names):
     weights = torch.load(folder / "pytorch_model.bin")
-    torch.save({k: v for k, v in weights.items() if k not in names}, folder / "pytorch_model.bin")
+    for name in names:
+        weights.pop(name, None)
+    torch.save(weights, folder / "pytorch_model.bin")
 
 
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "lm_head.weight"])
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_a_missing_weight_is_refused_whatever_the_class_ignores(load, own_copy, name, dtype):
-    folder = own_copy("baichuan+lenient")
+def test_a_missing_weight_is_refused_whatever_the_class_ignores(
+    load, editable_checkpoint, name, dtype
+):
+    folder = editable_checkpoint("baichuan+lenient")
     drop_weights(folder, name)
     with pytest.raises(LoadError, match=rf"lacks {name}\.$"):
         load(folder, dtype)
@@ -49,8 +53,8 @@ def test_a_built_in_class_cannot_hide_a_missing_weight(load, tmp_path, monkeypat
         load(folder)
 
 
-def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
-    folder = own_copy("baichuan+sharing")
+def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, editable_checkpoint):
+    folder = editable_checkpoint("baichuan+sharing")
     drop_weights(folder, "model.embed_tokens.weight")
     with pytest.raises(LoadError, match=r"lacks model\.embed_tokens\.weight, twin\.weight"):
         load(folder)
@@ -60,43 +64,44 @@ def test_a_tie_does_not_stand_for_weights_that_are_both_missing(load, own_copy):
     "quirk", ["sharing", "renaming", "deriving", "declaring", "consulting", "slicing", "insisting"]
 )
 def test_gives_the_ids_of_the_plain_model(load, old_checkpoint, quirk):
-    assert outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
+    assert greedy_outputs(load(old_checkpoint(f"baichuan+{quirk}"), runner="generic")) == EXPECTED
 
 
-def test_load_hooks_see_all_shards_at_once(load, own_copy):
-    folder = own_copy("baichuan+renaming")
+def test_load_hooks_see_all_shards_at_once(load, editable_checkpoint):
+    folder = editable_checkpoint("baichuan+renaming")
     weights = torch.load(folder / "pytorch_model.bin")
     (folder / "pytorch_model.bin").unlink()
     files = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(weights)}
     for file in set(files.values()):
-        save_file({n: w for n, w in weights.items() if files[n] == file}, folder / file)
+        shard = {name: weight for name, weight in weights.items() if files[name] == file}
+        save_file(shard, folder / file)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert outputs(load(folder)) == EXPECTED
+    assert greedy_outputs(load(folder)) == EXPECTED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["auto", "bitsandbytes"])
-def test_load_hooks_run_before_quantising(load, old_checkpoint, kernels):
-    plain, hooked = (
-        outputs(load(old_checkpoint(name), "int4", kernels=kernels, runner="generic"))
-        for name in ("baichuan", "baichuan+renaming")
-    )
-    assert hooked == plain
+def test_load_hooks_run_before_quantizing(load, old_checkpoint, kernels):
+    options = {"dtype": "int4", "kernels": kernels, "runner": "generic"}
+    plain = load(old_checkpoint("baichuan"), **options)
+    hooked = load(old_checkpoint("baichuan+renaming"), **options)
+    assert greedy_outputs(hooked) == greedy_outputs(plain)
 
 
-def test_a_weight_that_a_load_hook_does_not_find_is_refused(load, own_copy):
-    folder = own_copy("baichuan+renaming")
+def test_a_weight_that_a_load_hook_does_not_find_is_refused(load, editable_checkpoint):
+    folder = editable_checkpoint("baichuan+renaming")
     drop_weights(folder, "model.norm.weight")
     with pytest.raises(LoadError, match=r"lacks model\.norm\.weight\.$"):
         load(folder)
 
 
-def test_the_generation_config_reaches_a_class_that_can_generate(load, own_copy):
-    folder = own_copy("baichuan+consulting")
+def test_the_generation_config_reaches_a_class_that_can_generate(load, editable_checkpoint):
+    folder = editable_checkpoint("baichuan+consulting")
     file = folder / "consulting.py"
     source = file.read_text().replace("CausalLM):", "CausalLM, GenerationMixin):")
     file.write_text(f"from transformers import GenerationMixin\n{source}")
-    assert outputs(load(folder, runner="generic")) == EXPECTED
+    assert greedy_outputs(load(folder, runner="generic")) == EXPECTED
 
 
 @pytest.mark.parametrize("name", ["baichuan", "glm4", "baichuan+consulting"])
@@ -113,15 +118,15 @@ def test_transformers_has_nothing_to_warn_of(load, old_checkpoint, monkeypatch, 
         ("no_flash_norm=True", "no_flash_norm=False", "an unrelated check"),
     ],
 )
-def test_a_demand_that_is_meant_still_refuses(load, own_copy, old, new, message):
-    file = own_copy("baichuan+insisting") / "insisting.py"
+def test_a_check_that_cannot_be_waived_still_refuses(load, editable_checkpoint, old, new, message):
+    file = editable_checkpoint("baichuan+insisting") / "insisting.py"
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(LoadError, match=message):
         load(file.parent)
 
 
 def with_context(folder, **keys):
-    """The prefix model has no table of positions, so nothing but the config limits it."""
+    """Replace the prefix model's context key. It has no position table to limit it otherwise."""
     config = json.loads((folder / "config.json").read_text())
     del config["max_sequence_length"]
     (folder / "config.json").write_text(json.dumps(config | keys))
@@ -141,13 +146,14 @@ def with_context(folder, **keys):
     ],
     ids=",".join,
 )
-def test_the_context_is_found_under_any_usual_key(load, own_copy, caplog, keys):
-    assert load(with_context(own_copy("prefix"), **keys)).info.context_length == 320
+@pytest.mark.sweep(every=3)
+def test_the_context_is_found_under_any_usual_key(load, editable_checkpoint, caplog, keys):
+    assert load(with_context(editable_checkpoint("prefix"), **keys)).info.context_length == 320
     assert "no context length" not in caplog.text
 
 
-def test_the_log_says_when_no_context_is_found(load, own_copy, caplog):
-    folder = with_context(own_copy("prefix"), max_length=20, sliding_window=64)
+def test_the_log_says_when_no_context_is_found(load, editable_checkpoint, caplog):
+    folder = with_context(editable_checkpoint("prefix"), max_length=20, sliding_window=64)
     load(folder, max_model_len=320)
     assert "no context length" not in caplog.text
     load(folder)

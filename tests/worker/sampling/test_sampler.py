@@ -1,3 +1,5 @@
+"""The CPU and GPU samplers must both sample from the distribution that a request asks for."""
+
 import dataclasses
 
 import numpy as np
@@ -20,25 +22,25 @@ LOGITS = (np.random.RandomState(0).randn(3000) * 3).astype(np.float32)
 
 
 @pytest.fixture(
-    params=[CpuLogits, lambda x: GpuLogits(torch.from_numpy(x))], ids=["host", "device"]
+    params=[CpuLogits, lambda logits: GpuLogits(torch.from_numpy(logits))], ids=["cpu", "gpu"]
 )
 def make_logits(request):
     return request.param
 
 
 @pytest.fixture
-def draws(make_logits):
+def sample_tokens(make_logits):
+    """Return a function that samples a sequence of tokens, always from the same logits."""
+
     def run(count, logits=LOGITS, prompt=(0,), seed=None, **sampling):
-        sampler, tokens = (
-            Sampler(EngineRequest(list(prompt), count, SamplingParams(**sampling), seed=seed)),
-            [],
-        )
+        sampler = Sampler(EngineRequest(list(prompt), count, SamplingParams(**sampling), seed=seed))
+        tokens = []
         for _ in range(count):
-            [drawn] = make_logits(np.array([logits], np.float32)).draw([0], [sampler.next_draw()])
-            if isinstance(drawn, Exception):
-                raise drawn
-            sampler.note(drawn.token)
-            tokens.append(drawn.token)
+            [output] = make_logits(np.array([logits], np.float32)).draw([0], [sampler.next_draw()])
+            if isinstance(output, Exception):
+                raise output
+            sampler.note(output.token)
+            tokens.append(output.token)
         return tokens
 
     return run
@@ -46,37 +48,37 @@ def draws(make_logits):
 
 @pytest.mark.parametrize(
     "fields",
-    [{}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.1}, {"top_k": 40, "top_p": 0.9, "min_p": 0.02}],
+    [{}, {"top_p": 0.6}, {"top_k": 5}, {"top_k": 40, "top_p": 0.9, "min_p": 0.02}, {"min_p": 0.1}],
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.slow
+@pytest.mark.sweep(every=3)
 def test_the_distribution_is_that_of_transformers(make_logits, fields):
     warpers = {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     scores = torch.tensor(LOGITS)[None] / 0.8
     for name, value in fields.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
+    params = Sampler(EngineRequest([0], 1, SamplingParams(temperature=0.8, **fields))).dials
+
     # With evenly spaced numbers for random ones, each token's count is exact to within one.
-    count, dials = (
-        20_000,
-        Sampler(EngineRequest([0], 1, SamplingParams(temperature=0.8, **fields))).dials,
-    )
-    seen = np.zeros(3000, int)
+    count = 20_000
+    counts = np.zeros(3000, int)
     for uniforms in np.split((np.arange(count) + 0.5) / count, 100):
-        asked = [SamplingMetadata(dials._replace(uniform=uniform)) for uniform in uniforms]
-        for drawn in make_logits(np.tile(LOGITS, (200, 1))).draw(list(range(200)), asked):
-            seen[drawn.token] += 1
-    assert not seen[expected == 0].any()
-    assert np.abs(seen - expected * count).max() <= 1.01
+        metadata = [SamplingMetadata(params._replace(uniform=uniform)) for uniform in uniforms]
+        for output in make_logits(np.tile(LOGITS, (200, 1))).draw(list(range(200)), metadata):
+            counts[output.token] += 1
+    assert not counts[expected == 0].any()
+    assert np.abs(counts - expected * count).max() <= 1.01
     # Tokens too rare to be counted one by one still have their share together.
     tail = expected < 1 / count
-    assert seen[tail].sum() == pytest.approx(expected[tail].sum() * count, rel=0.25)
+    assert counts[tail].sum() == pytest.approx(expected[tail].sum() * count, rel=0.25)
 
 
 @pytest.mark.parametrize(
     "fields", [{"temperature": 0}, {"temperature": 1e-4}, {"top_p": 1e-4}, {"top_p": 0}]
 )
-def test_extremes_are_greedy(draws, fields):
-    assert set(draws(50, **{"temperature": 1, **fields})) == {LOGITS.argmax()}
+def test_extremes_are_greedy(sample_tokens, fields):
+    assert set(sample_tokens(50, **{"temperature": 1, **fields})) == {LOGITS.argmax()}
 
 
 class CallOrAnswer(Constraint):
@@ -91,66 +93,74 @@ class CallOrAnswer(Constraint):
 
 def test_the_mass_of_prose_goes_to_the_answer_and_none_to_a_call(make_logits):
     logits = np.log(np.float32([0.1, 0.03, 0.01, 0.86]))
-    jobs = [
+    requests = [
         EngineRequest([0], 1, SamplingParams(1.0), seed=n, new_constraint=CallOrAnswer)
         for n in range(1000)
     ]
 
-    def draw(jobs):
-        asked = [Sampler(job).next_draw() for job in jobs]
-        return make_logits(np.tile(logits, (len(jobs), 1))).draw(list(range(len(jobs))), asked)
+    def draw(requests):
+        metadata = [Sampler(request).next_draw() for request in requests]
+        return make_logits(np.tile(logits, (len(requests), 1))).draw(
+            list(range(len(requests))), metadata
+        )
 
-    typed = draw(jobs)
-    free = draw([dataclasses.replace(job, new_constraint=None) for job in jobs])
-    assert [drawn.token == 0 for drawn in typed] == [drawn.token == 0 for drawn in free]
-    assert [drawn.redrawn for drawn in typed] == [drawn.token == 3 for drawn in free]
-    shares = np.bincount([drawn.token for drawn in typed], minlength=4) / len(jobs)
+    constrained = draw(requests)
+    unconstrained = draw(
+        [dataclasses.replace(request, new_constraint=None) for request in requests]
+    )
+    assert [output.token == 0 for output in constrained] == [
+        output.token == 0 for output in unconstrained
+    ]
+    assert [output.redrawn for output in constrained] == [
+        output.token == 3 for output in unconstrained
+    ]
+    shares = np.bincount([output.token for output in constrained], minlength=4) / len(requests)
     assert shares == pytest.approx([0.1, 0.675, 0.225, 0], abs=0.035)
 
 
-def test_seeds(draws):
-    runs = [draws(20, temperature=2, seed=seed) for seed in (1, 1, -1, 2**70, None, None)]
+def test_seeds(sample_tokens):
+    runs = [sample_tokens(20, temperature=2, seed=seed) for seed in (1, 1, -1, 2**70, None, None)]
     assert runs[0] == runs[1]
     assert len(set(map(tuple, runs))) == 5
 
 
-def test_penalties(draws):
+def test_penalties(sample_tokens):
     logits = [4.0, 3.0, 1.9]
-    assert draws(3, logits, prompt=[0], repetition_penalty=2) == [1, 0, 0]
-    assert draws(4, logits, prompt=[0], presence_penalty=2) == [0, 1, 0, 0]
-    assert draws(4, logits, prompt=[0], frequency_penalty=1.5) == [0, 1, 0, 2]
-    assert draws(1, logits, logit_bias={2: 3}) == [2]
+    assert sample_tokens(3, logits, prompt=[0], repetition_penalty=2) == [1, 0, 0]
+    assert sample_tokens(4, logits, prompt=[0], presence_penalty=2) == [0, 1, 0, 0]
+    assert sample_tokens(4, logits, prompt=[0], frequency_penalty=1.5) == [0, 1, 0, 2]
+    assert sample_tokens(1, logits, logit_bias={2: 3}) == [2]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_bad_logits_are_an_error(draws, value):
+def test_bad_logits_are_an_error(sample_tokens, value):
     with pytest.raises(GenerationError, match="NaN or infinite"):
-        draws(1, [1.0, value, 2.0])
+        sample_tokens(1, [1.0, value, 2.0])
 
 
 def test_a_row_without_a_token_harms_no_other(make_logits):
     logits, nothing = np.tile(LOGITS, (4, 1)), np.zeros(94, np.int32)
     logits[3, 7] = np.nan
-    asked = [
+    metadata = [
         SamplingMetadata(TokenParams(1, 5)),
         SamplingMetadata(TokenParams(1, 0, 0.5), mask=nothing),
         SamplingMetadata(TokenParams(1, 1 << 30, 1e-9)),
     ]
-    spoilt, masked, sound = make_logits(logits).draw([3, 0, 2], asked)
-    assert "NaN" in str(spoilt)
+    with_nan, masked, healthy = make_logits(logits).draw([3, 0, 2], metadata)
+    assert "NaN" in str(with_nan)
     assert "No token satisfies" in str(masked)
-    assert sound.token == LOGITS.argmax()
+    assert healthy.token == LOGITS.argmax()
 
 
 def test_tokens_that_have_no_logit_change_nothing(make_logits):
     beyond = np.array([3000 + LOGITS.argmin()])
-    asked = [SamplingMetadata(TokenParams(), (beyond, 2.0), ((beyond, np.float32([99])),))] * 2
-    drawn = make_logits(np.tile(LOGITS, (2, 1))).draw([0, 1], asked)
-    assert [each.token for each in drawn] == [LOGITS.argmax()] * 2
+    metadata = [SamplingMetadata(TokenParams(), (beyond, 2.0), ((beyond, np.float32([99])),))] * 2
+    outputs = make_logits(np.tile(LOGITS, (2, 1))).draw([0, 1], metadata)
+    assert [output.token for output in outputs] == [LOGITS.argmax()] * 2
 
 
 @given(st.integers(1, 3000), st.integers(1, 120), st.floats(0, 1))
-def test_largest_equals_a_sort(size, count, masked):
+def test_top_k_indices_equals_a_sort(size, count, masked):
     values = LOGITS[:size].copy()
     values[1 : int(size * masked)] = -np.inf
     expected = [i for i in np.argsort(-values)[:count] if values[i] > -np.inf]

@@ -41,6 +41,8 @@ class Source:
 
 @dataclass
 class _RowRange:
+    """This is a range of consecutive rows of a cache."""
+
     start: int
     count: int
 
