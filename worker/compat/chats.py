@@ -12,7 +12,7 @@ import copy
 import inspect
 import re
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -191,7 +191,7 @@ def _stop_ids_of(generate_options: dict[str, Any]) -> frozenset[int]:
     return frozenset(filter(_is_real_id, candidates))
 
 
-def _is_real_id(value: object) -> bool:
+def _is_real_id(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and value < _FIRST_PLACEHOLDER_ID
 
 

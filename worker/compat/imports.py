@@ -75,7 +75,8 @@ class CustomCode:
         found: list[type] = []
         unvisited = [base]
         while unvisited:
-            for subclass in type.__subclasses__(unvisited.pop()):
+            children: list[type] = type.__subclasses__(unvisited.pop())
+            for subclass in children:
                 unvisited.append(subclass)
                 if self.defines(subclass) and subclass not in found:
                     found.append(subclass)

@@ -28,7 +28,7 @@ def adapt_model_class(
         adapt_tie_declarations(custom_class, shims)
         _restore_removed_methods(custom_class, code, shims)
 
-    class AdaptedModel(model_class):  # type: ignore[misc,valid-type]
+    class AdaptedModel(model_class):  # type: ignore[misc]
         """Apart from `__init__` and `__call__`, these methods are steps of `from_pretrained`."""
 
         _auto_class = "AutoModelForCausalLM"  # transformers tells custom code by this attribute.

@@ -61,7 +61,7 @@ def adapt_tokenizer_class(
                     texts.append(super()._decode(list(run), **options))
             return "".join(texts)
 
-    class AdaptedTokenizer(tokenizer_class, AdaptedBase):  # type: ignore[misc,valid-type]
+    class AdaptedTokenizer(tokenizer_class, AdaptedBase):  # type: ignore[misc]
         """This class adds the postponed special tokens once the custom constructor has run."""
 
         def __init__(self, *args: object, **kwargs: object) -> None:
