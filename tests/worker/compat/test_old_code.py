@@ -191,7 +191,7 @@ def test_chunked_prefill_prefix_caching_and_preemption_give_the_same_ids(
         results = [list(stream) for stream in streams]
         assert list(map(ids_of, results)) == expected
     assert results[2][-1].usage.cached_tokens >= 48
-    assert support.run_with_preemption(load, worker, PROMPTS, NEW_TOKENS) == expected
+    assert support.run_with_preemption(worker, PROMPTS, NEW_TOKENS) == expected
 
 
 def teacher_forced_logits(worker, name):

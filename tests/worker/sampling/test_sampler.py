@@ -1,7 +1,5 @@
 """The CPU and GPU samplers must both sample from the distribution that a request asks for."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -9,13 +7,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.engine.request import EngineRequest
 from worker.errors import GenerationError
 from worker.sampling.constraint import Constraint
 from worker.sampling.cpu import CpuLogits, top_k_indices
 from worker.sampling.gpu import GpuLogits
 from worker.sampling.metadata import SamplingMetadata, TokenParams
-from worker.sampling.params import SamplingParams
+from worker.sampling.params import SamplingParams, StopConditions
 from worker.sampling.sampler import Sampler
 
 LOGITS = (np.random.RandomState(0).randn(3000) * 3).astype(np.float32)
@@ -33,13 +30,15 @@ def sample_tokens(make_logits):
     """Return a function that samples a sequence of tokens, always from the same logits."""
 
     def run(count, logits=LOGITS, prompt=(0,), seed=None, **sampling):
-        sampler = Sampler(EngineRequest(list(prompt), count, SamplingParams(**sampling), seed=seed))
+        sampler = Sampler(SamplingParams(**sampling), StopConditions(), list(prompt), seed=seed)
         tokens = []
         for _ in range(count):
-            [output] = make_logits(np.array([logits], np.float32)).draw([0], [sampler.next_draw()])
+            [output] = make_logits(np.array([logits], np.float32)).draw(
+                [0], [sampler.next_metadata()]
+            )
             if isinstance(output, Exception):
                 raise output
-            sampler.note(output.token)
+            sampler.append(output.token)
             tokens.append(output.token)
         return tokens
 
@@ -58,7 +57,7 @@ def test_the_distribution_is_that_of_transformers(make_logits, fields):
     for name, value in fields.items():
         scores = getattr(transformers, f"{warpers[name]}LogitsWarper")(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
-    params = Sampler(EngineRequest([0], 1, SamplingParams(temperature=0.8, **fields))).dials
+    params = Sampler(SamplingParams(temperature=0.8, **fields), StopConditions(), [0]).token_params
 
     # With evenly spaced numbers for random ones, each token's count is exact to within one.
     count = 20_000
@@ -93,28 +92,26 @@ class CallOrAnswer(Constraint):
 
 def test_the_mass_of_prose_goes_to_the_answer_and_none_to_a_call(make_logits):
     logits = np.log(np.float32([0.1, 0.03, 0.01, 0.86]))
-    requests = [
-        EngineRequest([0], 1, SamplingParams(1.0), seed=n, new_constraint=CallOrAnswer)
-        for n in range(1000)
-    ]
+    count = 1000
 
-    def draw(requests):
-        metadata = [Sampler(request).next_draw() for request in requests]
-        return make_logits(np.tile(logits, (len(requests), 1))).draw(
-            list(range(len(requests))), metadata
-        )
+    def sample_with_each_seed(constraint):
+        metadata = []
+        for seed in range(count):
+            sampler = Sampler(
+                SamplingParams(1.0), StopConditions(), [0], seed=seed, constraint=constraint
+            )
+            metadata.append(sampler.next_metadata())
+        return make_logits(np.tile(logits, (count, 1))).draw(list(range(count)), metadata)
 
-    constrained = draw(requests)
-    unconstrained = draw(
-        [dataclasses.replace(request, new_constraint=None) for request in requests]
-    )
+    constrained = sample_with_each_seed(CallOrAnswer())
+    unconstrained = sample_with_each_seed(None)
     assert [output.token == 0 for output in constrained] == [
         output.token == 0 for output in unconstrained
     ]
     assert [output.redrawn for output in constrained] == [
         output.token == 3 for output in unconstrained
     ]
-    shares = np.bincount([output.token for output in constrained], minlength=4) / len(requests)
+    shares = np.bincount([output.token for output in constrained], minlength=4) / count
     assert shares == pytest.approx([0.1, 0.675, 0.225, 0], abs=0.035)
 
 
