@@ -1,128 +1,215 @@
-/* A layer's attention: project, norm and rotate, cache, attend, project. */
-#include "step.h"
+/* This file runs a layer's attention: the q, k and v projections, RoPE, the write to the KV cache,
+ * paged attention, and the output projection. */
+#include "forward_state.h"
 
-static uint8_t *head_pages(const tw_model *m, const tw_attention *a, int kv_head) {
-    return a->cache + (size_t)kv_head * a->num_pages * tw_page_bytes(m->cache_format, a->head_dim);
+enum { MIN_RUN_QUERIES = 3, RUNS_PER_THREAD = 2 };
+
+/* Returns the number of query heads that share one KV head. */
+static int heads_per_kv_head(const tw_attention *attention) {
+    return attention->num_heads / attention->num_kv_heads;
 }
 
-static void rotate(const tw_attention *a, const float *cos, float *head) {
-    int half = a->rotary_dim / 2;
-    const float *sin = cos + half;
-    if (a->rotary_interleaved) {
-        for (int i = 0; i < half; i++) {
-            float x = head[2 * i], y = head[2 * i + 1];
-            head[2 * i] = x * cos[i] - y * sin[i];
-            head[2 * i + 1] = y * cos[i] + x * sin[i];
+/* Returns the address of one KV head's page in a layer's cache. */
+static uint8_t *cache_page(const tw_model *model, const tw_attention *attention, int kv_head,
+                           int page) {
+    size_t index = (size_t)kv_head * attention->num_pages + page;
+    return attention->cache + index * tw_page_bytes(model->cache_format, attention->head_dim);
+}
+
+/* Returns a chunk's page table in the layer's KV cache group. */
+static const int32_t *page_table(const tw_batch *batch, const tw_attention *attention,
+                                 const tw_chunk *chunk) {
+    size_t group_start = (size_t)attention->cache_group * batch->page_table_stride;
+    return batch->page_tables + group_start + chunk->table_offset;
+}
+
+/* Applies RoPE to one head, in place. `angles` holds the cosines, and then the sines. */
+static void apply_rope(const tw_attention *attention, const float *angles, float *head) {
+    int num_pairs = attention->rotary_dim / 2;
+    const float *cosines = angles;
+    const float *sines = angles + num_pairs;
+    if (attention->rotary_interleaved) {
+        for (int i = 0; i < num_pairs; i++) {
+            float x = head[2 * i];
+            float y = head[2 * i + 1];
+            head[2 * i] = x * cosines[i] - y * sines[i];
+            head[2 * i + 1] = y * cosines[i] + x * sines[i];
         }
     } else {
-        for (int i = 0; i < half; i++) {
-            float x = head[i], y = head[half + i];
-            head[i] = x * cos[i] - y * sin[i];
-            head[half + i] = y * cos[i] + x * sin[i];
+        for (int i = 0; i < num_pairs; i++) {
+            float x = head[i];
+            float y = head[num_pairs + i];
+            head[i] = x * cosines[i] - y * sines[i];
+            head[num_pairs + i] = y * cosines[i] + x * sines[i];
         }
     }
 }
 
-static void write_slot(const tw_step_state *s, int n, uint8_t *page, int slot, const float *key,
-                       const float *value) {
-    int dim = TW_PAD(n, 16);
-    float both[2 * TW_MAX_HEAD_DIM];
-    both[0] = 0; /* GCC cannot tell that a head is never empty */
-    for (int d = 0; d < n; d++) both[d] = key[d], both[dim + d] = value[d];
-    for (int d = n; d < dim; d++) both[d] = both[dim + d] = 0;
-    if (s->model->cache_format == TW_F32) {
-        float *out = (float *)page;
-        for (int d = 0; d < dim; d++) out[d * TW_PAGE + slot] = both[d];
-        memcpy(out + (TW_PAGE + slot) * dim, both + dim, dim * sizeof *out);
+/* Writes one token's key and value to a slot of a page. tokenwell.h draws the page. */
+static void store_kv(const tw_forward_state *state, int head_dim, const float *key,
+                     const float *value, uint8_t *page, int slot) {
+    int padded_dim = TW_ROUND_UP(head_dim, TW_LANES);
+    int value_start = (TW_PAGE + slot) * padded_dim;
+    float key_and_value[2 * TW_MAX_HEAD_DIM];
+    key_and_value[0] = 0; /* GCC cannot tell that a head is never empty, and would warn. */
+    for (int i = 0; i < head_dim; i++) {
+        key_and_value[i] = key[i];
+        key_and_value[padded_dim + i] = value[i];
+    }
+    for (int i = head_dim; i < padded_dim; i++) {
+        key_and_value[i] = 0;
+        key_and_value[padded_dim + i] = 0;
+    }
+
+    if (state->model->cache_format == TW_F32) {
+        float *elements = (float *)page;
+        for (int i = 0; i < padded_dim; i++) {
+            elements[i * TW_PAGE + slot] = key_and_value[i];
+        }
+        memcpy(elements + value_start, key_and_value + padded_dim, padded_dim * sizeof *elements);
     } else {
-        uint16_t *out = (uint16_t *)page, halves[2 * TW_MAX_HEAD_DIM];
-        s->context->isa->to_half(both, 2 * dim, halves);
-        for (int d = 0; d < dim; d++) out[d * TW_PAGE + slot] = halves[d];
-        memcpy(out + (TW_PAGE + slot) * dim, halves + dim, dim * sizeof *out);
-    }
-}
-
-/* Norms `count` pieces of `size` values. A norm wider than a piece needs them to lie together. */
-static void norm_heads(const tw_isa *isa, const tw_norm *n, float *x, int count, int size, int stride) {
-    if (n->group_size > size) size *= count, count = 1;
-    for (int h = 0; n->group_size && h < count; h++)
-        tw_apply_norm(isa, n, x + h * stride, h * size, size, x + h * stride);
-}
-
-/* Makes a row's queries and keys ready, and caches its keys and values. */
-static void place_row(const tw_step_state *s, const tw_attention *a, int row) {
-    const tw_model *m = s->model;
-    const tw_chunk *chunk = s->batch->chunks + s->chunk_of_row[row];
-    const float *angles = s->batch->angles + (size_t)row * m->angles_per_row + a->angles_offset;
-    int position = chunk->first_position + row - chunk->first_row, n = a->head_dim, group = a->num_heads / a->num_kv_heads;
-    size_t page = (size_t)(s->batch->page_tables + (size_t)a->cache_group * s->batch->page_table_stride)[chunk->table_offset + position / TW_PAGE];
-    float *x = PROJECTED(s, row);
-
-    for (int i = 0; a->clip_qkv && i < (a->num_heads + 2 * a->num_kv_heads) * n; i++)
-        x[i] = x[i] > a->clip_qkv ? a->clip_qkv : x[i] < -a->clip_qkv ? -a->clip_qkv : x[i];
-    norm_heads(s->context->isa, &a->q_norm, x, a->num_kv_heads, group * n, a->q_stride);
-    norm_heads(s->context->isa, &a->k_norm, x + a->k_offset, a->num_kv_heads, n, a->kv_stride);
-    for (int h = 0; h < a->num_kv_heads; h++) {
-        for (int g = 0; g < group; g++) {
-            float *query = x + h * a->q_stride + g * n, scale = a->scale;
-            rotate(a, angles, query);
-            for (int d = 0; d < n; d++) query[d] *= scale;
+        uint16_t *elements = (uint16_t *)page;
+        uint16_t rounded[2 * TW_MAX_HEAD_DIM];
+        state->context->isa->to_float16(key_and_value, 2 * padded_dim, rounded);
+        for (int i = 0; i < padded_dim; i++) {
+            elements[i * TW_PAGE + slot] = rounded[i];
         }
-        float *key = x + a->k_offset + h * a->kv_stride;
-        rotate(a, angles, key);
-        write_slot(s, n, head_pages(m, a, h) + page * tw_page_bytes(m->cache_format, n),
-                   position % TW_PAGE, key, x + a->v_offset + h * a->kv_stride);
+        memcpy(elements + value_start, rounded + padded_dim, padded_dim * sizeof *elements);
     }
 }
 
-static void attend_run(const tw_step_state *s, const tw_attention *a, int kv_head,
+/* Limits each value to [-limit, limit], in place. A NaN stays a NaN. */
+static void clip(float *values, int count, float limit) {
+    for (int i = 0; i < count; i++) {
+        if (values[i] > limit) {
+            values[i] = limit;
+        } else if (values[i] < -limit) {
+            values[i] = -limit;
+        }
+    }
+}
+
+/* Normalizes the queries or the keys of one token, in place. Each KV head has `size` of those
+ * values, and they start `stride` apart. A norm that spans several KV heads needs them to be
+ * contiguous. */
+static void normalize_heads(const tw_isa *isa, const tw_norm *norm, float *values, int num_kv_heads,
+                            int size, int stride) {
+    if (!tw_has_norm(norm)) {
+        return;
+    }
+    if (norm->group_size > size) {
+        tw_normalize(isa, norm, values, 0, num_kv_heads * size, values);
+        return;
+    }
+    for (int kv_head = 0; kv_head < num_kv_heads; kv_head++) {
+        float *head = values + kv_head * stride;
+        tw_normalize(isa, norm, head, kv_head * size, size, head);
+    }
+}
+
+/* Clips, normalizes and rotates one row's queries and keys, and scales its queries, all in place.
+ * Then it writes the row's keys and values to the cache. */
+static void rope_and_store_kv(const tw_forward_state *state, const tw_attention *attention,
+                              int row) {
+    const tw_isa *isa = state->context->isa;
+    const tw_batch *batch = state->batch;
+    const int head_dim = attention->head_dim;
+    const int num_kv_heads = attention->num_kv_heads;
+    const int group_size = heads_per_kv_head(attention);
+    const float scale = attention->scale;
+    float *queries = tw_row(state->projected, row);
+    float *keys = queries + attention->k_offset;
+    const float *values = queries + attention->v_offset;
+
+    if (attention->clip_qkv != 0) {
+        clip(queries, (attention->num_heads + 2 * num_kv_heads) * head_dim, attention->clip_qkv);
+    }
+    normalize_heads(isa, &attention->q_norm, queries, num_kv_heads, group_size * head_dim,
+                    attention->q_stride);
+    normalize_heads(isa, &attention->k_norm, keys, num_kv_heads, head_dim, attention->kv_stride);
+
+    const tw_chunk *chunk = &batch->chunks[state->chunk_of_row[row]];
+    int position = chunk->first_position + row - chunk->first_row;
+    int page_id = page_table(batch, attention, chunk)[position / TW_PAGE];
+    const float *angles =
+        batch->angles + (size_t)row * state->model->angles_per_row + attention->angles_offset;
+    for (int kv_head = 0; kv_head < num_kv_heads; kv_head++) {
+        for (int head_in_group = 0; head_in_group < group_size; head_in_group++) {
+            float *query = queries + kv_head * attention->q_stride + head_in_group * head_dim;
+            apply_rope(attention, angles, query);
+            for (int i = 0; i < head_dim; i++) {
+                query[i] *= scale;
+            }
+        }
+        float *key = keys + kv_head * attention->kv_stride;
+        const float *value = values + kv_head * attention->kv_stride;
+        apply_rope(attention, angles, key);
+        uint8_t *page = cache_page(state->model, attention, kv_head, page_id);
+        store_kv(state, head_dim, key, value, page, position % TW_PAGE);
+    }
+}
+
+/* Computes attention for one run of queries and one KV head, and writes it to `activations`. */
+static void attend_run(const tw_forward_state *state, const tw_attention *attention, int kv_head,
                        const tw_query_run *run) {
-    const tw_chunk *chunk = s->batch->chunks + run->chunk;
-    int group = a->num_heads / a->num_kv_heads;
-    tw_queries q;
-    q.pages = head_pages(s->model, a, kv_head);
-    q.table = (s->batch->page_tables + (size_t)a->cache_group * s->batch->page_table_stride) + chunk->table_offset;
-    q.format = s->model->cache_format;
-    q.head_dim = a->head_dim;
-    q.window = a->sliding_window;
-    q.cap = a->softcap;
-    q.count = run->count;
-    for (int i = 0; i < run->count; i++) {
-        int token = (run->first + i) / group, g = (run->first + i) % group;
-        int row = chunk->first_row + token, head = kv_head * group + g;
-        q.query[i] = PROJECTED(s, row) + kv_head * a->q_stride + g * a->head_dim;
-        q.out[i] = MIXED(s, row) + head * a->head_dim;
-        q.position[i] = chunk->first_position + token;
-        q.slope[i] = a->alibi_slopes ? a->alibi_slopes[head] : 0;
+    const tw_chunk *chunk = &state->batch->chunks[run->chunk];
+    const int group_size = heads_per_kv_head(attention);
+    tw_attention_task task; /* An initializer would also clear the long arrays. */
+    task.pages = cache_page(state->model, attention, kv_head, 0);
+    task.page_table = page_table(state->batch, attention, chunk);
+    task.cache_format = state->model->cache_format;
+    task.head_dim = attention->head_dim;
+    task.sliding_window = attention->sliding_window;
+    task.softcap = attention->softcap;
+    task.num_queries = run->num_queries;
+    for (int i = 0; i < run->num_queries; i++) {
+        int token = (run->first_query + i) / group_size;
+        int head_in_group = (run->first_query + i) % group_size;
+        int row = chunk->first_row + token;
+        int head = kv_head * group_size + head_in_group;
+        const float *group_queries = tw_row(state->projected, row) + kv_head * attention->q_stride;
+        task.query[i] = group_queries + head_in_group * attention->head_dim;
+        task.out[i] = tw_row(state->activations, row) + head * attention->head_dim;
+        task.position[i] = chunk->first_position + token;
+        task.alibi_slope[i] = attention->alibi_slopes ? attention->alibi_slopes[head] : 0;
     }
-    s->context->isa->attend(&q);
+    state->context->isa->attend(&task);
 }
 
-/* Long runs read the cache least often; short ones keep every thread busy. */
-void tw_plan_attention(const tw_step_state *s, const tw_attention *a, tw_layer_plan *plan) {
-    int group = a->num_heads / a->num_kv_heads;
-    int share = s->batch->num_rows * a->num_heads / (2 * s->context->threads);
-    int size = TW_MAX(3, TW_MIN(TW_QUERIES, share));
-    plan->run_count = 0;
-    for (int c = 0; c < s->batch->num_chunks; c++) {
-        int queries = s->batch->chunks[c].num_tokens * group;
-        for (int first = 0; first < queries; first += size) {
-            tw_query_run run = {c, first, TW_MIN(size, queries - first)};
-            plan->runs[plan->run_count++] = run;
+/* Long runs read the cache least often, and short ones keep every thread busy. */
+void tw_plan_attention(const tw_forward_state *state, const tw_attention *attention,
+                       tw_layer_plan *plan) {
+    const tw_batch *batch = state->batch;
+    int total_queries = batch->num_rows * attention->num_heads;
+    int balanced_size = total_queries / (RUNS_PER_THREAD * state->context->threads);
+    int run_size = TW_MAX(MIN_RUN_QUERIES, TW_MIN(TW_MAX_TASK_QUERIES, balanced_size));
+    plan->num_query_runs = 0;
+    for (int chunk = 0; chunk < batch->num_chunks; chunk++) {
+        int chunk_queries = batch->chunks[chunk].num_tokens * heads_per_kv_head(attention);
+        for (int first_query = 0; first_query < chunk_queries; first_query += run_size) {
+            tw_query_run *run = &plan->query_runs[plan->num_query_runs];
+            run->chunk = chunk;
+            run->first_query = first_query;
+            run->num_queries = TW_MIN(run_size, chunk_queries - first_query);
+            plan->num_query_runs++;
         }
     }
 }
 
-void tw_attention_part(tw_worker *w, const tw_step_state *s, int layer, float *out, int accumulate) {
-    const tw_attention *a = &s->model->layers[layer].mixer;
-    const tw_layer_plan *plan = s->plans + layer;
-    int rows = s->batch->num_rows;
-    tw_multiply(w, s->context, a->qkv, 3, s->inputs, rows, s->projected, s->projected_stride, 0);
-    tw_adapt(w, s, a->qkv, 3, s->mixed, s->mixed_stride, s->projected, s->projected_stride);
-    EACH_ROW(w, s, row) place_row(s, a, row);
-    for (int task; (task = tw_next(w, a->num_kv_heads * plan->run_count)) >= 0;)
-        attend_run(s, a, task / plan->run_count, plan->runs + task % plan->run_count);
-    EACH_ROW(w, s, row) s->context->isa->prepare(&a->out, MIXED(s, row), row, s->inputs);
-    tw_multiply(w, s->context, &a->out, 1, s->inputs, rows, out, (size_t)s->model->hidden_size, accumulate);
-    tw_adapt(w, s, &a->out, 1, s->mixed, s->mixed_stride, out, (size_t)s->model->hidden_size);
+void tw_run_attention(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                      tw_buffer out, tw_write_mode mode) {
+    const tw_attention *attention = &state->model->layers[layer_index].mixer;
+    const tw_layer_plan *plan = &state->layer_plans[layer_index];
+    const tw_input activations = tw_all_activations(state);
+
+    tw_project(thread, state, attention->qkv, 3, activations, state->projected, TW_OVERWRITE);
+    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        rope_and_store_kv(state, attention, row);
+    }
+    TW_FOR_EACH_TASK(thread, task, attention->num_kv_heads * plan->num_query_runs) {
+        int kv_head = task / plan->num_query_runs;
+        attend_run(state, attention, kv_head, &plan->query_runs[task % plan->num_query_runs]);
+    }
+    tw_prepare_input(thread, state, &attention->out, activations);
+    tw_project(thread, state, &attention->out, 1, activations, out, mode);
 }

@@ -1,43 +1,87 @@
-/* Which instruction sets this CPU and operating system can run. */
-#include "internal.h"
+/* This file detects which instruction sets this CPU and its operating system can run. */
+#include "isa.h"
 
-extern const tw_isa tw_portable, tw_avx2, tw_avx512, tw_avx512_bf16, tw_neon, tw_neon_dot;
+extern const tw_isa tw_portable;
+extern const tw_isa tw_avx2;
+extern const tw_isa tw_avx512;
+extern const tw_isa tw_avx512_bf16;
+extern const tw_isa tw_neon;
+extern const tw_isa tw_neon_dot;
+
+/* An ISA list holds the instruction sets that can run here, best first. */
+typedef struct {
+    const tw_isa *isas[4];
+    int count;
+} isa_list;
+
+/* Adds an instruction set to the end of a list. */
+static void append(isa_list *list, const tw_isa *isa) {
+    list->isas[list->count] = isa;
+    list->count++;
+}
 
 #if defined(TW_X86)
 #if defined(_MSC_VER)
 #include <intrin.h>
-#define cpuid(r, leaf, sub) __cpuidex((int *)(r), leaf, sub)
-#define saved_registers() ((unsigned)_xgetbv(0))
+#define cpuid(registers, leaf, subleaf) __cpuidex((int *)(registers), leaf, subleaf)
+#define os_saved_registers() ((unsigned)_xgetbv(0))
 #else
 #include <cpuid.h>
-#define cpuid(r, leaf, sub) __cpuid_count(leaf, sub, (r)[0], (r)[1], (r)[2], (r)[3])
-static unsigned saved_registers(void) {
-    unsigned low, high;
+#define cpuid(registers, leaf, subleaf)                                                \
+    __cpuid_count(leaf, subleaf, (registers)[EAX], (registers)[EBX], (registers)[ECX], \
+                  (registers)[EDX])
+
+/* Returns XCR0, whose bits say which registers the operating system saves for each thread. */
+static unsigned os_saved_registers(void) {
+    unsigned low;
+    unsigned high;
     __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return low;
 }
 #endif
 
-#define HAS(word, bits) (((word) & (bits)) == (bits))
+enum { EAX, EBX, ECX, EDX };
 
-static int detect(const tw_isa **found) {
+/* Returns whether all of `bits` are set in `word`. */
+static bool has_all(unsigned word, unsigned bits) {
+    return (word & bits) == bits;
+}
+
+/* Appends the x86 vector instruction sets that can run here. */
+static void detect_vector_isas(isa_list *list) {
     const unsigned fma_osxsave_f16c = 1u << 12 | 1u << 27 | 1u << 29;
+    const unsigned avx2 = 1u << 5;
     const unsigned avx512_f_dq_bw_vl = 1u << 16 | 1u << 17 | 1u << 30 | 1u << 31;
-    const unsigned avx2 = 1u << 5, vnni = 1u << 11, bf16 = 1u << 5, ymm = 0x06, zmm = 0xe6;
-    unsigned top[4], basic[4], extended[4], more[4];
-    int n = 0;
-    cpuid(top, 0, 0);
-    cpuid(basic, 1, 0);
-    if (top[0] < 7 || !HAS(basic[2], fma_osxsave_f16c)) return 0;
-    cpuid(extended, 7, 0);
-    cpuid(more, 7, 1);
-    if (HAS(saved_registers(), zmm) && HAS(extended[1], avx512_f_dq_bw_vl) &&
-        HAS(extended[2], vnni)) {
-        if (extended[0] >= 1 && HAS(more[0], bf16)) found[n++] = &tw_avx512_bf16;
-        found[n++] = &tw_avx512;
+    const unsigned avx512_vnni = 1u << 11;
+    const unsigned avx512_bf16 = 1u << 5;
+    const unsigned ymm_registers = 0x06;
+    const unsigned zmm_registers = 0xe6;
+
+    unsigned leaf_0[4];
+    unsigned leaf_1[4];
+    cpuid(leaf_0, 0, 0);
+    cpuid(leaf_1, 1, 0);
+    unsigned highest_leaf = leaf_0[EAX];
+    if (highest_leaf < 7 || !has_all(leaf_1[ECX], fma_osxsave_f16c)) {
+        return;
     }
-    if (HAS(saved_registers(), ymm) && HAS(extended[1], avx2)) found[n++] = &tw_avx2;
-    return n;
+
+    unsigned leaf_7[4];
+    unsigned leaf_7_subleaf_1[4];
+    cpuid(leaf_7, 7, 0);
+    cpuid(leaf_7_subleaf_1, 7, 1);
+    unsigned highest_subleaf = leaf_7[EAX];
+    bool cpu_has_avx512 =
+        has_all(leaf_7[EBX], avx512_f_dq_bw_vl) && has_all(leaf_7[ECX], avx512_vnni);
+    if (cpu_has_avx512 && has_all(os_saved_registers(), zmm_registers)) {
+        if (highest_subleaf >= 1 && has_all(leaf_7_subleaf_1[EAX], avx512_bf16)) {
+            append(list, &tw_avx512_bf16);
+        }
+        append(list, &tw_avx512);
+    }
+    if (has_all(leaf_7[EBX], avx2) && has_all(os_saved_registers(), ymm_registers)) {
+        append(list, &tw_avx2);
+    }
 }
 
 #elif defined(TW_ARM)
@@ -45,34 +89,42 @@ static int detect(const tw_isa **found) {
 #include <sys/auxv.h>
 #endif
 
-static int detect(const tw_isa **found) {
-    int n = 0;
+/* Appends the Arm vector instruction sets that can run here. */
+static void detect_vector_isas(isa_list *list) {
 #if defined(__ARM_FEATURE_DOTPROD)
-    found[n++] = &tw_neon_dot;
+    append(list, &tw_neon_dot);
 #elif defined(TW_ARM_DOT)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[n++] = &tw_neon_dot;
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+        append(list, &tw_neon_dot);
+    }
 #endif
-    found[n++] = &tw_neon;
-    return n;
+    append(list, &tw_neon);
 }
 
 #else
-static int detect(const tw_isa **found) {
-    (void)found;
-    return 0;
+/* Appends nothing, because this architecture has only the portable kernels. */
+static void detect_vector_isas(isa_list *list) {
+    (void)list;
 }
 #endif
 
 const tw_isa *tw_isa_at(int index) {
-    const tw_isa *found[4];
-    int n = detect(found);
-    found[n++] = &tw_portable;
-    return index >= 0 && index < n ? found[index] : NULL;
+    isa_list list = {.count = 0};
+    detect_vector_isas(&list);
+    append(&list, &tw_portable);
+    if (index < 0 || index >= list.count) {
+        return NULL;
+    }
+    return list.isas[index];
 }
 
-const char *tw_isa_name(const tw_isa *isa) { return isa->name; }
+const char *tw_isa_name(const tw_isa *isa) {
+    return isa->name;
+}
 
 #if defined(_WIN32)
 /* setuptools makes the linker export this name. The library is loaded by ctypes, never imported. */
-void *PyInit__native(void) { return NULL; }
+void *PyInit__native(void) {
+    return NULL;
+}
 #endif

@@ -1,5 +1,5 @@
-/* AVX-512 with VNNI. */
-#include "internal.h"
+/* This file compiles the kernels for AVX-512 with VNNI. */
+#include "isa.h"
 
 #if defined(TW_X86)
 #include <immintrin.h>

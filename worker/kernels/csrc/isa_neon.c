@@ -1,5 +1,5 @@
-/* NEON as every 64-bit Arm CPU has it. */
-#include "internal.h"
+/* This file compiles the kernels for NEON as every 64-bit Arm CPU has it. */
+#include "isa.h"
 
 #if defined(TW_ARM)
 #define ISA tw_neon

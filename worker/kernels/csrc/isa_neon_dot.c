@@ -1,5 +1,5 @@
-/* NEON with the int8 dot product of Armv8.2. */
-#include "internal.h"
+/* This file compiles the kernels for NEON with the int8 dot product of Armv8.2. */
+#include "isa.h"
 
 #if defined(TW_ARM_DOT)
 #if !defined(__ARM_FEATURE_DOTPROD)

@@ -1,62 +1,112 @@
-/* Products with zero points: sum((q - zero) * x) = sum(q * x) - zero * sum(x), all of it exact. */
+/* This is the matmul for AFFINE weights: 4 bits with zero points, as GPTQ and AWQ save them. One
+ * span of a tile is:
+ *
+ *   | 16 float16 scales | 16 uint8 zero points | nibbles of columns 0..7 | of columns 8..15 | ...
+ *
+ * It uses sum((q - zero) * x) = sum(q * x) - zero * sum(x), in which every term is an exact
+ * integer.
+ */
 
-enum { GATHERED = 8 * TW_BLOCK }; /* inputs put in order at once: a vector load waits for fresh stores */
+/* This many inputs are permuted at once, because a vector load stalls on stores that are fresh. */
+enum { GATHER_COLS = 8 * TW_BLOCK };
 
-TW_OUTLINE void affine_inputs(const tw_matrix *m, const float *x, tw_input_block *block) {
-    const int32_t *order = m->order;
-    float ordered[GATHERED];
-    for (int k = 0; order && k < m->cols; k += 16) prefetch(order + k); /* it is cold */
-    for (int first = 0; first < m->cols; first += TW_BLOCK, block += TW_GROUP) {
-        int left = m->cols - first, low = 0;
-        if (order && first % GATHERED == 0)
-            for (int k = 0, n = TW_MIN(GATHERED, left); k < n; k++) ordered[k] = x[order[first + k]];
-        const float *own = order ? ordered + first % GATHERED : x + first;
-        float sum = left < TW_BLOCK ? quantize_inputs(own, left, block) : quantize_inputs(own, TW_BLOCK, block);
-        if (m->span < TW_BLOCK)
-            for (int k = 0; k < TW_BLOCK / 2; k++) low += block->values[k];
-        block->sums[0] = sum - (float)low;
-        block->sums[1] = (float)low;
-    }
-}
-
-/* One tile by `rows` input rows, `size` inputs at a time: a block, or half of one. */
-TW_INLINE void affine_tile(const tw_product *p, const int size, const int rows, int row, int tile) {
-    const tw_matrix *m = p->matrix;
-    const int blocks = TW_CEIL(m->cols, TW_BLOCK);
-    const uint8_t *w = tw_tile(m, tile);
-    const tw_input_block *x = p->inputs;
-    x += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
-
-    vf total[TW_GROUP], sums[TW_GROUP];
-    TW_UNROLL for (int r = 0; r < rows; r++) total[r] = vf_set(0);
-    for (int k = 0; k < blocks * TW_BLOCK;) {
-        prefetch_ahead(w, PREFETCH_BYTES);
-        vf scales = vf_load_f16(w), shifts = vf_sub(vf_set(0), vf_load_u8(w + TW_SCALE_BYTES));
-        w += TW_SCALE_BYTES + TW_TILE;
-        for (int end = TW_MIN(k + m->span, blocks * TW_BLOCK); k < end; k += size, w += 8 * size) {
-            const tw_input_block *own = x + k / TW_BLOCK * TW_GROUP;
-            int first = size == TW_BLOCK ? 0 : k % TW_BLOCK, part = first + size < TW_BLOCK;
-            nibble_sums(rows, size, w, own, first, sums);
-            TW_UNROLL for (int r = 0; r < rows; r++) {
-                vf centred = vf_fma(shifts, vf_set(own[r].sums[part]), sums[r]);
-                total[r] = vf_fma(centred, vf_mul(scales, vf_set(own[r].scale)), total[r]);
-            }
+/* Permutes and quantizes one input row, and records the sums that the zero points need. */
+TW_NOINLINE void prepare_affine_row(const tw_matrix *matrix, const float *x,
+                                    tw_input_block *block) {
+    const int32_t *order = matrix->order;
+    float gathered[GATHER_COLS];
+    if (order) {
+        /* The permutation is cold: it was last read a whole forward pass ago. */
+        for (int col = 0; col < matrix->cols; col += TW_LINE / (int)sizeof *order) {
+            prefetch(order + col);
         }
     }
-    float out[TW_GROUP * TW_TILE];
-    TW_UNROLL for (int r = 0; r < rows; r++)
-        vf_store(out + r * TW_TILE, vf_mul(total[r], vf_set(m->scale)));
-    write_outputs(p, row, rows, tile, 1, out);
+    for (int first_col = 0; first_col < matrix->cols; first_col += TW_BLOCK) {
+        int remaining = matrix->cols - first_col;
+        if (order && first_col % GATHER_COLS == 0) {
+            int num_gathered = TW_MIN(GATHER_COLS, remaining);
+            for (int i = 0; i < num_gathered; i++) {
+                gathered[i] = x[order[first_col + i]];
+            }
+        }
+        const float *values = order ? gathered + first_col % GATHER_COLS : x + first_col;
+        float sum;
+        /* A whole block gets a copy of its own, in which the size is a constant. */
+        if (remaining < TW_BLOCK) {
+            sum = quantize_input_block(values, remaining, block);
+        } else {
+            sum = quantize_input_block(values, TW_BLOCK, block);
+        }
+        int first_half_sum = 0;
+        if (matrix->span < TW_BLOCK) {
+            for (int i = 0; i < TW_BLOCK / 2; i++) {
+                first_half_sum += block->values[i];
+            }
+        }
+        block->sums[0] = sum - (float)first_half_sum;
+        block->sums[1] = (float)first_half_sum;
+        block += TW_ROW_GROUP;
+    }
 }
 
-TW_OUTLINE void affine_product(const tw_product *p) {
-    int end = TW_MIN(p->panel_end * (TW_PANEL / TW_TILE), TW_CEIL(p->matrix->rows, TW_TILE));
-    for (int tile = p->panel * (TW_PANEL / TW_TILE); tile < end; tile++) {
-        for (int row = p->row; row < p->row_end; row += QUANT_ROWS) {
-#define CALL(n)                                                                \
-    if (p->matrix->span < TW_BLOCK) affine_tile(p, TW_BLOCK / 2, n, row, tile); \
-    else affine_tile(p, TW_BLOCK, n, row, tile)
-            FOR_ROWS(TW_MIN(QUANT_ROWS, p->row_end - row), QUANT_ROWS, CALL)
+/* Multiplies `rows` input rows by one tile, `step` columns at a time: a block, or half of one. */
+TW_INLINE void affine_matmul_tile(const tw_matmul_task *task, const int step, const int rows,
+                                  int first_row, int tile) {
+    const tw_matrix *matrix = task->matrix;
+    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
+    const uint8_t *packed = tw_tile_data(matrix, tile);
+    const tw_input_block *first_inputs = task->inputs;
+    first_inputs += first_input_block(first_row, num_blocks);
+
+    f32x16 totals[MAX_ROWS];
+    f32x16 dots[MAX_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = vec_broadcast(0);
+    }
+    int col = 0;
+    while (col < num_blocks * TW_BLOCK) {
+        prefetch_ahead(packed, PREFETCH_BYTES);
+        f32x16 weight_scales = vec_load_f16(packed);
+        f32x16 minus_zero_points = vec_negate(vec_load_u8(packed + TW_SCALE_BYTES));
+        packed += TW_SCALE_BYTES + TW_TILE;
+        int span_end = TW_MIN(col + matrix->span, num_blocks * TW_BLOCK);
+        while (col < span_end) {
+            const tw_input_block *inputs = first_inputs + col / TW_BLOCK * TW_ROW_GROUP;
+            int first_value = step == TW_BLOCK ? 0 : col % TW_BLOCK;
+            int sum_index = first_value + step < TW_BLOCK ? 1 : 0;
+            dot_nibbles(rows, step, packed, inputs, first_value, dots);
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                f32x16 input_sum = vec_broadcast(inputs[r].sums[sum_index]);
+                f32x16 centered = vec_fma(minus_zero_points, input_sum, dots[r]);
+                f32x16 scales = vec_mul(weight_scales, vec_broadcast(inputs[r].scale));
+                totals[r] = vec_fma(centered, scales, totals[r]);
+            }
+            col += step;
+            packed += TW_NIBBLE_COLUMN_BYTES * step;
+        }
+    }
+    float results[MAX_ROWS * TW_TILE];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec_store(results + r * TW_TILE, vec_mul(totals[r], vec_broadcast(matrix->scale)));
+    }
+    write_outputs(task, first_row, rows, tile, 1, results);
+}
+
+/* Runs a matmul task on AFFINE weights. */
+TW_NOINLINE void affine_matmul(const tw_matmul_task *task) {
+    int end_tile = end_of_tiles(task);
+    for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
+        for (int row = task->first_row; row < task->end_row; row += QUANT_ROWS) {
+#define CALL(rows)                                               \
+    if (task->matrix->span < TW_BLOCK) {                         \
+        affine_matmul_tile(task, TW_BLOCK / 2, rows, row, tile); \
+    } else {                                                     \
+        affine_matmul_tile(task, TW_BLOCK, rows, row, tile);     \
+    }
+            WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, task->end_row - row), QUANT_ROWS, CALL);
 #undef CALL
         }
     }

@@ -1,151 +1,273 @@
-/* Paged attention with a running softmax.
+/* This is paged attention with an online softmax, as in FlashAttention. With `dim` the head size
+ * rounded up to 16, one KV head's page is:
  *
- * Keys are taken in spans of four pages that start at fixed positions, and a key
- * that a query cannot see changes nothing for it. So a query's result is the same
- * bits in a prefill chunk of any size and in a decode step.
+ *   | keys: dim x 16 tokens | values: 16 tokens x dim |
+ *
+ * so a vector holds one dimension of 16 keys, or 16 dimensions of one value.
+ *
+ * Keys are taken in blocks of four pages that start at fixed positions, and a key that a query
+ * cannot see changes nothing for it. So a query's result is the same bits in a prefill chunk of any
+ * size and in a decode step.
  */
 
-enum { SPAN_PAGES = 4, SPAN = SPAN_PAGES * TW_PAGE };
-#define UNSEEN (-1e30f)
+enum { KEY_BLOCK_PAGES = 4, KEY_BLOCK_SIZE = KEY_BLOCK_PAGES * TW_PAGE };
+#define MASKED_SCORE (-1e30f)
 
+/* A softmax state is one query's result over the keys so far. It fills whole cache lines. */
 typedef struct {
-    float out[TW_MAX_HEAD_DIM]; /* weighted values so far */
-    float total[16];            /* their weights, summed over lanes at the end */
-    float top;                  /* largest score so far */
-    float padding[15];
+    float weighted_values[TW_MAX_HEAD_DIM];
+    float weight_sums[TW_LANES]; /* The lanes are added together at the end. */
+    float max_score;
+    float padding[TW_LANES - 1];
 } softmax_state;
 
+/* A key block is the keys and values of KEY_BLOCK_SIZE consecutive positions. */
 typedef struct {
-    const uint8_t *page[SPAN_PAGES];
-    const uint8_t *next[SPAN_PAGES]; /* to prefetch */
-    int start, first_key;
-} key_span;
+    const uint8_t *pages[KEY_BLOCK_PAGES];
+    const uint8_t *next_pages[KEY_BLOCK_PAGES]; /* These are prefetched. */
+    int first_position;
+    int first_visible; /* No query of the task sees the block's keys before this one. */
+} key_block;
 
-TW_INLINE vf load_cached(const uint8_t *page, const int format, int index) {
-    return format == TW_F32 ? vf_load(page + 4 * index) : vf_load_f16(page + 2 * index);
+/* Loads 16 elements of a page, from element `index` on. */
+TW_INLINE f32x16 load_from_page(const uint8_t *page, const int format, int index) {
+    return format == TW_F32 ? vec_load(page + 4 * index) : vec_load_f16(page + 2 * index);
 }
 
-TW_INLINE void score_keys(const tw_queries *a, const key_span *span, const int format,
-                          const int rows, int first, float scores[][SPAN]) {
-    const int pages = DENSE_VECTORS(rows);
-    for (int page = 0; page < SPAN_PAGES; page += pages) {
-        vf sum[TW_GROUP][4], keys[4];
-        TW_UNROLL for (int r = 0; r < rows; r++)
-            TW_UNROLL for (int v = 0; v < pages; v++) sum[r][v] = vf_set(0);
-        for (int d = 0; d < a->head_dim; d++) {
-            TW_UNROLL for (int v = 0; v < pages; v++) {
-                prefetch_ahead(span->next[page + v], (size_t)d * (format == TW_F32 ? 128 : 64));
-                keys[v] = load_cached(span->page[page + v], format, d * TW_PAGE);
+/* Computes the dot products of `rows` queries with every key of a block, visible or not. */
+TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *block,
+                              const int format, const int rows, int first_query,
+                              float scores[][KEY_BLOCK_SIZE]) {
+    const int pages = VECTORS_PER_ROW(rows);
+    /* Prefetching twice as fast as the keys are read covers the next page's values too. */
+    const int prefetch_step = format == TW_F32 ? 2 * TW_LINE : TW_LINE;
+    for (int page = 0; page < KEY_BLOCK_PAGES; page += pages) {
+        f32x16 sums[MAX_ROWS][MAX_VECTORS];
+        f32x16 keys[MAX_VECTORS];
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            TW_UNROLL
+            for (int v = 0; v < pages; v++) {
+                sums[r][v] = vec_broadcast(0);
             }
-            TW_UNROLL for (int r = 0; r < rows; r++)
-                TW_UNROLL for (int v = 0; v < pages; v++)
-                    sum[r][v] = vf_fma(keys[v], vf_set(a->query[first + r][d]), sum[r][v]);
         }
-        TW_UNROLL for (int r = 0; r < rows; r++)
-            TW_UNROLL for (int v = 0; v < pages; v++)
-                vf_store(scores[r] + (page + v) * TW_PAGE, sum[r][v]);
+        for (int dim = 0; dim < task->head_dim; dim++) {
+            TW_UNROLL
+            for (int v = 0; v < pages; v++) {
+                prefetch_ahead(block->next_pages[page + v], (size_t)dim * prefetch_step);
+                keys[v] = load_from_page(block->pages[page + v], format, dim * TW_PAGE);
+            }
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                TW_UNROLL
+                for (int v = 0; v < pages; v++) {
+                    f32x16 query = vec_broadcast(task->query[first_query + r][dim]);
+                    sums[r][v] = vec_fma(keys[v], query, sums[r][v]);
+                }
+            }
+        }
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            TW_UNROLL
+            for (int v = 0; v < pages; v++) {
+                vec_store(scores[r] + (page + v) * TW_PAGE, sums[r][v]);
+            }
+        }
     }
 }
 
-/* Turns one query's scores into weights; returns the factor for its earlier sums. */
-TW_OUTLINE float weigh_keys(const tw_queries *a, int q, int start, float *scores, softmax_state *s) {
-    int newest = a->position[q] - start;
-    int end = TW_MAX(0, TW_MIN(SPAN, newest + 1));
-    int begin = a->window ? TW_MIN(SPAN, TW_MAX(0, newest + 1 - a->window)) : 0;
-    if (a->cap != 0)
-        for (int i = 0; i < SPAN; i += 16) {
-            vf bounded = vf_tanh(vf_mul(vf_load(scores + i), vf_set(1 / a->cap)));
-            vf_store(scores + i, vf_mul(bounded, vf_set(a->cap)));
+/* Overwrites a block's scores outside [visible_start, visible_end). They may have been NaN. */
+TW_INLINE void mask_scores(float *scores, int visible_start, int visible_end, float fill) {
+    for (int key = 0; key < visible_start; key++) {
+        scores[key] = fill;
+    }
+    for (int key = visible_end; key < KEY_BLOCK_SIZE; key++) {
+        scores[key] = fill;
+    }
+}
+
+/* Turns one query's scores for a block into softmax weights, in place, and updates its state.
+ * Returns the factor by which its earlier weighted values must be rescaled. */
+TW_NOINLINE float update_softmax(const tw_attention_task *task, int query, int first_position,
+                                 float *scores, softmax_state *state) {
+    int own_key = task->position[query] - first_position; /* It may lie outside the block. */
+    int visible_end = TW_MAX(0, TW_MIN(KEY_BLOCK_SIZE, own_key + 1));
+    int visible_start = 0;
+    if (task->sliding_window) {
+        visible_start = TW_MIN(KEY_BLOCK_SIZE, TW_MAX(0, own_key + 1 - task->sliding_window));
+    }
+    if (task->softcap != 0) {
+        for (int key = 0; key < KEY_BLOCK_SIZE; key += TW_LANES) {
+            f32x16 scaled = vec_mul(vec_load(scores + key), vec_broadcast(1 / task->softcap));
+            f32x16 bounded = vec_tanh(scaled);
+            vec_store(scores + key, vec_mul(bounded, vec_broadcast(task->softcap)));
         }
-    if (a->slope[q] != 0)
-        for (int i = 0; i < SPAN; i++) scores[i] += a->slope[q] * (float)(i - newest);
-    for (int i = 0; i < begin; i++) scores[i] = UNSEEN;
-    for (int i = end; i < SPAN; i++) scores[i] = UNSEEN;
+    }
+    if (task->alibi_slope[query] != 0) {
+        for (int key = 0; key < KEY_BLOCK_SIZE; key++) {
+            scores[key] += task->alibi_slope[query] * (float)(key - own_key);
+        }
+    }
+    mask_scores(scores, visible_start, visible_end, MASKED_SCORE);
 
-    vf tops = vf_set(s->top);
-    TW_UNROLL for (int i = 0; i < SPAN; i += 16) tops = vf_max(tops, vf_load(scores + i));
-    float top = vf_largest(tops);
-    TW_UNROLL for (int i = 0; i < SPAN; i += 16)
-        vf_store(scores + i, vf_exp(vf_sub(vf_load(scores + i), vf_set(top))));
-    for (int i = 0; i < begin; i++) scores[i] = 0;
-    for (int i = end; i < SPAN; i++) scores[i] = 0;
+    f32x16 maxima = vec_broadcast(state->max_score);
+    TW_UNROLL
+    for (int key = 0; key < KEY_BLOCK_SIZE; key += TW_LANES) {
+        maxima = vec_max(maxima, vec_load(scores + key));
+    }
+    float max_score = vec_reduce_max(maxima);
+    TW_UNROLL
+    for (int key = 0; key < KEY_BLOCK_SIZE; key += TW_LANES) {
+        f32x16 shifted = vec_sub(vec_load(scores + key), vec_broadcast(max_score));
+        vec_store(scores + key, vec_exp(shifted));
+    }
+    mask_scores(scores, visible_start, visible_end, 0); /* vec_exp never returns exactly 0. */
 
-    vf factor = top == s->top ? vf_set(1) : vf_exp(vf_set(s->top - top));
-    vf total = vf_mul(vf_load(s->total), factor);
-    TW_UNROLL for (int i = 0; i < SPAN; i += 16) total = vf_add(total, vf_load(scores + i));
-    vf_store(s->total, total);
-    s->top = top;
-    float lanes[16];
-    vf_store(lanes, factor);
+    f32x16 rescale = vec_broadcast(1);
+    if (max_score != state->max_score) {
+        rescale = vec_exp(vec_broadcast(state->max_score - max_score));
+    }
+    f32x16 weight_sums = vec_mul(vec_load(state->weight_sums), rescale);
+    TW_UNROLL
+    for (int key = 0; key < KEY_BLOCK_SIZE; key += TW_LANES) {
+        weight_sums = vec_add(weight_sums, vec_load(scores + key));
+    }
+    vec_store(state->weight_sums, weight_sums);
+    state->max_score = max_score;
+    float lanes[TW_LANES];
+    vec_store(lanes, rescale);
     return lanes[0];
 }
 
-TW_INLINE void add_values(const key_span *span, const int format, const int rows, const int vectors,
-                          int dim, int d, int keys, float weights[][SPAN], const float *factor,
-                          softmax_state *state) {
-    vf sum[TW_GROUP][4], values[4];
-    TW_UNROLL for (int r = 0; r < rows; r++)
-        TW_UNROLL for (int v = 0; v < vectors; v++)
-            sum[r][v] = vf_mul(vf_load(state[r].out + d + 16 * v), vf_set(factor[r]));
-    for (int key = span->first_key; key < keys; key++) {
-        const uint8_t *page = span->page[key / TW_PAGE];
-        TW_UNROLL for (int v = 0; v < vectors; v++)
-            values[v] = load_cached(page, format, (TW_PAGE + key % TW_PAGE) * dim + d + 16 * v);
-        TW_UNROLL for (int r = 0; r < rows; r++)
-            TW_UNROLL for (int v = 0; v < vectors; v++)
-                sum[r][v] = vf_fma(values[v], vf_set(weights[r][key]), sum[r][v]);
-    }
-    TW_UNROLL for (int r = 0; r < rows; r++)
-        TW_UNROLL for (int v = 0; v < vectors; v++) vf_store(state[r].out + d + 16 * v, sum[r][v]);
-}
-
-TW_INLINE void attend_span(const tw_queries *a, const key_span *span, const int format,
-                           const int rows, int first, softmax_state *state) {
-    const int vectors = DENSE_VECTORS(rows), dim = TW_PAD(a->head_dim, 16);
-    /* Slots past the newest query hold whatever the page's last owner left: never read them. */
-    int keys = TW_MIN(SPAN, a->position[first + rows - 1] + 1 - span->start), d = 0;
-    if (keys <= 0) return;
-    float scores[TW_GROUP][SPAN];
-    float factor[TW_GROUP];
-    score_keys(a, span, format, rows, first, scores);
-    for (int r = 0; r < rows; r++)
-        factor[r] = weigh_keys(a, first + r, span->start, scores[r], state + r);
-    for (; d + 16 * vectors <= dim; d += 16 * vectors)
-        add_values(span, format, rows, vectors, dim, d, keys, scores, factor, state);
-    for (; d < dim; d += 16) add_values(span, format, rows, 1, dim, d, keys, scores, factor, state);
-}
-
-TW_INLINE void attend_all(const tw_queries *a, const int format, softmax_state *state) {
-    size_t page_bytes = tw_page_bytes(format, a->head_dim);
-    int newest = a->position[a->count - 1], last_page = newest / TW_PAGE;
-    int oldest = a->window ? TW_MAX(0, a->position[0] + 1 - a->window) : 0;
-    key_span span;
-    for (span.start = oldest / SPAN * SPAN; span.start <= newest; span.start += SPAN) {
-        span.first_key = TW_MAX(0, oldest - span.start);
-        for (int i = 0, page = span.start / TW_PAGE; i < SPAN_PAGES; i++, page++) {
-            span.page[i] = a->pages + a->table[TW_MIN(TW_MAX(page, oldest / TW_PAGE), last_page)] * page_bytes;
-            span.next[i] = a->pages + a->table[TW_MIN(page + SPAN_PAGES, last_page)] * page_bytes;
+/* Rescales `vectors` vectors of each query's weighted values, from `first_dim` on, and adds the
+ * block's values to them.
+ *
+ * Only the values from the block's first visible key to `end_key` are read. The others may belong
+ * to another sequence, and a NaN there would survive a weight of zero. */
+TW_INLINE void accumulate_values(const key_block *block, const int format, const int rows,
+                                 const int vectors, int padded_dim, int first_dim, int end_key,
+                                 float weights[][KEY_BLOCK_SIZE], const float *rescale,
+                                 softmax_state *states) {
+    f32x16 sums[MAX_ROWS][MAX_VECTORS];
+    f32x16 values[MAX_VECTORS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        TW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            f32x16 earlier = vec_load(states[r].weighted_values + first_dim + TW_LANES * v);
+            sums[r][v] = vec_mul(earlier, vec_broadcast(rescale[r]));
         }
-        for (int q = 0; q < a->count; q += DENSE_ROWS) {
-#define CALL(n) attend_span(a, &span, format, n, q, state + q)
-            FOR_ROWS(TW_MIN(DENSE_ROWS, a->count - q), DENSE_ROWS, CALL)
+    }
+    /* The key is unsigned, which makes its division and remainder a shift and a mask. */
+    for (unsigned key = block->first_visible; key < (unsigned)end_key; key++) {
+        const uint8_t *page = block->pages[key / TW_PAGE];
+        int value_start = (TW_PAGE + key % TW_PAGE) * padded_dim;
+        TW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            values[v] = load_from_page(page, format, value_start + first_dim + TW_LANES * v);
+        }
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            TW_UNROLL
+            for (int v = 0; v < vectors; v++) {
+                sums[r][v] = vec_fma(values[v], vec_broadcast(weights[r][key]), sums[r][v]);
+            }
+        }
+    }
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        TW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            vec_store(states[r].weighted_values + first_dim + TW_LANES * v, sums[r][v]);
+        }
+    }
+}
+
+/* Adds one key block to the states of `rows` queries. `states` starts at that of `first_query`. */
+TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *block,
+                                const int format, const int rows, int first_query,
+                                softmax_state *states) {
+    const int vectors = VECTORS_PER_ROW(rows);
+    const int padded_dim = TW_ROUND_UP(task->head_dim, TW_LANES);
+    int last_position = task->position[first_query + rows - 1];
+    int end_key = TW_MIN(KEY_BLOCK_SIZE, last_position + 1 - block->first_position);
+    if (end_key <= 0) {
+        return;
+    }
+
+    float scores[MAX_ROWS][KEY_BLOCK_SIZE];
+    float rescale[MAX_ROWS];
+    compute_scores(task, block, format, rows, first_query, scores);
+    for (int r = 0; r < rows; r++) {
+        rescale[r] =
+            update_softmax(task, first_query + r, block->first_position, scores[r], states + r);
+    }
+    int dim = 0;
+    for (; dim + TW_LANES * vectors <= padded_dim; dim += TW_LANES * vectors) {
+        accumulate_values(block, format, rows, vectors, padded_dim, dim, end_key, scores, rescale,
+                          states);
+    }
+    for (; dim < padded_dim; dim += TW_LANES) {
+        accumulate_values(block, format, rows, 1, padded_dim, dim, end_key, scores, rescale,
+                          states);
+    }
+}
+
+/* Adds every key block that some query can see to the queries' states. */
+TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
+                               softmax_state *states) {
+    const size_t page_bytes = tw_page_bytes(format, task->head_dim);
+    const int last_position = task->position[task->num_queries - 1];
+    int oldest_position = 0;
+    if (task->sliding_window) {
+        oldest_position = TW_MAX(0, task->position[0] + 1 - task->sliding_window);
+    }
+    /* Only these entries of the page table are valid. Where a block reaches beyond them, it repeats
+     * the nearest valid page, whose scores are then masked. */
+    const int first_page = oldest_position / TW_PAGE;
+    const int last_page = last_position / TW_PAGE;
+
+    int position = oldest_position / KEY_BLOCK_SIZE * KEY_BLOCK_SIZE;
+    for (; position <= last_position; position += KEY_BLOCK_SIZE) {
+        key_block block;
+        block.first_position = position;
+        block.first_visible = TW_MAX(0, oldest_position - position);
+        for (int i = 0; i < KEY_BLOCK_PAGES; i++) {
+            int page = position / TW_PAGE + i;
+            int valid_page = TW_MIN(TW_MAX(page, first_page), last_page);
+            int next_page = TW_MIN(page + KEY_BLOCK_PAGES, last_page);
+            block.pages[i] = task->pages + task->page_table[valid_page] * page_bytes;
+            block.next_pages[i] = task->pages + task->page_table[next_page] * page_bytes;
+        }
+        for (int query = 0; query < task->num_queries; query += FLOAT_ROWS) {
+#define CALL(rows) attend_key_block(task, &block, format, rows, query, states + query)
+            WITH_CONSTANT_ROWS(TW_MIN(FLOAT_ROWS, task->num_queries - query), FLOAT_ROWS, CALL);
 #undef CALL
         }
     }
 }
 
-static void attend(const tw_queries *a) {
-    softmax_state state[TW_QUERIES];
-    for (int q = 0; q < a->count; q++) {
-        for (int d = 0; d < a->head_dim; d += 16) vf_store(state[q].out + d, vf_set(0));
-        vf_store(state[q].total, vf_set(0));
-        state[q].top = UNSEEN;
+/* Computes attention for a task's queries, which are already scaled, and writes their outputs. */
+static void attend(const tw_attention_task *task) {
+    softmax_state states[TW_MAX_TASK_QUERIES];
+    for (int query = 0; query < task->num_queries; query++) {
+        for (int dim = 0; dim < task->head_dim; dim += TW_LANES) {
+            vec_store(states[query].weighted_values + dim, vec_broadcast(0));
+        }
+        vec_store(states[query].weight_sums, vec_broadcast(0));
+        states[query].max_score = MASKED_SCORE;
     }
-    if (a->format == TW_F32) attend_all(a, TW_F32, state);
-    else attend_all(a, TW_F16, state);
-    for (int q = 0; q < a->count; q++) {
-        vf scale = vf_set(1 / vf_sum(vf_load(state[q].total)));
-        for (int d = 0; d < a->head_dim; d += 16)
-            store_some(a->out[q] + d, vf_mul(vf_load(state[q].out + d), scale), a->head_dim - d);
+    if (task->cache_format == TW_F32) {
+        attend_all_keys(task, TW_F32, states);
+    } else {
+        attend_all_keys(task, TW_F16, states);
+    }
+    for (int query = 0; query < task->num_queries; query++) {
+        float weight_sum = vec_reduce_sum(vec_load(states[query].weight_sums));
+        f32x16 inverse_sum = vec_broadcast(1 / weight_sum);
+        for (int dim = 0; dim < task->head_dim; dim += TW_LANES) {
+            f32x16 result = vec_mul(vec_load(states[query].weighted_values + dim), inverse_sum);
+            vec_store_partial(task->out[query] + dim, result, task->head_dim - dim);
+        }
     }
 }

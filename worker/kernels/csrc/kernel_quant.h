@@ -1,85 +1,138 @@
-/* Quantised products, where a dot product of bytes sums into 32 bits. */
+/* This is the matmul for INT8 and NIBBLE weights, on CPUs whose dot product of bytes sums into 32
+ * bits. The inputs are quantized to int8 too, with one scale for each block. One block of a tile
+ * is:
+ *
+ *   INT8      | 16 float16 scales | columns 0..3 | columns 4..7 | ...      16 lines
+ *   NIBBLE    | 16 float16 scales | columns 0..7 | columns 8..15 | ...      8 lines
+ *
+ * A line gives four bytes to each of the tile's rows. In a NIBBLE line, the low nibbles are the
+ * first four columns, and the high nibbles the last four.
+ */
 
-/* Returns the sum of the rounded values. */
-TW_INLINE float quantize_inputs(const float *x, int n, tw_input_block *block) {
-    vf a[4], top = vf_set(1e-30f), sum = vf_set(0);
-    TW_UNROLL for (int i = 0; i < 4; i++) {
-        a[i] = load_some(x + TW_MIN(16 * i, n), n - 16 * i);
-        top = vf_max(top, vf_max(vf_sub(vf_set(0), a[i]), a[i]));
+enum { VECTORS_PER_BLOCK = TW_BLOCK / TW_LANES };
+
+/* Quantizes up to one block of inputs to int8, and returns the sum of the quantized values. */
+TW_INLINE float quantize_input_block(const float *x, int count, tw_input_block *block) {
+    f32x16 values[VECTORS_PER_BLOCK];
+    f32x16 largest = vec_broadcast(1e-30f); /* A block of zeros must not divide by zero. */
+    f32x16 sum = vec_broadcast(0);
+    TW_UNROLL
+    for (int v = 0; v < VECTORS_PER_BLOCK; v++) {
+        values[v] = vec_load_partial(x + TW_MIN(TW_LANES * v, count), count - TW_LANES * v);
+        largest = vec_max(largest, vec_abs(values[v]));
     }
-    float range = vf_largest(top);
-    TW_UNROLL for (int i = 0; i < 4; i++) {
-        a[i] = vf_round(vf_mul(a[i], vf_set(127 / range)));
-        vf_store_i8(block->values + 16 * i, a[i]);
-        sum = vf_add(sum, a[i]);
+    float range = vec_reduce_max(largest);
+    TW_UNROLL
+    for (int v = 0; v < VECTORS_PER_BLOCK; v++) {
+        values[v] = vec_round(vec_mul(values[v], vec_broadcast(127 / range)));
+        vec_store_i8(block->values + TW_LANES * v, values[v]);
+        sum = vec_add(sum, values[v]);
     }
-    /* An input that is not finite must spoil the result, not vanish into an integer. */
-    float total = vf_sum(sum);
+    /* An input that is not finite must spoil the result, and not vanish into an integer. */
+    float total = vec_reduce_sum(sum);
     block->scale = isnan(total) ? total : range / 127;
     block->offset = isnan(total) ? 0 : -128 * (int32_t)total;
     return total;
 }
 
-/* One tile by `rows` input rows. Within a block the sums are exact integers. */
-TW_INLINE void quant_tile(const tw_product *p, const int format, const int rows, int row, int tile) {
-    const tw_matrix *m = p->matrix;
-    const int blocks = TW_CEIL(m->cols, TW_BLOCK), block_bytes = TW_BLOCK_BYTES(format);
-    const uint8_t *w = m->data + (size_t)tile * blocks * block_bytes;
-    const tw_input_block *x = p->inputs;
-    x += (size_t)(row / TW_GROUP) * blocks * TW_GROUP + row % TW_GROUP;
-    vtable table = vb_table(m->codebook);
+/* Multiplies `rows` input rows by one tile. Within a block, the sums are exact integers. */
+TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, const int rows,
+                                 int first_row, int tile) {
+    const tw_matrix *matrix = task->matrix;
+    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
+    const int block_bytes = tw_block_bytes(format);
+    const int column_bytes = format == TW_INT8 ? TW_INT8_COLUMN_BYTES : TW_NIBBLE_COLUMN_BYTES;
+    const uint8_t *packed = matrix->data + (size_t)tile * num_blocks * block_bytes;
+    const tw_input_block *inputs = task->inputs;
+    inputs += first_input_block(first_row, num_blocks);
+    codebook_table codebook = codebook_load(matrix->codebook);
 
-    vf total[TW_GROUP];
-    TW_UNROLL for (int r = 0; r < rows; r++) total[r] = vf_set(0);
-    for (int b = 0; b < blocks; b++, w += block_bytes, x += TW_GROUP) {
-        const uint8_t *codes = w + TW_SCALE_BYTES;
-        vi sum[TW_GROUP];
-        TW_UNROLL for (int r = 0; r < rows; r++) sum[r] = vi_start(x + r);
-        prefetch_ahead(w, PREFETCH_BYTES);
-        for (int k = 0; k < TW_BLOCK; k += 8) {
-            const uint8_t *line = codes + k * (format == TW_INT8 ? 16 : 8);
-            TW_UNROLL for (int half = 0; half < 2; half++) {
-                if (format == TW_INT8 || !half) prefetch_ahead(line + 64 * half, PREFETCH_BYTES);
-                vb four = format == TW_INT8 ? vb_load(line + 64 * half)
-                                            : vb_look_up(table, vb_load_nibbles(line, half));
-                TW_UNROLL for (int r = 0; r < rows; r++)
-                    sum[r] = vi_dot(sum[r], four, x[r].values + k + 4 * half);
+    f32x16 totals[MAX_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = vec_broadcast(0);
+    }
+    for (int block = 0; block < num_blocks; block++) {
+        const uint8_t *codes = packed + TW_SCALE_BYTES;
+        i32x16 sums[MAX_ROWS];
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            sums[r] = dot_start(inputs + r);
+        }
+        prefetch_ahead(packed, PREFETCH_BYTES);
+        for (int col = 0; col < TW_BLOCK; col += 8) {
+            const uint8_t *line = codes + col * column_bytes;
+            TW_UNROLL
+            for (int half = 0; half < 2; half++) {
+                if (format == TW_INT8 || half == 0) {
+                    prefetch_ahead(line + TW_LINE * half, PREFETCH_BYTES);
+                }
+                i8x64 weights;
+                if (format == TW_INT8) {
+                    weights = weights_load(line + TW_LINE * half);
+                } else {
+                    weights = codebook_look_up(codebook, weights_load_nibbles(line, half));
+                }
+                TW_UNROLL
+                for (int r = 0; r < rows; r++) {
+                    sums[r] = dot_add(sums[r], weights, inputs[r].values + col + 4 * half);
+                }
             }
         }
-        vf scales = vf_load_f16(w);
-        TW_UNROLL for (int r = 0; r < rows; r++)
-            total[r] = vf_fma(vi_to_float(sum[r]), vf_mul(scales, vf_set(x[r].scale)), total[r]);
+        f32x16 weight_scales = vec_load_f16(packed);
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            f32x16 scales = vec_mul(weight_scales, vec_broadcast(inputs[r].scale));
+            totals[r] = vec_fma(dot_to_float(sums[r]), scales, totals[r]);
+        }
+        packed += block_bytes;
+        inputs += TW_ROW_GROUP;
     }
-    float out[TW_GROUP * TW_TILE];
-    TW_UNROLL for (int r = 0; r < rows; r++)
-        vf_store(out + r * TW_TILE, vf_mul(total[r], vf_set(m->scale)));
-    write_outputs(p, row, rows, tile, 1, out);
+    float results[MAX_ROWS * TW_TILE];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        vec_store(results + r * TW_TILE, vec_mul(totals[r], vec_broadcast(matrix->scale)));
+    }
+    write_outputs(task, first_row, rows, tile, 1, results);
 }
 
-TW_INLINE void quant_product(const tw_product *p, const int format) {
-    int end = TW_MIN(p->panel_end * (TW_PANEL / TW_TILE), TW_CEIL(p->matrix->rows, TW_TILE));
-    for (int tile = p->panel * (TW_PANEL / TW_TILE); tile < end; tile++) {
-        for (int row = p->row; row < p->row_end; row += QUANT_ROWS) {
-#define CALL(n) quant_tile(p, format, n, row, tile)
-            FOR_ROWS(TW_MIN(QUANT_ROWS, p->row_end - row), QUANT_ROWS, CALL)
+/* Runs a matmul task on INT8 or NIBBLE weights. */
+TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
+    int end_tile = end_of_tiles(task);
+    for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
+        for (int row = task->first_row; row < task->end_row; row += QUANT_ROWS) {
+#define CALL(rows) quant_matmul_tile(task, format, rows, row, tile)
+            WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, task->end_row - row), QUANT_ROWS, CALL);
 #undef CALL
         }
     }
 }
 
-/* The dot products of `size` plain nibbles with inputs from `first` on. */
-TW_INLINE void nibble_sums(const int rows, const int size, const uint8_t *codes,
-                           const tw_input_block *x, int first, vf *out) {
-    static const tw_input_block none;
-    vi sum[TW_GROUP];
-    TW_UNROLL for (int r = 0; r < rows; r++) sum[r] = vi_start(&none);
-    for (int k = 0; k < size; k += 8) {
-        prefetch_ahead(codes + 8 * k, PREFETCH_BYTES);
-        TW_UNROLL for (int half = 0; half < 2; half++) {
-            vb four = vb_load_nibbles(codes + 8 * k, half);
-            TW_UNROLL for (int r = 0; r < rows; r++)
-                sum[r] = vi_dot(sum[r], four, x[r].values + first + k + 4 * half);
+/* Computes, for each of `rows` input blocks, the dot products of `num_cols` columns of plain
+ * nibbles (0 to 15) with the block's values from `first_value` on. The AFFINE matmul uses this. */
+TW_INLINE void dot_nibbles(const int rows, const int num_cols, const uint8_t *codes,
+                           const tw_input_block *inputs, int first_value, f32x16 *out) {
+    static const tw_input_block no_offset; /* Plain nibbles carry no +128 to cancel. */
+    i32x16 sums[MAX_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        sums[r] = dot_start(&no_offset);
+    }
+    for (int col = 0; col < num_cols; col += 8) {
+        const uint8_t *line = codes + TW_NIBBLE_COLUMN_BYTES * col;
+        prefetch_ahead(line, PREFETCH_BYTES);
+        TW_UNROLL
+        for (int half = 0; half < 2; half++) {
+            i8x64 weights = weights_load_nibbles(line, half);
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                sums[r] =
+                    dot_add(sums[r], weights, inputs[r].values + first_value + col + 4 * half);
+            }
         }
     }
-    TW_UNROLL for (int r = 0; r < rows; r++) out[r] = vi_to_float(sum[r]);
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        out[r] = dot_to_float(sums[r]);
+    }
 }

@@ -1,24 +1,73 @@
-/* The kernels, compiled once for each isa_ file in terms of its vector operations. */
+/* This header is the body of every instruction set. Each isa_*.c file defines the vector operations
+ * that isa_portable.c documents and then includes it, so the kernels are written only once.
+ *
+ * The loops that are marked TW_UNROLL keep small arrays of sums in registers. common.h says how. In
+ * such a loop, `r` counts the input rows of one pass, and `t` or `v` its tiles or vectors.
+ */
 
-/* Instantiates CALL(n) for a row count known only at run time, so that the
- * compiler can keep each row's sums in registers. */
-#define FOR_ROWS(rows, most, CALL)              \
-    switch (rows) {                             \
-    case 1: CALL(1); break;                     \
-    case 2: CALL(2); break;                     \
-    case 3: CALL(3); break;                     \
-    case 4: CALL(4); break;                     \
-    case 5: if ((most) >= 5) { CALL(5); } break; \
-    case 6: if ((most) >= 6) { CALL(6); } break; \
-    case 7: if ((most) >= 7) { CALL(7); } break; \
-    case 8: if ((most) >= 8) { CALL(8); } break; \
+/* This runs CALL(n) with n a constant that equals `rows`, so that the compiler makes one copy of
+ * the kernel for each number of rows. `max_rows` is from 4 to 8. */
+#define WITH_CONSTANT_ROWS(rows, max_rows, CALL) \
+    switch (rows) {                              \
+    case 1:                                      \
+        CALL(1);                                 \
+        break;                                   \
+    case 2:                                      \
+        CALL(2);                                 \
+        break;                                   \
+    case 3:                                      \
+        CALL(3);                                 \
+        break;                                   \
+    case 4:                                      \
+        CALL(4);                                 \
+        break;                                   \
+    case 5:                                      \
+        if ((max_rows) >= 5) {                   \
+            CALL(5);                             \
+        }                                        \
+        break;                                   \
+    case 6:                                      \
+        if ((max_rows) >= 6) {                   \
+            CALL(6);                             \
+        }                                        \
+        break;                                   \
+    case 7:                                      \
+        if ((max_rows) >= 7) {                   \
+            CALL(7);                             \
+        }                                        \
+        break;                                   \
+    case 8:                                      \
+        if ((max_rows) >= 8) {                   \
+            CALL(8);                             \
+        }                                        \
+        break;                                   \
     }
 
-enum { DENSE_ROWS = 6 }; /* input rows that share one pass over float weights */
+enum {
+    FLOAT_ROWS = 6,  /* This many input rows share one pass over float weights, or over keys. */
+    MAX_ROWS = 8,    /* No pass has more input rows than this. */
+    MAX_VECTORS = 4, /* VECTORS_PER_ROW is never more than this. */
+    PREFETCH_BYTES = 4096 /* Weights are prefetched this far ahead of where they are read. */
+};
 
-#include "kernel_rows.h"
+/* Prefetches the memory `distance` bytes past an address. It may lie outside any allocation. */
+TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
+    prefetch((const void *)((uintptr_t)address + distance));
+}
+
+/* Each of these uses only those before it. */
+#include "kernel_elementwise.h"
 #include "kernel_matmul.h"
-#include "kernel_adapter.h"
+#include "kernel_lora.h"
 #include "kernel_attention.h"
 
-const tw_isa ISA = {ISA_NAME, prepare, multiply, adapt, attend, norm, activate, to_half};
+const tw_isa ISA = {
+    .name = ISA_NAME,
+    .prepare_row = prepare_row,
+    .matmul = matmul,
+    .add_lora = add_lora,
+    .attend = attend,
+    .normalize_group = normalize_group,
+    .activate = activate,
+    .to_float16 = to_float16,
+};

@@ -237,10 +237,12 @@ TW_API void tw_quantize(const tw_context *context, const tw_matrix *matrix, int 
                         const uint16_t *scales, const float *midpoints);
 
 /* Repacks a checkpoint's codes into a zeroed INT8, NIBBLE or AFFINE matrix. */
-TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix, const tw_codes *codes);
+TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix,
+                          const tw_codes *codes);
 
 /* Dequantizes the given rows, which must exist, into out[num_rows][matrix->cols]. */
-TW_API void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows, float *out);
+TW_API void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows,
+                           float *out);
 
 /* Returns the size of the workspace that tw_linear needs. */
 TW_API size_t tw_linear_workspace_bytes(const tw_matrix *matrix, int num_rows);

@@ -1,30 +1,59 @@
-/* Reading rows back out of a packed matrix, for embeddings. */
-#include "internal.h"
+/* This file reads rows back out of a packed matrix, as an embedding lookup needs. tokenwell.h draws
+ * the formats. A row's "lane" is its index within its tile. */
+#include "float16.h"
+#include "layout.h"
 
-#include "halves.h"
+/* Returns a NIBBLE or AFFINE code. `codes` points at the row's bytes in the span's first line. */
+static int read_nibble(const uint8_t *codes, int col) {
+    uint8_t byte = codes[col / 8 * TW_LINE + col % 4];
+    int shift = col & 4; /* The last four of each eight columns are in the high nibbles. */
+    return byte >> shift & 15;
+}
 
-static void unpack_span(const tw_matrix *m, const uint8_t *span, int lane, int first, float *row) {
-    const uint8_t *codes = span + tw_head_bytes(m) + 4 * lane;
-    float scale = from_half(half_at(span, lane)) * m->scale, zero = span[TW_SCALE_BYTES + lane];
-    for (int k = 0, n = TW_MIN(tw_span(m), m->cols - first); k < n; k++) {
-        float *out = row + (m->order ? m->order[first + k] : first + k);
-        switch (m->format) {
-        case TW_F32: memcpy(out, span + 4 * (k * TW_TILE + lane), 4); break;
-        case TW_F16: *out = from_half(half_at(span, k * TW_TILE + lane)); break;
-        case TW_BF16: *out = from_bits(half_at(span, k / 2 * 32 + 2 * lane + k % 2) << 16); break;
-        case TW_INT8: *out = scale * (int8_t)codes[k / 4 * 64 + k % 4]; break;
-        default: {
-            int nibble = codes[k / 8 * 64 + k % 4] >> (k & 4) & 15;
-            *out = scale * (m->format == TW_AFFINE ? nibble - zero : m->codebook[nibble]);
-        }
+/* Dequantizes one row's weights in the span that starts at `first_col`, into their places in
+ * `row`. */
+static void unpack_span(const tw_matrix *matrix, const uint8_t *span, int lane, int first_col,
+                        float *row) {
+    /* The float formats have no codes, scale or zero point, and ignore these three. */
+    const uint8_t *codes = span + tw_span_header_bytes(matrix) + TW_LANE_BYTES * lane;
+    const float scale = float_from_f16(load_uint16(span, lane)) * matrix->scale;
+    const float zero_point = span[TW_SCALE_BYTES + lane];
+
+    const int num_cols = TW_MIN(tw_span_cols(matrix), matrix->cols - first_col);
+    for (int col = 0; col < num_cols; col++) {
+        int input = matrix->order ? matrix->order[first_col + col] : first_col + col;
+        float *out = &row[input];
+        switch (matrix->format) {
+        case TW_F32:
+            memcpy(out, span + sizeof(float) * (col * TW_TILE + lane), sizeof(float));
+            break;
+        case TW_F16:
+            *out = float_from_f16(load_uint16(span, col * TW_TILE + lane));
+            break;
+        case TW_BF16:
+            *out = float_from_bf16(load_uint16(span, 2 * (col / 2 * TW_TILE + lane) + col % 2));
+            break;
+        case TW_INT8:
+            *out = scale * (int8_t)codes[col / 4 * TW_LINE + col % 4];
+            break;
+        case TW_NIBBLE:
+            *out = scale * matrix->codebook[read_nibble(codes, col)];
+            break;
+        case TW_AFFINE:
+            *out = scale * (read_nibble(codes, col) - zero_point);
+            break;
         }
     }
 }
 
-void tw_unpack_rows(const tw_matrix *m, const int64_t *ids, int count, float *out) {
-    for (int i = 0; i < count; i++, out += m->cols) {
-        const uint8_t *span = tw_tile(m, (size_t)(ids[i] / TW_TILE));
-        for (int k = 0; k < m->cols; k += tw_span(m), span += tw_span_bytes(m))
-            unpack_span(m, span, (int)(ids[i] % TW_TILE), k, out);
+void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows, float *out) {
+    for (int i = 0; i < num_rows; i++) {
+        const uint8_t *span = tw_tile_data(matrix, (size_t)(row_ids[i] / TW_TILE));
+        int lane = (int)(row_ids[i] % TW_TILE);
+        float *row = out + (size_t)i * matrix->cols;
+        for (int first_col = 0; first_col < matrix->cols; first_col += tw_span_cols(matrix)) {
+            unpack_span(matrix, span, lane, first_col, row);
+            span += tw_span_bytes(matrix);
+        }
     }
 }

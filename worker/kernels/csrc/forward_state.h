@@ -1,0 +1,135 @@
+/* This header declares the state of one forward pass, and the files that work on it.
+ *
+ * Calls go only downward:
+ *
+ *   decoder.c                      the loop over the layers, and the residual connections
+ *   workspace.c                    the buffers, and what is planned before the threads start
+ *   attention.c, feed_forward.c    the two sublayers
+ *   projection.c, norm.c           what the sublayers share
+ *   linear.c                       the matmul
+ *   threads.c
+ *
+ * A function that takes a `thread` is called by every thread of the team, and runs one or more
+ * phases. threads.h explains those.
+ */
+#ifndef TW_FORWARD_STATE_H
+#define TW_FORWARD_STATE_H
+
+#include "linear.h"
+
+/* A query run is consecutive query vectors of one chunk. They are numbered token by token and,
+ * within a token, over the heads that share a KV head. */
+typedef struct {
+    int32_t chunk;
+    int32_t first_query;
+    int32_t num_queries;
+} tw_query_run;
+
+/* A layer plan holds what decides the number of a layer's tasks. Each layer has its own, because a
+ * late thread may still read it when the others have moved on. */
+typedef struct {
+    tw_query_run *query_runs;
+    int num_query_runs;
+    /* Expert e has entries [expert_starts[e], expert_starts[e + 1]) of routes_by_expert. */
+    int32_t *expert_starts;
+} tw_layer_plan;
+
+/* A route sends one row to one expert, whose output is then scaled by `weight`. */
+typedef struct {
+    int32_t row;
+    int32_t expert;
+    float weight;
+} tw_route;
+
+/* A LoRA run is at most TW_MAX_LORA_ROWS consecutive rows that use the same adapter. */
+typedef struct {
+    int32_t first_row;
+    int32_t num_rows;
+    int32_t adapter;
+} tw_lora_run;
+
+/* The forward state is what all the threads share. Each buffer has one row for each token. */
+typedef struct {
+    const tw_context *context;
+    const tw_model *model;
+    const tw_batch *batch;
+
+    /* The residual stream is the batch's `hidden`. */
+    tw_buffer residual;
+    /* This holds a sublayer's normalized input. Attention later overwrites it with its heads. */
+    tw_buffer activations;
+    /* This holds q, k and v, or gate and up, or the router's logits, or an expert's output. */
+    tw_buffer projected;
+    /* These hold a sublayer's output, if it cannot be added straight to the residual stream. */
+    tw_buffer mixer_output;
+    tw_buffer feed_forward_output;
+    /* This holds the prepared inputs of the next matmul. */
+    void *prepared;
+
+    int32_t *chunk_of_row;
+    tw_layer_plan *layer_plans;
+    tw_route *routes_by_row; /* This is shaped [rows][top_k]. */
+    tw_route *routes_by_expert;
+    tw_lora_run *lora_runs;
+    int num_lora_runs;
+} tw_forward_state;
+
+/* A projection's input is the first `num_rows` rows of a buffer. If `routes` is not NULL, it is the
+ * rows that those routes name instead. */
+typedef struct {
+    tw_buffer buffer;
+    int num_rows;
+    const tw_route *routes;
+} tw_input;
+
+/* Returns an input of all the batch's rows of `activations`. */
+static inline tw_input tw_all_activations(const tw_forward_state *state) {
+    tw_input input = {.buffer = state->activations, .num_rows = state->batch->num_rows};
+    return input;
+}
+
+/* Returns the state for a forward pass, with its buffers in `workspace`. See workspace.c. */
+tw_forward_state tw_plan_forward(const tw_context *context, const tw_model *model,
+                                 const tw_batch *batch, void *workspace);
+
+/* Splits the batch's queries into runs. The plan must have room for one run for each query of a KV
+ * head. See attention.c. */
+void tw_plan_attention(const tw_forward_state *state, const tw_attention *attention,
+                       tw_layer_plan *plan);
+
+/* Runs a layer's attention. Its normalized input must be in `activations`, and prepared for the
+ * first of its matrices. See attention.c. */
+void tw_run_attention(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                      tw_buffer out, tw_write_mode mode);
+
+/* Runs a layer's MLP and experts. Their normalized input must be in `activations`, and prepared for
+ * the MLP's first matrix if there is an MLP. A layer with a shared gate must not accumulate. See
+ * feed_forward.c. */
+void tw_run_feed_forward(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                         tw_buffer out, tw_write_mode mode);
+
+/* Prepares an input for a matmul with `matrix`. See projection.c. */
+void tw_prepare_input(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrix,
+                      tw_input input);
+
+/* Multiplies an input by several matrices, and adds each row's LoRA adapter. The outputs lie side
+ * by side in `out`. The input must already be prepared for the first matrix. See projection.c. */
+void tw_project(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
+                int num_matrices, tw_input input, tw_buffer out, tw_write_mode mode);
+
+/* Normalizes `count` values, which start `offset` values into the row that the norm covers. An
+ * absent norm copies them. `out` may be `x`. See norm.c. */
+void tw_normalize(const tw_isa *isa, const tw_norm *norm, const float *x, int offset, int count,
+                  float *out);
+
+/* Returns whether the model has this norm. */
+static inline bool tw_has_norm(const tw_norm *norm) {
+    return norm->group_size != 0;
+}
+
+/* Returns whether the model has this matrix. */
+static inline bool tw_has_matrix(const tw_matrix *matrix) {
+    return matrix->rows != 0;
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* This header declares the matmul that a team of threads shares. */
+#ifndef TW_LINEAR_H
+#define TW_LINEAR_H
+
+#include "isa.h"
+#include "threads.h"
+
+/* A buffer holds rows of floats that start `stride` floats apart. */
+typedef struct {
+    float *data;
+    size_t stride;
+} tw_buffer;
+
+/* Returns the address of one row of a buffer. */
+static inline float *tw_row(tw_buffer buffer, int row) {
+    return buffer.data + row * buffer.stride;
+}
+
+/* A result either replaces what its buffer holds, or is added to it. */
+typedef enum { TW_OVERWRITE, TW_ACCUMULATE } tw_write_mode;
+
+/* Multiplies prepared inputs by several matrices, in one phase. The outputs of the matrices lie
+ * side by side in each row of `out`. */
+void tw_matmul(tw_thread *thread, const tw_context *context, const tw_matrix *matrices,
+               int num_matrices, const void *inputs, int num_rows, tw_buffer out,
+               tw_write_mode mode);
+
+#endif

@@ -1,0 +1,84 @@
+/* This file runs the linear layers of a forward pass: their matmuls and their LoRA adapters. */
+#include "forward_state.h"
+
+void tw_prepare_input(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrix,
+                      tw_input input) {
+    TW_FOR_EACH_ROW(thread, row, input.num_rows) {
+        int source_row = input.routes ? input.routes[row].row : row;
+        state->context->isa->prepare_row(matrix, tw_row(input.buffer, source_row), row,
+                                         state->prepared);
+    }
+}
+
+/* Returns whether a matrix is INT8 or NIBBLE. Those two formats read the same prepared inputs. */
+static bool has_int8_values(const tw_matrix *matrix) {
+    return matrix->format == TW_INT8 || matrix->format == TW_NIBBLE;
+}
+
+/* Returns whether the inputs that were prepared for one matrix also serve another. */
+static bool can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *other) {
+    if (!tw_has_matrix(other)) {
+        return true;
+    }
+    if (has_int8_values(prepared_for)) {
+        return has_int8_values(other);
+    }
+    if (prepared_for->format != other->format) {
+        return false;
+    }
+    if (prepared_for->format != TW_AFFINE) {
+        return true;
+    }
+    /* AFFINE inputs are permuted by `order`, and carry sums of whole blocks or of half blocks. */
+    bool same_sums = (prepared_for->span < TW_BLOCK) == (other->span < TW_BLOCK);
+    return same_sums && prepared_for->order == other->order;
+}
+
+/* Adds each row's LoRA adapter to the outputs of the matrices. Experts have no adapters, so the
+ * rows are always the batch's own. */
+static void add_loras(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
+                      int num_matrices, tw_buffer input, tw_buffer out) {
+    int num_runs = state->num_lora_runs;
+    if (num_runs == 0) {
+        return;
+    }
+    TW_FOR_EACH_TASK(thread, task, num_runs * num_matrices) {
+        const tw_lora_run *run = &state->lora_runs[task % num_runs];
+        int matrix_index = task / num_runs;
+        const tw_matrix *matrix = &matrices[matrix_index];
+        if (!matrix->loras || matrix->loras[run->adapter].rank == 0) {
+            continue;
+        }
+        float *outputs = tw_row(out, run->first_row);
+        for (int i = 0; i < matrix_index; i++) {
+            outputs += matrices[i].rows;
+        }
+        state->context->isa->add_lora(matrix, &matrix->loras[run->adapter],
+                                      tw_row(input, run->first_row), input.stride, run->num_rows,
+                                      outputs, out.stride);
+    }
+}
+
+/* Neighboring matrices that can share their inputs are multiplied in one phase. That is usually all
+ * of them. Where the format changes, the input is prepared again. */
+void tw_project(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
+                int num_matrices, tw_input input, tw_buffer out, tw_write_mode mode) {
+    tw_buffer remaining_out = out;
+    int first = 0;
+    while (first < num_matrices) {
+        int end = first + 1;
+        while (end < num_matrices && can_share_inputs(&matrices[first], &matrices[end])) {
+            end++;
+        }
+        if (first > 0) {
+            tw_prepare_input(thread, state, &matrices[first], input);
+        }
+        tw_matmul(thread, state->context, &matrices[first], end - first, state->prepared,
+                  input.num_rows, remaining_out, mode);
+        for (int i = first; i < end; i++) {
+            remaining_out.data += matrices[i].rows;
+        }
+        first = end;
+    }
+    add_loras(thread, state, matrices, num_matrices, input.buffer, out);
+}
