@@ -1,1 +1,1 @@
-"""CPU kernels: packed weights, and the C library that multiplies by them."""
+"""This package holds the CPU kernels: a C library in csrc/, and its ctypes bindings."""

@@ -1,6 +1,5 @@
-"""Sending values to a device in one copy, for which the host does not wait."""
+"""This module sends arrays to a device in one copy, for which the host does not wait."""
 
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,35 +8,51 @@ import torch
 from torch import Tensor
 
 Array = npt.NDArray[Any]
-_ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is less aligned
+_ALIGNMENT = 16  # Triton compiles a kernel anew for a pointer that is less aligned than this.
 
 
 def packed_bytes(arrays: list[Array]) -> int:
-    return _starts(arrays)[-1]
+    """Return the size of the buffer that `upload` needs for these arrays."""
+    return _offsets(arrays)[-1]
 
 
 def upload(arrays: list[Array], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
-    """The arrays lie one after another: in `into`, a tensor of bytes, if that is given."""
-    starts, pinned = _starts(arrays), device.type == "cuda"
+    """Copy arrays to a device, and return them as views of one buffer of bytes.
+
+    That buffer is `into` if it is given, and a new one otherwise.
+    """
+    *starts, total_bytes = _offsets(arrays)
+    pinned = device.type == "cuda"
     # torch keeps pinned memory from being used again until the copy from it has ended.
-    staged = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=pinned)
-    host = staged.numpy()
-    for array, start in zip(arrays, starts, strict=False):
-        host[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+    staging = torch.empty(total_bytes, dtype=torch.uint8, pin_memory=pinned)
+    staging_bytes = staging.numpy()
+    for array, start in zip(arrays, starts, strict=True):
+        staging_bytes[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
+
     if into is None:
-        there = staged.to(device, non_blocking=pinned)
+        on_device = staging.to(device, non_blocking=pinned)
     else:
-        there = into[: len(staged)].copy_(staged, non_blocking=pinned)
-    return [
-        there[start : start + a.nbytes].view(getattr(torch, a.dtype.name)).view(a.shape)
-        for a, start in zip(arrays, starts, strict=False)
-    ]
+        on_device = into[:total_bytes].copy_(staging, non_blocking=pinned)
+
+    tensors = []
+    for array, start in zip(arrays, starts, strict=True):
+        dtype = getattr(torch, array.dtype.name)
+        tensors.append(on_device[start : start + array.nbytes].view(dtype).view(array.shape))
+    return tensors
 
 
 def upload_ints(values: npt.ArrayLike, device: torch.device) -> Tensor:
+    """Return integers as an int64 tensor on a device."""
     array = np.array(values, np.int64)
-    return torch.from_numpy(array) if device.type == "cpu" else upload([array], device)[0]
+    if device.type == "cpu":
+        return torch.from_numpy(array)
+    return upload([array], device)[0]
 
 
-def _starts(arrays: list[Array]) -> list[int]:
-    return list(accumulate((a.nbytes + -a.nbytes % _ALIGNMENT for a in arrays), initial=0))
+def _offsets(arrays: list[Array]) -> list[int]:
+    """Return where each array starts in the buffer, followed by where the buffer ends."""
+    offsets = [0]
+    for array in arrays:
+        padding = -array.nbytes % _ALIGNMENT
+        offsets.append(offsets[-1] + array.nbytes + padding)
+    return offsets

@@ -1,195 +1,450 @@
-/* Runs every instruction set of this CPU against the portable one, on seeded random shapes.
- * Each buffer has exactly the size that the interface asks for, so that a sanitizer sees any
- * access beyond it. Prints the names of the sets that agree. */
+/* This program compares every instruction set of this CPU with the portable one, on seeded random
+ * shapes, and prints the names of those that agree. Its argument is the number of trials.
+ *
+ * Each buffer has exactly the size that the interface asks for, so that a sanitizer sees any access
+ * beyond it.
+ */
 #include <math.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tokenwell.h"
 
-static uint32_t state;
-static void *owned[4096];
-static int owned_count;
+#define CEIL_DIV(value, divisor) (((value) + (divisor) - 1) / (divisor))
+#define ROUND_UP(value, multiple) (CEIL_DIV(value, multiple) * (multiple))
 
-static int below(int n) {
-    state = state * 1664525u + 1013904223u;
-    return (int)((state >> 8) % (uint32_t)n);
+enum { NUM_FORMATS = 6, NUM_PAGES = 8, MAX_HEAD_DIM = 80 };
+
+static uint32_t random_state;
+static void *allocations[4096];
+static int num_allocations;
+
+/* An output is what a trial computed. */
+typedef struct {
+    const float *values;
+    size_t count;
+} output;
+
+/* Returns a random number in [0, limit). */
+static int random_below(int limit) {
+    random_state = random_state * 1664525u + 1013904223u;
+    return (int)((random_state >> 8) % (uint32_t)limit);
 }
 
-static void *get(size_t bytes) { return owned[owned_count++] = calloc(bytes ? bytes : 1, 1); }
+/* Returns true half of the time. */
+static bool coin_flip(void) {
+    return random_below(2);
+}
 
-static float *noise(size_t n, float centre, float size) {
-    float *values = get(n * sizeof(float));
-    for (size_t i = 0; i < n; i++) values[i] = centre + size * (float)(below(2001) - 1000) / 1000;
+/* Returns zeroed memory that lasts until free_all. */
+static void *allocate(size_t bytes) {
+    void *memory = calloc(bytes ? bytes : 1, 1);
+    allocations[num_allocations] = memory;
+    num_allocations++;
+    return memory;
+}
+
+/* Frees everything that `allocate` has returned. */
+static void free_all(void) {
+    for (int i = 0; i < num_allocations; i++) {
+        free(allocations[i]);
+    }
+    num_allocations = 0;
+}
+
+/* Returns floats that are uniform within `radius` of `center`. */
+static float *random_floats(size_t count, float center, float radius) {
+    float *values = allocate(count * sizeof(float));
+    for (size_t i = 0; i < count; i++) {
+        values[i] = center + radius * (float)(random_below(2001) - 1000) / 1000;
+    }
     return values;
 }
 
-static tw_matrix matrix(const tw_context *c, int format, int rows, int cols) {
-    tw_matrix m = {NULL, below(2) ? noise(rows, 0, 0.1f) : NULL, format, rows, cols, 0.1f / 127, {0}, NULL, NULL, 0};
-    m.span = below(2) ? 32 : 64 * (1 + below(3));
-    size_t bytes = tw_matrix_bytes(&m), blocks = (size_t)rows * ((cols + 63) / 64);
-    m.data = get(bytes);
+/* Fills an F16 or BF16 matrix with weights near +-1/32. */
+static void fill_16_bit_floats(tw_matrix *matrix) {
+    const int one_32nd = matrix->format == TW_F16 ? 0x2800 : 0x3d00;
+    const size_t count = tw_matrix_bytes(matrix) / 2;
+    for (size_t i = 0; i < count; i++) {
+        int magnitude = one_32nd + random_below(256);
+        int sign = coin_flip() ? 0x8000 : 0;
+        ((uint16_t *)matrix->data)[i] = (uint16_t)(sign | magnitude);
+    }
+}
+
+/* Fills an AFFINE matrix with random codes. Half of such matrices take their inputs in reverse. */
+static void fill_affine(const tw_context *context, tw_matrix *matrix) {
+    const int rows = matrix->rows;
+    const int cols = matrix->cols;
+    const size_t num_scales = (size_t)rows * CEIL_DIV(ROUND_UP(cols, TW_BLOCK), matrix->span);
+    uint16_t *scales = allocate(num_scales * sizeof *scales);
+    uint8_t *zeros = allocate(num_scales);
+    int64_t *row_bits = allocate(rows * sizeof *row_bits);
+    int64_t *col_bits = allocate(cols * sizeof *col_bits);
+    int32_t *order = allocate(cols * sizeof *order);
+    uint8_t *data = allocate((size_t)rows * cols);
+    for (size_t i = 0; i < num_scales; i++) {
+        scales[i] = (uint16_t)(0x4800 + random_below(1024)); /* This is a float16 from 8 to 16. */
+        zeros[i] = (uint8_t)(6 + random_below(4));
+    }
+    for (int row = 0; row < rows; row++) {
+        row_bits[row] = 8 * row * cols;
+    }
+    for (int col = 0; col < cols; col++) {
+        col_bits[col] = 8 * col;
+        order[col] = cols - 1 - col;
+    }
+    for (int i = 0; i < rows * cols; i++) {
+        data[i] = (uint8_t)random_below(256);
+    }
+    tw_codes codes = {.data = data,
+                      .row_at = row_bits,
+                      .col_at = col_bits,
+                      .scales = scales,
+                      .zeros = zeros,
+                      .bits = 4,
+                      .flip = 4};
+    tw_pack_codes(context, matrix, &codes);
+    matrix->order = coin_flip() ? order : NULL;
+}
+
+/* Fills an INT8 or NIBBLE matrix by quantizing random weights. */
+static void fill_quantized(const tw_context *context, tw_matrix *matrix) {
+    const size_t num_blocks = (size_t)matrix->rows * CEIL_DIV(matrix->cols, TW_BLOCK);
+    float midpoints[15];
+    uint16_t *scales = allocate(num_blocks * sizeof *scales);
+    for (int i = 0; i < 16; i++) {
+        matrix->codebook[i] = (int8_t)(i * 254 / 15 - 127);
+    }
+    for (int i = 0; i < 15; i++) {
+        midpoints[i] = (float)(i - 7) / 7.5f;
+    }
+    for (size_t i = 0; i < num_blocks; i++) {
+        scales[i] = (uint16_t)(0x3800 + random_below(1024)); /* This is a float16 from 0.5 to 1. */
+    }
+    const float *weights = random_floats((size_t)matrix->rows * matrix->cols, 0, 1);
+    const float *ranges = random_floats(num_blocks, 1, 0);
+    tw_quantize(context, matrix, 0, matrix->rows, weights, ranges, scales, midpoints);
+}
+
+/* Returns a matrix of small random weights, with or without a bias. */
+static tw_matrix random_matrix(const tw_context *context, int format, int rows, int cols) {
+    tw_matrix matrix = {.format = format, .rows = rows, .cols = cols, .scale = 0.1f / 127};
+    if (coin_flip()) {
+        matrix.bias = random_floats(rows, 0, 0.1f);
+    }
+    matrix.span = coin_flip() ? 32 : TW_BLOCK * (1 + random_below(3));
+    size_t bytes = tw_matrix_bytes(&matrix);
+    matrix.data = allocate(bytes);
     if (format == TW_F32) {
-        memcpy(m.data, noise(bytes / 4, 0, 0.1f), bytes);
-    } else if (format < TW_INT8) {
-        int small = format == TW_F16 ? 0x2800 : 0x3d00;
-        for (size_t i = 0; i < bytes / 2; i++)
-            ((uint16_t *)m.data)[i] = (uint16_t)(small + below(256) + 0x8000 * below(2));
+        memcpy(matrix.data, random_floats(bytes / sizeof(float), 0, 0.1f), bytes);
+    } else if (format == TW_F16 || format == TW_BF16) {
+        fill_16_bit_floats(&matrix);
     } else if (format == TW_AFFINE) {
-        size_t spans = (size_t)rows * (((cols + 63) / 64 * 64 + m.span - 1) / m.span);
-        uint16_t *scales = get(spans * 2);
-        int64_t *row_at = get(rows * 8), *col_at = get(cols * 8);
-        int32_t *order = get(cols * 4);
-        uint8_t *data = get((size_t)rows * cols), *zeros = get(spans);
-        for (size_t i = 0; i < spans; i++) scales[i] = (uint16_t)(0x4800 + below(1024)), zeros[i] = (uint8_t)(6 + below(4));
-        for (int i = 0; i < rows; i++) row_at[i] = 8 * i * cols;
-        for (int i = 0; i < cols; i++) col_at[i] = 8 * i, order[i] = cols - 1 - i;
-        for (int i = 0; i < rows * cols; i++) data[i] = (uint8_t)below(256);
-        tw_codes codes = {data, row_at, col_at, scales, zeros, 4, 4};
-        tw_pack_codes(c, &m, &codes);
-        m.order = cols % 2 ? order : NULL;
+        fill_affine(context, &matrix);
     } else {
-        float bounds[15];
-        uint16_t *scales = get(blocks * 2);
-        for (int i = 0; i < 16; i++) m.codebook[i] = (int8_t)(i * 254 / 15 - 127);
-        for (int i = 0; i < 15; i++) bounds[i] = (float)(i - 7) / 7.5f;
-        for (size_t i = 0; i < blocks; i++) scales[i] = (uint16_t)(0x3800 + below(1024));
-        tw_quantize(c, &m, 0, rows, noise((size_t)rows * cols, 0, 1), noise(blocks, 1, 0), scales, bounds);
+        fill_quantized(context, &matrix);
     }
-    return m;
+    return matrix;
 }
 
-static float *linear(const tw_context *c, int format, size_t *count) {
-    int rows = 1 + below(110);
-    tw_matrix m = matrix(c, format, 1 + below(150), 1 + below(200));
-    float *x = noise((size_t)rows * m.cols, 0, 2), *y = get((*count = (size_t)rows * m.rows) * 4);
-    int64_t last = m.rows - 1;
-    tw_unpack_rows(&m, &last, 1, x);
-    tw_linear(c, &m, x, rows, y, get(tw_linear_workspace_bytes(&m, rows)));
-    return y;
+/* Returns x @ matrix.T + bias. */
+static float *linear(const tw_context *context, const tw_matrix *matrix, const float *x,
+                     int num_rows) {
+    float *out = allocate((size_t)num_rows * matrix->rows * sizeof(float));
+    tw_linear(context, matrix, x, num_rows, out,
+              allocate(tw_linear_workspace_bytes(matrix, num_rows)));
+    return out;
 }
 
-static void give_delta(tw_matrix *m) {
-    tw_lora *loras = get(2 * sizeof *loras), d = {.format = TW_F32, .rank = 1 + below(20)};
-    d.a = (uint8_t *)noise((size_t)(d.rank + 15) / 16 * 16 * (m->cols + m->cols % 2), 0, 0.1f);
-    d.b = (uint8_t *)noise((size_t)(m->rows + 15) / 16 * 16 * (d.rank + d.rank % 2), 0, 0.1f);
-    loras[1] = d;
-    m->loras = loras;
+/* Multiplies random inputs by a random matrix. The first input is the matrix's own last row. */
+static output linear_trial(const tw_context *context, int format) {
+    int num_rows = 1 + random_below(110);
+    int outputs = 1 + random_below(150);
+    int cols = 1 + random_below(200);
+    tw_matrix matrix = random_matrix(context, format, outputs, cols);
+    float *x = random_floats((size_t)num_rows * cols, 0, 2);
+    int64_t last_row = outputs - 1;
+    tw_unpack_rows(&matrix, &last_row, 1, x);
+    output result = {linear(context, &matrix, x, num_rows), (size_t)num_rows * outputs};
+    return result;
 }
 
-static tw_norm norm(int size, int span) {
-    tw_norm none = {0}, n = {.size = size, .group_size = span, .epsilon = 1e-5f};
-    n.weight = noise(size, 1, 0.2f);
-    n.bias = below(2) ? noise(size, 0, 0.2f) : NULL;
-    n.subtract_mean = below(2);
-    return below(4) ? n : none;
+/* Gives a matrix random LoRA weights for adapter 1. */
+static void add_random_lora(tw_matrix *matrix) {
+    tw_lora *loras = allocate(2 * sizeof *loras);
+    int rank = 1 + random_below(20);
+    size_t a_count = (size_t)ROUND_UP(rank, TW_TILE) * ROUND_UP(matrix->cols, 2);
+    size_t b_count = (size_t)ROUND_UP(matrix->rows, TW_TILE) * ROUND_UP(rank, 2);
+    loras[1].format = TW_F32;
+    loras[1].rank = rank;
+    loras[1].a = (uint8_t *)random_floats(a_count, 0, 0.1f);
+    loras[1].b = (uint8_t *)random_floats(b_count, 0, 0.1f);
+    matrix->loras = loras;
 }
 
-static tw_residual branch(int width) {
-    tw_residual b = {.scale = below(2) ? 1 : 0.5f};
-    b.pre_norm = norm(width, width);
-    if (below(2)) b.post_norm = norm(width, width);
-    return b;
-}
-
-static tw_mlp dense(const tw_context *c, int format, int width) {
-    int ffn = 1 + below(100);
-    tw_mlp d = {.activation = below(5)};
-    d.gate_half = below(3) - 1;
-    d.up[0] = matrix(c, format, d.gate_half < 0 ? ffn : 2 * ffn, width);
-    d.down = matrix(c, format, width, ffn);
-    return d;
-}
-
-static tw_moe experts(const tw_context *c, int format, int width) {
-    int count = 2 + below(4);
-    tw_mlp *each = get(count * sizeof *each);
-    tw_moe e = {.experts = each, .scale = 1.5f};
-    for (int i = 0; i < count; i++) each[i] = dense(c, format, width);
-    e.router = matrix(c, TW_F32, count, width);
-    if (below(2)) e.shared_gate = matrix(c, format, 1, width);
-    e.bias = below(2) ? noise(count, 0, 0.1f) : NULL;
-    /* Where inputs are rounded, two sets could choose differently at a near tie. */
-    e.top_k = format == TW_F32 ? 1 + below(count) : count;
-    e.sigmoid = below(2);
-    e.renormalize = below(2);
-    return e;
-}
-
-static tw_attention attention(const tw_context *c, int format, int width, int pages) {
-    int kv = 1 + below(2), heads = kv * (1 + below(4)), dim = 2 + 2 * below(40), whole = below(2);
-    size_t bytes = (size_t)kv * pages * 32 * ((dim + 15) / 16 * 16) * (format == TW_F32 ? 4 : 2);
-    tw_attention a = {.num_pages = pages, .num_heads = heads, .num_kv_heads = kv, .head_dim = dim, .q_stride = heads / kv * dim,
-                      .k_offset = heads * dim, .v_offset = (heads + kv) * dim, .kv_stride = dim};
-    a.cache = memset(get(bytes), 0xff, bytes); /* NaN, which nothing may read */
-    a.qkv[0] = matrix(c, format, heads * dim, width);
-    a.qkv[1] = matrix(c, format, 2 * kv * dim, width);
-    a.out = matrix(c, format, width, heads * dim);
-    a.q_norm = norm(heads * dim, whole ? heads * dim : dim);
-    a.k_norm = whole ? norm(kv * dim, kv * dim) : norm(dim, dim);
-    a.alibi_slopes = below(2) ? noise(heads, 0.1f, 0.1f) : NULL;
-    a.rotary_dim = 2 * below(dim / 2 + 1);
-    a.rotary_interleaved = below(2);
-    a.angles_offset = 80 - a.rotary_dim;
-    a.sliding_window = below(2) ? below(80) : 0;
-    a.scale = 1 / sqrtf((float)dim);
-    a.softcap = (float)below(3);
-    a.clip_qkv = (float)below(2);
-    return a;
-}
-
-static float *step(const tw_context *c, int format, size_t *count) {
-    int width = 8 + below(70), first = 1 + below(90), second = 1 + below(20), rows = first + second;
-    tw_layer *layers = get(2 * sizeof *layers);
-    tw_model m = {.layers = layers, .cache_format = format == TW_F32 ? TW_F32 : TW_F16,
-                  .num_layers = format == TW_F32 ? 2 : 1, .hidden_size = width, .angles_per_row = 80};
-    for (tw_layer *l = layers; l < layers + m.num_layers; l++) {
-        int kind = below(3);
-        l->mixer = attention(c, format, width, 8);
-        give_delta(l->mixer.qkv + 1), give_delta(&l->mixer.out);
-        if (kind != 0) l->mlp = dense(c, format, width), give_delta(l->mlp.up), give_delta(&l->mlp.down);
-        if (kind != 1) l->moe = experts(c, format, width);
-        l->mixer_residual = branch(width);
-        l->feed_forward_residual = branch(width);
-        l->parallel = below(2);
+/* Returns a random norm, which is absent a quarter of the time. */
+static tw_norm random_norm(int size, int group_size) {
+    tw_norm norm = {0};
+    if (random_below(4) == 0) {
+        return norm;
     }
-    m.embedding_norm = norm(width, width);
-    m.final_norm = norm(width, width);
-    int32_t tables[] = {7, 2, 5, 0, 4, 6, 1, 3};
-    tw_chunk chunks[] = {{0, first, 0, 0, below(2)}, {first, second, 0, 6, 1}};
-    tw_batch b = {.chunks = chunks, .page_tables = tables, .num_rows = rows, .num_chunks = 2};
-    b.hidden = noise(*count = (size_t)rows * width, 0, 1);
-    b.angles = noise((size_t)rows * m.angles_per_row, 0, 1);
-    tw_forward(c, &m, &b, get(tw_forward_workspace_bytes(&m, rows)));
-    return b.hidden;
+    norm.size = size;
+    norm.group_size = group_size;
+    norm.epsilon = 1e-5f;
+    norm.weight = random_floats(size, 1, 0.2f);
+    if (coin_flip()) {
+        norm.bias = random_floats(size, 0, 0.2f);
+    }
+    norm.subtract_mean = coin_flip();
+    return norm;
+}
+
+/* Returns a residual connection with random norms and a random scale. */
+static tw_residual random_residual(int hidden_size) {
+    tw_residual residual = {.scale = coin_flip() ? 1 : 0.5f};
+    residual.pre_norm = random_norm(hidden_size, hidden_size);
+    if (coin_flip()) {
+        residual.post_norm = random_norm(hidden_size, hidden_size);
+    }
+    return residual;
+}
+
+/* Returns an MLP with a random activation, with or without a gate. */
+static tw_mlp random_mlp(const tw_context *context, int format, int hidden_size) {
+    int intermediate_size = 1 + random_below(100);
+    tw_mlp mlp = {.activation = random_below(5)};
+    mlp.gate_half = random_below(3) - 1;
+    int up_size = mlp.gate_half == TW_NO_GATE ? intermediate_size : 2 * intermediate_size;
+    mlp.up[0] = random_matrix(context, format, up_size, hidden_size);
+    mlp.down = random_matrix(context, format, hidden_size, intermediate_size);
+    return mlp;
+}
+
+/* Returns a mixture of two to five random experts. */
+static tw_moe random_moe(const tw_context *context, int format, int hidden_size) {
+    int num_experts = 2 + random_below(4);
+    tw_mlp *experts = allocate(num_experts * sizeof *experts);
+    tw_moe moe = {.experts = experts, .scale = 1.5f};
+    for (int i = 0; i < num_experts; i++) {
+        experts[i] = random_mlp(context, format, hidden_size);
+    }
+    moe.router = random_matrix(context, TW_F32, num_experts, hidden_size);
+    if (coin_flip()) {
+        moe.shared_gate = random_matrix(context, format, 1, hidden_size);
+    }
+    if (coin_flip()) {
+        moe.bias = random_floats(num_experts, 0, 0.1f);
+    }
+    /* Where inputs are rounded, two instruction sets could choose differently at a near tie. */
+    moe.top_k = format == TW_F32 ? 1 + random_below(num_experts) : num_experts;
+    moe.sigmoid = coin_flip();
+    moe.renormalize = coin_flip();
+    return moe;
+}
+
+/* Returns attention with these heads, a cache of NaNs that nothing may read, and no matrices. */
+static tw_attention bare_attention(int num_heads, int num_kv_heads, int head_dim,
+                                   int cache_format) {
+    size_t element_bytes = cache_format == TW_F32 ? 4 : 2;
+    size_t page_bytes = 2 * TW_PAGE * ROUND_UP(head_dim, 16) * element_bytes;
+    size_t cache_bytes = num_kv_heads * NUM_PAGES * page_bytes;
+    tw_attention attention = {
+        .cache = memset(allocate(cache_bytes), 0xff, cache_bytes),
+        .num_pages = NUM_PAGES,
+        .num_heads = num_heads,
+        .num_kv_heads = num_kv_heads,
+        .head_dim = head_dim,
+        .q_stride = num_heads / num_kv_heads * head_dim,
+        .k_offset = num_heads * head_dim,
+        .v_offset = (num_heads + num_kv_heads) * head_dim,
+        .kv_stride = head_dim,
+        .scale = 1 / sqrtf((float)head_dim),
+    };
+    return attention;
+}
+
+/* Returns attention with random heads and a random choice of every feature. */
+static tw_attention random_attention(const tw_context *context, int format, int hidden_size) {
+    int num_kv_heads = 1 + random_below(2);
+    int num_heads = num_kv_heads * (1 + random_below(4));
+    int head_dim = 2 + 2 * random_below(MAX_HEAD_DIM / 2);
+    int q_size = num_heads * head_dim;
+    int kv_size = num_kv_heads * head_dim;
+    tw_attention attention = bare_attention(num_heads, num_kv_heads, head_dim, format);
+    attention.qkv[0] = random_matrix(context, format, q_size, hidden_size);
+    attention.qkv[1] = random_matrix(context, format, 2 * kv_size, hidden_size);
+    attention.out = random_matrix(context, format, hidden_size, q_size);
+    add_random_lora(&attention.qkv[1]);
+    add_random_lora(&attention.out);
+    if (coin_flip()) {
+        attention.q_norm = random_norm(q_size, q_size);
+        attention.k_norm = random_norm(kv_size, kv_size);
+    } else {
+        attention.q_norm = random_norm(q_size, head_dim);
+        attention.k_norm = random_norm(head_dim, head_dim);
+    }
+    if (coin_flip()) {
+        attention.alibi_slopes = random_floats(num_heads, 0.1f, 0.1f);
+    }
+    attention.cache_group = random_below(2);
+    attention.rotary_dim = 2 * random_below(head_dim / 2 + 1);
+    attention.rotary_interleaved = coin_flip();
+    attention.angles_offset = MAX_HEAD_DIM - attention.rotary_dim;
+    attention.sliding_window = coin_flip() ? random_below(80) : 0;
+    attention.softcap = (float)random_below(3);
+    attention.clip_qkv = (float)random_below(2);
+    return attention;
+}
+
+/* Returns a layer that has an MLP, experts, or both. */
+static tw_layer random_layer(const tw_context *context, int format, int hidden_size) {
+    enum { ONLY_EXPERTS, ONLY_MLP, BOTH, NUM_KINDS };
+    int kind = random_below(NUM_KINDS);
+    tw_layer layer = {.mixer = random_attention(context, format, hidden_size)};
+    if (kind != ONLY_EXPERTS) {
+        layer.mlp = random_mlp(context, format, hidden_size);
+        add_random_lora(&layer.mlp.up[0]);
+        add_random_lora(&layer.mlp.down);
+    }
+    if (kind != ONLY_MLP) {
+        layer.moe = random_moe(context, format, hidden_size);
+    }
+    layer.mixer_residual = random_residual(hidden_size);
+    layer.feed_forward_residual = random_residual(hidden_size);
+    layer.parallel = coin_flip();
+    return layer;
+}
+
+/* Runs two sequences through a model, and returns their final states. The first has up to six pages
+ * of tokens, and the second up to two. */
+static float *forward(const tw_context *context, const tw_model *model, const float *embeddings,
+                      int first_length, int second_length) {
+    const int num_rows = first_length + second_length;
+    const size_t hidden_bytes = (size_t)num_rows * model->hidden_size * sizeof(float);
+    const int32_t page_tables[2 * NUM_PAGES] = {0, 2, 5, 7, 4, 6, 1, 3, 3, 1, 6, 4, 0, 5, 2, 7};
+    const tw_chunk chunks[] = {
+        {.num_tokens = first_length, .adapter = random_below(2)},
+        {.first_row = first_length, .num_tokens = second_length, .table_offset = 6, .adapter = 1},
+    };
+    tw_batch batch = {
+        .hidden = memcpy(allocate(hidden_bytes), embeddings, hidden_bytes),
+        .angles = random_floats((size_t)num_rows * model->angles_per_row, 0, 1),
+        .chunks = chunks,
+        .page_tables = page_tables,
+        .page_table_stride = NUM_PAGES,
+        .num_rows = num_rows,
+        .num_chunks = 2,
+    };
+    tw_forward(context, model, &batch, allocate(tw_forward_workspace_bytes(model, num_rows)));
+    return batch.hidden;
+}
+
+/* Runs random embeddings through a random model. */
+static output forward_trial(const tw_context *context, int format) {
+    int hidden_size = 8 + random_below(70);
+    int first_length = 1 + random_below(90);
+    int second_length = 1 + random_below(20);
+    tw_layer *layers = allocate(2 * sizeof *layers);
+    tw_model model = {
+        .layers = layers,
+        .cache_format = format == TW_F32 ? TW_F32 : TW_F16,
+        .num_layers = format == TW_F32 ? 2 : 1,
+        .hidden_size = hidden_size,
+        .angles_per_row = MAX_HEAD_DIM,
+    };
+    for (int i = 0; i < model.num_layers; i++) {
+        layers[i] = random_layer(context, format, hidden_size);
+    }
+    model.embedding_norm = random_norm(hidden_size, hidden_size);
+    model.final_norm = random_norm(hidden_size, hidden_size);
+    output result = {.count = (size_t)(first_length + second_length) * hidden_size};
+    const float *embeddings = random_floats(result.count, 0, 1);
+    result.values = forward(context, &model, embeddings, first_length, second_length);
+    return result;
+}
+
+/* Returns whether a value projection gives the same bits behind q and k of another format as it
+ * gives alone. The first token's value is read back from the cache. */
+static bool formats_can_be_mixed(const tw_context *context, int qk_format, int v_format) {
+    enum { HIDDEN_SIZE = 70, HEAD_DIM = 16 };
+    tw_layer layer = {.mixer = bare_attention(1, 1, HEAD_DIM, TW_F32)};
+    layer.mixer.qkv[0] = random_matrix(context, qk_format, 2 * HEAD_DIM, HIDDEN_SIZE);
+    layer.mixer.qkv[1] = random_matrix(context, v_format, HEAD_DIM, HIDDEN_SIZE);
+    layer.mixer.out = random_matrix(context, TW_F32, HIDDEN_SIZE, HEAD_DIM);
+    tw_model model = {
+        .layers = &layer, .cache_format = TW_F32, .num_layers = 1, .hidden_size = HIDDEN_SIZE};
+    const float *embeddings = random_floats(2 * HIDDEN_SIZE, 0, 1);
+    forward(context, &model, embeddings, 1, 1);
+    const float *cached = (const float *)layer.mixer.cache + TW_PAGE * HEAD_DIM;
+    const float *alone = linear(context, &layer.mixer.qkv[1], embeddings, 1);
+    return memcmp(cached, alone, HEAD_DIM * sizeof(float)) == 0;
+}
+
+/* Returns the norm of the difference, divided by the norm of what was expected. */
+static double relative_error(output actual, output expected) {
+    double error_squares = 0;
+    double expected_squares = 0;
+    for (size_t i = 0; i < expected.count; i++) {
+        error_squares += pow(actual.values[i] - expected.values[i], 2);
+        expected_squares += pow(expected.values[i], 2);
+    }
+    return sqrt(error_squares / expected_squares);
+}
+
+/* Returns how far an instruction set's results may lie from the portable ones. */
+static double tolerance(const char *isa_name, int format) {
+    if (format == TW_F32) {
+        return 1e-5;
+    }
+    /* AVX2 rounds the inputs of a quantized matmul to a scale of its own. */
+    if (format >= TW_INT8 && strcmp(isa_name, "avx2") == 0) {
+        return 5e-2;
+    }
+    return 5e-3;
+}
+
+/* Runs one trial, and returns whether it passed. If it did not, this prints why. */
+static bool run_trial(const tw_context *tested, const tw_context *portable, int trial) {
+    const char *isa_name = tw_isa_name(tested->isa);
+    const int format = trial % NUM_FORMATS;
+    const int round = trial / NUM_FORMATS;
+    output (*compute)(const tw_context *, int) = (trial + round) % 2 ? forward_trial : linear_trial;
+    random_state = (uint32_t)trial;
+    output expected = compute(portable, format);
+    random_state = (uint32_t)trial;
+    output actual = compute(tested, format);
+    double error = relative_error(actual, expected);
+    if (!(error < tolerance(isa_name, format))) {
+        printf("%s differs by %g in trial %d\n", isa_name, error, trial);
+        return false;
+    }
+    /* Two AFFINE matrices can also differ in span and order, so that pair is tried every time. */
+    if (!formats_can_be_mixed(tested, format, round % NUM_FORMATS) ||
+        !formats_can_be_mixed(tested, TW_AFFINE, TW_AFFINE)) {
+        printf("%s cannot mix formats in trial %d\n", isa_name, trial);
+        return false;
+    }
+    return true;
 }
 
 int main(int argc, char **argv) {
-    int sets = 0, trials = argc > 1 ? atoi(argv[1]) : 60;
-    while (tw_isa_at(sets)) sets++;
-    for (int set = 0; set < sets; set++) {
-        tw_context plain = {tw_isa_at(sets - 1), NULL, 1}, tested = {tw_isa_at(set), NULL, 3};
-        for (int trial = 0; trial < trials; trial++) {
-            float *(*run)(const tw_context *, int, size_t *) = (trial + trial / 6) % 2 ? step : linear;
-            int format = trial % 6;
-            size_t count;
-            state = (uint32_t)trial;
-            float *expected = run(&plain, format, &count);
-            state = (uint32_t)trial;
-            float *actual = run(&tested, format, &count);
-            double error = 0, size = 0;
-            for (size_t i = 0; i < count; i++) {
-                error += pow(actual[i] - expected[i], 2);
-                size += pow(expected[i], 2);
-            }
-            /* AVX2 rounds the inputs of a quantised product to a scale of its own. */
-            int coarser = format >= TW_INT8 && !strcmp(tw_isa_name(tested.isa), "avx2");
-            if (!(size > 0 && sqrt(error / size) < (format == TW_F32 ? 1e-5 : coarser ? 5e-2 : 5e-3))) {
-                printf("%s differs by %g in trial %d\n", tw_isa_name(tested.isa), sqrt(error / size), trial);
+    int num_trials = argc > 1 ? atoi(argv[1]) : 60;
+    int num_isas = 0;
+    while (tw_isa_at(num_isas)) {
+        num_isas++;
+    }
+    const tw_context portable = {.isa = tw_isa_at(num_isas - 1), .threads = 1};
+    for (int index = 0; index < num_isas; index++) {
+        const tw_context tested = {.isa = tw_isa_at(index), .threads = 3};
+        for (int trial = 0; trial < num_trials; trial++) {
+            bool passed = run_trial(&tested, &portable, trial);
+            free_all();
+            if (!passed) {
                 return 1;
             }
-            while (owned_count) free(owned[--owned_count]);
         }
         puts(tw_isa_name(tested.isa));
     }

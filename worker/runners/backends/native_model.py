@@ -26,7 +26,7 @@ from worker.model.spec import (
     Residual,
     UnsupportedError,
 )
-from worker.quantization.linear.matrix import NativeMatrix, WeightFormat, low_rank_tiles
+from worker.quantization.linear.matrix import NativeFormat, NativeMatrix, low_rank_tiles
 from worker.quantization.linear.tensor import PackedTensor
 
 Int32s = npt.NDArray[np.int32]
@@ -43,17 +43,6 @@ class LayerCache:
     group: int  # The layer uses this row of the page tables.
 
 
-def cache_bytes_per_token(attention: Attention, kv_cache_dtype: str) -> int:
-    """Return the bytes that one token's keys and values take in one layer's cache.
-
-    The cache is float32 if `kv_cache_dtype` is "float32", and float16 otherwise.
-    """
-    heads = attention.heads
-    padded_head_dim = heads.head_dim + -heads.head_dim % _HEAD_DIM_ALIGNMENT
-    element_bytes = 4 if kv_cache_dtype == "float32" else 2
-    return 2 * heads.num_kv_heads * padded_head_dim * element_bytes
-
-
 class NativeModel:
     """A native model runs all the layers of a decoder in one call into the C kernels.
 
@@ -65,9 +54,8 @@ class NativeModel:
     ) -> None:
         self._decoder = decoder
         self._kernels = kernels
-        self._kv_cache_dtype = kv_cache_dtype
         # The KV cache and the LoRA weights are both stored in this format.
-        self._float_format = WeightFormat.F32 if kv_cache_dtype == "float32" else WeightFormat.F16
+        self._float_format = NativeFormat.F32 if kv_cache_dtype == "float32" else NativeFormat.F16
         # The C structures hold raw addresses, so whatever they point into is kept alive here.
         self._keep_alive: list[object] = []
 
@@ -152,7 +140,7 @@ class NativeModel:
         heads = attention.heads
         if heads.head_dim > structures.MAX_HEAD_DIM:
             raise UnsupportedError(f"its kernels take heads of at most {structures.MAX_HEAD_DIM}")
-        page_bytes = PAGE_SIZE * cache_bytes_per_token(attention, self._kv_cache_dtype)
+        page_bytes = PAGE_SIZE * self._cache_bytes_per_token(attention)
         if cache.memory.nbytes < cache.num_pages * page_bytes:
             raise ValueError(f"{cache.memory.nbytes} bytes cannot hold {cache.num_pages} pages")
         self._keep_alive.append(cache.memory)
@@ -182,6 +170,13 @@ class NativeModel:
             struct.rotary_interleaved = attention.rotary.interleaved
             struct.angles_offset = self._decoder.rotaries[attention.rotary]
         return struct
+
+    def _cache_bytes_per_token(self, attention: Attention) -> int:
+        """Return the bytes that the kernels write for one token's keys and values in one layer."""
+        heads = attention.heads
+        padded_head_dim = heads.head_dim + -heads.head_dim % _HEAD_DIM_ALIGNMENT
+        element_bytes = 4 if self._float_format == NativeFormat.F32 else 2
+        return 2 * heads.num_kv_heads * padded_head_dim * element_bytes
 
     def _build_mlp(self, mlp: MLP) -> structures.MLP:
         return structures.MLP(
@@ -232,10 +227,17 @@ class NativeModel:
     def _build_side_by_side(
         self, projections: tuple[Projection, ...]
     ) -> tuple[structures.Matrix, ...]:
-        """Return the matrices of projections that read the same input, such as q, k and v."""
+        """Return the matrices of projections that read the same input, such as q, k and v.
+
+        They may differ in format. Neighbors that agree share one prepared input, but the kernels
+        compare column orders (GPTQ's act-order) only by address, so equal orders get the same one.
+        """
         matrices = tuple(map(self._build_matrix, projections))
-        if len({self.packed(projection).inputs_key for projection in projections}) > 1:
-            raise UnsupportedError(f"{projections[0].name} and its neighbours differ in type")
+        order_addresses: dict[bytes, int] = {}
+        for matrix in matrices:
+            if matrix.order is not None:
+                order = ctypes.string_at(matrix.order, matrix.cols * ctypes.sizeof(ctypes.c_int32))
+                matrix.order = order_addresses.setdefault(order, matrix.order)
         return matrices
 
     def _build_matrix(self, projection: Projection) -> structures.Matrix:
@@ -275,7 +277,7 @@ class NativeModel:
 
     def _pack_lora_matrix(self, weight: Tensor) -> int:
         """Pack a LoRA matrix into tiles, and return their address."""
-        if self._float_format == WeightFormat.F16:
+        if self._float_format == NativeFormat.F16:
             weight = weight.half()
         tiles = low_rank_tiles(self._kernels, weight)
         self._keep_alive.append(tiles)

@@ -1,8 +1,11 @@
-"""Attention in Triton, reading the pages in place.
+"""This is paged attention in Triton, with an online softmax and KV splits (as in flash-decoding).
 
-A program takes a tile of one run's queries to one KV head, and one share of the keys that they see.
-The queries of a run are numbered token by token and, within a token, over the heads of the group.
-Lengths are read on the device, so a launch depends only on the number of runs.
+A run is consecutive tokens of one sequence. Its queries to one KV head are numbered token by token
+and, within a token, over the heads of the group. One program takes one tile of those queries and
+one split of the keys that they see. If there are several splits, a second kernel merges them.
+
+Lengths are read on the device, so a launch depends only on the number of runs. That lets a CUDA
+graph replay it.
 """
 
 import functools
@@ -16,180 +19,256 @@ from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model.spec import Attention
 from worker.runners.backends.torch.device_batch import RUN_TOKENS, AttentionMetadata
 
-_PAGE = tl.constexpr(PAGE_SIZE)
-_UNSEEN = tl.constexpr(-1e30)
-_SHORTEST_SHARE = tl.constexpr(128)  # keys; fewer would not repay their merging
-_MOST_SHARES = 64
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
+_MASKED_SCORE = tl.constexpr(-1e30)
+_MIN_KEYS_PER_SPLIT = tl.constexpr(128)  # Fewer keys would not repay the merge.
+_MAX_KV_SPLITS = 64
 _PROGRAMS_PER_CORE = 4
-_TILE_BYTES = 8192  # of keys, of values and of queries: all must fit in a T4's shared memory
+_MIN_BLOCK = 16  # `tl.dot` needs at least this size in each dimension.
+_MAX_BLOCK = 64
+# A tile of keys, one of values and one of queries must all fit in a T4's shared memory.
+_TILE_BYTES = 8192
+
+# A run is one row of a table with these columns.
+_FIRST_ROW = tl.constexpr(0)
+_NUM_TOKENS = tl.constexpr(1)
+_FIRST_POSITION = tl.constexpr(2)
+_TABLE_OFFSET = tl.constexpr(3)
+_RUN_COLUMNS = tl.constexpr(4)
 
 
 class PagedAttention:
-    def __init__(self, inputs: AttentionMetadata) -> None:
-        self._inputs = inputs
+    """Paged attention computes one step's attention, reading the KV cache's pages in place."""
 
-    def __call__(self, a: Attention, q: Tensor, cache: Tensor) -> Tensor:
-        q, mixed = q.contiguous(), q.new_empty(len(q), a.heads.num_heads * a.heads.head_dim)
-        with torch.cuda.device_of(q):
-            for runs, tokens in ((self._inputs.decodes, 1), (self._inputs.prefills, RUN_TOKENS)):
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self._metadata = metadata
+
+    def __call__(self, attention: Attention, queries: Tensor, cache: Tensor) -> Tensor:
+        """Return the outputs of all heads, shaped [tokens, heads * head_dim]."""
+        metadata = self._metadata
+        queries = queries.contiguous()
+        out = queries.new_empty(len(queries), attention.heads.num_heads * attention.heads.head_dim)
+        with torch.cuda.device_of(queries):
+            for runs, tokens_per_run in ((metadata.decodes, 1), (metadata.prefills, RUN_TOKENS)):
                 if len(runs):
-                    _launch(a, q, cache, runs, tokens, self._inputs.tables, mixed)
-        return mixed
+                    _launch(attention, queries, cache, runs, tokens_per_run, metadata.tables, out)
+        return out
 
 
 @functools.cache
 def _cores(device: torch.device) -> int:
+    """Return the number of streaming multiprocessors of a GPU."""
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def _launch(
-    a: Attention, q: Tensor, cache: Tensor, runs: Tensor, tokens: int, tables: Tensor, out: Tensor
+    attention: Attention,
+    queries: Tensor,
+    cache: Tensor,
+    runs: Tensor,
+    tokens_per_run: int,
+    page_tables: Tensor,
+    out: Tensor,
 ) -> None:
-    h, dim_block = a.heads, max(16, triton.next_power_of_2(a.heads.head_dim))
-    most = min(64, max(16, _TILE_BYTES // (dim_block * q.element_size())))
-    tile = 16 if tokens == 1 else most
-    tiles = triton.cdiv(tokens * h.group_size, tile)
-    # Rows differ in length, so decodes are split as if a quarter of them had all the work.
-    busy = tiles * h.num_kv_heads * (triton.cdiv(len(runs), 4) if tokens == 1 else len(runs))
-    shares = min(_MOST_SHARES, triton.cdiv(_PROGRAMS_PER_CORE * _cores(q.device), busy))
-    # For each query and share: its mixed values, then the logarithm of their weight.
-    count = len(runs) * tokens * h.num_heads if shares > 1 else 1
-    partial = q.new_empty(count, shares, h.head_dim, dtype=torch.float32)
-    weights = q.new_empty(count, shares, dtype=torch.float32)
-    sizes = {"count": h.num_heads, "dim": h.head_dim, "tokens": tokens, "dim_block": dim_block}
-    _attend[len(runs) * tiles, h.num_kv_heads, shares](
-        q,
+    """Compute attention for runs of at most `tokens_per_run` tokens, into their rows of `out`."""
+    heads = attention.heads
+    dim_block = max(_MIN_BLOCK, triton.next_power_of_2(heads.head_dim))
+    vectors_that_fit = _TILE_BYTES // (dim_block * queries.element_size())
+    key_block = min(_MAX_BLOCK, max(_MIN_BLOCK, vectors_that_fit))
+    if tokens_per_run == 1:
+        query_block = _MIN_BLOCK
+        # Sequences differ in length, so decodes are split as if a quarter of them had all the work.
+        busy_runs = triton.cdiv(len(runs), 4)
+    else:
+        query_block = key_block
+        busy_runs = len(runs)
+    tiles_per_run = triton.cdiv(tokens_per_run * heads.group_size, query_block)
+    busy_programs = tiles_per_run * heads.num_kv_heads * busy_runs
+    wanted_programs = _PROGRAMS_PER_CORE * _cores(queries.device)
+    num_splits = min(_MAX_KV_SPLITS, triton.cdiv(wanted_programs, busy_programs))
+
+    # Each query gets an output and a log-sum-exp of its scores from each split. A single split
+    # writes straight to `out`, and leaves these unused.
+    num_queries = len(runs) * tokens_per_run * heads.num_heads if num_splits > 1 else 1
+    split_outputs = queries.new_empty(num_queries, num_splits, heads.head_dim, dtype=torch.float32)
+    split_lse = queries.new_empty(num_queries, num_splits, dtype=torch.float32)
+    _attend[len(runs) * tiles_per_run, heads.num_kv_heads, num_splits](
+        queries,
         cache[0],
         cache[1],
         runs,
-        tables,
-        a.alibi_slopes,
+        page_tables,
+        attention.alibi_slopes,
         out,
-        partial,
-        weights,
-        float(a.scale),
-        group=h.group_size,
-        cap=float(a.softcap),
-        window=a.sliding_window,
-        tile=tile,
-        tiles=tiles,
-        span=most,
+        split_outputs,
+        split_lse,
+        float(attention.scale),
+        num_heads=heads.num_heads,
+        group_size=heads.group_size,
+        head_dim=heads.head_dim,
+        softcap=float(attention.softcap),
+        sliding_window=attention.sliding_window,
+        tokens_per_run=tokens_per_run,
+        query_block=query_block,
+        tiles_per_run=tiles_per_run,
+        key_block=key_block,
+        dim_block=dim_block,
         num_stages=2,
-        **sizes,
     )
-    if shares > 1:
-        _merge[len(runs) * tokens, h.num_heads](
-            partial, weights, runs, out, shares, most_shares=_MOST_SHARES, **sizes
+    if num_splits > 1:
+        _merge[len(runs) * tokens_per_run, heads.num_heads](
+            split_outputs,
+            split_lse,
+            runs,
+            out,
+            num_splits,
+            num_heads=heads.num_heads,
+            head_dim=heads.head_dim,
+            tokens_per_run=tokens_per_run,
+            split_block=_MAX_KV_SPLITS,
+            dim_block=dim_block,
         )
 
 
 @triton.jit
 def _attend(
-    q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    runs: tl.tensor,
-    tables: tl.tensor,
-    slopes: tl.tensor,
-    out: tl.tensor,
-    partial: tl.tensor,
-    weights: tl.tensor,
+    queries_ptr: tl.tensor,
+    key_cache_ptr: tl.tensor,
+    value_cache_ptr: tl.tensor,
+    runs_ptr: tl.tensor,
+    page_tables_ptr: tl.tensor,
+    alibi_slopes_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    split_outputs_ptr: tl.tensor,
+    split_lse_ptr: tl.tensor,
     scale: tl.tensor,
-    count: tl.constexpr,
-    group: tl.constexpr,
-    dim: tl.constexpr,
-    cap: tl.constexpr,
-    window: tl.constexpr,
-    tokens: tl.constexpr,
-    tile: tl.constexpr,
-    tiles: tl.constexpr,
-    span: tl.constexpr,
+    num_heads: tl.constexpr,
+    group_size: tl.constexpr,
+    head_dim: tl.constexpr,
+    softcap: tl.constexpr,
+    sliding_window: tl.constexpr,
+    tokens_per_run: tl.constexpr,
+    query_block: tl.constexpr,
+    tiles_per_run: tl.constexpr,
+    key_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    run, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * tile
-    kv_head, share, shares = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    rows = tl.load(runs + 4 * run + 1)
-    if first >= rows * group:
+    """Compute attention for one tile of queries, one KV head and one KV split."""
+    run = tl.program_id(0) // tiles_per_run
+    first_query = tl.program_id(0) % tiles_per_run * query_block
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+    run_ptr = runs_ptr + _RUN_COLUMNS * run
+    num_tokens = tl.load(run_ptr + _NUM_TOKENS)
+    if first_query >= num_tokens * group_size:
         return
-    start = tl.load(runs + 4 * run + 2)
-    query = first + tl.arange(0, tile)
-    token, head, real = query // group, kv_head * group + query % group, query < rows * group
-    mine = ((run * tokens + token) * count + head).to(tl.int64) * shares + share
+    first_position = tl.load(run_ptr + _FIRST_POSITION)
+    query = first_query + tl.arange(0, query_block)
+    token = query // group_size
+    head = kv_head * group_size + query % group_size
+    query_mask = query < num_tokens * group_size
+    query_in_launch = (run * tokens_per_run + token) * num_heads + head
+    split_index = query_in_launch.to(tl.int64) * num_splits + split
 
-    begin, end = start * 0, start + tl.minimum(rows, tl.cdiv(first + tile, group))
-    if window > 0:
-        begin = tl.maximum(0, start + first // group + 1 - window)
-    length = tl.cdiv(tl.maximum(tl.cdiv(end - begin, shares), _SHORTEST_SHARE), span) * span
-    begin += share * length
-    end = tl.minimum(end, begin + length)
-    if begin >= end:
-        tl.store(weights + mine, _UNSEEN, real)
+    # The tile sees the keys in [key_start, key_end), and this program takes one split of them.
+    # No other slot and no other entry of the page table is read: they may be another sequence's.
+    key_start = first_position * 0  # This is a zero of the positions' type.
+    end_token = tl.minimum(num_tokens, tl.cdiv(first_query + query_block, group_size))
+    key_end = first_position + end_token
+    if sliding_window > 0:
+        key_start = tl.maximum(0, first_position + first_query // group_size + 1 - sliding_window)
+    keys_per_split = tl.maximum(tl.cdiv(key_end - key_start, num_splits), _MIN_KEYS_PER_SPLIT)
+    keys_per_split = tl.cdiv(keys_per_split, key_block) * key_block
+    key_start += split * keys_per_split
+    key_end = tl.minimum(key_end, key_start + keys_per_split)
+    if key_start >= key_end:
+        tl.store(split_lse_ptr + split_index, _MASKED_SCORE, mask=query_mask)
         return
 
-    d = tl.arange(0, dim_block)[None, :]
-    at = ((tl.load(runs + 4 * run) + token).to(tl.int64) * count + head)[:, None] * dim + d
-    wanted = real[:, None] & (d < dim)
-    queries = tl.load(q + at, wanted, 0.0)
-    tables += tl.load(runs + 4 * run + 3)
-    if slopes is not None:
-        slope = tl.load(slopes + head).to(tl.float32)[:, None]
-    top = tl.full([tile], _UNSEEN, tl.float32)
-    total, mixed = tl.zeros([tile], tl.float32), tl.zeros([tile, dim_block], tl.float32)
-    for oldest in range(begin, end, span):
-        key = oldest + tl.arange(0, span)
-        # Slots past the end hold whatever the page's last owner left: they are never read.
-        page = tl.load(tables + key // _PAGE, key < end, 0).to(tl.int64)
-        slot = ((page * _PAGE + key % _PAGE) * (count // group) + kv_head)[:, None] * dim + d
-        live = (key < end)[:, None] & (d < dim)
-        some_keys = tl.trans(tl.load(keys + slot, live, 0.0))
-        scores = tl.dot(queries, some_keys, input_precision="ieee") * scale
-        if cap > 0:
-            scores = cap * (2 * tl.sigmoid(2 / cap * scores) - 1)
-        age = (start + token)[:, None] - key[None, :]
-        if slopes is not None:
-            scores -= slope * age
-        seen = (age >= 0) & (key < end)[None, :]
-        if window > 0:
-            seen = seen & (age < window)
-        scores = tl.where(seen, scores, _UNSEEN)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weight, fade = tl.where(seen, tl.exp(scores - new_top[:, None]), 0.0), tl.exp(top - new_top)
-        some_values = tl.load(values + slot, live, 0.0)
-        added = tl.dot(weight.to(some_values.dtype), some_values, input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(weight, 1)
-        mixed = mixed * fade[:, None] + added
+    dim = tl.arange(0, dim_block)[None, :]
+    row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
+    tile_offsets = (row * num_heads + head)[:, None] * head_dim + dim
+    tile_mask = query_mask[:, None] & (dim < head_dim)
+    queries = tl.load(queries_ptr + tile_offsets, mask=tile_mask, other=0.0)
+    page_table_ptr = page_tables_ptr + tl.load(run_ptr + _TABLE_OFFSET)
+    if alibi_slopes_ptr is not None:
+        alibi_slope = tl.load(alibi_slopes_ptr + head).to(tl.float32)[:, None]
 
-    total = tl.where(total == 0, 1.0, total)  # the query sees nothing of this share
-    mixed /= total[:, None]
-    if shares == 1:
-        tl.store(out + at, mixed.to(out.dtype.element_ty), wanted)
+    max_score = tl.full([query_block], _MASKED_SCORE, tl.float32)
+    weight_sum = tl.zeros([query_block], tl.float32)
+    output = tl.zeros([query_block, dim_block], tl.float32)
+    for block_start in range(key_start, key_end, key_block):
+        key_position = block_start + tl.arange(0, key_block)
+        page_ptr = page_table_ptr + key_position // _PAGE_SIZE
+        page = tl.load(page_ptr, mask=key_position < key_end, other=0).to(tl.int64)
+        slot = page * _PAGE_SIZE + key_position % _PAGE_SIZE
+        cache_offsets = (slot * (num_heads // group_size) + kv_head)[:, None] * head_dim + dim
+        cache_mask = (key_position < key_end)[:, None] & (dim < head_dim)
+        keys = tl.load(key_cache_ptr + cache_offsets, mask=cache_mask, other=0.0)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        if softcap > 0:
+            # This is softcap * tanh(scores / softcap).
+            scores = softcap * (2 * tl.sigmoid(2 / softcap * scores) - 1)
+        distance = (first_position + token)[:, None] - key_position[None, :]
+        if alibi_slopes_ptr is not None:
+            scores -= alibi_slope * distance
+        visible = (distance >= 0) & (key_position < key_end)[None, :]
+        if sliding_window > 0:
+            visible = visible & (distance < sliding_window)
+        scores = tl.where(visible, scores, _MASKED_SCORE)
+
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.where(visible, tl.exp(scores - new_max_score[:, None]), 0.0)
+        rescale = tl.exp(max_score - new_max_score)
+        values = tl.load(value_cache_ptr + cache_offsets, mask=cache_mask, other=0.0)
+        block_output = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        max_score = new_max_score
+        weight_sum = weight_sum * rescale + tl.sum(weights, 1)
+        output = output * rescale[:, None] + block_output
+
+    # A query that sees no key of this split has a sum of zero.
+    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
+    output /= weight_sum[:, None]
+    if num_splits == 1:
+        tl.store(out_ptr + tile_offsets, output.to(out_ptr.dtype.element_ty), mask=tile_mask)
     else:
-        tl.store(partial + mine[:, None] * dim + d, mixed, wanted)
-        tl.store(weights + mine, top + tl.log(total), real)
+        tl.store(split_outputs_ptr + split_index[:, None] * head_dim + dim, output, mask=tile_mask)
+        tl.store(split_lse_ptr + split_index, max_score + tl.log(weight_sum), mask=query_mask)
 
 
-@triton.jit(do_not_specialize=["shares"])  # or a request might wait for a compilation
+# Specializing on the number of splits could make a request wait for a compilation.
+@triton.jit(do_not_specialize=["num_splits"])
 def _merge(
-    partial: tl.tensor,
-    weights: tl.tensor,
-    runs: tl.tensor,
-    out: tl.tensor,
-    shares: tl.tensor,
-    count: tl.constexpr,
-    dim: tl.constexpr,
-    tokens: tl.constexpr,
-    most_shares: tl.constexpr,
+    split_outputs_ptr: tl.tensor,
+    split_lse_ptr: tl.tensor,
+    runs_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_splits: tl.tensor,
+    num_heads: tl.constexpr,
+    head_dim: tl.constexpr,
+    tokens_per_run: tl.constexpr,
+    split_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    run, token, head = tl.program_id(0) // tokens, tl.program_id(0) % tokens, tl.program_id(1)
-    if token >= tl.load(runs + 4 * run + 1):
+    """Merge the KV splits of one token and one head, each weighted by its part of the softmax."""
+    run = tl.program_id(0) // tokens_per_run
+    token = tl.program_id(0) % tokens_per_run
+    head = tl.program_id(1)
+    run_ptr = runs_ptr + _RUN_COLUMNS * run
+    if token >= tl.load(run_ptr + _NUM_TOKENS):
         return
-    share, d = tl.arange(0, most_shares), tl.arange(0, dim_block)
-    mine = (tl.program_id(0).to(tl.int64) * count + head) * shares + share
-    logarithm = tl.load(weights + mine, share < shares, _UNSEEN)
-    weight = tl.exp(logarithm - tl.max(logarithm, 0))
-    written = (logarithm != _UNSEEN)[:, None] & (d < dim)[None, :]
-    parts = tl.load(partial + mine[:, None] * dim + d[None, :], written, 0.0)
-    mixed = tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0)
-    row = (tl.load(runs + 4 * run) + token).to(tl.int64)
-    tl.store(out + (row * count + head) * dim + d, mixed.to(out.dtype.element_ty), d < dim)
+    split = tl.arange(0, split_block)
+    dim = tl.arange(0, dim_block)
+    split_index = (tl.program_id(0).to(tl.int64) * num_heads + head) * num_splits + split
+    lse = tl.load(split_lse_ptr + split_index, mask=split < num_splits, other=_MASKED_SCORE)
+    weights = tl.exp(lse - tl.max(lse, 0))
+    # A split that had no keys wrote no output.
+    written = (lse != _MASKED_SCORE)[:, None] & (dim < head_dim)[None, :]
+    outputs_ptr = split_outputs_ptr + split_index[:, None] * head_dim + dim[None, :]
+    split_outputs = tl.load(outputs_ptr, mask=written, other=0.0)
+    output = tl.sum(split_outputs * weights[:, None], 0) / tl.sum(weights, 0)
+    row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
+    head_ptr = out_ptr + (row * num_heads + head) * head_dim
+    tl.store(head_ptr + dim, output.to(out_ptr.dtype.element_ty), mask=dim < head_dim)

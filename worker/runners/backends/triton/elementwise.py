@@ -1,4 +1,4 @@
-"""layers.py's `Operations` in Triton: one kernel for each, with float32 inside."""
+"""These are `reference.Operations` in Triton. Each is one kernel, and computes in float32."""
 
 from typing import get_args
 
@@ -10,194 +10,245 @@ from torch import Tensor
 from worker.model import reference
 from worker.model.spec import MLP, Activation, Attention, Norm
 
-_SILU, _GELU, _GELU_TANH, _RELU, _RELU2 = map(tl.constexpr, range(len(get_args(Activation))))
-_COLUMNS = 1024  # for one program of the activation
+_ACTIVATIONS = get_args(Activation)
+_SILU = tl.constexpr(_ACTIVATIONS.index("silu"))
+_GELU = tl.constexpr(_ACTIVATIONS.index("gelu"))
+_GELU_TANH = tl.constexpr(_ACTIVATIONS.index("gelu_tanh"))
+_RELU2 = tl.constexpr(_ACTIVATIONS.index("relu2"))
+
+_SQRT_HALF = tl.constexpr(0.70710678)
+_GELU_TANH_SCALE = tl.constexpr(1.59576912)  # This is 2 * sqrt(2 / pi).
+_GELU_TANH_CUBIC = tl.constexpr(0.044715)
+
+_ACTIVATION_BLOCK = 1024  # One program activates this many columns.
+_NORM_VALUES_PER_WARP = 512
+_MAX_NORM_WARPS = 16
 
 
 def add_norm(
-    stream: Tensor, result: Tensor | None, scale: float, n: Norm | None
+    residual: Tensor, update: Tensor | None, scale: float, norm: Norm | None
 ) -> tuple[Tensor, Tensor]:
-    if n is None:
-        return reference.add_norm(stream, result, scale, n)
-    stream = stream.contiguous()
-    total, normed = stream if result is None else torch.empty_like(stream), torch.empty_like(stream)
-    block = triton.next_power_of_2(n.group_size)
-    with torch.cuda.device_of(stream):
-        _add_norm[stream.numel() // n.group_size,](
-            stream,
-            None if result is None else result.contiguous(),
-            n.weight,
-            n.bias,
-            total,
-            normed,
+    """Add a sublayer's scaled output to the residual stream. Return the sum, and its norm."""
+    if norm is None:
+        return reference.add_norm(residual, update, scale, norm)
+    residual = residual.contiguous()
+    new_residual = residual
+    if update is not None:
+        update = update.contiguous()
+        new_residual = torch.empty_like(residual)
+    normalized = torch.empty_like(residual)
+    block = triton.next_power_of_2(norm.group_size)
+    with torch.cuda.device_of(residual):
+        _add_norm[residual.numel() // norm.group_size,](
+            residual,
+            update,
+            norm.weight,
+            norm.bias,
+            new_residual,
+            normalized,
             float(scale),
-            float(n.epsilon),
-            span=n.group_size,
-            spans=len(n.weight) // n.group_size,
-            centred=n.subtract_mean,
+            float(norm.epsilon),
+            group_size=norm.group_size,
+            groups_per_weight=len(norm.weight) // norm.group_size,
+            subtract_mean=norm.subtract_mean,
             block=block,
-            num_warps=min(16, max(1, block // 512)),
+            num_warps=min(_MAX_NORM_WARPS, max(1, block // _NORM_VALUES_PER_WARP)),
         )
-    return total, normed
+    return new_residual, normalized
 
 
 @triton.jit
 def _add_norm(
-    stream: tl.tensor,
-    result: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    total: tl.tensor,
-    normed: tl.tensor,
+    residual_ptr: tl.tensor,
+    update_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    new_residual_ptr: tl.tensor,
+    normalized_ptr: tl.tensor,
     scale: tl.tensor,
     epsilon: tl.tensor,
-    span: tl.constexpr,
-    spans: tl.constexpr,
-    centred: tl.constexpr,
+    group_size: tl.constexpr,
+    groups_per_weight: tl.constexpr,
+    subtract_mean: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    i = tl.arange(0, block)
-    real = i < span
-    at = tl.program_id(0).to(tl.int64) * span + i
-    x = tl.load(stream + at, real, 0.0).to(tl.float32)
-    if result is not None:
-        x += scale * tl.load(result + at, real, 0.0).to(tl.float32)
-        tl.store(total + at, x.to(total.dtype.element_ty), real)
-    if centred:
-        x = tl.where(real, x - tl.sum(x, 0) / span, 0.0)
-    own = tl.program_id(0) % spans * span + i
-    y = x * tl.rsqrt(tl.sum(x * x, 0) / span + epsilon)
-    y *= tl.load(weight + own, real, 0.0).to(tl.float32)
-    if bias is not None:
-        y += tl.load(bias + own, real, 0.0).to(tl.float32)
-    tl.store(normed + at, y.to(normed.dtype.element_ty), real)
+    """Add and normalize one group of values, which is usually one token's whole row."""
+    column = tl.arange(0, block)
+    mask = column < group_size
+    offsets = tl.program_id(0).to(tl.int64) * group_size + column
+    x = tl.load(residual_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    if update_ptr is not None:
+        x += scale * tl.load(update_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        tl.store(new_residual_ptr + offsets, x.to(new_residual_ptr.dtype.element_ty), mask=mask)
+    if subtract_mean:
+        x = tl.where(mask, x - tl.sum(x, 0) / group_size, 0.0)
+    weight_offsets = tl.program_id(0) % groups_per_weight * group_size + column
+    normalized = x * tl.rsqrt(tl.sum(x * x, 0) / group_size + epsilon)
+    normalized *= tl.load(weight_ptr + weight_offsets, mask=mask, other=0.0).to(tl.float32)
+    if bias_ptr is not None:
+        normalized += tl.load(bias_ptr + weight_offsets, mask=mask, other=0.0).to(tl.float32)
+    tl.store(normalized_ptr + offsets, normalized.to(normalized_ptr.dtype.element_ty), mask=mask)
 
 
-def activate(part: MLP, up: list[Tensor]) -> Tensor:
-    x, gated = reference.halves(part, [y.contiguous() for y in up])
-    out = x.new_empty(x.shape)
-    with torch.cuda.device_of(x):
-        _activate[len(x), triton.cdiv(x.shape[1], _COLUMNS)](
-            x,
-            gated,
+def activate(mlp: MLP, up_outputs: list[Tensor]) -> Tensor:
+    """Return the input of an MLP's down projection."""
+    gate, multiplier = reference.halves(mlp, [output.contiguous() for output in up_outputs])
+    num_rows, width = gate.shape
+    out = gate.new_empty(num_rows, width)
+    with torch.cuda.device_of(gate):
+        _activate[num_rows, triton.cdiv(width, _ACTIVATION_BLOCK)](
+            gate,
+            multiplier,
             out,
-            x.stride(0),
-            0 if gated is None else gated.stride(0),
-            width=x.shape[1],
-            kind=get_args(Activation).index(part.activation),
-            block=_COLUMNS,
+            gate.stride(0),
+            0 if multiplier is None else multiplier.stride(0),
+            width=width,
+            activation=_ACTIVATIONS.index(mlp.activation),
+            block=_ACTIVATION_BLOCK,
         )
     return out
 
 
 @triton.jit
 def _activate(
-    inputs: tl.tensor,
-    gated: tl.tensor,
-    out: tl.tensor,
-    inputs_stride: tl.tensor,
-    gated_stride: tl.tensor,
+    gate_ptr: tl.tensor,
+    multiplier_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    gate_stride: tl.tensor,
+    multiplier_stride: tl.tensor,
     width: tl.constexpr,
-    kind: tl.constexpr,
+    activation: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    x = tl.load(inputs + row * inputs_stride + i, i < width, 0.0).to(tl.float32)
-    if kind == _SILU:
+    """Activate one block of one row, and multiply it by the other half of a gated MLP."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * block + tl.arange(0, block)
+    mask = column < width
+    x = tl.load(gate_ptr + row * gate_stride + column, mask=mask, other=0.0).to(tl.float32)
+    if activation == _SILU:
         x *= tl.sigmoid(x)
-    elif kind == _GELU:
-        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
-    elif kind == _GELU_TANH:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-        x *= tl.sigmoid(1.59576912 * x * (1 + 0.044715 * x * x))
+    elif activation == _GELU:
+        x *= 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
+    elif activation == _GELU_TANH:
+        # The usual (1 + tanh(u)) / 2 equals sigmoid(2u).
+        x *= tl.sigmoid(x * _GELU_TANH_SCALE * (1 + x * _GELU_TANH_CUBIC * x))
     else:
-        x = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps a NaN
-        if kind == _RELU2:
+        x = tl.where(x < 0, 0.0, x)  # Unlike a maximum, this ReLU keeps a NaN.
+        if activation == _RELU2:
             x *= x
-    if gated is not None:
-        x *= tl.load(gated + row * gated_stride + i, i < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + i, x.to(out.dtype.element_ty), i < width)
+    if multiplier_ptr is not None:
+        multiplier_row_ptr = multiplier_ptr + row * multiplier_stride
+        x *= tl.load(multiplier_row_ptr + column, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out_ptr + row * width + column, x.to(out_ptr.dtype.element_ty), mask=mask)
 
 
 def rope_and_store_kv(
-    a: Attention, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, cache: Tensor, slots: Tensor
+    attention: Attention,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    angles: Tensor,
+    cache: Tensor,
+    slots: Tensor,
 ) -> Tensor:
-    h, queries = a.heads, q.new_empty(len(q), a.heads.num_heads, a.heads.head_dim)
-    if any(x.stride(-1) != 1 for x in (q, k, v)):
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    with torch.cuda.device_of(q):
-        _place[len(q), h.num_kv_heads](
-            q,
-            k,
-            v,
-            angles if a.rotary else None,
-            slots,
+    """Write the rotated keys and the values to the cache, and return the rotated queries."""
+    heads = attention.heads
+    rotary = attention.rotary
+    rotated_queries = queries.new_empty(len(queries), heads.num_heads, heads.head_dim)
+    if any(tensor.stride(-1) != 1 for tensor in (queries, keys, values)):
+        queries = queries.contiguous()
+        keys = keys.contiguous()
+        values = values.contiguous()
+    with torch.cuda.device_of(queries):
+        _place[len(queries), heads.num_kv_heads](
             queries,
+            keys,
+            values,
+            angles if rotary else None,
+            slots,
+            rotated_queries,
             cache[0],
             cache[1],
-            *q.stride()[:2],
-            *k.stride()[:2],
-            *v.stride()[:2],
+            *queries.stride()[:2],
+            *keys.stride()[:2],
+            *values.stride()[:2],
             angles.stride(0),
-            kv_count=h.num_kv_heads,
-            group=h.group_size,
-            dim=h.head_dim,
-            turned=a.rotary.dim if a.rotary else 0,
-            adjacent=bool(a.rotary and a.rotary.interleaved),
-            group_block=triton.next_power_of_2(h.group_size),
-            dim_block=triton.next_power_of_2(h.head_dim),
+            num_kv_heads=heads.num_kv_heads,
+            group_size=heads.group_size,
+            head_dim=heads.head_dim,
+            rotary_dim=rotary.dim if rotary else 0,
+            interleaved=rotary is not None and bool(rotary.interleaved),
+            group_block=triton.next_power_of_2(heads.group_size),
+            dim_block=triton.next_power_of_2(heads.head_dim),
         )
-    return queries
+    return rotated_queries
 
 
 @triton.jit
 def _place(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    angles: tl.tensor,
-    slots: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    q_row: tl.tensor,
-    q_head: tl.tensor,
-    k_row: tl.tensor,
-    k_head: tl.tensor,
-    v_row: tl.tensor,
-    v_head: tl.tensor,
-    angles_row: tl.tensor,
-    kv_count: tl.constexpr,
-    group: tl.constexpr,
-    dim: tl.constexpr,
-    turned: tl.constexpr,
-    adjacent: tl.constexpr,
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    angles_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    rotated_queries_ptr: tl.tensor,
+    key_cache_ptr: tl.tensor,
+    value_cache_ptr: tl.tensor,
+    query_row_stride: tl.tensor,
+    query_group_stride: tl.tensor,
+    key_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    value_row_stride: tl.tensor,
+    value_head_stride: tl.tensor,
+    angles_stride: tl.tensor,
+    num_kv_heads: tl.constexpr,
+    group_size: tl.constexpr,
+    head_dim: tl.constexpr,
+    rotary_dim: tl.constexpr,
+    interleaved: tl.constexpr,
     group_block: tl.constexpr,
     dim_block: tl.constexpr,
 ) -> None:
-    """One token's KV head, and the queries that read it."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    g, d = tl.arange(0, group_block)[:, None], tl.arange(0, dim_block)[None, :]
-    q += row * q_row + head * q_head + g * dim
-    k += row * k_row + head * k_head
-    real = (g < group) & (d < dim)
-    query, key = (
-        tl.load(q + d, real, 0.0).to(tl.float32),
-        tl.load(k + d, d < dim, 0.0).to(tl.float32),
-    )
-    if angles is not None:
-        half = turned // 2
-        if adjacent:
-            second, pair, partner = d % 2 == 1, d // 2, d ^ 1
+    """Rotate and cache one token's KV head, and rotate the queries that read that head."""
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    head_in_group = tl.arange(0, group_block)[:, None]
+    dim = tl.arange(0, dim_block)[None, :]
+    queries_ptr += row * query_row_stride + kv_head * query_group_stride + head_in_group * head_dim
+    keys_ptr += row * key_row_stride + kv_head * key_head_stride
+    dim_mask = dim < head_dim
+    query_mask = (head_in_group < group_size) & dim_mask
+    query = tl.load(queries_ptr + dim, mask=query_mask, other=0.0).to(tl.float32)
+    key = tl.load(keys_ptr + dim, mask=dim_mask, other=0.0).to(tl.float32)
+
+    if angles_ptr is not None:
+        # RoPE turns pairs of dimensions. A row of angles has each pair's cosine, then each sine.
+        num_pairs = rotary_dim // 2
+        if interleaved:
+            is_second = dim % 2 == 1
+            pair = dim // 2
+            partner = dim ^ 1
         else:
-            second, pair, partner = d >= half, d % half, (d + half) % turned
-        turns = d < turned
-        cos = tl.load(angles + row * angles_row + pair, turns, 1.0)
-        sin = tl.load(angles + row * angles_row + half + pair, turns, 0.0)
-        sin = tl.where(second, sin, -sin)
-        query = query * cos + tl.load(q + partner, real & turns, 0.0).to(tl.float32) * sin
-        key = key * cos + tl.load(k + partner, turns, 0.0).to(tl.float32) * sin
-    to = queries + ((row * kv_count + head) * group + g) * dim + d
-    tl.store(to, query.to(queries.dtype.element_ty), real)
-    slot = (tl.load(slots + row) * kv_count + head) * dim + d
-    tl.store(keys + slot, key.to(keys.dtype.element_ty), d < dim)
-    tl.store(values + slot, tl.load(v + row * v_row + head * v_head + d, d < dim), d < dim)
+            is_second = dim >= num_pairs
+            pair = dim % num_pairs
+            partner = (dim + num_pairs) % rotary_dim
+        rotates = dim < rotary_dim
+        row_angles_ptr = angles_ptr + row * angles_stride
+        cos = tl.load(row_angles_ptr + pair, mask=rotates, other=1.0)
+        sin = tl.load(row_angles_ptr + num_pairs + pair, mask=rotates, other=0.0)
+        sin = tl.where(is_second, sin, -sin)
+        query *= cos
+        query_partner = tl.load(queries_ptr + partner, mask=query_mask & rotates, other=0.0)
+        query += query_partner.to(tl.float32) * sin
+        key *= cos
+        key_partner = tl.load(keys_ptr + partner, mask=rotates, other=0.0)
+        key += key_partner.to(tl.float32) * sin
+
+    query_index = (row * num_kv_heads + kv_head) * group_size + head_in_group
+    out_ptr = rotated_queries_ptr + query_index * head_dim + dim
+    tl.store(out_ptr, query.to(rotated_queries_ptr.dtype.element_ty), mask=query_mask)
+    cache_offsets = (tl.load(slots_ptr + row) * num_kv_heads + kv_head) * head_dim + dim
+    tl.store(key_cache_ptr + cache_offsets, key.to(key_cache_ptr.dtype.element_ty), mask=dim_mask)
+    value_ptr = values_ptr + row * value_row_stride + kv_head * value_head_stride
+    value = tl.load(value_ptr + dim, mask=dim_mask)
+    tl.store(value_cache_ptr + cache_offsets, value, mask=dim_mask)
