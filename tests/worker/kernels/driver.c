@@ -421,8 +421,9 @@ static bool run_trial(const tw_context *tested, const tw_context *portable, int 
         printf("%s differs by %g in trial %d\n", isa_name, error, trial);
         return false;
     }
+    const int v_format = TW_AFFINE - round % NUM_FORMATS;
     /* Two AFFINE matrices can also differ in span and order, so that pair is tried every time. */
-    if (!formats_can_be_mixed(tested, format, round % NUM_FORMATS) ||
+    if (!formats_can_be_mixed(tested, format, v_format) ||
         !formats_can_be_mixed(tested, TW_AFFINE, TW_AFFINE)) {
         printf("%s cannot mix formats in trial %d\n", isa_name, trial);
         return false;

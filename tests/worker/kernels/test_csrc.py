@@ -22,11 +22,12 @@ COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 EXPORTED_FUNCTION = re.compile(r"^(?!static)\w[\w *]*?\b(tw_\w+)\([^;{]*\{", re.MULTILINE)
 
 # Forced inlining is most of the time that a build takes, and changes no result.
-with_and_without_inlining = pytest.mark.parametrize(
-    "inlining",
+# Each 12 trials cover every weight format, once in a matmul and once in a forward pass.
+quick_and_thorough = pytest.mark.parametrize(
+    ("inlining", "trials"),
     [
-        pytest.param(["-DTW_NO_FORCED_INLINING"], id="quick"),
-        pytest.param([], id="inlined", marks=pytest.mark.extended),
+        pytest.param(["-DTW_NO_FORCED_INLINING"], "24", id="quick"),
+        pytest.param([], "60", id="thorough", marks=pytest.mark.extended),
     ],
 )
 
@@ -84,26 +85,28 @@ def test_no_files_call_each_other_in_a_circle():
 
 
 @pytest.mark.slow
-@with_and_without_inlining
-def test_clean_under_sanitizers(tmp_path, inlining):
+@quick_and_thorough
+def test_clean_under_sanitizers(tmp_path, inlining, trials):
     require_programs("gcc")
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", *inlining]
-    assert run_driver(build_driver(tmp_path, "gcc", flags)) == Kernels(library_path()).available
+    driver = build_driver(tmp_path, "gcc", flags)
+    assert run_driver(driver, trials) == Kernels(library_path()).available
 
 
 @pytest.mark.slow
-@with_and_without_inlining
-def test_clang_builds_them(tmp_path, inlining):
+@quick_and_thorough
+def test_clang_builds_them(tmp_path, inlining, trials):
     require_programs("clang")
-    assert run_driver(build_driver(tmp_path, "clang", ["-O1", *inlining]))[-1] == "portable"
+    driver = build_driver(tmp_path, "clang", ["-O1", *inlining])
+    assert run_driver(driver, trials)[-1] == "portable"
 
 
 @pytest.mark.slow
-@with_and_without_inlining
-def test_neon_under_emulation(tmp_path, inlining):
+@quick_and_thorough
+def test_neon_under_emulation(tmp_path, inlining, trials):
     require_programs("aarch64-linux-gnu-gcc", "qemu-aarch64")
     driver = build_driver(tmp_path, "aarch64-linux-gnu-gcc", ["-O1", "-static", *inlining])
-    assert run_driver("qemu-aarch64", driver) == ["neon-dot", "neon", "portable"]
+    assert run_driver("qemu-aarch64", driver, trials) == ["neon-dot", "neon", "portable"]
     # A Cortex-A72 has no dot product instruction.
     assert run_driver("qemu-aarch64", "-cpu", "cortex-a72", driver, "5") == ["neon", "portable"]
 
