@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from bench.shrink import VOCABULARY, save_shrunk
 from streaming import TokenEvent
 from worker import GenerateRequest, LoadError, ModelWorker
-from worker.errors import summary
+from worker.errors import summarize_error
 
 _TIMEOUT_SECONDS = 120
 _NEW_TOKENS = 12
@@ -53,7 +53,7 @@ def examine(model_type: str) -> Result:
             expected = [_generate_greedily(model, prompt) for prompt in [*batch, follow_up]]
             expected.append(expected[batch.index(alone)])
         except Exception as error:
-            return Result(model_type, "not shrunk", detail=summary(error))
+            return Result(model_type, "not shrunk", detail=summarize_error(error))
         try:
             with ModelWorker(
                 folder, "float32", "cpu", threads=1, max_step_tokens=_MAX_STEP_TOKENS
@@ -62,9 +62,9 @@ def examine(model_type: str) -> Result:
                 [follow_up_reply] = _serve_together(worker, [follow_up])
                 [alone_reply] = _serve_together(worker, [alone])
         except LoadError as error:
-            return Result(model_type, "refused", detail=summary(error))
+            return Result(model_type, "refused", detail=summarize_error(error))
         except Exception as error:
-            return Result(model_type, "failed", detail=summary(error))
+            return Result(model_type, "failed", detail=summarize_error(error))
 
     served = [_token_ids(reply) for reply in [*batch_replies, follow_up_reply, alone_reply]]
     prompts_and_outputs = zip([*batch, follow_up, alone], served, strict=True)

@@ -8,13 +8,14 @@ from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 from transformers import AutoTokenizer
 
-from bench.plain import load, stream
+from bench.plain import stream
+from tests.oracles import load_reference
 from worker.options import DEFAULT_MODEL
 
 
 def create_app(path: str, dtype: str, device: str) -> FastAPI:
     """Return an app with just enough of /generate_stream for the benchmarks' client."""
-    model = load(path, dtype, device)
+    model = load_reference(path, dtype, device)
     tokenizer = AutoTokenizer.from_pretrained(path)
     app = FastAPI()
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from transformers import GlmConfig, GlmForCausalLM
 
 from bench.byte_tokenizer import save_byte_tokenizer
-from worker.calibration.nf4 import Rounded, round_with_care
+from worker.calibration.nf4 import Nf4Matrix, quantize_matrix
 from worker.calibration.writing import write_config
 
 HIDDEN_SIZE = 4096
@@ -36,13 +36,13 @@ def write_checkpoint(folder: Path, nf4: bool = False, **sizes: int) -> None:
     save_byte_tokenizer(folder)
 
     weight_map: dict[str, str] = {}
-    quantized_by_shape: dict[torch.Size, Rounded] = {}  # Quantizing each shape once saves time.
+    quantized_by_shape: dict[torch.Size, Nf4Matrix] = {}  # Quantizing each shape once saves time.
     for name, weight in _random_weights(config):
         tensors = {name: weight}
         if nf4 and ".layers." in name and weight.dim() == 2:
             if weight.shape not in quantized_by_shape:
-                quantized_by_shape[weight.shape], _ = round_with_care(weight, None, torch.bfloat16)
-            tensors = quantized_by_shape[weight.shape].tensors(name)
+                quantized_by_shape[weight.shape], _ = quantize_matrix(weight, None, torch.bfloat16)
+            tensors = quantized_by_shape[weight.shape].state_dict_entries(name)
         file_name = f"{name}.safetensors"
         save_file(tensors, folder / file_name)
         weight_map.update(dict.fromkeys(tensors, file_name))

@@ -16,6 +16,7 @@ import torch
 
 from bench import plain
 from bench.glm_shape import EMBEDDING_BYTES, add_folder_flag, temporary_checkpoint
+from tests.oracles import load_reference
 from worker import GenerateRequest, ModelWorker
 from worker.loading.hardware import release_memory
 
@@ -67,7 +68,7 @@ def measure(
         tokenwell = _System("tokenwell", tokenwell_stream, worker.info.weight_bytes)
         results = _measure_system(tokenwell, client_counts, prompt_tokens)
 
-    model = plain.load(str(folder), dtype, device)
+    model = load_reference(str(folder), dtype, device)
     model.generation_config.update(do_sample=True, **_SAMPLING)
     baseline = _System("generate", lambda input_ids: plain.stream(model, input_ids, new_tokens))
     return results + _measure_system(baseline, client_counts, prompt_tokens)

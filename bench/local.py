@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from server.commands.serve import Server, bind
-from server.http.state import State
+from server.commands.serve import DrainingServer, bind_socket
+from server.http.state import ServerState
 from server.settings import Settings
 from worker import ModelWorker
 from worker.options import DEFAULT_MODEL
@@ -35,13 +35,13 @@ def save_tiny_model(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, Server, str]]:
+def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, DrainingServer, str]]:
     """Start a server on a free port, and yield its worker, the server itself and its URL."""
     defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
     settings = Settings(**(defaults | flags))
     with ModelWorker(**settings.worker_options()) as worker:
-        server = Server(State(worker, settings))
-        listener = bind(settings)
+        server = DrainingServer(ServerState(worker, settings))
+        listener = bind_socket(settings)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

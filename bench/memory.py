@@ -43,7 +43,9 @@ def save_cache_heavy_model(folder: str, layers: int) -> None:
     AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
-def growth(model: str, flags: list[str], requests: int, prompt: int, new: int) -> int:
+def measure_memory_growth(
+    model: str, flags: list[str], requests: int, prompt: int, new: int
+) -> int:
     """Return the peak bytes that a server uses for concurrent requests, above its idle memory.
 
     Each request has `prompt` random tokens, and generates `new` more.
@@ -76,7 +78,10 @@ def main() -> None:
         for runner_flags in _RUNNER_FLAGS:
             flags = runner_flags + _BUDGET_FLAGS
             for requests, prompt_tokens in _WORKLOADS:
-                if growth(folder, flags, requests, prompt_tokens, _NEW_TOKENS) > _BUDGET_BYTES:
+                if (
+                    measure_memory_growth(folder, flags, requests, prompt_tokens, _NEW_TOKENS)
+                    > _BUDGET_BYTES
+                ):
                     raise SystemExit("That is beyond the budget.")
 
 

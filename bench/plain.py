@@ -7,10 +7,6 @@ from collections.abc import Iterator
 import torch
 from transformers import PreTrainedModel
 
-from tests.oracles import load_reference
-
-load = load_reference
-
 
 class _Streamer:
     """`generate` calls this with each token. None in the queue marks the end."""

@@ -16,9 +16,6 @@ from worker import ModelWorker
 from worker.options import DEFAULT_MODEL
 from worker.runners.checks import mean_kl
 
-own_logits = reference_logits
-__all__ = ["served_logits", "with_exact_nf4"]
-
 _PASSAGE_TOKENS = 256
 _NO_TARGET = -100  # cross_entropy ignores this label.
 

@@ -24,8 +24,8 @@ from bench.glm_shape import (
 )
 from worker import GenerateRequest, ModelWorker
 from worker.kernels.library import Kernels, anonymous_memory, library_path
-from worker.quantization.linear.matrix import NativeMatrix
-from worker.quantization.scales import bitsandbytes_functions, nf4
+from worker.quantization.linear.native import NativeMatrix
+from worker.quantization.scales import bitsandbytes_functions, nf4_scales
 
 _PROMPT_TOKENS = 64
 _DECODE_STEPS = 16
@@ -57,7 +57,7 @@ def compare_quantizers() -> None:
     weight = (torch.randn(INTERMEDIATE_SIZE, HIDDEN_SIZE) * 0.01).bfloat16()
 
     def with_tokenwell() -> None:
-        NativeMatrix(kernels, weight, nf4(weight))
+        NativeMatrix(kernels, weight, nf4_scales(weight))
 
     def with_bitsandbytes() -> None:
         bitsandbytes.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)

@@ -187,7 +187,7 @@ def soak(model: str, requests: int, clients: int, runner: str = "auto") -> Repor
     with local_server(model, kv_cache_size="1500kB", max_queue=28, runner=runner) as running:
         _, server, url = running
         asyncio.run(_run_clients(url, requests, clients, report))
-        stats = server.state.load()
+        stats = server.state.engine_stats()
         if stats.running or stats.waiting or stats.cache_usage or server.state.open_requests:
             report.problems.append(f"not idle at the end: {stats}")
         new_threads = _new_threads_outside_pools(threads_before)

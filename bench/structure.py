@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from worker.model.spec import describe
-from worker.model.tracing.finding import prove_structure
+from worker.model.tracing.structure import trace_structure
 
 _MAX_SECONDS = 5  # The benchmark fails if a search takes longer.
 _PROBE_TOKEN_IDS = list(range(17, 10, -1))
@@ -65,7 +65,7 @@ def time_search(name: str, dtype: torch.dtype) -> float:
     started = time.process_time()
     with torch.inference_mode():
         context = config.max_position_embeddings
-        decoder = prove_structure(model, config, DynamicCache, _PROBE_TOKEN_IDS, context)
+        decoder = trace_structure(model, config, DynamicCache, _PROBE_TOKEN_IDS, context)
     seconds = time.process_time() - started
     print(f"| {name} | {str(dtype).removeprefix('torch.')} | {seconds:.1f} | {describe(decoder)} |")
     return seconds

@@ -10,7 +10,7 @@ from server.http.context import get_context
 from server.http.errors import HTTPError, error_response, loggable_reason
 from server.http.middleware import RequestMiddleware
 from server.http.openapi import document_api_key, hoist_body_schemas
-from server.http.state import State
+from server.http.state import ServerState
 from server.playground import route as playground
 from server.protocols import generate, status, tokenize
 from server.protocols.anthropic import route as anthropic
@@ -31,7 +31,7 @@ _ROUTERS = (
 )
 
 
-def create_app(state: State) -> FastAPI:
+def create_app(state: ServerState) -> FastAPI:
     app = FastAPI(
         title="Tokenwell",
         summary="Streams tokens from a Hugging Face causal language model.",

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from server import VERSION
 from server.environment import VARIABLE_PREFIX, SettingsError
 from server.settings import QuantizeSettings, Settings
-from worker.api import first_problem, format_size
+from worker.api import first_validation_error, format_size
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
@@ -164,7 +164,7 @@ def parse_settings(
     try:
         return settings_class(**values)
     except ValidationError as error:
-        name, message = first_problem(error)
+        name, message = first_validation_error(error)
         variable = VARIABLE_PREFIX + name.upper()
         raise SettingsError(f"{_flag_for(name)} ({variable}): {message}.") from None
 

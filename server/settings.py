@@ -25,10 +25,10 @@ from pydantic_settings import (
 
 from server.env_file import read_dotenv
 from server.environment import read_variables
-from worker.api import Tokens, WorkerOptions, size
+from worker.api import TokenCount, WorkerOptions, byte_size_validator
 
 # A size is a number of bytes, which may be written with a unit, as in 8MB.
-ByteSize = Annotated[PositiveInt, size(16)]
+ByteSize = Annotated[PositiveInt, byte_size_validator(16)]
 
 
 class Settings(BaseSettings, WorkerOptions):
@@ -50,7 +50,7 @@ class Settings(BaseSettings, WorkerOptions):
     )
     max_messages: PositiveInt = Field(10_000, description="Most messages in a conversation.")
     max_tokenize_size: ByteSize = Field(1_000_000, description="Most text for /tokenize.")
-    max_reply_tokens: Tokens = Field(
+    max_reply_tokens: TokenCount = Field(
         1_000_000, ge=1, description="Most tokens in an unstreamed reply, with their alternatives."
     )
     max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
@@ -157,7 +157,9 @@ class QuantizeSettings(Settings):
     calibration_file: Path | None = Field(
         None, description="Text to calibrate on. Default: the model writes its own."
     )
-    calibration_tokens: Tokens = Field(8192, ge=1024, description="How much text to calibrate on.")
+    calibration_tokens: TokenCount = Field(
+        8192, ge=1024, description="How much text to calibrate on."
+    )
 
 
 # One environment may serve every command, so a name that any of them knows is no mistake.

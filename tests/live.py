@@ -11,13 +11,13 @@ import urllib.request
 import httpx
 
 from bench.local import local_server
-from tests.support import PATIENCE, ROOT, Tap, engine_of, wait_for
+from tests.support import PATIENCE, ROOT, Tap, wait_for
 
 # This opener ignores any proxy that the environment names.
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-class Live:
+class LiveServer:
     """A live server is a running uvicorn, with an HTTP client for it and a tap on its engine."""
 
     def __init__(self, worker, server, url):
@@ -43,7 +43,7 @@ class Live:
 
     def load(self):
         """Return the engine's statistics."""
-        return engine_of(self.worker).stats()
+        return self.worker.engine.stats()
 
     def wait_until_idle(self):
         """Wait until no request is open, and the engine has freed every page."""
@@ -60,7 +60,7 @@ class Live:
 def serving(path, **flags):
     """Serve the model at `path` on a thread, with these settings."""
     with local_server(path, **flags) as (worker, server, url):
-        live = Live(worker, server, url)
+        live = LiveServer(worker, server, url)
         try:
             yield live
         finally:

@@ -47,10 +47,6 @@ def save_tiny(folder, kind, real_tokenizer=False, **values):
     return folder, model
 
 
-def engine_of(worker):
-    return worker.engine
-
-
 def input_processor_of(worker):
     return worker.client._input_processor
 
@@ -206,11 +202,11 @@ class _TappedLogits:
             for size in range(chunk.size - chunk.num_logits + 1, chunk.size + 1):
                 self._chunk_by_row.append(replace(chunk, token_ids=chunk.token_ids[:size]))
 
-    def draw(self, rows, metadata):
+    def sample(self, rows, metadata):
         if self._after:
             for row in rows:
                 self._after(self._chunk_by_row[row], self.numpy()[row])
-        return self._logits.draw(rows, metadata)
+        return self._logits.sample(rows, metadata)
 
 
 def give_own_code(folder, source, **values):

@@ -45,7 +45,7 @@ _UNCLOSED_CALL_OBJECT = """{"name": "{{ f.name }}", "arguments": {{ f.arguments 
 _BARE_VALUE = "{{ v if v is string else v | tojson }}"
 _QUOTED_VALUE = "{{ '<q>' ~ v ~ '<q>' if v is string else v | tojson }}"
 # <repo_name>, <file_sep> and <gh_stars> are control tokens of SmolLM2's tokenizer.
-SHAPES = {
+CALL_TEMPLATES = {
     "markers": _chat_template(
         _for_each_call(f"<call>\n{_UNCLOSED_CALL_OBJECT}}}\n</call>", "\n\n")
     ),
@@ -136,7 +136,7 @@ def _python_calls_template(value):
 
 
 # These lose a value's type, so not everything that they write can be read back.
-LOSSY_SHAPES = {
+LOSSY_CALL_TEMPLATES = {
     "nested tags": _chat_template(
         "<calls>"
         + _for_each_call(

@@ -55,12 +55,12 @@ class EngineClient:
     def detokenize(self, token_ids: list[int], field: str) -> str:
         """Return the text of the ids, with special tokens. An error names the request's `field`."""
         tokenizer = self._input_processor.tokenizer
-        tokenizer.require_known(token_ids, field)
+        tokenizer.require_in_vocabulary(token_ids, field)
         return tokenizer.decode(token_ids, keep_special=True)
 
     def token_offsets(self, text: str, token_ids: list[int]) -> list[int]:
         """Return the position in `text` at which each of its tokens starts."""
-        return self._input_processor.tokenizer.offsets(text, token_ids)
+        return self._input_processor.tokenizer.token_offsets(text, token_ids)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, which may be only part of a UTF-8 character."""
@@ -73,7 +73,7 @@ class EngineClient:
             "eos_token": getattr(hf_tokenizer, "eos_token", None),
             "bos_token": getattr(hf_tokenizer, "bos_token", None),
             "pad_token": getattr(hf_tokenizer, "pad_token", None),
-            "chat_template": self._input_processor.chat.template(),
+            "chat_template": self._input_processor.renderer.template_source(),
         }
 
     def set_stat_logger(self, stat_logger: StatLogger) -> None:

@@ -67,13 +67,13 @@ class RequestError(TokenwellError):
         if field:
             message = f"{field}: {message}"
         self.field = field
-        self.reason = message
+        self.loggable_message = message
         if detail:
             message = f"{message} ({detail})"
         super().__init__(message)
 
 
-class ContextError(RequestError):
+class ContextLengthError(RequestError):
     """The prompt is longer than the model's context.
 
     Counting stops early in a prompt that is far too long. `counted_all` is then false, and
@@ -86,11 +86,11 @@ class ContextError(RequestError):
         amount = tokens if counted_all else f"more than {tokens}"
         super().__init__(f"it has {amount} tokens, and the context holds {context}", field)
         self.tokens = tokens
-        self.context = context
+        self.max_model_len = context
         self.counted_all = counted_all
 
 
-class OversizeError(RequestError):
+class ConversationTooLargeError(RequestError):
     """A conversation is past one of the server's limits, so its tokens were never counted."""
 
 
@@ -112,7 +112,7 @@ class QueueFullError(GenerationError):
     """The request was turned away, because the queue of waiting sequences is full."""
 
     @classmethod
-    def at(cls, limit: int) -> "QueueFullError":
+    def for_limit(cls, limit: int) -> "QueueFullError":
         """Return the error for a queue that holds `limit` sequences."""
         return cls(f"The queue is full (--max-queue is {limit}). Try again shortly.")
 
@@ -121,7 +121,7 @@ class UnavailableError(GenerationError):
     """The engine is stopping, or has died."""
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
+def first_validation_error(error: ValidationError) -> tuple[str, str]:
     """Return the dotted path of the first invalid field, and what is wrong with it.
 
     The field's value is left out, because it may be an API key or a prompt.
@@ -146,7 +146,7 @@ def _is_type_label(segment: str) -> bool:
     return "[" in segment or "-" in segment or segment[:1].isupper()
 
 
-def summary(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Return a one-line description of an exception, which may come from another library."""
     if isinstance(error, TokenwellError):
         return str(error)

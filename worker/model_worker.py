@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from streaming import TokenStreamer
 from worker.client import EngineClient
 from worker.engine.request import EngineRequest
-from worker.errors import LoadError, RequestError, TokenwellError, first_problem
+from worker.errors import LoadError, RequestError, TokenwellError, first_validation_error
 from worker.loading.hardware import release_memory
 from worker.ndjson import error_line, token_line
 from worker.options import DEFAULT_MODEL, WorkerOptions
@@ -44,7 +44,7 @@ class ModelWorker:
                 {"model_path": model_path, "dtype": dtype, "device": device, **options}
             )
         except ValidationError as error:
-            raise LoadError(": ".join(first_problem(error))) from None
+            raise LoadError(": ".join(first_validation_error(error))) from None
         loading: Future[StartedEngine] = Future()
         self._thread = threading.Thread(
             target=_load_and_run, args=(settings, loading), name="tokenwell-engine", daemon=True
@@ -70,7 +70,7 @@ class ModelWorker:
                 'as in generate(GenerateRequest(prompt="Hello")).'
             )
         client = self.client.for_model(request.model)
-        [streamer] = client.submit(client.prepare(request.order(), RequestLimits()))
+        [streamer] = client.submit(client.prepare(request.to_generation_request(), RequestLimits()))
         return streamer
 
     def generate_stream(self, params: dict[str, Any]) -> Iterator[bytes]:
@@ -105,7 +105,7 @@ def _warm_up(started: StartedEngine) -> None:
         prompt[: started.info.context_length - 1],
         max_tokens=2,
         cache_salt=b"warm-up",
-        adapter=processor.adapter,
+        adapter=processor.adapter_index,
     )
     [events] = started.engine.submit([request])
     list(events)

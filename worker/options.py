@@ -93,7 +93,7 @@ class _StrictByteSize(ByteSize):
     byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
 
 
-def size(least_without_unit: int) -> BeforeValidator:
+def byte_size_validator(least_without_unit: int) -> BeforeValidator:
     """Return a validator that reads a size such as 20GB as a number of bytes.
 
     A bare number is bytes. One below `least_without_unit` is refused, because its unit must have
@@ -122,7 +122,7 @@ def format_size(num_bytes: float) -> str:
 
 
 # A number of tokens may be written with a k, as in 8k.
-Tokens = Annotated[int, BeforeValidator(_parse_token_count)]
+TokenCount = Annotated[int, BeforeValidator(_parse_token_count)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
 
 
@@ -150,20 +150,20 @@ class WorkerOptions(BaseModel):
     trust_remote_code: bool = Field(
         True, description="Run the Python code that comes with the checkpoint."
     )
-    max_memory: Annotated[PositiveInt, size(1_000_000)] | None = Field(
+    max_memory: Annotated[PositiveInt, byte_size_validator(1_000_000)] | None = Field(
         None, description="Budget for weights and cache on each device. Default: what is free."
     )
     gpu_memory_utilization: float = Field(
         1.0, gt=0, le=1, description="Largest fraction of each GPU's total memory to use."
     )
-    kv_cache_size: Annotated[PositiveInt, size(1024)] | None = Field(
+    kv_cache_size: Annotated[PositiveInt, byte_size_validator(1024)] | None = Field(
         None, description="Memory for the KV cache. Default: four full contexts."
     )
-    max_model_len: Tokens | None = Field(
+    max_model_len: TokenCount | None = Field(
         None, ge=2, description="Context length in tokens, such as 8k. Default: the checkpoint's."
     )
     max_batch_size: PositiveInt = Field(32, description="Most sequences that run in one batch.")
-    max_step_tokens: Tokens = Field(
+    max_step_tokens: TokenCount = Field(
         512, ge=1, description="Most prompt tokens in one step (chunked prefill)."
     )
     max_pause: float = Field(

@@ -19,15 +19,15 @@ class ModelSources:
     """
 
     def __init__(self, options: WorkerOptions) -> None:
-        self.given = Checkpoint.find(options.model_path, options.revision)
-        self.base = self.given
-        self.default: LoRAAdapter | None = None
+        self.requested = Checkpoint.find(options.model_path, options.revision)
+        self.base = self.requested
+        self.default_adapter: LoRAAdapter | None = None
         self.adapters: list[LoRAAdapter] = []
-        if self.given.is_adapter:
-            self.default = LoRAAdapter(options.model_path, self.given)
-            self.base = self.default.find_base()
-            self.adapters.append(self.default)
-        elif (self.given.folder / "adapter_config.json").is_file():
+        if self.requested.is_adapter:
+            self.default_adapter = LoRAAdapter(options.model_path, self.requested)
+            self.base = self.default_adapter.find_base()
+            self.adapters.append(self.default_adapter)
+        elif (self.requested.folder / "adapter_config.json").is_file():
             log.warning("Serving the whole model's weights; --lora would add the adapter there")
 
         for name_and_path in options.lora:

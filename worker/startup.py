@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from worker.engine.engine import Engine
-from worker.errors import LoadError, TokenwellError, is_out_of_memory, summary
+from worker.errors import LoadError, TokenwellError, is_out_of_memory, summarize_error
 from worker.info import Info
 from worker.inputs.factory import InputProcessorFactory
 from worker.inputs.processor import InputProcessor
@@ -59,7 +59,9 @@ def start_engine(options: WorkerOptions) -> StartedEngine:
     except Exception as error:
         log.debug("Loading failed", exc_info=True)
         hint = " Try --dtype int4, or a smaller --kv-cache-size." if is_out_of_memory(error) else ""
-        raise LoadError(f"Cannot load {options.model_path}: {summary(error)}{hint}") from error
+        raise LoadError(
+            f"Cannot load {options.model_path}: {summarize_error(error)}{hint}"
+        ) from error
     release_memory()
     return started
 
@@ -101,7 +103,7 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
         options,
         draft_token_bytes=draft.cache_bytes_per_token if draft else 0,
     )
-    forward = HfForward(loaded.model, classes.cache_maker(loaded.model), adapters)
+    forward = HfForward(loaded.model, classes.cache_factory(loaded.model), adapters)
     probes = _probe_prompts(loaded, tokenizer)
     with torch.inference_mode():
         selected = RunnerSelector(loaded, forward, probes, budget).select()
@@ -115,7 +117,7 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
     tool_calls, reasoning = _describe_reply_format(default_processor, tokenizer)
     info = Info(
         model=options.model_path,
-        revision=sources.given.commit,
+        revision=sources.requested.commit,
         dtype=loaded.plan.weight_format.value,
         device=hardware.name,
         runner=selected.runner.name,
@@ -125,7 +127,7 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
         context_length=capacity.context_length,
         batching=selected.batches,
         max_batch_size=capacity.max_batch_size,
-        chat_template=default_processor.chat.source,
+        chat_template=default_processor.renderer.source,
         weight_bytes=loaded.plan.weight_bytes + extra_bytes,
         cache_bytes=capacity.cache_bytes,
         shims=classes.shims.applied,
@@ -150,14 +152,14 @@ def _reserve_on_first_device(hardware: Hardware, nbytes: int) -> Hardware:
 def _attach_adapters(loaded: LoadedModel, sources: ModelSources) -> LoRAManager | None:
     if not sources.adapters:
         return None
-    weights = {adapter.name: adapter.changes(loaded.model) for adapter in sources.adapters}
-    return LoRAManager(loaded, weights, with_base=sources.default is None)
+    weights = {adapter.name: adapter.load_weights(loaded.model) for adapter in sources.adapters}
+    return LoRAManager(loaded, weights, with_base=sources.default_adapter is None)
 
 
 def _vocab_sizes(loaded: LoadedModel, adapters: LoRAManager | None) -> list[int]:
     """Return the base model's vocabulary size, and then each adapter's, which may be larger."""
     if adapters:
-        return list(adapters.vocabularies.values())
+        return list(adapters.vocab_sizes.values())
     return [find_embedding(loaded.model).weight.shape[0]]
 
 
@@ -188,7 +190,7 @@ def _probe_prompts(loaded: LoadedModel, tokenizer: Tokenizer) -> ProbePrompts:
 
 def _describe_reply_format(processor: InputProcessor, tokenizer: Tokenizer) -> tuple[str, str]:
     """Return how the model writes tool calls, and how it writes its reasoning."""
-    descriptions = processor.chat.style(tools=True).describe()
+    descriptions = processor.renderer.reply_format(tools=True).describe()
     if getattr(tokenizer.hf_tokenizer, "response_template", None):
         description = "read by the tokenizer's response template"
         return description, description

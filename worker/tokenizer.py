@@ -11,7 +11,7 @@ from typing import Protocol
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from streaming.detokenizer import Detokenizer
-from worker.errors import ContextError, RequestError, summary
+from worker.errors import ContextLengthError, RequestError, summarize_error
 
 # One call encodes at most this many characters, or decodes this many ids, while it holds the GIL.
 _MAX_BLOCKING_LENGTH = 16_384
@@ -122,7 +122,9 @@ class Tokenizer:
         try:
             return self.encode(text, add_special_tokens)
         except Exception as error:
-            raise RequestError("the tokenizer cannot read it", field, summary(error)) from error
+            raise RequestError(
+                "the tokenizer cannot read it", field, summarize_error(error)
+            ) from error
 
     def without_duplicate_bos(self, token_ids: list[int]) -> list[int]:
         """Drop the tokens that the tokenizer prepended, such as BOS, if the text had them too."""
@@ -150,9 +152,9 @@ class Tokenizer:
             text_slice = text[start : start + _MAX_BLOCKING_LENGTH]
             num_tokens += len(self.encode_prompt(text_slice, add_special_tokens, field))
             if num_tokens > max_tokens:
-                raise ContextError(str(num_tokens), max_model_len, field, counted_all=False)
+                raise ContextLengthError(str(num_tokens), max_model_len, field, counted_all=False)
 
-    def require_known(self, token_ids: Iterable[int], field: str) -> None:
+    def require_in_vocabulary(self, token_ids: Iterable[int], field: str) -> None:
         """Raise a RequestError that names `field` if an id is outside the model's vocabulary."""
         for token_id in token_ids:
             if not 0 <= token_id < self.vocab_size:
@@ -189,7 +191,7 @@ class Tokenizer:
                 ordinary_ids.append(token_id)
         return text + self._decode_all(ordinary_ids)
 
-    def offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
+    def token_offsets(self, text: str, token_ids: Sequence[int]) -> list[int]:
         """Return where each token starts in `text`, which the ids encode or were decoded to."""
         detokenizer = Detokenizer(partial(self.decode, keep_special=True))
         offsets = []

@@ -23,7 +23,7 @@ def check_model_exists(settings: Settings) -> None:
     from worker.api import preflight
 
     adopt_library_logs()
-    preflight.check_names(settings)
+    preflight.check_paths_exist(settings)
 
 
 def load_worker(settings: Settings) -> "ModelWorker":

@@ -13,7 +13,7 @@ from server.app import create_app
 from server.commands.loading import load_worker
 from server.http.access import is_loopback
 from server.http.connections import ACCEPT_BATCH_SIZE, make_http_protocol, raise_open_file_limit
-from server.http.state import State
+from server.http.state import ServerState
 from server.settings import Settings
 from worker.api import TokenwellError
 
@@ -28,15 +28,15 @@ _LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def serve(settings: Settings) -> int:
     """Serve until a signal arrives or the engine dies. Return the process's exit status."""
-    listener = bind(settings)
+    listener = bind_socket(settings)
     log_api_key_status(settings)
-    state = State(load_worker(settings), settings)
-    Server(state).run([listener])
+    state = ServerState(load_worker(settings), settings)
+    DrainingServer(state).run([listener])
     log.info("Stopped after %d requests", state.ended_requests)
-    return 1 if state.load().died else 0
+    return 1 if state.engine_stats().died else 0
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind_socket(settings: Settings) -> socket.socket:
     """Return a socket that is bound to the server's address, but does not listen yet.
 
     This is done before the slow load of the model, so that a port in use is reported at once.
@@ -86,14 +86,14 @@ def announce_ready(settings: Settings, port: int) -> None:
     print(f"\nTokenwell is ready at {url}\n\n  {example}\n", flush=True)
 
 
-class Server(uvicorn.Server):
+class DrainingServer(uvicorn.Server):
     """This uvicorn server shuts down gracefully, by a deadline.
 
     After SIGTERM, open requests get --shutdown-grace seconds to finish, and new ones get a 503.
     By themselves, uvicorn would wait forever, and sse-starlette would cut the streams at once.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ServerState) -> None:
         self.state = state
         self._drain_deadline: float | None = None
         self._has_logged_shutdown = False
@@ -138,7 +138,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Advance the shutdown, if one has begun. uvicorn calls this ten times a second."""
-        engine_died = self.state.load().died
+        engine_died = self.state.engine_stats().died
         if engine_died and self._drain_deadline is None:
             self._drain_deadline = time.monotonic()
         if self._drain_deadline is not None:

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from server.http.errors import HTTPError
-from server.http.state import State
+from server.http.state import ServerState
 from worker.api import QueueFullError
 
 _LARGE_BODY_BYTES = 256_000
@@ -21,12 +21,12 @@ _LINGER_SECONDS = 2
 class BodyReader:
     """A body reader receives one request's body, and holds it until it is parsed."""
 
-    def __init__(self, state: State, receive: Receive) -> None:
+    def __init__(self, state: ServerState, receive: Receive) -> None:
         self.size = 0
         self._state = state
         self._receive = receive
         self._data = bytearray()
-        self._reserved_bytes = 0  # This is the body's share of `State.large_body_bytes`.
+        self._reserved_bytes = 0  # This is the body's share of `ServerState.large_body_bytes`.
         self._is_complete = False
         self._deadline = asyncio.get_running_loop().time() + state.settings.client_timeout
 

@@ -28,7 +28,7 @@ from server.http.limits import (
     parse_body,
 )
 from server.http.request_log import RequestLog
-from server.http.state import State
+from server.http.state import ServerState
 from worker.api import (
     GenerationRequest,
     PreparedRequest,
@@ -48,7 +48,13 @@ class RequestContext:
     """The context ties together a request's body, its sequences in the engine, and its log line."""
 
     def __init__(
-        self, state: State, receive: Receive, *, method: str, path: str, client_request_id: str
+        self,
+        state: ServerState,
+        receive: Receive,
+        *,
+        method: str,
+        path: str,
+        client_request_id: str,
     ) -> None:
         self.state = state
         self.engine_client = state.engine_client  # A body that names a LoRA adapter replaces this.
@@ -77,13 +83,13 @@ class RequestContext:
         state = self.state
         settings = state.settings
         if state.num_preparing >= settings.max_queue + settings.max_batch_size:
-            raise QueueFullError.at(settings.max_queue)
+            raise QueueFullError.for_limit(settings.max_queue)
 
         def parse_and_work(get_body: Callable[[], bytearray], budget: WorkBudget) -> ResultT:
             self.raise_if_disconnected()
             self._budget = budget
             body = parse_body(settings, body_class, get_body())
-            self.engine_client = state.engine_client_for(body.model, strict=body.checks_model)
+            self.engine_client = state.engine_client_for(body.model, strict=body.checks_model_name)
             budget.charge(estimate_template_seconds(body))
             return work(self, body)
 
@@ -110,7 +116,7 @@ class RequestContext:
         if health_error := self.state.health_error():
             raise UnavailableError(health_error)
         self.raise_if_disconnected()
-        self.log.prompt_tokens = sum(map(len, prepared.prompts)) * request.copies
+        self.log.prompt_tokens = sum(map(len, prepared.prompts)) * request.n
         self.generation.attach(self.engine_client.submit(prepared))
         return prepared
 

@@ -6,9 +6,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from worker.api import (
-    ContextError,
+    ContextLengthError,
+    ConversationTooLargeError,
     Json,
-    OversizeError,
     QueueFullError,
     RequestError,
     TokenwellError,
@@ -65,7 +65,7 @@ def status_and_message(error: Exception) -> tuple[int, str]:
 def loggable_reason(error: Exception) -> str:
     """Return a description of the error for the log. It quotes none of the request's text."""
     if isinstance(error, RequestError):
-        return error.reason
+        return error.loggable_message
     if isinstance(error, TokenwellError | HTTPException):
         return str(error)
     return type(error).__name__
@@ -102,11 +102,11 @@ def error_response(path: str, error: Exception) -> Response:
 
 
 def _anthropic_body(error: Exception, status: int, message: str) -> Json:
-    if isinstance(error, ContextError):
-        message = f"{_ANTHROPIC_TOO_LONG}{error.tokens} tokens > {error.context} maximum"
+    if isinstance(error, ContextLengthError):
+        message = f"{_ANTHROPIC_TOO_LONG}{error.tokens} tokens > {error.max_model_len} maximum"
         if not error.counted_all:
             message += " (the rest was not counted)"
-    elif isinstance(error, OversizeError) or status == 413:
+    elif isinstance(error, ConversationTooLargeError) or status == 413:
         message = _ANTHROPIC_TOO_LONG + message
 
     default_type = "api_error" if status >= 500 else "invalid_request_error"

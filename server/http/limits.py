@@ -5,13 +5,13 @@ from typing import TypeVar
 
 from server.settings import Settings
 from worker.api import (
+    ConversationTooLargeError,
     GenerationRequest,
-    OversizeError,
     RequestBody,
     RequestError,
     SamplingFields,
     nested_values,
-    too_deep,
+    nesting_error,
 )
 
 BodyT = TypeVar("BodyT", bound=RequestBody)
@@ -62,9 +62,9 @@ def check_generation_size(settings: Settings, request: GenerationRequest) -> Non
     if request.prompts:
         # Messages are counted again, because one of a protocol's may have become several.
         messages = getattr(request.prompts[0], "messages", None)
-        check_message_count(settings, messages, request.field)
+        check_message_count(settings, messages, request.prompt_field)
 
-    count = len(request.prompts) * request.copies
+    count = len(request.prompts) * request.n
     field = "prompt" if len(request.prompts) > 1 else "n"
     if count > settings.max_sequences:
         raise RequestError(
@@ -81,13 +81,15 @@ def check_tokenize_size(settings: Settings, request: RequestBody, field: str) ->
     size = sum(len(text.encode()) for text in nested_values(values, str))
     limit = settings.max_tokenize_size
     if size > limit:
-        raise OversizeError(f"it is larger than {limit} bytes (--max-tokenize-size)", field)
+        raise ConversationTooLargeError(
+            f"it is larger than {limit} bytes (--max-tokenize-size)", field
+        )
 
 
 def check_message_count(settings: Settings, messages: object, field: str) -> None:
     limit = settings.max_messages
     if isinstance(messages, list) and len(messages) > limit:
-        raise OversizeError(f"there are more than {limit} (--max-messages)", field)
+        raise ConversationTooLargeError(f"there are more than {limit} (--max-messages)", field)
 
 
 def _check_value_count(settings: Settings, body: bytearray) -> None:
@@ -95,7 +97,7 @@ def _check_value_count(settings: Settings, body: bytearray) -> None:
     num_containers = body.count(b"[") + body.count(b"{") + body.count(b":")
     limit = settings.max_json_values
     if body.count(b",") + _CONTAINER_WEIGHT * num_containers > limit:
-        raise OversizeError(
+        raise ConversationTooLargeError(
             f"The body has more than {limit} values, with each list, object and key counted as "
             "five (--max-json-values)."
         )
@@ -105,7 +107,7 @@ def _load_json(settings: Settings, body: bytearray) -> object:
     try:
         return json.loads(body)
     except RecursionError:
-        raise too_deep(settings.max_json_depth) from None
+        raise nesting_error(settings.max_json_depth) from None
     except UnicodeDecodeError as error:
         raise RequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
     except ValueError as error:

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from server.http.access import check_access
 from server.http.context import SCOPE_KEY, RequestContext
 from server.http.errors import error_response, loggable_reason
-from server.http.state import State
+from server.http.state import ServerState
 
 
 class _ResponseSender:
@@ -39,7 +39,7 @@ class RequestMiddleware:
     `finally`. So disconnects are detected here, in plain ASGI, for all routes alike.
     """
 
-    def __init__(self, app: ASGIApp, state: State) -> None:
+    def __init__(self, app: ASGIApp, state: ServerState) -> None:
         self._app = app
         self._state = state
 

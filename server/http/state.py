@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # Importing it imports torch, which takes seconds.
     from worker.api.model_worker import ModelWorker
 
 
-class State:
+class ServerState:
     """One server has one state: its engine client, settings, metrics and counts of requests."""
 
     def __init__(
@@ -36,7 +36,9 @@ class State:
             "runner": worker.info.runner,
             "kernels": worker.info.kernels,
         }
-        self.metrics = Metrics(self.load, settings.model_name, build_info, extra_metrics_backend)
+        self.metrics = Metrics(
+            self.engine_stats, settings.model_name, build_info, extra_metrics_backend
+        )
         self.engine_client.set_stat_logger(self.metrics)
 
         self.started_at = int(time.time())
@@ -65,7 +67,7 @@ class State:
             raise UnknownModelError(self.model_names)
         return self.engine_client
 
-    def load(self) -> EngineStats:
+    def engine_stats(self) -> EngineStats:
         """Return the engine's statistics, with the requests in preparation counted as waiting."""
         stats = self.engine_client.stats()
         return replace(stats, waiting=stats.waiting + self.num_preparing)

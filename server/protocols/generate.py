@@ -72,11 +72,11 @@ async def generate(context: CurrentContext) -> Response:
 
 
 def _submit_stream(context: RequestContext, request: GenerateRequest) -> None:
-    context.submit(request.order(), streamed=True)
+    context.submit(request.to_generation_request(), streamed=True)
 
 
 def _submit_batch(context: RequestContext, request: BatchRequest) -> _SubmittedBatch:
-    prepared = context.submit(request.order(), streamed=False)
+    prepared = context.submit(request.to_generation_request(), streamed=False)
     return _SubmittedBatch(len(prepared.prompts), is_list=isinstance(request.prompt, list))
 
 

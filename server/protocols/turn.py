@@ -106,7 +106,7 @@ class AssistantTurn:
             if not (self._single_tool_call and self._has_complete_tool_call()):
                 yield self._start_block("tool_call", delta.name)
         elif isinstance(delta, ToolCallEnd):
-            yield from self._stop_block(is_complete=delta.whole)
+            yield from self._stop_block(is_complete=delta.is_complete)
         elif isinstance(delta, ArgumentsDelta):
             yield from self._append_text(delta)
         else:

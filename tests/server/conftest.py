@@ -14,7 +14,7 @@ def use_template(server, monkeypatch):
     eos_token_ids = {tokenizer.hf_tokenizer.eos_token_id}
 
     def use(source):
-        renderer = ChatRenderer(tokenizer, source, None, eos_token_ids, literal=True)
-        monkeypatch.setattr(input_processor, "chat", renderer)
+        renderer = ChatRenderer(tokenizer, source, None, eos_token_ids, escape_control_tokens=True)
+        monkeypatch.setattr(input_processor, "renderer", renderer)
 
     return use

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from tests.live import connect, serving
-from tests.support import engine_of, input_processor_of, wait_for
-from tests.templates import SHAPES
+from tests.support import input_processor_of, wait_for
+from tests.templates import CALL_TEMPLATES
 from tests.worker.lora.test_lora import ALL, train
 from worker.engine.speculative.planner import DraftPlanner
 
@@ -124,7 +124,7 @@ def files(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     train(tiny_llama, folder / "adapter", **ALL)
     opening = "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
-    (folder / "chat.jinja").write_text(SHAPES["markers"] + opening)
+    (folder / "chat.jinja").write_text(CALL_TEMPLATES["markers"] + opening)
     return {"lora": [f"tuned={folder / 'adapter'}"], "chat_template": str(folder / "chat.jinja")}
 
 
@@ -142,7 +142,7 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, files, monkeypatch
         alone = [answer(live, {**b, "cache_salt": f"alone {i}"}) for i, b in enumerate(bodies)]
 
         monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
-        engine, drafts, preemptions, reused, steps = engine_of(live.worker), [], [], [], []
+        engine, drafts, preemptions, reused, steps = live.worker.engine, [], [], [], []
         engine.stat_logger.drafted = lambda *counts: drafts.append(counts)
         engine.stat_logger.preempted = lambda: preemptions.append(1)
         engine.stat_logger.started = lambda _, __, cached: reused.append(cached)

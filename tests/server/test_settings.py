@@ -15,7 +15,7 @@ from server.flags import parse_settings
 from server.settings import CheckSettings, RaySettings, Settings
 from tests.support import ROOT, input_processor_of
 from worker import LoadError
-from worker.inputs.renderer import read_template
+from worker.inputs.renderer import load_chat_template
 from worker.request_types.messages import Conversation
 
 
@@ -100,7 +100,7 @@ def test_unusable_chat_templates(tmp_path, saved, message):
     if saved is not None:
         (tmp_path / "t").write_bytes(saved)
     with pytest.raises(LoadError, match=message):
-        read_template(tmp_path / "t")
+        load_chat_template(tmp_path / "t")
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ids_of, save_tiny, start
 from worker import GenerateRequest, GenerationError, LoadError, ModelWorker, RequestError
-from worker.quantization.linear.matrix import NativeMatrix
+from worker.quantization.linear.native import NativeMatrix
 
 
 def test_a_wrong_argument_says_what_is_wanted(load, tiny_llama):

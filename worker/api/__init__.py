@@ -9,20 +9,27 @@ This is not the public interface of the library, which docs/library.md describes
 from worker.client import EngineClient
 from worker.engine.stats import EngineStats, Outcome, RequestStats, StatLogger
 from worker.errors import (
-    ContextError,
-    OversizeError,
+    ContextLengthError,
+    ConversationTooLargeError,
     QueueFullError,
     RequestError,
     TokenwellError,
     UnavailableError,
     UnknownModelError,
-    first_problem,
-    summary,
+    first_validation_error,
+    summarize_error,
 )
 from worker.inputs.prepared import PreparedRequest
 from worker.ndjson import error_line, score_fields, token_line
-from worker.options import Tokens, WorkerOptions, format_size, size
-from worker.request_types.base import Integer, List, RequestBody, RequestObject, one_of, too_deep
+from worker.options import TokenCount, WorkerOptions, byte_size_validator, format_size
+from worker.request_types.base import (
+    Integer,
+    List,
+    RequestBody,
+    RequestObject,
+    nesting_error,
+    require_type_in,
+)
 from worker.request_types.generation import GenerateRequest, GenerationRequest, SamplingFields
 from worker.request_types.json_values import Json, nested_values
 from worker.request_types.limits import RequestLimits
@@ -30,8 +37,8 @@ from worker.request_types.messages import (
     Conversation,
     Function,
     Message,
-    folded_role,
-    with_media_as_notes,
+    normalize_role,
+    replace_media_with_notes,
     without_billing_line,
 )
 from worker.tool_calls.deltas import (
@@ -47,7 +54,7 @@ from worker.tool_calls.deltas import (
 
 __all__ = [
     "ArgumentsDelta",
-    "ContextError",
+    "ContextLengthError",
     "Conversation",
     "Delta",
     "EngineClient",
@@ -60,7 +67,7 @@ __all__ = [
     "List",
     "Message",
     "Outcome",
-    "OversizeError",
+    "ConversationTooLargeError",
     "Parser",
     "PlainTextParser",
     "PreparedRequest",
@@ -73,7 +80,7 @@ __all__ = [
     "RequestStats",
     "SamplingFields",
     "StatLogger",
-    "Tokens",
+    "TokenCount",
     "TokenwellError",
     "ToolCallEnd",
     "ToolCallStart",
@@ -81,17 +88,17 @@ __all__ = [
     "UnknownModelError",
     "WorkerOptions",
     "error_line",
-    "first_problem",
-    "folded_role",
+    "first_validation_error",
+    "normalize_role",
     "format_size",
     "nested_values",
-    "one_of",
+    "require_type_in",
     "score_fields",
-    "size",
-    "summary",
+    "byte_size_validator",
+    "summarize_error",
     "token_line",
     "token_name",
-    "too_deep",
-    "with_media_as_notes",
+    "nesting_error",
+    "replace_media_with_notes",
     "without_billing_line",
 ]

@@ -1,14 +1,14 @@
 """This check rejects a mistyped name at once. It must not import torch, which takes seconds."""
 
-from worker.inputs.template_file import templates_in
+from worker.inputs.template_file import read_template_file
 from worker.loading.checkpoint import Checkpoint
 from worker.options import WorkerOptions
 
 
-def check_names(options: WorkerOptions) -> None:
+def check_paths_exist(options: WorkerOptions) -> None:
     """Raise the LoadError that loading would, if a model or template does not exist."""
     if options.chat_template:
-        templates_in(options.chat_template)
+        read_template_file(options.chat_template)
     Checkpoint.require(options.model_path, options.revision)
     adapter_paths = [adapter.partition("=")[2] for adapter in options.lora]
     for name in (options.tokenizer, options.draft_model, *adapter_paths):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from worker.errors import LoadError, TokenwellError, summary
+from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.request_types.json_values import Json
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,9 @@ def _chat_text(messages: list[object], tools: object, tokenizer: PreTrainedToken
     try:
         return str(tokenizer.apply_chat_template(turns, tools=tools, tokenize=False))
     except Exception as error:
-        raise ValueError(f"the chat template refuses its messages ({summary(error)})") from error
+        raise ValueError(
+            f"the chat template refuses its messages ({summarize_error(error)})"
+        ) from error
 
 
 def _normalize_message(message: object) -> Json:

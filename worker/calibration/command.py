@@ -18,18 +18,18 @@ from worker.calibration.output import staged_folder
 from worker.calibration.passages import generate_passages, read_passages
 from worker.calibration.weights import write_weights
 from worker.calibration.writing import ShardWriter, copy_small_files, write_config
-from worker.errors import LoadError, TokenwellError, summary
+from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
 from worker.loading.hardware import default_threads, release_memory
 from worker.loading.introspection import CausalModel, declared_context, expert_stacks, find_layers
-from worker.loading.model import skeleton_of, weights_of
+from worker.loading.model import build_skeleton, read_model_weights
 from worker.loading.tokenizer import load_tokenizer
 from worker.loading.weights import Weights
 from worker.model_worker import ModelWorker
 from worker.options import WorkerOptions
-from worker.quantization.formats import find_scheme
 from worker.quantization.saved import saved_matrix
+from worker.quantization.scheme import find_scheme
 from worker.runners.checks import mean_kl
 from worker.sources import ModelSources
 
@@ -67,7 +67,7 @@ def quantize(
     with staged_folder(output) as folder, _as_load_error(f"Cannot quantise {options.model_path}"):
         sources = ModelSources(options)
         classes = ModelClasses(sources.base, options.trust_remote_code)
-        skeleton = skeleton_of(classes)
+        skeleton = build_skeleton(classes)
         _check_quantizable(sources, classes, skeleton)
         _check_memory(skeleton, calibration_tokens)
 
@@ -90,7 +90,7 @@ def quantize(
     with _as_load_error(f"{output} is finished, but cannot be measured"):
         classes.checkpoint = Checkpoint.find(str(output))
         classes.scheme = find_scheme(classes.checkpoint)
-        kl, plain_kl = _measure_kl(model, weights_of(classes, skeleton), held_out)
+        kl, plain_kl = _measure_kl(model, read_model_weights(classes, skeleton), held_out)
     return Report(kl=kl, plain_kl=plain_kl, measured_tokens=measured_tokens, nbytes=nbytes)
 
 
@@ -103,14 +103,14 @@ def _as_load_error(failure: str) -> Iterator[None]:
         raise
     except Exception as error:
         log.debug(failure, exc_info=True)
-        raise LoadError(f"{failure}: {summary(error)}") from error
+        raise LoadError(f"{failure}: {summarize_error(error)}") from error
 
 
 def _check_quantizable(
     sources: ModelSources, classes: ModelClasses, skeleton: torch.nn.Module
 ) -> None:
     """Raise LoadError unless the result would be a checkpoint that transformers can load."""
-    name = sources.given.name
+    name = sources.requested.name
     if sources.adapters:
         raise LoadError(f"{name} is an adapter: quantise its base, or the model merged with it.")
     if classes.scheme:
@@ -167,7 +167,7 @@ def _write_small_files(
     if tokenizer_source is not sources.base:
         copy_small_files(tokenizer_source, folder, skip_prefixes=("config.", "generation_config."))
     dtype_name = str(model.stored_dtype).removeprefix("torch.")
-    write_config(folder, classes.values, dtype_name, model.skipped_modules)
+    write_config(folder, classes.config_json, dtype_name, model.skipped_modules)
 
 
 def _measure_kl(model: LazyModel, written: Weights, held_out: Passages) -> tuple[float, float]:

@@ -14,13 +14,13 @@ from worker.loading.classes import ModelClasses
 from worker.loading.introspection import (
     CausalModel,
     find_embedding,
-    find_head,
     find_layers,
+    find_lm_head,
     is_linear,
 )
-from worker.loading.model import fill, skeleton_of, weights_of
-from worker.loading.packing import detach_the_rest
-from worker.loading.weights import stored_type
+from worker.loading.model import build_model, build_skeleton, read_model_weights
+from worker.loading.weight_loader import copy_out_of_mapped_files
+from worker.loading.weights import stored_float_type
 from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.scales import slabs
 
@@ -62,15 +62,15 @@ class LazyModel:
     """This is a model whose linear layers and embedding are `MappedMatrix` objects."""
 
     def __init__(self, classes: ModelClasses) -> None:
-        weights = weights_of(classes, skeleton_of(classes))
-        self.stored_dtype: torch.dtype = getattr(torch, stored_type(weights) or "float32")
-        self.model: CausalModel = fill(classes, self.stored_dtype, weights, lambda _: None)
+        weights = read_model_weights(classes, build_skeleton(classes))
+        self.stored_dtype: torch.dtype = getattr(torch, stored_float_type(weights) or "float32")
+        self.model: CausalModel = build_model(classes, self.stored_dtype, weights, lambda _: None)
         self.original_tensors = self.model.state_dict()
         # These are the matrices that transformers would quantize, by the names of their modules.
         self.quantizable: dict[str, MappedMatrix] = {}
         self.skipped_modules: list[str] = []  # These are the other linear layers.
 
-        lm_head = find_head(self.model)
+        lm_head = find_lm_head(self.model)
         embedding = find_embedding(self.model)
         for name, module in self.model.named_modules():
             if not is_linear(module) and module is not embedding:
@@ -81,7 +81,7 @@ class LazyModel:
                 self.quantizable[name] = matrix
             elif module is not embedding:
                 self.skipped_modules.append(name)
-        detach_the_rest(self.model, torch.float32)
+        copy_out_of_mapped_files(self.model, widen_to_float32=True)
 
     @torch.inference_mode()
     def logits(self, passages: Passages) -> Tensor:

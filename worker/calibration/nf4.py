@@ -12,7 +12,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from worker.quantization.scales import BLOCK, bitsandbytes_functions, nf4, rounded_to_nf4, slabs
+from worker.quantization.scales import (
+    BLOCK_SIZE,
+    bitsandbytes_functions,
+    nf4_scales,
+    rounded_to_nf4,
+    slabs,
+)
 
 # The scale search starts from these multiples of a block's absmax. NF4's levels are asymmetric, so
 # a negative scale may fit better.
@@ -37,13 +43,13 @@ class QuantState(Protocol):
 
 
 @dataclass(frozen=True)
-class Rounded:
+class Nf4Matrix:
     """This is a quantized matrix in bitsandbytes' layout."""
 
     packed_codes: Tensor  # Each byte holds two codes, the first in its high nibble.
     quant_state: QuantState
 
-    def tensors(self, name: str) -> dict[str, Tensor]:
+    def state_dict_entries(self, name: str) -> dict[str, Tensor]:
         """Return the tensors that transformers would save for the weight of this name."""
         entries = {name: self.packed_codes}
         for key, tensor in self.quant_state.as_dict(packed=True).items():
@@ -81,18 +87,18 @@ class Hessian:
 
 def round_to_nearest(weight: Tensor) -> Tensor:
     """Return the dequantized weight under plain NF4, which is what `--dtype int4` serves."""
-    if weight.shape[1] % BLOCK:
+    if weight.shape[1] % BLOCK_SIZE:
         return rounded_to_nf4(weight)
-    plain = nf4(weight)
-    blocks = weight.float().reshape(len(weight), -1, BLOCK)
+    plain = nf4_scales(weight)
+    blocks = weight.float().reshape(len(weight), -1, BLOCK_SIZE)
     normalized = blocks / plain.ranges[..., None].clamp(min=_EPSILON)
     codes = torch.bucketize(normalized, _level_midpoints(), out_int32=True)
     return _nf4_levels()[codes].mul_(plain.scales[..., None]).view(weight.shape)
 
 
-def round_with_care(
+def quantize_matrix(
     weight: Tensor, hessian: Hessian | None, dtype: torch.dtype
-) -> tuple[Rounded, Tensor]:
+) -> tuple[Nf4Matrix, Tensor]:
     """Return the quantized matrix, and its dequantized values in float32.
 
     Without a Hessian, the scales are still searched for, but each weight takes its nearest level.
@@ -101,10 +107,10 @@ def round_with_care(
     importance = hessian.diagonal if hessian else torch.ones(weight.shape[1])
     quant_state = _search_quant_state(weight, importance, dtype)
     # bitsandbytes cuts the flattened matrix into blocks, so a block may cross rows.
-    flat_scales = _dequantize_scales(quant_state).repeat_interleave(BLOCK)
+    flat_scales = _dequantize_scales(quant_state).repeat_interleave(BLOCK_SIZE)
     scales = flat_scales[: weight.numel()].view_as(weight)
     codes = _gptq_codes(weight, scales, hessian) if hessian else _nearest_codes_(weight / scales)
-    quantized = Rounded(_pack_nibbles(codes), quant_state)
+    quantized = Nf4Matrix(_pack_nibbles(codes), quant_state)
     return quantized, _nf4_levels()[codes.int()].mul_(scales)
 
 
@@ -117,7 +123,7 @@ def _search_quant_state(weight: Tensor, importance: Tensor, dtype: torch.dtype) 
         absmax=scale_codes,
         shape=weight.shape,
         code=_nf4_levels(),
-        blocksize=BLOCK,
+        blocksize=BLOCK_SIZE,
         quant_type="nf4",
         dtype=dtype,
         offset=torch.zeros(()),
@@ -185,8 +191,8 @@ def _gptq_codes(weight: Tensor, scales: Tensor, hessian: Hessian) -> Tensor:
 
 def _as_blocks(matrix: Tensor) -> Tensor:
     """Return the flattened matrix as [blocks, BLOCK], padded with zeros."""
-    padding = -matrix.numel() % BLOCK
-    return torch.nn.functional.pad(matrix.flatten(), (0, padding)).view(-1, BLOCK)
+    padding = -matrix.numel() % BLOCK_SIZE
+    return torch.nn.functional.pad(matrix.flatten(), (0, padding)).view(-1, BLOCK_SIZE)
 
 
 def _pack_nibbles(codes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.utils.logging import tqdm
 
 from worker.calibration.lazy_model import LazyModel, Passages
-from worker.calibration.nf4 import Hessian, round_with_care
+from worker.calibration.nf4 import Hessian, quantize_matrix
 from worker.calibration.writing import ShardWriter
 from worker.errors import LoadError
 
@@ -61,8 +61,8 @@ class _SequentialQuantizer:
         weight = self._pending.pop(name).weight
         if not weight.isfinite().all():
             raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
-        quantized, dequantized = round_with_care(weight, hessian, self._model.stored_dtype)
-        self._writer.add(quantized.tensors(f"{name}.weight"))
+        quantized, dequantized = quantize_matrix(weight, hessian, self._model.stored_dtype)
+        self._writer.add(quantized.state_dict_entries(f"{name}.weight"))
         self._report_progress()
         return dequantized
 

@@ -30,7 +30,7 @@ def copy_small_files(
     source: Checkpoint, folder: Path, *, skip_prefixes: tuple[str, ...] = ()
 ) -> None:
     """Copy a checkpoint's files other than weights, such as its tokenizer, code and license."""
-    for file in source.small_files.iterdir():
+    for file in source.utf8_folder.iterdir():
         is_skipped = file.name.startswith((".", "adapter_", *skip_prefixes))
         belongs_to_weights = file.suffix in _WEIGHT_SUFFIXES or file.name.endswith(".index.json")
         if file.is_file() and not is_skipped and not belongs_to_weights:

@@ -35,7 +35,7 @@ class CapturedPrompt:
 
 
 @dataclass(frozen=True)
-class Convention:
+class ChatConvention:
     """A convention is one way in which a `chat()` method may take a conversation."""
 
     # If this is True, the last question has its own argument, and the rest is passed as `history`.
@@ -44,20 +44,20 @@ class Convention:
     assistant_role: str | None
 
 
-CONVENTIONS = [
-    Convention(separate_question=True, assistant_role=None),
-    Convention(separate_question=True, assistant_role="assistant"),
-    Convention(separate_question=True, assistant_role="bot"),
-    Convention(separate_question=False, assistant_role="assistant"),
-    Convention(separate_question=False, assistant_role="bot"),
+CHAT_CONVENTIONS = [
+    ChatConvention(separate_question=True, assistant_role=None),
+    ChatConvention(separate_question=True, assistant_role="assistant"),
+    ChatConvention(separate_question=True, assistant_role="bot"),
+    ChatConvention(separate_question=False, assistant_role="assistant"),
+    ChatConvention(separate_question=False, assistant_role="bot"),
 ]
 
 
-class OwnChat:
+class ChatMethodProbe:
     """This class calls a model's `chat()` by one convention, and returns the prompt it builds."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, convention: Convention
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, convention: ChatConvention
     ) -> None:
         self._model = _copy_without_layers(model)
         self._tokenizer = tokenizer
@@ -71,7 +71,7 @@ class OwnChat:
         self._prefix_ids = with_special[:text_start]
         self._suffix_ids = with_special[text_start + len(without_special) :]
 
-    def prompt(self, system: str, question: str, history: Rounds) -> CapturedPrompt:
+    def capture_prompt(self, system: str, question: str, history: Rounds) -> CapturedPrompt:
         """Return the prompt that `chat()` builds, with its texts left untokenized."""
         tokenizer = _PlaceholderTokenizer(self._tokenizer, self._prefix_ids, self._suffix_ids)
         call = self._run_until_generate(tokenizer, system, question, history)

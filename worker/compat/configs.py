@@ -36,7 +36,7 @@ _READS_OLD_ROPE_KEYS = re.compile(r"\.rope_(scaling|theta)\b")
 _READS_ROPE_PARAMETERS = re.compile(r"\.rope_parameters\b")
 
 
-def build_config(
+def build_custom_config(
     config_class: type[PreTrainedConfig], values: ConfigValues, code: CustomCode, shims: Shims
 ) -> PreTrainedConfig:
     """Return an instance of the checkpoint's custom config class, built from config.json."""
@@ -55,7 +55,7 @@ def build_config(
     return config_class.from_dict(copy.deepcopy(values))
 
 
-def age_config(
+def restore_old_attributes(
     config: PreTrainedConfig, values: ConfigValues, code: CustomCode, shims: Shims
 ) -> None:
     """Give a config, custom or built in, the old attributes that the model's custom code reads."""

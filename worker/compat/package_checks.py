@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from worker.compat.shims import Shims
-from worker.errors import LoadError, summary
+from worker.errors import LoadError, summarize_error
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class PackageCheckWaiver:
             if not self._shims.apply("demanded package"):
                 raise
             if self._first_waived_error is None:
-                self._first_waived_error = summary(error)
+                self._first_waived_error = summarize_error(error)
                 log.info("Going on without what the code demands (%s)", self._first_waived_error)
 
     @contextlib.contextmanager

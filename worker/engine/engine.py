@@ -29,7 +29,7 @@ from worker.errors import (
     UnavailableError,
     is_device_lost,
     is_out_of_memory,
-    summary,
+    summarize_error,
 )
 from worker.kv_cache.manager import KVCacheManager
 from worker.kv_cache.padded import PaddedCacheManager
@@ -115,7 +115,7 @@ class Engine:
         except BaseException as error:
             log.exception("The engine has died")
             self.died = True
-            self.stop(f"The engine has died: {summary(error)}")
+            self.stop(f"The engine has died: {summarize_error(error)}")
         # Clients may keep this object, and it must not keep the weights.
         del self.runner, self._speculator
 
@@ -139,7 +139,7 @@ class Engine:
             raise UnavailableError(stats.failure)
         free_batch_slots = max(0, self._options.max_batch_size - stats.running)
         if stats.waiting + num_sequences > self._options.max_queue + free_batch_slots:
-            raise QueueFullError.at(self._options.max_queue)
+            raise QueueFullError.for_limit(self._options.max_queue)
 
     def _receive_requests(self) -> None:
         def add(state: RequestState) -> None:
@@ -251,7 +251,7 @@ class Engine:
         self._remove(sequence, "error")
         if not isinstance(error, TokenwellError):
             log.error("A sequence failed", exc_info=error)
-            error = GenerationError(f"Generation failed: {summary(error)}")
+            error = GenerationError(f"Generation failed: {summarize_error(error)}")
         # The traceback's frames would keep the step's tensors alive.
         state.streamer.fail(error.with_traceback(None))
         self._inbox.mark_finished(state)

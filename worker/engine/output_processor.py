@@ -102,7 +102,7 @@ class OutputProcessor:
             if event is None:
                 continue
             self.events.append((state, event))
-            is_accepted = bool(cursor.draft) and cursor.draft[0] == result.token
+            is_accepted = bool(cursor.draft) and cursor.draft[0] == result.token_id
             if is_accepted and not event.finish_reason:
                 num_valid[sequence] += 1
                 continuing.append(_Cursor(state, cursor.row + 1, cursor.draft[1:]))
@@ -114,7 +114,7 @@ def _sample(
 ) -> list[SamplerOutput | Exception]:
     """Sample these rows. A GPU reports a step's error only here, where the host first waits."""
     try:
-        return [*logits.draw(rows, metadata)]
+        return [*logits.sample(rows, metadata)]
     except Exception as error:
         if is_device_lost(error):
             raise

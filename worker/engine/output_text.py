@@ -28,7 +28,7 @@ class OutputText:
             lambda token_ids: decode(token_ids, request.keep_special_tokens),
             request.prompt if request.continues_prompt else (),
         )
-        self._stop_matcher = StopMatcher(request.stopping.strings, request.stopping.kept)
+        self._stop_matcher = StopMatcher(request.stopping.strings, request.stopping.strings_to_keep)
         self._num_tokens = 0
         self._num_characters = 0
         # The constraint may yet discard the text of these tokens, so it is held back.
@@ -42,7 +42,7 @@ class OutputText:
         offset = self._num_characters
         if was_resampled:
             self._held_tokens.clear()
-        is_stop_token = token_id in self._request.stopping.ids
+        is_stop_token = token_id in self._request.stopping.token_ids
         if not is_stop_token:
             self._held_tokens.append(token_id)
 
@@ -53,7 +53,7 @@ class OutputText:
             finish_reason = "length"
 
         text = ""
-        if finish_reason or constraint is None or not constraint.tentative:
+        if finish_reason or constraint is None or not constraint.holds_back_text:
             text = self._release_text(is_last=finish_reason is not None)
             if self._stop_matcher.stopped:
                 finish_reason = "stop"

@@ -92,12 +92,14 @@ class RequestState:
     def append(self, sampled: SamplerOutput) -> TokenEvent:
         """Add a sampled token to the sequence, and return its event."""
         sequence = self.sequence
-        self._sampler.append(sampled.token, sampled.redrawn)
+        self._sampler.append(sampled.token_id, sampled.was_resampled)
         if self._proposer:
-            self._proposer.append(sampled.token)
-        sequence.tokens.append(sampled.token)
+            self._proposer.append(sampled.token_id)
+        sequence.tokens.append(sampled.token_id)
         sequence.token_params = self._sampler.token_params
-        update = self._text.append(sampled.token, sampled.redrawn, self._sampler.constraint)
+        update = self._text.append(
+            sampled.token_id, sampled.was_resampled, self._sampler.constraint
+        )
 
         # The prompt's scores go out once, with the first token.
         prompt_scores = None
@@ -108,7 +110,7 @@ class RequestState:
         if update.finish_reason:
             usage = Usage(len(self._request.prompt), self.num_generated, sequence.num_cached or 0)
         return TokenEvent(
-            sampled.token,
+            sampled.token_id,
             update.text,
             update.finish_reason,
             usage,

@@ -21,9 +21,10 @@ from worker.inputs.tool_results import sort_results_by_call
 from worker.request_types.json_values import Json
 from worker.request_types.messages import SYSTEM_ROLES
 from worker.tool_calls import probes
-from worker.tool_calls.format import NAME, ReplyFormat, ToolCallFormat
+from worker.tool_calls.format import ReplyFormat, ToolCallFormat
 from worker.tool_calls.infer import infer_reply_format
-from worker.tool_calls.schemas import alternatives
+from worker.tool_calls.markup import NAME
+from worker.tool_calls.schemas import schema_alternatives
 
 # This Unicode noncharacter marks the end of a message that is to be continued.
 _CONTINUATION_MARKER = "\ufdd1"
@@ -64,7 +65,7 @@ class ChatTemplate:
             "metadata" in source and "tools" in source and "tool_calls" not in source
         )
         # The probes need a reply format too, so the default serves until the real one is known.
-        self.style = ReplyFormat()
+        self.reply_format = ReplyFormat()
         self._features = detect_template_features(
             source, partial(self._render_probe, add_generation_prompt=True)
         )
@@ -73,13 +74,15 @@ class ChatTemplate:
         # A reply stops at these tokens, as well as at the EOS tokens.
         self.end_of_turn_tokens = find_end_of_turn_tokens(render_probe, control_tokens, eos_tokens)
         stop_tokens = {*eos_tokens, *self.end_of_turn_tokens}
-        self.style = infer_reply_format(
+        self.reply_format = infer_reply_format(
             render_probe, source, stop_tokens, self._features.supports_tool_calls
         )
         if self._calls_use_metadata:
             # Such a model writes a call as the function's name, a line break and the arguments.
             call_format = ToolCallFormat(f"{NAME}\n", None, "")
-            self.style = replace(self.style, calls=call_format, learnt=True)
+            self.reply_format = replace(
+                self.reply_format, tool_calls=call_format, has_native_tool_calls=True
+            )
 
     def render(self, messages: Messages, tools: list[Json], variables: Json) -> str:
         """Return the prompt for a conversation.
@@ -176,7 +179,9 @@ class ChatTemplate:
             conversation_variables["datetime"] = str(date.today())
         if tools:
             if features.tool_placement == "prompt_text":
-                messages = transforms.describe_tools_in_text(messages, tools, self.style.calls)
+                messages = transforms.describe_tools_in_text(
+                    messages, tools, self.reply_format.tool_calls
+                )
             elif features.tool_placement == "system_message_field":
                 messages = [{"role": "system", "content": "", "tools": tools}, *messages]
             else:  # The other placements are the names of variables.
@@ -216,7 +221,7 @@ class ChatTemplate:
         if self._calls_use_metadata:
             messages = transforms.write_calls_as_metadata(messages)
         elif not features.supports_tool_calls:
-            messages = transforms.write_calls_as_text(messages, self.style.calls)
+            messages = transforms.write_calls_as_text(messages, self.reply_format.tool_calls)
         if not features.supports_parallel_calls:
             messages = transforms.split_parallel_calls(messages)
         if not features.supports_content_with_calls:
@@ -251,7 +256,7 @@ def _with_default_fields(tool: Json) -> Json:
 
 def _first_type(schema: Json, root_schema: Json) -> object:
     """Return the first type among a schema's alternatives, or "string" if none has a type."""
-    for alternative in alternatives(schema, root_schema):
+    for alternative in schema_alternatives(schema, root_schema):
         if "type" in alternative:
             return alternative["type"]
     return "string"

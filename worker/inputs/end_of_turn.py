@@ -55,15 +55,15 @@ class _EndOfTurnFinder:
         self._render = render
         self._candidates = candidates
         self._eos_tokens = eos_tokens
-        prompt = render([probes.ASK], add_generation_prompt=True)
+        prompt = render([probes.USER_TURN], add_generation_prompt=True)
         # These tokens close the user's turn and open the assistant's.
         self._tokens_before_reply = self._control_tokens_in(prompt.rpartition(probes.QUESTION)[2])
-        bare_prompt = render([probes.ASK], add_generation_prompt=False)
+        bare_prompt = render([probes.USER_TURN], add_generation_prompt=False)
         self._always_adds_generation_prompt = prompt == bare_prompt
 
     def find(self) -> set[str]:
         after_answer = self._tokens_after_reply(
-            [probes.ASK, probes.said(probes.ANSWER), probes.ASK],
+            [probes.USER_TURN, probes.assistant_turn(probes.ANSWER), probes.USER_TURN],
             last_word=probes.ANSWER,
             next_word=probes.QUESTION,
         )
@@ -79,7 +79,7 @@ class _EndOfTurnFinder:
     def _find_tool_call_end(self, answer_end: str, after_answer: _TokensAfterReply) -> str | None:
         """Return the token that ends a reply with a tool call, if that needs a token of its own."""
         after_call = self._tokens_after_reply(
-            probes.history(1), last_word=probes.WORDS[0], next_word=probes.RESULT
+            probes.tool_call_history(1), last_word=probes.VALUES[0], next_word=probes.RESULT
         )
         if not after_call.when_followed:
             return None
@@ -142,24 +142,24 @@ class _EndOfTurnFinder:
         }
 
     def _tokens_after_reasoning(self) -> list[str]:
-        reply = probes.said(probes.ANSWER, thought=probes.THOUGHT)
-        text = self._text_after_question([probes.ASK, reply], **_REASONING_ON)
-        return self._control_tokens_in(_text_between(text, probes.THOUGHT, probes.ANSWER))
+        reply = probes.assistant_turn(probes.ANSWER, reasoning=probes.REASONING)
+        text = self._text_after_question([probes.USER_TURN, reply], **_REASONING_ON)
+        return self._control_tokens_in(_text_between(text, probes.REASONING, probes.ANSWER))
 
     def _tokens_between_calls(self, answer_end: str) -> list[str]:
-        arguments = [{probes.KEYS[0]: word} for word in probes.WORDS]
-        reply = probes.said("", *arguments, thought=probes.THOUGHT)
-        text = self._text_after_question([probes.ASK, reply], **_REASONING_ON)
-        tokens = self._control_tokens_in(_text_between(text, probes.WORDS[0], probes.WORDS[1]))
+        arguments = [{probes.KEYS[0]: word} for word in probes.VALUES]
+        reply = probes.assistant_turn("", *arguments, reasoning=probes.REASONING)
+        text = self._text_after_question([probes.USER_TURN, reply], **_REASONING_ON)
+        tokens = self._control_tokens_in(_text_between(text, probes.VALUES[0], probes.VALUES[1]))
         if {answer_end, *self._tokens_before_reply}.intersection(tokens):
             return []  # Each call is a turn of its own, so these tokens are not within a reply.
         return tokens
 
     def _tokens_before_call(self) -> list[str]:
         """Return the tokens that the model writes before the arguments of its first tool call."""
-        reply = probes.said("", {probes.KEYS[0]: probes.WORDS[0]})
-        text = self._text_after_question([probes.ASK, reply])
-        tokens = self._control_tokens_in(text.rpartition(probes.WORDS[0])[0])
+        reply = probes.assistant_turn("", {probes.KEYS[0]: probes.VALUES[0]})
+        text = self._text_after_question([probes.USER_TURN, reply])
+        tokens = self._control_tokens_in(text.rpartition(probes.VALUES[0])[0])
         num_in_prompt = len(_common_prefix(tokens, self._tokens_before_reply))
         return tokens[num_in_prompt:]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from worker.inputs.legacy_chat import find_legacy_chat_format
 from worker.inputs.processor import InputProcessor
-from worker.inputs.renderer import ChatRenderer, read_template
+from worker.inputs.renderer import ChatRenderer, load_chat_template
 from worker.inputs.template_file import TemplateSources
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
@@ -34,12 +34,12 @@ class InputProcessorFactory:
         self._options = options
         self._template_override: TemplateSources | None = None
         if options.chat_template:
-            self._template_override = read_template(options.chat_template)
+            self._template_override = load_chat_template(options.chat_template)
 
         # The first of these is the default, and None stands for the base model. That is not
         # served if the model's path is itself an adapter.
         self._served_adapters: list[LoRAAdapter | None] = [*sources.adapters]
-        if sources.default is None:
+        if sources.default_adapter is None:
             self._served_adapters.insert(0, None)
         self._hf_tokenizers = self._load_tokenizers()
         self.hf_tokenizer = self._hf_tokenizers[0]
@@ -100,7 +100,7 @@ class InputProcessorFactory:
             generation_config = checkpoint.read_json("generation_config.json")
             if generation_config:
                 return generation_config
-        return self._classes.values
+        return self._classes.config_json
 
     def _build_processor(
         self, model: CausalModel, tokenizer: Tokenizer, generation_config: Json, max_model_len: int
@@ -108,14 +108,18 @@ class InputProcessorFactory:
         legacy_format = None
         if self._classes.model_code:
             legacy_format = find_legacy_chat_format(model, tokenizer, generation_config)
-        configs = (generation_config, self._classes.values, vars(model.config.get_text_config()))
+        configs = (
+            generation_config,
+            self._classes.config_json,
+            vars(model.config.get_text_config()),
+        )
         eos_ids = _collect_eos_ids(tokenizer, configs)
         renderer = ChatRenderer(
             tokenizer,
             self._template_override,
             legacy_format,
             eos_ids,
-            literal=not self._options.allow_control_tokens,
+            escape_control_tokens=not self._options.allow_control_tokens,
         )
         return InputProcessor(tokenizer, renderer, generation_config, eos_ids, max_model_len)
 

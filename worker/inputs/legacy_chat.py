@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, SupportsInt, cast
 
-from worker.compat.chats import CONVENTIONS, Convention, OwnChat, Rounds
-from worker.errors import RequestError, summary
+from worker.compat.chats import CHAT_CONVENTIONS, ChatConvention, ChatMethodProbe, Rounds
+from worker.errors import RequestError, summarize_error
 from worker.inputs.message_transforms import Messages
 from worker.loading.introspection import CausalModel
 from worker.request_types.json_values import Json
@@ -102,7 +102,7 @@ def _learn_format(model: CausalModel, tokenizer: Tokenizer) -> LegacyChatFormat 
         build_inputs = cast(Callable[..., str], model.build_inputs)
         learners.append(partial(_learn_from_build_inputs, build_inputs, tokenizer))
     if hasattr(model, "chat"):
-        for convention in CONVENTIONS:
+        for convention in CHAT_CONVENTIONS:
             learners.append(partial(_learn_from_chat, model, tokenizer, convention))
 
     failures = []
@@ -110,7 +110,7 @@ def _learn_format(model: CausalModel, tokenizer: Tokenizer) -> LegacyChatFormat 
         try:
             return learn()
         except Exception as error:  # Any error means that the code is not called in this way.
-            failures.append(summary(error))
+            failures.append(summarize_error(error))
     if failures and not tokenizer.hf_tokenizer.chat_template:
         reasons = "; ".join(dict.fromkeys(failures))
         log.warning("Could not learn a chat format from the model's own code (%s)", reasons)
@@ -247,13 +247,13 @@ def _learn_from_build_inputs(
 
 
 def _learn_from_chat(
-    model: CausalModel, tokenizer: Tokenizer, convention: Convention
+    model: CausalModel, tokenizer: Tokenizer, convention: ChatConvention
 ) -> LegacyChatFormat:
     """Return the format that the model's `chat()` writes when it is called by this convention."""
-    model_chat = OwnChat(model, tokenizer.hf_tokenizer, convention)
+    model_chat = ChatMethodProbe(model, tokenizer.hf_tokenizer, convention)
 
     def build_segments(system: str, question: str, history: Rounds) -> PromptSegments:
-        segments = model_chat.prompt(system, question, history).parts
+        segments = model_chat.capture_prompt(system, question, history).parts
         _require_every_text(segments, system, question, history)
         return segments
 
@@ -274,7 +274,7 @@ def _learn_from_chat(
         question, history = _split_into_rounds(messages)
         return build_segments(system, question, history)
 
-    stop_ids = model_chat.prompt("", _PROBE_QUESTION, []).stop_ids
+    stop_ids = model_chat.capture_prompt("", _PROBE_QUESTION, []).stop_ids
     chat_format = LegacyChatFormat("the model's chat()", render, stop_ids=stop_ids)
     return _with_tags_from_sample(chat_format, sample, tokenizer)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from worker.engine.request import EngineRequest
-from worker.errors import ContextError, RequestError, summary
+from worker.errors import ContextLengthError, RequestError, summarize_error
 from worker.inputs.prepared import PreparedRequest
 from worker.inputs.renderer import ChatRenderer
 from worker.inputs.reply_plan import ReplyPlan
@@ -25,7 +25,7 @@ from worker.structured.grammar import GrammarBackend
 from worker.structured.rules import grammar_of
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.deltas import Parser, PlainTextParser
-from worker.tool_calls.stops import AnswerStops, names_a_tag
+from worker.tool_calls.stops import AnswerStops, targets_markup
 
 log = logging.getLogger(__name__)
 
@@ -59,24 +59,24 @@ class InputProcessor:
         max_model_len: int,
     ) -> None:
         self.tokenizer = tokenizer
-        self.chat = renderer
+        self.renderer = renderer
         self.max_model_len = max_model_len
-        self.adapter = 0  # This is the index of the LoRA adapter, or 0 for the base model.
+        self.adapter_index = 0  # This is the index of the LoRA adapter, or 0 for the base model.
         self._generation_config = generation_config
         self._eos_ids = frozenset(eos_ids)
         self._grammar_cache = GrammarCache()
-        self._grammars: GrammarBackend | None = None
+        self._grammar_backend: GrammarBackend | None = None
         # Building the backend holds the GIL. If it waited for the first request that needs it, it
         # would stall every stream.
         try:
-            self._grammars = GrammarBackend(tokenizer, eos_ids | renderer.stop_ids)
+            self._grammar_backend = GrammarBackend(tokenizer, eos_ids | renderer.stop_ids)
         except Exception as error:
-            log.warning("This tokenizer allows no structured output: %s", summary(error))
+            log.warning("This tokenizer allows no structured output: %s", summarize_error(error))
 
     def for_adapter(self, adapter_index: int) -> "InputProcessor":
         """Return a processor that shares this one's state, and whose requests use an adapter."""
         processor = copy.copy(self)
-        processor.adapter = adapter_index
+        processor.adapter_index = adapter_index
         return processor
 
     def encode(
@@ -87,7 +87,7 @@ class InputProcessor:
         If `max_model_len` is given, text that is far longer is refused before it is all tokenized.
         """
         if isinstance(prompt, Conversation):
-            return self.chat.encode(prompt, max_model_len)
+            return self.renderer.encode(prompt, max_model_len)
         if not isinstance(prompt, str):
             return prompt
         self.tokenizer.require_plausible_length([prompt], max_model_len, "prompt")
@@ -99,13 +99,13 @@ class InputProcessor:
     def prepare(self, request: GenerationRequest, limits: RequestLimits) -> PreparedRequest:
         """Do all that comes before scheduling a request, or raise RequestError."""
         self._validate(request)
-        fields = request.settings
+        fields = request.sampling_fields
         output_format = fields.format()
         prompts = [self._encode_and_check(prompt, request, limits) for prompt in request.prompts]
         max_tokens = self._resolve_max_tokens(request, prompts, limits)
         salt_hash = hashlib.blake2b(fields.cache_salt.encode(), digest_size=_CACHE_SALT_BYTES)
         cache_salt = salt_hash.digest()
-        compiler = GrammarCompiler(self._grammars, self._grammar_cache, cache_salt, limits)
+        compiler = GrammarCompiler(self._grammar_backend, self._grammar_cache, cache_salt, limits)
 
         first_prompt = request.prompts[0]
         if isinstance(first_prompt, Conversation):
@@ -128,7 +128,7 @@ class InputProcessor:
                 AnswerStops,
                 output.new_parser,
                 output.answer_stops,
-                stopping.kept,
+                stopping.strings_to_keep,
                 stopping.min_tokens,
             )
         sampling = resolve_sampling_params(request, self._generation_config)
@@ -137,7 +137,7 @@ class InputProcessor:
         engine_requests = []
         for prompt_ids in prompts:
             room_in_context = self.max_model_len - len(prompt_ids)
-            for sample_index in range(request.copies):
+            for sample_index in range(request.n):
                 engine_request = EngineRequest(
                     prompt=prompt_ids,
                     max_tokens=max(1, min(max_tokens, room_in_context)),
@@ -151,36 +151,36 @@ class InputProcessor:
                     continues_prompt=continues_prompt,
                     keep_special_tokens=not fields.skip_special_tokens,
                     cache_salt=cache_salt,
-                    adapter=self.adapter,
+                    adapter=self.adapter_index,
                     decode=decode,
                 )
                 engine_requests.append(engine_request)
         return PreparedRequest(prompts, engine_requests, new_stop_finder or output.new_parser)
 
     def _validate(self, request: GenerationRequest) -> None:
-        fields = request.settings
-        self.tokenizer.require_known(fields.stop_token_ids, "stop_token_ids")
-        self.tokenizer.require_known(fields.logit_bias, "logit_bias")
+        fields = request.sampling_fields
+        self.tokenizer.require_in_vocabulary(fields.stop_token_ids, "stop_token_ids")
+        self.tokenizer.require_in_vocabulary(fields.logit_bias, "logit_bias")
         if request.max_tokens is not None and fields.min_tokens > request.max_tokens:
             raise RequestError(
                 f"it is more than the {request.max_tokens} tokens allowed", "min_tokens"
             )
         if not request.prompts:
-            raise RequestError("it is empty", request.field)
+            raise RequestError("it is empty", request.prompt_field)
 
     def _encode_and_check(
         self, prompt: Prompt, request: GenerationRequest, limits: RequestLimits
     ) -> list[int]:
         """Return a prompt's ids, if there are some, they fit the context, and all are known."""
-        limits.proceed()
+        limits.raise_if_disconnected()
         token_ids = []
         if prompt:  # An empty text must not pass because the tokenizer adds BOS to it.
             token_ids = self.encode(prompt, request.add_special_tokens, self.max_model_len)
         if not token_ids:
-            raise RequestError("it is empty", request.field)
+            raise RequestError("it is empty", request.prompt_field)
         if len(token_ids) > self.max_model_len:
-            raise ContextError(str(len(token_ids)), self.max_model_len, request.field)
-        self.tokenizer.require_known(token_ids, request.field)
+            raise ContextLengthError(str(len(token_ids)), self.max_model_len, request.prompt_field)
+        self.tokenizer.require_in_vocabulary(token_ids, request.prompt_field)
         return token_ids
 
     def _resolve_max_tokens(
@@ -192,7 +192,7 @@ class InputProcessor:
         one that sets none gets as much as the server will hold.
         """
         max_tokens = request.max_tokens or self.max_model_len
-        if limits.reply_tokens is None:
+        if limits.max_reply_tokens is None:
             return max_tokens
 
         num_echoed = sum(map(len, prompts)) if request.echo else 0
@@ -201,19 +201,21 @@ class InputProcessor:
             for prompt_ids in prompts:
                 num_generated += min(max_tokens, self.max_model_len - len(prompt_ids))
         # At each position, each sequence of a prompt holds one token and its top logprobs.
-        entries_per_position = request.copies * (1 + (request.logprobs or 0))
+        entries_per_position = request.n * (1 + (request.logprobs or 0))
         reply_size = (num_echoed + num_generated) * entries_per_position
-        if reply_size <= limits.reply_tokens:
+        if reply_size <= limits.max_reply_tokens:
             return max_tokens
 
-        spare_positions = limits.reply_tokens // entries_per_position - num_echoed
+        spare_positions = limits.max_reply_tokens // entries_per_position - num_echoed
         tokens_per_prompt = spare_positions // len(prompts)
-        if request.max_tokens is None and tokens_per_prompt >= max(1, request.settings.min_tokens):
+        if request.max_tokens is None and tokens_per_prompt >= max(
+            1, request.sampling_fields.min_tokens
+        ):
             return tokens_per_prompt
         advice = "ask for fewer" if limits.streamed else "ask for fewer, or for a stream"
         raise RequestError(
             f"The reply could hold {reply_size} tokens and alternatives, and "
-            f"--max-reply-tokens is {limits.reply_tokens}: {advice}."
+            f"--max-reply-tokens is {limits.max_reply_tokens}: {advice}."
         )
 
     def _plan_chat_output(
@@ -224,7 +226,7 @@ class InputProcessor:
         output_format: OutputFormat | None,
         compiler: GrammarCompiler,
     ) -> _OutputHandling:
-        reply_format = self.chat.style(tools=bool(conversation.offered_tools))
+        reply_format = self.renderer.reply_format(tools=bool(conversation.offered_tools))
         plan = ReplyPlan(
             conversation=conversation,
             prompt_ids=prompt_ids,
@@ -232,15 +234,15 @@ class InputProcessor:
             reply_format=reply_format,
             tokenizer=self.tokenizer,
             compiler=compiler,
-            parse_reply=request.parsed,
+            parse_reply=request.parse_reply,
         )
-        new_constraint = plan.constraint_factory(reasoning_budget=request.thinking_tokens)
-        if not request.parsed:
+        new_constraint = plan.constraint_factory(reasoning_budget=request.reasoning_budget)
+        if not request.parse_reply:
             return _OutputHandling(new_constraint)
 
-        fields = request.settings
+        fields = request.sampling_fields
         # A stop string that names one of the format's tags must still apply to the raw text.
-        answer_stops = tuple(stop for stop in fields.stop if not names_a_tag(stop, reply_format))
+        answer_stops = tuple(stop for stop in fields.stop if not targets_markup(stop, reply_format))
         return _OutputHandling(
             new_constraint=new_constraint,
             new_parser=plan.parser_factory(skip_special_tokens=fields.skip_special_tokens),
@@ -257,13 +259,16 @@ class InputProcessor:
         if not fields.ignore_eos:
             stop_ids |= self._eos_ids
             if is_chat:
-                stop_ids |= self.chat.stop_ids
-                stop_strings += self.chat.stop_strings
+                stop_ids |= self.renderer.stop_ids
+                stop_strings += self.renderer.stop_strings
         kept_strings: frozenset[str] = frozenset()
         if fields.include_stop_str_in_output:
             kept_strings = frozenset(fields.stop)
         return StopConditions(
-            ids=stop_ids, strings=stop_strings, min_tokens=fields.min_tokens, kept=kept_strings
+            token_ids=stop_ids,
+            strings=stop_strings,
+            min_tokens=fields.min_tokens,
+            strings_to_keep=kept_strings,
         )
 
 

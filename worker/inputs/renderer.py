@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from worker.errors import LoadError, RequestError, summary
+from worker.errors import LoadError, RequestError, summarize_error
 from worker.inputs import message_transforms as transforms
 from worker.inputs.chat_template import ChatTemplate
 from worker.inputs.dropped_messages import DroppedMessageError
 from worker.inputs.escaping import SPLIT_MARKER, ControlTokenEscaper, unescape
 from worker.inputs.legacy_chat import LegacyChatFormat, PromptSegments
 from worker.inputs.message_transforms import Messages
-from worker.inputs.template_file import TemplateSources, templates_in
+from worker.inputs.template_file import TemplateSources, read_template_file
 from worker.inputs.tool_results import sort_results_by_call
 from worker.request_types.json_values import Json, nested_values
 from worker.request_types.messages import Conversation, Message
@@ -25,9 +25,9 @@ _CALLS_ONLY_INSTRUCTION = "You cannot reply in text. Give even your final respon
 _DISTINCT_ENDINGS = ("\ue000", "\u9f98")
 
 
-def read_template(path: Path) -> TemplateSources:
+def load_chat_template(path: Path) -> TemplateSources:
     """Read the file of --chat-template, and check that what it holds can write a message."""
-    sources = templates_in(path)
+    sources = read_template_file(path)
     if isinstance(sources, str):
         _require_usable_template(sources, path)
     else:
@@ -44,7 +44,9 @@ def _require_usable_template(source: str, path: Path) -> None:
     except DroppedMessageError:
         prompt = ""
     except Exception as error:
-        raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
+        raise LoadError(
+            f"The chat template {path} cannot be used: {summarize_error(error)}"
+        ) from None
     if question not in prompt:
         raise LoadError(f"The chat template {path} does not write the messages it is given.")
 
@@ -62,9 +64,9 @@ class ChatRenderer:
         template_override: TemplateSources | None,
         legacy_format: LegacyChatFormat | None,
         eos_ids: set[int],
-        literal: bool,
+        escape_control_tokens: bool,
     ) -> None:
-        """Control tokens that are typed in a message stay plain text if `literal` is true."""
+        """With `escape_control_tokens`, control tokens typed in a message stay plain text."""
         self._tokenizer = tokenizer
         self._template_sources = template_override or tokenizer.hf_tokenizer.chat_template
         self._legacy_format: LegacyChatFormat | None = None
@@ -93,7 +95,7 @@ class ChatRenderer:
 
         special_tokens: set[str] = set()
         template_tags: set[str] = set()
-        if literal:
+        if escape_control_tokens:
             special_tokens.update(tokenizer.special_tokens.values())
             if legacy_format:
                 special_tokens.update(legacy_format.control_tokens)
@@ -102,7 +104,7 @@ class ChatRenderer:
         # Templates look inside an assistant's message for their own tags, such as </think>.
         self._assistant_escaper = ControlTokenEscaper(special_tokens)
 
-    def template(self, *, with_tools: bool = False) -> str | None:
+    def template_source(self, *, with_tools: bool = False) -> str | None:
         """Return the Jinja source for a request with or without tools, or None if there is none."""
         sources = self._template_sources
         if not isinstance(sources, dict):
@@ -111,11 +113,11 @@ class ChatRenderer:
             return sources.get("tool_use") or sources.get("default") or None
         return sources.get("default") or sources.get("tool_use") or None
 
-    def style(self, tools: bool) -> ReplyFormat:
+    def reply_format(self, tools: bool) -> ReplyFormat:
         """Return how the model writes reasoning and calls, in a request with or without tools."""
         if not self._templates:
             return ReplyFormat()
-        return self._templates[tools].style
+        return self._templates[tools].reply_format
 
     def encode(self, conversation: Conversation, max_model_len: int | None) -> list[int]:
         """Return the prompt's token ids.
@@ -172,7 +174,7 @@ class ChatRenderer:
         templates_by_source: dict[str, ChatTemplate] = {}
         end_of_turn_tokens: set[str] = set()
         for with_tools in (False, True):
-            source = self.template(with_tools=with_tools) or ""
+            source = self.template_source(with_tools=with_tools) or ""
             if source not in templates_by_source:
                 template = ChatTemplate(source, token_variables, eos_tokens, control_token_ids)
                 templates_by_source[source] = template
@@ -195,7 +197,7 @@ class ChatRenderer:
         """Return a message as the dict that a chat template takes."""
         fields = message.model_dump()
         fields["content"] = message.content or ""
-        if message.role == "developer" and "developer" not in (self.template() or ""):
+        if message.role == "developer" and "developer" not in (self.template_source() or ""):
             fields["role"] = "system"
         if not message.tool_calls:
             del fields["tool_calls"]
@@ -217,7 +219,9 @@ class ChatRenderer:
         except DroppedMessageError as error:
             raise RequestError(str(error), field) from None
         except Exception as error:
-            raise RequestError("the chat template refuses them", field, summary(error)) from error
+            raise RequestError(
+                "the chat template refuses them", field, summarize_error(error)
+            ) from error
 
         if isinstance(prompt, str):
             # A chat template writes BOS itself, but a legacy format leaves it to the tokenizer.

@@ -20,16 +20,18 @@ from worker.structured.compiler import GrammarCompiler
 from worker.structured.grammar import GrammarConstraint
 from worker.structured.rules import Grammar, grammar_of
 from worker.tokenizer import Tokenizer
-from worker.tool_calls.call_or_answer import CallOrAnswer, call_starts
+from worker.tool_calls.call_or_answer import CallOrAnswer, call_start_pattern
 from worker.tool_calls.deltas import Parser
-from worker.tool_calls.format import HERMES, ID, ReplyFormat, ToolCallFormat, dumps
-from worker.tool_calls.grammar import GAP, ReplyGrammar
+from worker.tool_calls.format import HERMES, ReplyFormat, ToolCallFormat, dumps
+from worker.tool_calls.grammar import ReplyGrammar
+from worker.tool_calls.markup import ID
 from worker.tool_calls.parser import ParserOptions, ReplyParser
 from worker.tool_calls.reasoning_tracker import ReasoningTracker
-from worker.tool_calls.response_template import TemplateParser
-from worker.tool_calls.schemas import Schema, properties
+from worker.tool_calls.response_template import ResponseTemplateParser
+from worker.tool_calls.rule_builder import OPTIONAL_SPACE
+from worker.tool_calls.schemas import Schema, schema_properties
 from worker.tool_calls.toolset import Toolset
-from worker.tool_calls.triggers import ReasoningBudget, StrictCallTrigger, call_heads
+from worker.tool_calls.triggers import ReasoningBudget, StrictCallTrigger, call_header_pattern
 
 # This many tokens at the end of the prompt are searched for a tag that opens or closes reasoning.
 _PROMPT_TAIL_TOKENS = 24
@@ -104,8 +106,8 @@ class ReplyPlan:
         else:
             new_grammar_constraint = self._compile_strict_calls()
 
-        reasoning_format = self._reply_format.thoughts
-        if reasoning_budget is None or not reasoning_format.known:
+        reasoning_format = self._reply_format.reasoning
+        if reasoning_budget is None or not reasoning_format.in_template:
             return new_grammar_constraint
         closing_ids = self._tokenizer.encode_continuation(reasoning_format.close.strip())
         new_inner_constraint = new_grammar_constraint or Constraint
@@ -137,11 +139,11 @@ class ReplyPlan:
             return self._template_parser_factory(new_toolset, skip_special_tokens)
         options = ParserOptions(
             functions=schemas,
-            strict=strict_checks,
-            thinking=self._starts_in_reasoning,
-            may_think=self._may_open_reasoning,
-            continues=self._conversation.continue_final_message,
-            bound=self._fully_constrained,
+            strict_checks=strict_checks,
+            starts_in_reasoning=self._starts_in_reasoning,
+            may_open_reasoning=self._may_open_reasoning,
+            continues_message=self._conversation.continue_final_message,
+            is_constrained=self._fully_constrained,
             verbatim=self._answer_is_verbatim,
             withheld=withheld_names,
         )
@@ -160,40 +162,44 @@ class ReplyPlan:
 
         def new_parser() -> Parser:
             hf_parser = tokenizer.hf_tokenizer.get_response_parser(prefix=prompt, tools=tools)
-            return TemplateParser(hf_parser, new_toolset(), hidden_tokens)
+            return ResponseTemplateParser(hf_parser, new_toolset(), hidden_tokens)
 
         return new_parser
 
     def _has_open_reasoning(self, prompt_tail: str) -> bool:
         """Return True if the prompt ends inside reasoning, as it does with a final <think>."""
-        reasoning_format = self._reply_format.thoughts
+        reasoning_format = self._reply_format.reasoning
         messages = self._conversation.messages
         if self._conversation.continue_final_message and messages:
-            return reasoning_format.are_open(messages[-1].content or "")
+            return reasoning_format.is_open_in(messages[-1].content or "")
         return prompt_tail.endswith(reasoning_format.open.strip())
 
     def _allows_new_reasoning(self, prompt_tail: str) -> bool:
         """Return True if the model may start its reply by opening reasoning."""
-        reasoning_format = self._reply_format.thoughts
+        reasoning_format = self._reply_format.reasoning
         if self._conversation.continue_final_message and self._conversation.messages:
             return False
         if prompt_tail.endswith(reasoning_format.close.strip()):
             return False  # Templates turn reasoning off by writing an empty block of it.
         if self._fully_constrained:
-            return reasoning_format.known and not self._starts_in_reasoning
+            return reasoning_format.in_template and not self._starts_in_reasoning
         return True
 
     def _find_format_tokens(self) -> dict[str, int]:
         """Return the id of each special token that the reply's tags contain, by its text."""
         reply_format = self._reply_format
         tags = [
-            reply_format.thoughts.open,
-            reply_format.thoughts.close,
+            reply_format.reasoning.open,
+            reply_format.reasoning.close,
             reply_format.answer_open,
             reply_format.answer_close,
         ]
         if self._functions:  # A model may use a common call format in place of its template's.
-            tags += [*reply_format.calls.texts, *HERMES.texts, _LLAMA_TOOL_CALL_TOKEN]
+            tags += [
+                *reply_format.tool_calls.all_markup,
+                *HERMES.all_markup,
+                _LLAMA_TOOL_CALL_TOKEN,
+            ]
         all_tags = " ".join(tags)
         special_tokens = self._tokenizer.special_tokens
         return {text: token_id for token_id, text in special_tokens.items() if text in all_tags}
@@ -212,23 +218,23 @@ class ReplyPlan:
         """
         # The grammar takes the arguments only in the order of the schema's properties.
         known_arguments = {
-            key: arguments[key] for key in properties(parameters) if key in arguments
+            key: arguments[key] for key in schema_properties(parameters) if key in arguments
         }
         ordered_arguments = known_arguments | arguments
-        call_format = self._reply_format.calls
-        if call_format.pairs:
-            text = call_format.pairs.write(ordered_arguments)
+        call_format = self._reply_format.tool_calls
+        if call_format.tagged_arguments:
+            text = call_format.tagged_arguments.write(ordered_arguments)
         else:
             text = dumps(ordered_arguments)
-        text = (text + call_format.last).replace(ID, "0")  # Any call id will do.
+        text = (text + call_format.footer).replace(ID, "0")  # Any call id will do.
         grammar = self._strict_call_grammars[name].copy()
-        return grammar.follows(text.encode(errors="replace")) and grammar.satisfied
+        return grammar.try_advance_text(text.encode(errors="replace")) and grammar.is_accepting
 
     def _new_reasoning_tracker(self) -> ReasoningTracker:
         starts_in_reasoning = self._parse_reply and self._starts_in_reasoning
         may_open_reasoning = self._parse_reply and self._may_open_reasoning
         return ReasoningTracker(
-            self._reply_format.thoughts, starts_in_reasoning, may_open_reasoning
+            self._reply_format.reasoning, starts_in_reasoning, may_open_reasoning
         )
 
     def _new_grammar_builder(self) -> ReplyGrammar:
@@ -245,7 +251,7 @@ class ReplyPlan:
             grammars_by_name[function.name] = grammar
         if not self._strict_call_grammars:
             return None
-        heads = call_heads(self._reply_format)
+        heads = call_header_pattern(self._reply_format)
         return partial(StrictCallTrigger, self._tokenizer, heads, grammars_by_name)
 
     def _compile_whole_reply(self) -> ConstraintFactory:
@@ -261,7 +267,7 @@ class ReplyPlan:
         call_format, calls_grammar = self._calls_grammar()
         calls_constraint = compiler.compile(calls_grammar)
         end_constraint = compiler.compile(Grammar("tools", _EMPTY_TEXT_RULE))
-        call_prefixes = call_starts(call_format, self._reply_format)
+        call_prefixes = call_start_pattern(call_format, self._reply_format)
 
         def new_constraint() -> Constraint:
             return CallOrAnswer(
@@ -279,12 +285,14 @@ class ReplyPlan:
         """Return the format that calls are held to, and the grammar of a reply that makes them."""
         builder = self._new_grammar_builder()
         conversation = self._conversation
-        parallel = conversation.parallel_tool_calls is True and not conversation.names_a_function
-        call_format, calls_rule = builder.calls(
-            self._reply_format.calls, self._functions, parallel, self._call_required
+        parallel = (
+            conversation.parallel_tool_calls is True and not conversation.has_named_tool_choice
+        )
+        call_format, calls_rule = builder.calls_rule(
+            self._reply_format.tool_calls, self._functions, parallel, self._call_required
         )
         start_rule = self._with_leading_reasoning(builder, calls_rule)
-        return call_format, builder.grammar("tools", start_rule)
+        return call_format, builder.build("tools", start_rule)
 
     def _answer_grammar(self, answer_format: OutputFormat) -> Grammar:
         """Return the grammar of a reply whose answer follows the client's format."""
@@ -295,17 +303,21 @@ class ReplyPlan:
             opening_tag = self._reply_format.answer_open
         if self._answer_is_verbatim:
             opening_tag = opening_tag.rstrip()
-        start_rule = self._with_leading_reasoning(builder, f"{builder.loosely(opening_tag)} answer")
+        start_rule = self._with_leading_reasoning(
+            builder, f"{builder.loose_markup(opening_tag)} answer"
+        )
         answer_rules = f"answer: {answer.start}\n{answer.rules}"
-        return builder.grammar(answer.field, start_rule, answer_rules)
+        return builder.build(answer.field, start_rule, answer_rules)
 
     def _with_leading_reasoning(self, builder: ReplyGrammar, rule: str) -> str:
         """Return a rule for the reply's reasoning, if it can have any, followed by `rule`."""
         can_reason = self._starts_in_reasoning or self._may_open_reasoning
         if not self._parse_reply or not can_reason:
             return rule
-        reasoning_rule = builder.thought(self._reply_format.thoughts, self._starts_in_reasoning)
-        whitespace_rule = "" if self._answer_is_verbatim else GAP
+        reasoning_rule = builder.reasoning_rule(
+            self._reply_format.reasoning, self._starts_in_reasoning
+        )
+        whitespace_rule = "" if self._answer_is_verbatim else OPTIONAL_SPACE
         quantifier = "?" if self._may_open_reasoning else ""
         return f"({reasoning_rule} {whitespace_rule}){quantifier} ({rule})"
 
@@ -314,11 +326,17 @@ class ReplyPlan:
 
         It ends with any text, because the call's last token may run on into whatever follows.
         """
-        call_format = self._reply_format.calls
-        closing_text = call_format.tail
-        if not closing_text and call_format.pairs and not call_format.pairs.brackets:
-            closing_text = call_format.last  # Nothing else shows where such arguments end.
+        call_format = self._reply_format.tool_calls
+        closing_text = call_format.after_arguments
+        if (
+            not closing_text
+            and call_format.tagged_arguments
+            and not call_format.tagged_arguments.brackets
+        ):
+            closing_text = call_format.footer  # Nothing else shows where such arguments end.
         builder = self._new_grammar_builder()
-        closing_rule = builder.text(closing_text)
-        arguments_rule = builder.arguments(call_format, function)
-        return builder.grammar("tools", f"{GAP} {arguments_rule} {closing_rule} {_ANY_TEXT_RULE}")
+        closing_rule = builder.exact_markup(closing_text)
+        arguments_rule = builder.arguments_rule(call_format, function)
+        return builder.build(
+            "tools", f"{OPTIONAL_SPACE} {arguments_rule} {closing_rule} {_ANY_TEXT_RULE}"
+        )

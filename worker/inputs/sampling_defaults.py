@@ -16,10 +16,10 @@ def resolve_sampling_params(request: GenerationRequest, generation_config: Json)
 
     One that is left out comes from the checkpoint's generation config, or else has no effect.
     """
-    fields = request.settings
+    fields = request.sampling_fields
     do_sample = fields.do_sample is not False
     defaults = generation_config
-    if request.like_generate:
+    if request.use_glm_voice_defaults:
         # GLM-4-Voice's server passes `generate` a temperature and top_p of its own, both 1. It
         # leaves only do_sample, top_k and repetition_penalty to the checkpoint.
         if not _asks_for_sampling(fields) and not generation_config.get("do_sample"):

@@ -24,12 +24,12 @@ _MENTIONS_TOOL_ROLE = re.compile(r"""["']tool["']""")
 _PYTHON_DICT_START = f"{{'{probes.KEYS[0]}': '"
 
 # Two system messages are told apart by their words, which are borrowed from other roles.
-_SYSTEM_WORD = probes.THOUGHT
+_SYSTEM_WORD = probes.REASONING
 _OTHER_SYSTEM_WORD = probes.RESULT
 _SYSTEM_MESSAGE = {"role": "system", "content": _SYSTEM_WORD}
 _OTHER_SYSTEM_MESSAGE = {"role": "system", "content": _OTHER_SYSTEM_WORD}
 # These words stand for the name, the argument and the result of a probe's tool call.
-_TOOL_CALL_WORDS = [probes.FUNCTION, probes.WORDS[0], probes.RESULT]
+_TOOL_CALL_WORDS = [probes.FUNCTION, probes.VALUES[0], probes.RESULT]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _FeatureDetector:
     def _detect_functions_variable(self) -> None:
         self._adopt_if_it_helps(
             replace(self._features, needs_functions_variable=True),
-            messages=[probes.ASK],
+            messages=[probes.USER_TURN],
             expected_words=[probes.QUESTION],
             with_tools=False,
         )
@@ -110,7 +110,7 @@ class _FeatureDetector:
         placements.append("xml_tools")
         for placement in placements:
             candidate = replace(self._features, tool_placement=placement)
-            if self._writes(candidate, [probes.ASK], [probes.FUNCTION]):
+            if self._writes(candidate, [probes.USER_TURN], [probes.FUNCTION]):
                 self._features = candidate
                 return
         self._features = replace(self._features, tool_placement="prompt_text")
@@ -118,16 +118,22 @@ class _FeatureDetector:
     def _detect_reasoning_field(self) -> None:
         self._adopt_if_it_helps(
             replace(self._features, needs_reasoning_field=True),
-            messages=[probes.ASK, probes.said(probes.ANSWER), probes.ASK],
+            messages=[probes.USER_TURN, probes.assistant_turn(probes.ANSWER), probes.USER_TURN],
             expected_words=[probes.ANSWER],
         )
 
     def _detect_system_role(self) -> None:
-        if not self._writes(self._features, [_SYSTEM_MESSAGE, probes.ASK], [_SYSTEM_WORD]):
+        if not self._writes(self._features, [_SYSTEM_MESSAGE, probes.USER_TURN], [_SYSTEM_WORD]):
             self._features = replace(self._features, supports_system_role=False)
 
-        answer = probes.said(probes.ANSWER)
-        messages = [_OTHER_SYSTEM_MESSAGE, probes.ASK, answer, _SYSTEM_MESSAGE, probes.ASK]
+        answer = probes.assistant_turn(probes.ANSWER)
+        messages = [
+            _OTHER_SYSTEM_MESSAGE,
+            probes.USER_TURN,
+            answer,
+            _SYSTEM_MESSAGE,
+            probes.USER_TURN,
+        ]
         if not self._writes(self._features, messages, [_SYSTEM_WORD, _OTHER_SYSTEM_WORD]):
             self._features = replace(self._features, supports_late_system=False)
 
@@ -145,7 +151,7 @@ class _FeatureDetector:
                 needs_string_arguments=needs_string_arguments,
                 needs_null_content=needs_null_content,
             )
-            if self._writes(candidate, probes.history(1), _TOOL_CALL_WORDS):
+            if self._writes(candidate, probes.tool_call_history(1), _TOOL_CALL_WORDS):
                 self._features = candidate
                 return
 
@@ -155,7 +161,9 @@ class _FeatureDetector:
         # A probe alone would mislead: a template that knows nothing of tools may echo any role.
         reads_tools_variable = self._features.tool_placement in ("tools", "xml_tools")
         knows_of_tools = reads_tools_variable or _MENTIONS_TOOL_ROLE.search(self._source)
-        if knows_of_tools and self._writes(self._features, probes.history(1), _TOOL_CALL_WORDS):
+        if knows_of_tools and self._writes(
+            self._features, probes.tool_call_history(1), _TOOL_CALL_WORDS
+        ):
             return
         self._features = replace(self._features, supports_tool_role=False)
 
@@ -163,17 +171,17 @@ class _FeatureDetector:
         """Find what the template loses from a conversation that has tool calls."""
         self._adopt_if_it_helps(
             replace(self._features, supports_parallel_calls=False),
-            messages=probes.history(2),
-            expected_words=list(probes.WORDS),
+            messages=probes.tool_call_history(2),
+            expected_words=list(probes.VALUES),
         )
         self._adopt_if_it_helps(
             replace(self._features, keeps_system_after_tool_result=False),
-            messages=[_SYSTEM_MESSAGE, *probes.history(1)],
+            messages=[_SYSTEM_MESSAGE, *probes.tool_call_history(1)],
             expected_words=[_SYSTEM_WORD],
         )
         self._adopt_if_it_helps(
             replace(self._features, supports_content_with_calls=False),
-            messages=probes.history(1, probes.ANSWER),
+            messages=probes.tool_call_history(1, probes.ANSWER),
             expected_words=[probes.ANSWER, *_TOOL_CALL_WORDS],
         )
 
@@ -201,7 +209,7 @@ class _FeatureDetector:
     ) -> bool:
         """Return True if the prompt has all of the words, and has no arguments as a Python dict."""
         prompt = self._render_probe(features, messages, with_tools)
-        if len(messages) > 1 and messages[0] is probes.ASK:
+        if len(messages) > 1 and messages[0] is probes.USER_TURN:
             # The tool's definition has some of the same words, so only what follows it counts.
             prompt = prompt.partition(probes.QUESTION)[2]
         if _PYTHON_DICT_START in prompt:

@@ -9,7 +9,7 @@ import json
 import re
 from pathlib import Path
 
-from worker.errors import LoadError, summary
+from worker.errors import LoadError, summarize_error
 
 # This is the Jinja source of one template, or of several by name, as in tokenizer_config.json.
 TemplateSources = str | dict[str, str]
@@ -36,7 +36,7 @@ _KEY_OR_ASSIGNMENT = re.compile(
 _JINJA_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", re.DOTALL)
 
 
-def templates_in(path: Path) -> TemplateSources:
+def read_template_file(path: Path) -> TemplateSources:
     """Return the file's Jinja source. A JSON file gives its string, or its `chat_template`."""
     if _JINJA_TAG.search(str(path)):
         raise LoadError(
@@ -59,7 +59,9 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError:
         raise LoadError(f"The chat template {path} is not UTF-8 text.") from None
     except Exception as error:
-        raise LoadError(f"The chat template {path} cannot be used: {summary(error)}") from None
+        raise LoadError(
+            f"The chat template {path} cannot be used: {summarize_error(error)}"
+        ) from None
 
 
 def _templates_from_json(value: object, path: Path) -> TemplateSources:

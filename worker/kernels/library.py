@@ -87,9 +87,9 @@ class Kernels:
         self.quantize = self._bind(
             "tw_quantize", [context, matrix, c_int, c_int, address, address, address, address]
         )
-        self.fill = self._bind("tw_pack_codes", [context, matrix, POINTER(Codes)])
-        self.unpack = self._bind("tw_unpack_rows", [matrix, address, c_int, address])
-        self.linear_bytes = self._bind(
+        self.pack_codes = self._bind("tw_pack_codes", [context, matrix, POINTER(Codes)])
+        self.unpack_rows = self._bind("tw_unpack_rows", [matrix, address, c_int, address])
+        self.linear_workspace_bytes = self._bind(
             "tw_linear_workspace_bytes", [matrix, c_int], returns=c_size_t
         )
         self.linear = self._bind("tw_linear", [context, matrix, address, c_int, address, address])

@@ -22,7 +22,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from worker.errors import LoadError, summary
+from worker.errors import LoadError, summarize_error
 from worker.loading.format_hints import GGUF_ADVICE, hint_for_folder
 from worker.loading.hub import Repository, download, main_snapshot
 
@@ -84,7 +84,9 @@ class Checkpoint:
             if not cached or isinstance(error, RevisionNotFoundError):
                 raise _not_found_error(name, revision, error) from error
             fallback = complete or cached[0]
-            log.warning("Using the cached %s at %s: %s", name, fallback.commit, summary(error))
+            log.warning(
+                "Using the cached %s at %s: %s", name, fallback.commit, summarize_error(error)
+            )
             return fallback
         repository.remember(folder.name)
         return newest
@@ -112,7 +114,7 @@ class Checkpoint:
         return values
 
     @cached_property
-    def small_files(self) -> Path:
+    def utf8_folder(self) -> Path:
         """Return the folder from which transformers can read the config and the tokenizer.
 
         transformers reads only plain UTF-8. If a file has a byte order mark or another encoding,
@@ -149,7 +151,7 @@ class Checkpoint:
         """Return this checkpoint with its adapter's weights chosen, even beside a whole model."""
         return replace(self, for_adapter=True)
 
-    def lacking(self, problem: str) -> LoadError:
+    def missing_file_error(self, problem: str) -> LoadError:
         """Return the error for a missing file, with a hint from what the folder does hold."""
         message = f"{self.name} {problem}."
         hint = hint_for_folder(self.name, self.folder)
@@ -164,7 +166,7 @@ class Checkpoint:
         if missing:
             usual_names = self._weight_file_names()
             wanted = " or ".join(usual_names[:2]) if missing[0] in usual_names else missing[0]
-            raise self.lacking(f"lacks its weights: there is no {wanted}")
+            raise self.missing_file_error(f"lacks its weights: there is no {wanted}")
         paths = [self.folder / file for file in files]
         for path in paths:
             require_not_lfs_pointer(path)
@@ -179,7 +181,7 @@ class Checkpoint:
                     return
         except Exception as error:
             raise LoadError(
-                f"The hub did not provide the weights of {self.name} ({summary(error)})."
+                f"The hub did not provide the weights of {self.name} ({summarize_error(error)})."
             ) from error
 
     def _weight_file_names(self) -> tuple[str, ...]:
@@ -270,5 +272,5 @@ def _not_found_error(name: str, revision: str | None, error: Exception) -> LoadE
     wanted = f"its revision {revision}" if revision else "it"
     return LoadError(
         f"There is no folder {name}, and the hub did not provide {wanted}: check the spelling, "
-        f"the network and HF_TOKEN ({summary(error)})."
+        f"the network and HF_TOKEN ({summarize_error(error)})."
     )

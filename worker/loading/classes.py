@@ -17,7 +17,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING,
 )
 
-from worker.compat.configs import age_config, build_config
+from worker.compat.configs import build_custom_config, restore_old_attributes
 from worker.compat.flash import choose_plain_attention
 from worker.compat.generation import adapt_generation
 from worker.compat.imports import CustomCode
@@ -27,7 +27,7 @@ from worker.errors import LoadError
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.config_errors import explaining_config_errors, require_types
 from worker.loading.introspection import CausalModel
-from worker.quantization.formats import find_scheme
+from worker.quantization.scheme import find_scheme
 
 log = logging.getLogger(__name__)
 
@@ -49,22 +49,22 @@ class ModelClasses:
         self._code_by_folder: dict[Path, CustomCode] = {}
         self._find_repository = cache(Checkpoint.find)
 
-        self.values = checkpoint.read_json("config.json")
-        if not self.values:
-            raise checkpoint.lacking("has no config.json, so it is not a checkpoint")
-        require_types(checkpoint.name, self.values)
+        self.config_json = checkpoint.read_json("config.json")
+        if not self.config_json:
+            raise checkpoint.missing_file_error("has no config.json, so it is not a checkpoint")
+        require_types(checkpoint.name, self.config_json)
         self.scheme = find_scheme(checkpoint)
-        if self.values.get("quantization_bit"):
+        if self.config_json.get("quantization_bit"):
             # Otherwise ChatGLM's code would build its own quantized layers, which need CUDA.
-            self.values["quantization_bit"] = 0
+            self.config_json["quantization_bit"] = 0
 
-        auto_map = self.values.get("auto_map") or {}
-        with explaining_config_errors(checkpoint.name, self.values):
+        auto_map = self.config_json.get("auto_map") or {}
+        with explaining_config_errors(checkpoint.name, self.config_json):
             self.config = self._load_config(auto_map.get("AutoConfig"))
         # Tokenwell reads quantized matrices itself, so transformers must not start a quantizer.
         for config in (self.config, self.config.get_text_config()):
             vars(config).pop("quantization_config", None)
-        self.model = self._find_model_class(auto_map)
+        self.model_class = self._find_model_class(auto_map)
 
     def import_custom_class(
         self, reference: str, source: Checkpoint | None = None
@@ -86,7 +86,7 @@ class ModelClasses:
         code = self._code_by_folder[owner.folder]
         return code.find_class(class_path), code
 
-    def cache_maker(self, model: CausalModel) -> Callable[[], object]:
+    def cache_factory(self, model: CausalModel) -> Callable[[], object]:
         """Return a function that makes an empty KV cache of the kind that the model expects."""
         if self.model_code:
             return self.model_code.new_cache
@@ -112,18 +112,18 @@ class ModelClasses:
         return self.checkpoint
 
     def _load_config(self, reference: str | None) -> PreTrainedConfig:
-        model_type = self.values.get("model_type")
+        model_type = self.config_json.get("model_type")
         is_built_in = model_type in CONFIG_MAPPING
         if reference and (self.trusted or not is_built_in):
             config_class, code = self.import_custom_class(reference)
-            return build_config(config_class, self.values, code, self.shims)
+            return build_custom_config(config_class, self.config_json, code, self.shims)
         if not is_built_in:
             raise LoadError(
                 f"transformers {transformers.__version__} does not know the model type "
                 f"{model_type!r}, and {self.checkpoint.name} brings no code for it."
             )
         return transformers.AutoConfig.from_pretrained(
-            self.checkpoint.small_files, trust_remote_code=False
+            self.checkpoint.utf8_folder, trust_remote_code=False
         )
 
     def _find_model_class(self, auto_map: dict[str, str]) -> Any:
@@ -136,7 +136,7 @@ class ModelClasses:
         if reference and (self.trusted or not is_built_in):
             return self._custom_model_class(reference)
 
-        architectures = self.values.get("architectures") or [self.config.model_type]
+        architectures = self.config_json.get("architectures") or [self.config.model_type]
         if not is_built_in or self._is_encoder() or "Classification" in architectures[0]:
             raise self._not_causal_error(f"a {architectures[0]}")
         model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
@@ -154,9 +154,11 @@ class ModelClasses:
         """Import the checkpoint's model class, and adapt it and the config to this transformers."""
         model_class, code = self.import_custom_class(reference)
         self.model_code = code
-        age_config(self.config, self.values, code, self.shims)
+        restore_old_attributes(self.config, self.config_json, code, self.shims)
         choose_plain_attention(self.config, code.source, self.shims)
-        generation_settings = self.checkpoint.read_json("generation_config.json") or self.values
+        generation_settings = (
+            self.checkpoint.read_json("generation_config.json") or self.config_json
+        )
         adapt_generation(code, generation_settings, self.shims)
         return adapt_model_class(model_class, code, self.shims)
 

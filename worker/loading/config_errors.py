@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from huggingface_hub.errors import StrictDataclassError
 
-from worker.errors import LoadError, summary
+from worker.errors import LoadError, summarize_error
 
 # Tokenwell reads these keys before transformers has checked anything.
 _REQUIRED_TYPES = {"model_type": str, "auto_map": dict, "text_config": dict}
@@ -45,7 +45,7 @@ def _describe_faulty_value(error: Exception, config: Mapping[str, object]) -> st
     for key, text in _string_values(config):
         if isinstance(error, TypeError):
             if _NUMBER.fullmatch(text) and _MENTIONS_STR.search(str(error)):
-                return f"{key} is the string {json.dumps(text)}, not a number ({summary(error)})"
+                return f"{key} is the string {json.dumps(text)}, not a number ({summarize_error(error)})"
         elif str(error).endswith(repr(text)):  # A lookup of the string as a name has failed.
             problem = f"{key} is {json.dumps(text)}, which the model's code does not know"
             if text != text.lower():

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from worker.errors import LoadError, summary
+from worker.errors import LoadError, summarize_error
 from worker.options import format_size
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _select_gpu(device: torch.device) -> None:
     try:
         torch.cuda.set_device(device)
     except RuntimeError as error:
-        reason = summary(error) if torch.cuda.is_available() else _explain_cuda_failure()
+        reason = summarize_error(error) if torch.cuda.is_available() else _explain_cuda_failure()
         raise LoadError(f"Cannot use {device}: {reason}.") from error
 
 
@@ -154,7 +154,7 @@ def _explain_cuda_failure() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        problem += f" ({summary(error)})"
+        problem += f" ({summarize_error(error)})"
     return (
         f"{problem}. The usual cause is a driver that is too old for this build of torch: "
         "update the driver, or install a build of torch that matches it"

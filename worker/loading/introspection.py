@@ -109,7 +109,7 @@ def find_embedding(model: CausalModel) -> nn.Embedding:
     return max(tables, key=lambda table: table.num_embeddings)
 
 
-def find_head(model: CausalModel) -> nn.Module | None:
+def find_lm_head(model: CausalModel) -> nn.Module | None:
     """Return the LM head, or None if the model's code multiplies by the embedding itself."""
     lm_head = model.get_output_embeddings()
     embedding = find_embedding(model)
@@ -152,7 +152,7 @@ def is_custom_code(definition: object) -> bool:
     return str(getattr(definition, "__module__", "")).startswith(PACKAGE_PREFIX)
 
 
-def setting(config: object, *names: str, default: object = None) -> Any:
+def config_value(config: object, *names: str, default: object = None) -> Any:
     """Return the config's value under the first of several names that it has a value for."""
     for name in names:
         value = getattr(config, name, None)
@@ -193,16 +193,18 @@ def original_context(config: Any) -> int | None:
 
     LongRoPE and dynamic NTK scaling have such a length. Most models have none.
     """
-    given = setting(config, "rope_scaling", "rope_parameters", "rotary")
+    given = config_value(config, "rope_scaling", "rope_parameters", "rotary")
     rope = rope_settings(given if isinstance(given, dict) else {})
     if "long_factor" in rope:
         key = "original_max_position_embeddings"
-        return int(setting(config, key, default=rope.get(key)) or config.max_position_embeddings)
+        return int(
+            config_value(config, key, default=rope.get(key)) or config.max_position_embeddings
+        )
     if getattr(config, "use_dynamic_ntk", False):
-        return int(setting(config, "seq_length", "max_position_embeddings"))
+        return int(config_value(config, "seq_length", "max_position_embeddings"))
     if getattr(config, "attn_temperature_tuning", False):
         # Llama 4 scales its queries by position, and takes that from the cache's padded width.
         return int(config.floor_scale) - 1
     if rope["rope_type"] == "dynamic":
-        return int(setting(config, "max_position_embeddings", "seq_length"))
+        return int(config_value(config, "max_position_embeddings", "seq_length"))
     return None

@@ -16,16 +16,16 @@ from worker.kernels.library import Kernels, library_path
 from worker.loading.classes import ModelClasses
 from worker.loading.config_errors import explaining_config_errors
 from worker.loading.hardware import Hardware
+from worker.loading.hooks import with_loading_hooks
 from worker.loading.introspection import CausalModel, declared_context
 from worker.loading.plan import LoadPlan, make_plan
-from worker.loading.watch import with_loading_hooks
 from worker.loading.weight_loader import WeightLoader
 from worker.loading.weights import (
     FLOAT_NAMES,
     Weights,
     adapt_to_model,
     read_weights,
-    stored_type,
+    stored_float_type,
 )
 from worker.options import WorkerOptions, format_size
 from worker.quantization.linear.tensor import PackedStack, PackedTensor, packed_tensors
@@ -57,7 +57,7 @@ def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions
     plan, weights = _plan_and_read_weights(classes, hardware, backend, options)
 
     loader = WeightLoader(plan, kernels)
-    model = fill(classes, plan.floats, weights, loader.prepare)
+    model = build_model(classes, plan.float_dtype, weights, loader.prepare)
     loader.finish(model)
 
     kernel_name = kernels.name if kernels else "torch"
@@ -68,25 +68,27 @@ def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions
     return LoadedModel(model, original_config, plan, kernels, kernel_name)
 
 
-def skeleton_of(classes: ModelClasses) -> CausalModel:
+def build_skeleton(classes: ModelClasses) -> CausalModel:
     """Build the model on the meta device, where it has all its modules but no weights."""
     config = copy.deepcopy(classes.config)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(explaining_config_errors(classes.checkpoint.name, classes.values))
+        stack.enter_context(explaining_config_errors(classes.checkpoint.name, classes.config_json))
         # The three flags say that neither a quantizer, DeepSpeed nor hub kernels are in use.
-        for context in classes.model.get_init_context(torch.float32, False, False, False, config):
+        for context in classes.model_class.get_init_context(
+            torch.float32, False, False, False, config
+        ):
             stack.enter_context(context)
-        skeleton: CausalModel = classes.model(config)
+        skeleton: CausalModel = classes.model_class(config)
     return skeleton
 
 
-def weights_of(classes: ModelClasses, skeleton: nn.Module) -> Weights:
+def read_model_weights(classes: ModelClasses, skeleton: nn.Module) -> Weights:
     """Return the checkpoint's tensors, mapped from disk, under the model's names for them."""
     weights = read_weights(classes.checkpoint.fetch_weights())
     return adapt_to_model(weights, skeleton, classes.scheme)
 
 
-def fill(
+def build_model(
     classes: ModelClasses,
     dtype: torch.dtype,
     weights: Weights,
@@ -101,7 +103,7 @@ def fill(
     model: CausalModel
     # This calls the base class's method, because old overrides of it predate its arguments.
     model, report = PreTrainedModel.from_pretrained.__func__(
-        with_loading_hooks(classes.model, folder, missing_names, prepare),
+        with_loading_hooks(classes.model_class, folder, missing_names, prepare),
         None,
         state_dict=weights,
         config=classes.config,
@@ -163,7 +165,7 @@ def _plan_and_read_weights(
 
     The plan is made again if the weights turn out to differ from what the config says of them.
     """
-    skeleton = skeleton_of(classes)
+    skeleton = build_skeleton(classes)
     if not options.max_model_len and not declared_context(skeleton.config.get_text_config()):
         log.warning(
             "Found no context length in the config, so a default is assumed. If the model was "
@@ -184,12 +186,12 @@ def _plan_and_read_weights(
     plan = plan_for(declared_type) if declared_type else None
 
     log.info("Loading the weights of %s", classes.checkpoint.name)
-    weights = weights_of(classes, skeleton)
+    weights = read_model_weights(classes, skeleton)
     if classes.scheme and not any(map(saved_matrix, weights.values())):
         log.warning("Ignoring the quantiser's settings, because no weight is quantised")
         classes.scheme = None
         plan = None
-    actual_type = stored_type(weights) or declared_type or "float32"
+    actual_type = stored_float_type(weights) or declared_type or "float32"
     if plan is None or actual_type != declared_type:
         plan = plan_for(actual_type)
     return plan, weights
@@ -197,7 +199,7 @@ def _plan_and_read_weights(
 
 def _declared_float_type(classes: ModelClasses) -> str | None:
     """Return the name of the float type that config.json declares, if it declares a known one."""
-    name = classes.values.get("dtype") or classes.values.get("torch_dtype")
+    name = classes.config_json.get("dtype") or classes.config_json.get("torch_dtype")
     return name if name in FLOAT_NAMES.values() else None
 
 
@@ -209,7 +211,9 @@ def _with_measured_sizes(plan: LoadPlan, model: nn.Module, hardware: Hardware) -
     for tensor in (*model.parameters(), *model.buffers()):
         if not isinstance(tensor, PackedTensor | PackedStack):
             sizes[tensor.device] += tensor.nbytes
-    measured = replace(plan, weights=tuple(sizes[device] for device in hardware.devices))
+    measured = replace(
+        plan, weight_bytes_per_device=tuple(sizes[device] for device in hardware.devices)
+    )
     if measured.weight_bytes > _PLAN_TOLERANCE * plan.weight_bytes:
         log.warning(
             "The weights take %s, where %s was planned",

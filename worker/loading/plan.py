@@ -14,11 +14,11 @@ from worker.errors import LoadError
 from worker.loading.hardware import Hardware
 from worker.loading.introspection import (
     CausalModel,
+    config_value,
     declared_context,
-    find_head,
     find_layers,
+    find_lm_head,
     parameter_role,
-    setting,
     tied_weights,
 )
 from worker.options import format_size
@@ -31,10 +31,9 @@ from worker.quantization.policy import (
 
 log = logging.getLogger(__name__)
 
-QUANTIZED = ("int8", "int4")
 # Weights and KV cache may take this share of a budget. The rest is for a step's activations,
 # unless those are measured.
-HEADROOM = 0.9
+USABLE_BUDGET_SHARE = 0.9
 # `--dtype auto` takes a format only if the KV cache of so many tokens fits beside the weights.
 _MIN_CACHE_TOKENS = 4096
 # `--dtype auto` tries these formats in order, if the checkpoint's own float type does not fit.
@@ -47,8 +46,10 @@ class LoadPlan:
 
     policy: QuantizationPolicy
     nf4_compute_dtype: torch.dtype  # The NF4 matmuls of bitsandbytes compute in this type.
-    weights: tuple[int, ...]  # The weights take so many bytes on each device.
-    shares: tuple[float, ...]  # Each device has this share of the layers, and so of the KV cache.
+    weight_bytes_per_device: tuple[int, ...]  # The weights take so many bytes on each device.
+    layer_shares: tuple[
+        float, ...
+    ]  # Each device has this share of the layers, and so of the KV cache.
     device_map: dict[str, str]  # It maps module names to devices. The name "" is the default.
 
     @property
@@ -57,18 +58,14 @@ class LoadPlan:
         return self.policy.weight_format
 
     @property
-    def dtype(self) -> str:
-        return self.weight_format.value
-
-    @property
-    def floats(self) -> torch.dtype:
+    def float_dtype(self) -> torch.dtype:
         """Return the type in which the checkpoint's float tensors are loaded."""
         return self.policy.float_format.torch_dtype
 
     @property
     def activation_dtype(self) -> torch.dtype:
         """Return the type of the hidden states in the model's own forward."""
-        return torch.float32 if self.policy.widens_to_float32 else self.floats
+        return torch.float32 if self.policy.widens_to_float32 else self.float_dtype
 
     @property
     def kv_cache_dtype(self) -> torch.dtype:
@@ -81,7 +78,7 @@ class LoadPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(self.weights)
+        return sum(self.weight_bytes_per_device)
 
     def device_of(self, name: str) -> torch.device:
         """Return the device of the module or tensor with this dotted name."""
@@ -169,14 +166,14 @@ def _first_that_fits(
     cache_bytes = context * _estimate_kv_bytes_per_token(skeleton.config.get_text_config())
     for policy in policies:
         sizes = _parameter_sizes(skeleton, policy)
-        if sum(sizes.values()) + cache_bytes <= sum(hardware.budgets) * HEADROOM:
+        if sum(sizes.values()) + cache_bytes <= sum(hardware.budgets) * USABLE_BUDGET_SHARE:
             break
     return policy, sizes
 
 
 def _parameter_sizes(skeleton: CausalModel, policy: QuantizationPolicy) -> dict[str, int]:
     """Return the bytes that each parameter takes once it is loaded, by the parameter's name."""
-    lm_head = find_head(skeleton)
+    lm_head = find_lm_head(skeleton)
     ties = tied_weights(skeleton)
     sizes = {}
     for name, parameter in skeleton.named_parameters(remove_duplicate=False):
@@ -190,12 +187,12 @@ def _parameter_sizes(skeleton: CausalModel, policy: QuantizationPolicy) -> dict[
 
 def _estimate_kv_bytes_per_token(config: object) -> int:
     """Estimate the KV cache well enough to choose a format. The runners measure the real size."""
-    num_heads = setting(config, "num_attention_heads", "n_head", "n_heads", default=0)
-    hidden_size = setting(config, "hidden_size", "n_embd", "d_model", default=0)
-    num_layers = setting(
+    num_heads = config_value(config, "num_attention_heads", "n_head", "n_heads", default=0)
+    hidden_size = config_value(config, "hidden_size", "n_embd", "d_model", default=0)
+    num_layers = config_value(
         config, "num_hidden_layers", "num_layers", "n_layer", "n_layers", default=0
     )
-    num_kv_heads = setting(
+    num_kv_heads = config_value(
         config, "num_key_value_heads", "multi_query_group_num", default=num_heads
     )
     sizes = (num_heads, hidden_size, num_layers, num_kv_heads)
@@ -207,7 +204,7 @@ def _estimate_kv_bytes_per_token(config: object) -> int:
 
 def _require_total_fits(weight_bytes: int, policy: QuantizationPolicy, hardware: Hardware) -> None:
     budget = sum(hardware.budgets)
-    if weight_bytes < budget * HEADROOM:
+    if weight_bytes < budget * USABLE_BUDGET_SHARE:
         return
     can_shrink = policy.weight_format is not WeightFormat.INT4 and not policy.prequantized
     hint = "; try --dtype int4" if can_shrink else ""
@@ -219,8 +216,10 @@ def _require_total_fits(weight_bytes: int, policy: QuantizationPolicy, hardware:
 
 
 def _require_fits_on_each_device(plan: LoadPlan, hardware: Hardware) -> None:
-    for device, size, budget in zip(hardware.devices, plan.weights, hardware.budgets, strict=True):
-        if size >= budget * HEADROOM:
+    for device, size, budget in zip(
+        hardware.devices, plan.weight_bytes_per_device, hardware.budgets, strict=True
+    ):
+        if size >= budget * USABLE_BUDGET_SHARE:
             raise LoadError(
                 f"The model does not fit: {device} must hold {format_size(size)} of its weights, "
                 f"and the budget there is {format_size(budget)} (see --max-memory)."
@@ -251,7 +250,7 @@ def _place_layers(
     device_bytes[0] = sum(sizes.values()) - sum(layer_bytes)
     rooms = []
     for budget, used in zip(hardware.budgets, device_bytes, strict=True):
-        rooms.append(max(0, budget * HEADROOM - used))
+        rooms.append(max(0, budget * USABLE_BUDGET_SHARE - used))
 
     device_map = {"": str(hardware.devices[0])}
     layer_counts = [0] * num_devices
@@ -266,8 +265,8 @@ def _place_layers(
     return LoadPlan(
         policy=policy,
         nf4_compute_dtype=_half_precision(hardware).torch_dtype,
-        weights=tuple(device_bytes),
-        shares=tuple(count / sum(layer_counts) for count in layer_counts),
+        weight_bytes_per_device=tuple(device_bytes),
+        layer_shares=tuple(count / sum(layer_counts) for count in layer_counts),
         device_map=device_map,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizer, PreTrainedTokenizerBase
 
 from worker.compat.tokenizers import adapt_tokenizer_class
-from worker.errors import LoadError, TokenwellError, summary
+from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.loading.checkpoint import Checkpoint, require_not_lfs_pointer
 from worker.loading.classes import ModelClasses
 from worker.loading.format_hints import files_matching
@@ -61,7 +61,7 @@ def load_tokenizer(
     except Exception as error:
         _require_intact_files(source)
         if has_tokenizer(source):
-            problem = f"The tokenizer cannot be built: {summary(error).rstrip('.')}"
+            problem = f"The tokenizer cannot be built: {summarize_error(error).rstrip('.')}"
         else:
             problem = f"{source.name} has no tokenizer files"
         raise LoadError(
@@ -83,7 +83,7 @@ def _require_intact_files(source: Checkpoint) -> None:
 
 def _build(classes: ModelClasses, source: Checkpoint) -> PreTrainedTokenizerBase:
     tokenizer_config = source.read_json("tokenizer_config.json")
-    references = _custom_class_references(tokenizer_config, classes.values)
+    references = _custom_class_references(tokenizer_config, classes.config_json)
     if references and classes.trusted:
         tokenizer = _build_custom(classes, source, references)
     elif references and not (source.folder / "tokenizer.json").is_file():
@@ -93,7 +93,7 @@ def _build(classes: ModelClasses, source: Checkpoint) -> PreTrainedTokenizerBase
     else:
         # Given the config, AutoTokenizer has no reason to look at the checkpoint's code.
         tokenizer = AutoTokenizer.from_pretrained(
-            source.small_files, config=classes.config, trust_remote_code=False
+            source.utf8_folder, config=classes.config, trust_remote_code=False
         )
     if classes.model_code is not None and getattr(tokenizer, "is_fast", False):
         _apply_saved_bos_and_eos_flags(tokenizer, tokenizer_config, classes)
@@ -138,7 +138,7 @@ def _build_candidate(classes: ModelClasses, source: Checkpoint, reference: str) 
     tokenizer_class, code = classes.import_custom_class(reference, source)
     if issubclass(tokenizer_class, PreTrainedTokenizer):
         tokenizer_class = adapt_tokenizer_class(tokenizer_class, code.source, classes.shims)
-    tokenizer = tokenizer_class.from_pretrained(source.small_files)
+    tokenizer = tokenizer_class.from_pretrained(source.utf8_folder)
     return _Candidate(tokenizer, tokenizer.encode(_PLAIN_TEXT), round_trips(tokenizer))
 
 

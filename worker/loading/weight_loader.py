@@ -20,17 +20,17 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
 from worker.kernels.library import Kernels
+from worker.loading.hooks import convert_on_arrival
 from worker.loading.introspection import (
     CausalModel,
     expert_stacks,
     find_embedding,
-    find_head,
+    find_lm_head,
     is_linear,
     parameter_role,
     tied_weights,
 )
 from worker.loading.plan import LoadPlan
-from worker.loading.watch import convert_on_arrival
 from worker.quantization.factory import (
     BitsandbytesMatrixFactory,
     MatrixFactory,
@@ -59,7 +59,7 @@ class WeightLoader:
 
     def prepare(self, model: CausalModel) -> None:
         """Hook the parameters that must be converted as soon as the checkpoint fills them."""
-        lm_head = find_head(model)
+        lm_head = find_lm_head(model)
         ties = tied_weights(model)
         tied_names = {*ties, *ties.values()}
         for module_name, module in model.named_modules():
@@ -132,7 +132,7 @@ class WeightLoader:
 
     def _convert_buffers_and_tied_weights(self, model: CausalModel) -> None:
         """Convert each remaining tensor once for each device, so that tied weights stay tied."""
-        lm_head = find_head(model)
+        lm_head = find_lm_head(model)
         converted: dict[tuple[Tensor, torch.device], Tensor] = {}
         for module_name, module in model.named_modules():
             for tensors in (module._parameters, module._buffers):
@@ -148,7 +148,7 @@ class WeightLoader:
     def _pack_linear_layers_and_embedding(self, model: CausalModel) -> None:
         """Pack the weights one at a time, so that each original is freed once it has been read."""
         log.info("Packing the weights as %s", self._plan.weight_format.value)
-        lm_head = find_head(model)
+        lm_head = find_lm_head(model)
         embedding = find_embedding(model)
         table = embedding.weight
         pack = partial(self._pack, device=self._plan.device_of(""), dtype=table.dtype)
@@ -185,7 +185,7 @@ def copy_out_of_mapped_files(model: nn.Module, *, widen_to_float32: bool) -> Non
 def _matrix_factory(plan: LoadPlan, kernels: Kernels | None) -> MatrixFactory:
     if plan.policy.backend is MatmulBackend.BITSANDBYTES:
         return BitsandbytesMatrixFactory(
-            float_dtype=plan.floats, nf4_compute_dtype=plan.nf4_compute_dtype
+            float_dtype=plan.float_dtype, nf4_compute_dtype=plan.nf4_compute_dtype
         )
     if kernels is None:
         return TorchCpuMatrixFactory()

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from worker.errors import LoadError, is_out_of_memory, summary
-from worker.quantization.formats import Scheme
+from worker.errors import LoadError, is_out_of_memory, summarize_error
 from worker.quantization.layouts import ModuleTensors, take_matrix
 from worker.quantization.saved import SavedMatrix, SavedTensor, unreadable_matrix_error
+from worker.quantization.scheme import Scheme
 
 Weights = dict[str, Tensor]
 
@@ -69,11 +69,11 @@ def _unreadable_file_error(file: Path, error: Exception) -> LoadError:
         )
     return LoadError(
         f"{file} is damaged or incomplete, at {file.stat().st_size:,} bytes: "
-        f"fetch it again ({summary(error)})."
+        f"fetch it again ({summarize_error(error)})."
     )
 
 
-def stored_type(weights: Weights) -> str | None:
+def stored_float_type(weights: Weights) -> str | None:
     """Return the name of the float type that holds the most bytes, quantized matrices aside."""
     bytes_by_type: Counter[str] = Counter()
     for tensor in weights.values():

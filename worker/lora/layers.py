@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from worker.errors import LoadError
 from worker.kernels.library import Kernels
 from worker.kernels.transfer import upload_ints
-from worker.loading.introspection import find_embedding, find_head, is_linear
+from worker.loading.introspection import find_embedding, find_lm_head, is_linear
 from worker.loading.model import LoadedModel
 from worker.lora.low_rank import StackedLoRA, pad_columns
 from worker.lora.weights import LoRAWeights
@@ -27,7 +27,7 @@ from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.policy import ParameterRole
 
 # This adapter id stands for the base model. Real adapters are numbered from 1.
-BASE = 0
+BASE_ADAPTER_ID = 0
 
 # This matches each index in a module's path. An expert has two: "layers.3.mlp.experts.7.up_proj".
 _INDEX_IN_PATH = re.compile(r"\.\d+(?=\.|$)")
@@ -68,15 +68,17 @@ class LoRAManager:
         """
         self.names = dict(enumerate(weights_by_name, start=1))
         # These are the adapter ids that a request may ask for.
-        self.served = frozenset(self.names)
+        self.served_ids = frozenset(self.names)
         if with_base:
-            self.served |= {BASE}
-        self.mapping = LoRAMapping(active_ids=frozenset([BASE]), row_ids=[])
+            self.served_ids |= {BASE_ADAPTER_ID}
+        self.mapping = LoRAMapping(active_ids=frozenset([BASE_ADAPTER_ID]), row_ids=[])
 
         self._embedding = find_embedding(loaded.model)
-        self._lm_head = find_head(loaded.model)
+        self._lm_head = find_lm_head(loaded.model)
         # Each adapter id maps to the size of its vocabulary, since an adapter may add tokens.
-        self.vocabularies = dict.fromkeys([BASE, *self.names], len(self._embedding.weight))
+        self.vocab_sizes = dict.fromkeys(
+            [BASE_ADAPTER_ID, *self.names], len(self._embedding.weight)
+        )
 
         self.layers_by_path: dict[str, LoRALayer] = {}
         for path, module in loaded.model.named_modules():
@@ -84,13 +86,13 @@ class LoRAManager:
         self._check_added_tokens()
 
         # The rows of these adapters cannot share a batch with rows of any other.
-        self.alone: set[int] = set()
+        self.unbatchable_ids: set[int] = set()
         for path, layer in self.layers_by_path.items():
             loaded.model.get_submodule(path).forward = layer
             if not layer.supports_mixed_batches:
-                self.alone.update(layer.changes)
+                self.unbatchable_ids.update(layer.weights_by_adapter)
 
-    def one_of_each_kind(self) -> list[int]:
+    def representative_ids(self) -> list[int]:
         """Return one adapter id for each distinct set of target modules.
 
         Adapters that target the same modules run the same code, so checking one checks them all.
@@ -98,24 +100,24 @@ class LoRAManager:
         layers = self.layers_by_path.values()
         adapter_by_targets = {}
         for adapter_id in self.names:
-            targets = tuple(adapter_id in layer.changes for layer in layers)
+            targets = tuple(adapter_id in layer.weights_by_adapter for layer in layers)
             adapter_by_targets[targets] = adapter_id
         return list(adapter_by_targets.values())
 
-    def applied(self, row_ids: list[int]) -> contextlib.AbstractContextManager[None]:
+    def activate(self, row_ids: list[int]) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the rows of a batch have these adapter ids.
 
         A list of one id applies to all rows.
         """
         return self._use_mapping(LoRAMapping(active_ids=frozenset(row_ids), row_ids=row_ids))
 
-    def applied_on_device(self, row_ids: Tensor) -> contextlib.AbstractContextManager[None]:
+    def activate_from_tensor(self, row_ids: Tensor) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the rows have the adapter ids of a tensor on the device.
 
         The operations that run do not depend on the ids, so a CUDA graph can replay them.
         """
         mapping = LoRAMapping(
-            active_ids=self.served, row_ids=[], row_ids_by_device={row_ids.device: row_ids}
+            active_ids=self.served_ids, row_ids=[], row_ids_by_device={row_ids.device: row_ids}
         )
         return self._use_mapping(mapping)
 
@@ -142,7 +144,7 @@ class LoRAManager:
             if weights is None:
                 continue
             self._prepare_saved_tensors(loaded, adapter_id, path, module, weights)
-            if weights.saved or weights.a is not None:
+            if weights.saved_tensors or weights.lora_a is not None:
                 weights_by_adapter[adapter_id] = weights
         if not weights_by_adapter:
             return
@@ -163,26 +165,26 @@ class LoRAManager:
         weights: LoRAWeights,
     ) -> None:
         """Check the whole tensors that an adapter saved for a module, and convert them in place."""
-        if module is self._embedding and "weight" in weights.saved:
-            self.vocabularies[adapter_id] = len(weights.saved["weight"])
+        if module is self._embedding and "weight" in weights.saved_tensors:
+            self.vocab_sizes[adapter_id] = len(weights.saved_tensors["weight"])
         elif module is not self._lm_head:
             self._check_saved_shapes(adapter_id, path, module, weights)
 
         # If only this adapter is served, its norms and biases can overwrite the base model's.
-        may_overwrite_base = len(self.served) == 1 and not self._depends_on_vocabulary(module)
+        may_overwrite_base = len(self.served_ids) == 1 and not self._depends_on_vocabulary(module)
         remaining = {}
-        for key, values in weights.saved.items():
+        for key, values in weights.saved_tensors.items():
             tensor = _convert_like_base(loaded, module, key, values)
             if may_overwrite_base and tensor.dim() == 1:
                 getattr(module, key).data = tensor
             else:
                 remaining[key] = tensor
-        weights.saved = remaining
+        weights.saved_tensors = remaining
 
     def _check_saved_shapes(
         self, adapter_id: int, path: str, module: nn.Module, weights: LoRAWeights
     ) -> None:
-        for key, tensor in weights.saved.items():
+        for key, tensor in weights.saved_tensors.items():
             base_shape = getattr(module, key).shape
             if tensor.shape != base_shape:
                 raise LoadError(
@@ -194,12 +196,12 @@ class LoRAManager:
         """Refuse an adapter that adds tokens to only one of the embedding and the lm_head."""
         layers = self.layers_by_path.values()
         head_layer = next((layer for layer in layers if layer.module is self._lm_head), None)
-        base_vocab_size = self.vocabularies[BASE]
+        base_vocab_size = self.vocab_sizes[BASE_ADAPTER_ID]
         for adapter_id, name in self.names.items():
-            vocab_size = self.vocabularies[adapter_id]
+            vocab_size = self.vocab_sizes[adapter_id]
             num_logits = base_vocab_size
-            if head_layer and adapter_id in head_layer.changes:
-                saved_weight = head_layer.changes[adapter_id].saved.get("weight")
+            if head_layer and adapter_id in head_layer.weights_by_adapter:
+                saved_weight = head_layer.weights_by_adapter[adapter_id].saved_tensors.get("weight")
                 if saved_weight is not None:
                     num_logits = len(saved_weight)
             if vocab_size not in (num_logits, base_vocab_size):
@@ -221,7 +223,7 @@ class LoRALayer:
     ) -> None:
         """Wrap a module. With `kernels`, the low-rank matmuls are batch-invariant."""
         self.module = module
-        self.changes = weights_by_adapter
+        self.weights_by_adapter = weights_by_adapter
         self.supports_mixed_batches = _supports_mixed_batches(path, module)
         self._manager = manager
         self._is_embedding = isinstance(module, nn.Embedding)
@@ -230,12 +232,12 @@ class LoRALayer:
 
         # A variant is a copy of the module with the whole tensors that one adapter saved for it,
         # as with PEFT's `modules_to_save`. Adapters that saved none use the base model's variant.
-        self._variants = {BASE: _copy_with_tensors(module, {})}
+        self._variants = {BASE_ADAPTER_ID: _copy_with_tensors(module, {})}
         low_rank_weights = {}
         for adapter_id, weights in weights_by_adapter.items():
-            if weights.saved:
-                self._variants[adapter_id] = _copy_with_tensors(module, weights.saved)
-            if weights.a is not None and weights.b is not None:
+            if weights.saved_tensors:
+                self._variants[adapter_id] = _copy_with_tensors(module, weights.saved_tensors)
+            if weights.lora_a is not None and weights.lora_b is not None:
                 low_rank_weights[adapter_id] = weights
 
         # Adapters that add tokens make the variants of an embedding or lm_head differ in size.
@@ -285,7 +287,7 @@ class LoRALayer:
         """Return the ids of the variants that the batch needs, with the base model's first."""
         variant_ids = set()
         for adapter_id in mapping.active_ids:
-            variant_ids.add(adapter_id if adapter_id in self._variants else BASE)
+            variant_ids.add(adapter_id if adapter_id in self._variants else BASE_ADAPTER_ID)
         return sorted(variant_ids)
 
     def _run_variant(
@@ -342,7 +344,7 @@ def _convert_like_base(loaded: LoadedModel, module: nn.Module, key: str, values:
     role = ParameterRole.ADAPTER_LINEAR if is_linear(module) else ParameterRole.OTHER
     matrix = NativeMatrixFactory(loaded.kernels).create(
         key,
-        values.to(loaded.plan.floats),
+        values.to(loaded.plan.float_dtype),
         loaded.plan.policy.format_of(role),
         transposed=transposed,
     )

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from worker.kernels.library import Kernels
 from worker.lora.weights import LoRAWeights
-from worker.quantization.linear.matrix import NativeMatrix
+from worker.quantization.linear.native import NativeMatrix
 
 
 class LowRankMatmuls:
@@ -98,9 +98,9 @@ class StackedLoRA:
         adapter_id_of_rank: list[int] = []
         ranks_by_adapter: dict[int, slice] = {}
         for adapter_id, weights in weights_by_adapter.items():
-            assert weights.a is not None and weights.b is not None
-            a_block = weights.a
-            b_block = weights.b.T
+            assert weights.lora_a is not None and weights.lora_b is not None
+            a_block = weights.lora_a
+            b_block = weights.lora_b.T
             if is_embedding:
                 a_block = pad_columns(a_block, num_weight_rows, fill=0)
             else:
@@ -164,15 +164,15 @@ def _stack_scales_and_biases(
 ) -> _ScaleAndBias | None:
     """Return the tables of all adapters, or None if no adapter has a scale or a bias."""
     all_weights = weights_by_adapter.values()
-    if all(weights.gain is None and weights.offset is None for weights in all_weights):
+    if all(weights.output_scale is None and weights.output_bias is None for weights in all_weights):
         return None
     scale = torch.ones(num_adapters + 1, 1, out_features)  # The first row is the base model's.
     bias = torch.zeros_like(scale)
     for adapter_id, weights in weights_by_adapter.items():
-        if weights.gain is not None:
-            scale[adapter_id, 0, : len(weights.gain)] = weights.gain
-        if weights.offset is not None:
-            bias[adapter_id, 0, : len(weights.offset)] = weights.offset
+        if weights.output_scale is not None:
+            scale[adapter_id, 0, : len(weights.output_scale)] = weights.output_scale
+        if weights.output_bias is not None:
+            bias[adapter_id, 0, : len(weights.output_bias)] = weights.output_bias
     return _ScaleAndBias(scale.to(device), bias.to(device))
 
 

@@ -15,7 +15,7 @@ from worker.loading.checkpoint import Checkpoint
 from worker.loading.introspection import (
     CausalModel,
     find_embedding,
-    find_head,
+    find_lm_head,
     is_linear,
     tied_weights,
 )
@@ -72,15 +72,15 @@ class LoRAWeights:
     """
 
     # These whole tensors replace the module's own, as with PEFT's `modules_to_save`.
-    saved: dict[str, Tensor] = field(default_factory=dict)
+    saved_tensors: dict[str, Tensor] = field(default_factory=dict)
     # LoRA A is [rank, in_features].
-    a: Tensor | None = None
+    lora_a: Tensor | None = None
     # LoRA B is [out_features, rank], and is already multiplied by the scaling `alpha / rank`.
-    b: Tensor | None = None
+    lora_b: Tensor | None = None
     # The scale is DoRA's magnitude, divided by the norm of each row of the merged weight.
-    gain: Tensor | None = None
+    output_scale: Tensor | None = None
     # The bias is LoRA B's, or with DoRA the term that keeps the module's own bias unscaled.
-    offset: Tensor | None = None
+    output_bias: Tensor | None = None
 
 
 class LoRAAdapter:
@@ -91,7 +91,9 @@ class LoRAAdapter:
         self.checkpoint = checkpoint.as_adapter()
         self._config = checkpoint.read_json("adapter_config.json")
         if not self._config:
-            raise checkpoint.lacking("has no adapter_config.json, so it is not a PEFT adapter")
+            raise checkpoint.missing_file_error(
+                "has no adapter_config.json, so it is not a PEFT adapter"
+            )
         self._check_config()
         # Each module's path in this model maps to its path in the model that was trained.
         self._trained_paths: dict[str, str] = {}
@@ -115,14 +117,14 @@ class LoRAAdapter:
         log.info("%s is an adapter for %s", self.checkpoint.name, base_name)
         return base
 
-    def changes(self, model: CausalModel) -> dict[str, LoRAWeights]:
+    def load_weights(self, model: CausalModel) -> dict[str, LoRAWeights]:
         """Read the adapter's weights, and return them by the path of their module in `model`."""
         modules = dict(model.named_modules())
         tensors_by_module = self._read_tensors(model, modules)
 
         paths = {module: path for path, module in modules.items()}
         embedding_path = paths[find_embedding(model)]
-        lm_head = find_head(model)
+        lm_head = find_lm_head(model)
         if lm_head is not None and f"{paths[lm_head]}.weight" in tied_weights(model):
             self._share_tied_tensors(tensors_by_module, embedding_path, paths[lm_head])
         for path, tensors in tensors_by_module.items():
@@ -222,9 +224,9 @@ class LoRAAdapter:
             base_shape = base_tensors[name].shape
             if tensor.shape[1:] != base_shape[1:] or tensor.dim() != len(base_shape):
                 raise self._wrong_shape_error(f"{path}.{name}", tensor.shape, base_shape)
-            weights.saved[name] = tensor
+            weights.saved_tensors[name] = tensor
         if lora_tensors:
-            module_tensors = base_tensors | weights.saved
+            module_tensors = base_tensors | weights.saved_tensors
             self._add_low_rank_weights(weights, path, module, lora_tensors, module_tensors)
         return weights
 
@@ -248,19 +250,23 @@ class LoRAAdapter:
             raise self._wrong_shape_error(path, (len(lora_b), lora_a.shape[-1]), shape)
 
         scaling = self._scaling(path, rank)
-        weights.a = lora_a
-        weights.b = lora_b * scaling
+        weights.lora_a = lora_a
+        weights.lora_b = lora_b * scaling
         if _LORA_B_BIAS in lora_tensors:
-            weights.offset = lora_tensors[_LORA_B_BIAS] * scaling
+            weights.output_bias = lora_tensors[_LORA_B_BIAS] * scaling
         if _DORA_MAGNITUDE in lora_tensors:
             base_weight = _to_float32_on_cpu(weight)
             if is_transposed:
                 base_weight = base_weight.T
-            merged_weight = torch.addmm(base_weight, weights.b, lora_a)
-            weights.gain = lora_tensors[_DORA_MAGNITUDE].flatten() / merged_weight.norm(dim=1)
+            merged_weight = torch.addmm(base_weight, weights.lora_b, lora_a)
+            weights.output_scale = lora_tensors[_DORA_MAGNITUDE].flatten() / merged_weight.norm(
+                dim=1
+            )
             if "bias" in module_tensors:
                 # DoRA does not scale the module's bias, so this undoes the scale's effect on it.
-                weights.offset = (1 - weights.gain) * _to_float32_on_cpu(module_tensors["bias"])
+                weights.output_bias = (1 - weights.output_scale) * _to_float32_on_cpu(
+                    module_tensors["bias"]
+                )
 
     def _find_a_and_b(
         self, path: str, module: nn.Module, lora_tensors: dict[str, Tensor]

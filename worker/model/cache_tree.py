@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from worker.kernels.library import anonymous_memory
 
-Path = tuple[object, ...]
+LeafPath = tuple[object, ...]
 Leaf = Tensor | int
 
 # This stands in a cache's structure wherever a tensor has been taken out.
@@ -25,7 +25,7 @@ _MIN_MAPPED_BYTES = 1 << 16
 
 
 def map_leaves(
-    visit: Callable[[Path, list[Any]], object], trees: list[Any], path: Path = ()
+    visit: Callable[[LeafPath, list[Any]], object], trees: list[Any], path: LeafPath = ()
 ) -> Any:
     """Return a copy of the first tree, in which each leaf is replaced by the result of `visit`.
 
@@ -63,31 +63,31 @@ def _is_shared_between_copies(value: object) -> bool:
     return is_config or not hasattr(value, "__dict__")
 
 
-def _unchanged(_: Path, leaf: Leaf) -> Leaf:
+def _unchanged(_: LeafPath, leaf: Leaf) -> Leaf:
     return leaf
 
 
-def cloned(_: Path, leaf: object) -> object:
+def clone_leaf(_: LeafPath, leaf: object) -> object:
     """Return a copy of a leaf. A cache that is rebuilt with this shares no tensor with another."""
     return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 @dataclass(frozen=True)
-class CacheParts:
+class FlatCache:
     """This is a cache that has been flattened into its structure and its tensors.
 
     Nothing else here refers to the tensors, so code that copies the cache can free them one by one.
     """
 
-    frame: object  # This is the cache with a placeholder for each tensor.
-    tensors: dict[Path, Tensor]
+    structure: object  # This is the cache with a placeholder for each tensor.
+    tensors: dict[LeafPath, Tensor]
 
     @classmethod
-    def of(cls, cache: object) -> Self:
+    def flatten(cls, cache: object) -> Self:
         """Flatten a cache, without changing it or copying its tensors."""
-        tensors: dict[Path, Tensor] = {}
+        tensors: dict[LeafPath, Tensor] = {}
 
-        def take_tensor(path: Path, leaves: list[Leaf]) -> Leaf:
+        def take_tensor(path: LeafPath, leaves: list[Leaf]) -> Leaf:
             [leaf] = leaves
             if not isinstance(leaf, Tensor):
                 return leaf
@@ -101,13 +101,13 @@ class CacheParts:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def joined(self, transform: Callable[[Path, Any], object] = _unchanged) -> object:
+    def unflatten(self, transform: Callable[[LeafPath, Any], object] = _unchanged) -> object:
         """Rebuild the cache, passing each of its tensors and integers through `transform`."""
 
-        def restore_leaf(path: Path, leaves: list[Leaf]) -> object:
+        def restore_leaf(path: LeafPath, leaves: list[Leaf]) -> object:
             return transform(path, self.tensors.get(path, leaves[0]))
 
-        return map_leaves(restore_leaf, [self.frame])
+        return map_leaves(restore_leaf, [self.structure])
 
 
 def allocate_zeros(like: Tensor, shape: list[int]) -> Tensor:

@@ -16,19 +16,19 @@ from worker.kernels.transfer import upload_ints
 from worker.loading.introspection import (
     CausalModel,
     find_embedding,
-    find_head,
+    find_lm_head,
     has_custom_code,
     is_custom_code,
 )
 from worker.lora.layers import LoRAManager
-from worker.sampling.params import SCORE_ROWS
+from worker.sampling.params import PROMPT_LOGPROBS_ROWS
 
 # A padding style says how left-padded rows are described to a model.
 # - "mask" is for most models, which take a 2-D attention mask and one position for each token.
 # - "own positions" is for prefix models, which build their positions themselves. They take a 4-D
 #   mask in which True hides a key.
-Padding = Literal["mask", "own positions"]
-PADDINGS: tuple[Padding, ...] = ("mask", "own positions")
+PaddingStyle = Literal["mask", "own positions"]
+PADDING_STYLES: tuple[PaddingStyle, ...] = ("mask", "own positions")
 
 # The keyword arguments of a model's `forward` may be anything that its code asks for.
 _ModelInputs = dict[str, Any]
@@ -59,7 +59,7 @@ class HfForward:
         self.adapters = adapters
         self.new_cache = new_cache
         self.device: torch.device = find_embedding(model).weight.device
-        self._lm_head = find_head(model)
+        self._lm_head = find_lm_head(model)
         # This becomes True once the lm_head's output is known to be the final logits.
         self._lm_head_gives_logits = False
 
@@ -77,7 +77,7 @@ class HfForward:
         self.expects_positions = self._uses_current_api and has_custom_code(model)
         # The capability probe also turns this on for a model that does not count its positions
         # from the length of its cache.
-        self.always_gives_positions = self.expects_positions
+        self.always_passes_positions = self.expects_positions
 
     def skipped_overrides(self) -> list[str]:
         """Return the methods of today's `generate` that the custom code overrides.
@@ -92,13 +92,13 @@ class HfForward:
                 overrides.append(name)
         return overrides
 
-    def adapted(self, adapter_ids: list[int]) -> contextlib.AbstractContextManager[None]:
+    def activate_adapters(self, adapter_ids: list[int]) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the rows of a batch have these LoRA adapters."""
         if self.adapters is None:
             return contextlib.nullcontext()
-        return self.adapters.applied(adapter_ids)
+        return self.adapters.activate(adapter_ids)
 
-    def reference(self, token_ids: list[int], positions: Tensor | None = None) -> Tensor:
+    def reference_logits(self, token_ids: list[int], positions: Tensor | None = None) -> Tensor:
         """Return every position's logits from a plain forward pass, which has no cache.
 
         All the faster paths are checked against these logits.
@@ -117,7 +117,7 @@ class HfForward:
         num_new_tokens: int,
         cache: object,
         lengths: list[int],
-        padding: Padding | None = None,
+        padding: PaddingStyle | None = None,
     ) -> tuple[Tensor, object]:
         """Run one step, and return the logits of each row's last position and the updated cache.
 
@@ -147,20 +147,22 @@ class HfForward:
         if "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = 0  # This means all of them.
 
-        defer_lm_head = num_new_tokens > SCORE_ROWS and self._lm_head_gives_logits
+        defer_lm_head = num_new_tokens > PROMPT_LOGPROBS_ROWS and self._lm_head_gives_logits
         with self._limit_lm_head_to_last_position(enabled=defer_lm_head) as hidden_states:
             output = self.model(**inputs)
         logit_slices: Iterator[Tensor]
         if hidden_states and self._lm_head:
-            logit_slices = map(self._lm_head, hidden_states[0][-num_new_tokens:].split(SCORE_ROWS))
+            logit_slices = map(
+                self._lm_head, hidden_states[0][-num_new_tokens:].split(PROMPT_LOGPROBS_ROWS)
+            )
         else:
-            logit_slices = iter(_logits_of(output)[0, -num_new_tokens:].split(SCORE_ROWS))
+            logit_slices = iter(_logits_of(output)[0, -num_new_tokens:].split(PROMPT_LOGPROBS_ROWS))
         return (logits.float() for logits in logit_slices), _cache_of(output)
 
-    def learn_head(self, token_ids: list[int]) -> None:
+    def probe_lm_head(self, token_ids: list[int]) -> None:
         """Find out whether the lm_head's output is the logits, with no scaling or softcapping."""
         with self._limit_lm_head_to_last_position(enabled=True) as hidden_states:
-            last_logits = self.reference(token_ids)[-1]
+            last_logits = self.reference_logits(token_ids)[-1]
         if hidden_states and self._lm_head:
             lm_head_output = self._lm_head(hidden_states[0][-1:])[0].float()
             self._lm_head_gives_logits = torch.equal(lm_head_output, last_logits)
@@ -193,7 +195,7 @@ class HfForward:
         num_new_tokens: int,
         cache: object,
         lengths: list[int],
-        padding: Padding | None,
+        padding: PaddingStyle | None,
     ) -> _ModelInputs:
         """Return the arguments of `forward` for one step."""
         width = input_ids.shape[1]
@@ -204,7 +206,7 @@ class HfForward:
         if padding == "own positions":
             return self._build_prefix_model_inputs(input_ids, cache, lengths, attention_mask)
 
-        wants_positions = padding == "mask" or self.always_gives_positions
+        wants_positions = padding == "mask" or self.always_passes_positions
         passes_positions = wants_positions and "position_ids" in self._forward_parameters
         position_ids = positions.clamp(min=0) if passes_positions else None
         inputs = self._prepare(input_ids, num_new_tokens, cache, attention_mask, position_ids)

@@ -55,7 +55,7 @@ def add_norm(
 
 def activate(spec: MLP, up_outputs: list[Tensor]) -> Tensor:
     """Return the input of an MLP's down projection."""
-    gate, multiplier = halves(spec, up_outputs)
+    gate, multiplier = split_gate(spec, up_outputs)
     activated = ACTIVATIONS[spec.activation](gate)
     return activated if multiplier is None else activated * multiplier
 
@@ -90,7 +90,7 @@ class Operations:
         return normed
 
 
-PLAIN = Operations()
+TORCH_OPERATIONS = Operations()
 
 
 def embed_tokens(decoder: Decoder, token_ids: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ def hidden_states(
     token_ids: Tensor,
     positions: Tensor,
     attend: Attend,
-    ops: Operations = PLAIN,
+    ops: Operations = TORCH_OPERATIONS,
     feed: FeedForward | None = None,
     input_embeds: Tensor | None = None,
 ) -> Tensor:
@@ -162,7 +162,7 @@ def _mix(mixer: Mixer, layer_index: int, x: Tensor, attend: Attend) -> Tensor:
 
 def logits(decoder: Decoder, hidden: Tensor) -> Tensor:
     raw = project(decoder.lm_head, hidden).float()
-    return capped(_scaled(raw, decoder.logit_scale), decoder.logit_softcap)
+    return soft_cap(_scaled(raw, decoder.logit_scale), decoder.logit_softcap)
 
 
 def project(projection: Projection, x: Tensor) -> Tensor:
@@ -190,13 +190,13 @@ def norm(spec: Norm | None, x: Tensor) -> Tensor:
     return torch.flatten(normed, -2).to(x.dtype)
 
 
-def capped(x: Tensor, softcap: float) -> Tensor:
+def soft_cap(x: Tensor, softcap: float) -> Tensor:
     """Apply a tanh soft cap, unless `softcap` is 0."""
     return torch.tanh(x / softcap) * softcap if softcap else x
 
 
 def split_heads(
-    attention: Attention, qkv_outputs: list[Tensor], ops: Operations = PLAIN
+    attention: Attention, qkv_outputs: list[Tensor], ops: Operations = TORCH_OPERATIONS
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the queries, keys and values. They are views, unless they are clipped or normalized.
 
@@ -282,7 +282,7 @@ def mask_of_keys(
     return mask.expand(-1, -1, attention.heads.group_size, -1, -1).flatten(2, 3)
 
 
-def attend_to(
+def scaled_dot_product(
     attention: Attention, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
 ) -> Tensor:
     """Compute attention for several sequences, which all have the same number of queries.
@@ -299,7 +299,7 @@ def attend_to(
     queries = queries.reshape(num_sequences, query_length, heads.num_kv_heads, -1, heads.head_dim)
     queries = queries.permute(0, 2, 3, 1, 4).flatten(2, 3)
     if attention.softcap:
-        scores = capped(queries @ keys.mT * attention.scale, attention.softcap) + mask
+        scores = soft_cap(queries @ keys.mT * attention.scale, attention.softcap) + mask
         output = scores.softmax(-1, dtype=torch.float32).to(values.dtype) @ values
     else:
         output = functional.scaled_dot_product_attention(
@@ -324,7 +324,7 @@ def mlp(spec: MLP, x: Tensor, ops: Operations) -> Tensor:
     return project(spec.down, ops.activate(spec, up_outputs))
 
 
-def halves(spec: MLP, up_outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+def split_gate(spec: MLP, up_outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     """Return the values to activate, and the values that the result multiplies, if any."""
     width = spec.down.in_features
     if spec.gate_half is None:
@@ -333,7 +333,7 @@ def halves(spec: MLP, up_outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     return gate, _columns(up_outputs, (1 - spec.gate_half) * width, width)
 
 
-def moe(spec: MoE, x: Tensor, ops: Operations = PLAIN) -> Tensor:
+def moe(spec: MoE, x: Tensor, ops: Operations = TORCH_OPERATIONS) -> Tensor:
     """Return the weighted sum of each token's routed experts."""
     expert_ids, weights = _route(spec, x)
     # The (token, expert) pairs are sorted by expert, so that the host waits only for the counts.

@@ -184,9 +184,9 @@ class Decoder:
                 offset += attention.rotary.dim
         return offsets
 
-    def adapted(self, adapters: list[int]) -> AbstractContextManager[None]:
+    def activate_adapters(self, adapters: list[int]) -> AbstractContextManager[None]:
         """Return a context in which each row is computed with the LoRA adapter of its index."""
-        return self.adapters.applied(adapters) if self.adapters else nullcontext()
+        return self.adapters.activate(adapters) if self.adapters else nullcontext()
 
     def angles(self, spans: Sequence[PositionSpan]) -> FloatArray:
         """Return a row for each position, with the angles of all the RoPEs side by side."""

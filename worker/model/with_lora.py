@@ -16,7 +16,7 @@ def with_adapters(decoder: Decoder, adapters: LoRAManager) -> Decoder:
     supported_paths = set(paths.values())
     for path, lora_layer in lora_layers.items():
         if path not in supported_paths:
-            name = adapters.names[min(lora_layer.changes)]
+            name = adapters.names[min(lora_layer.weights_by_adapter)]
             raise UnsupportedError(f"the adapter {name} changes {path}")
 
     def attach_lora_layer(projection: Projection) -> Projection:

@@ -11,8 +11,8 @@ from worker.quantization import scales
 from worker.quantization.linear.base import Matrix
 from worker.quantization.linear.bnb import Int8Matrix, Nf4Matrix
 from worker.quantization.linear.codes import CodedMatrix, Codes
-from worker.quantization.linear.matrix import NativeMatrix, native_format
-from worker.quantization.linear.torch_int8 import TorchMatrix
+from worker.quantization.linear.native import NativeMatrix, native_format
+from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 from worker.quantization.policy import WeightFormat
 from worker.quantization.saved import saved_matrix
 
@@ -70,13 +70,13 @@ class NativeMatrixFactory(MatrixFactory):
         if not weight_format.is_quantized:
             return NativeMatrix(self._kernels, weight)
         if weight_format is WeightFormat.INT8:
-            quantization = scales.int8(weight)
-        elif weight.shape[1] % scales.BLOCK == 0:
-            quantization = scales.nf4(weight)
+            quantization = scales.int8_scales(weight)
+        elif weight.shape[1] % scales.BLOCK_SIZE == 0:
+            quantization = scales.nf4_scales(weight)
         else:
             # NF4's blocks would cross rows, so the values that NF4 gives are kept in int8.
             weight = scales.rounded_to_nf4(weight)
-            quantization = scales.int8(weight)
+            quantization = scales.int8_scales(weight)
         if not quantization.ranges.isfinite().all():
             raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
         return NativeMatrix(self._kernels, weight, quantization)
@@ -93,10 +93,10 @@ class TorchCpuMatrixFactory(MatrixFactory):
     def _from_floats(self, name: str, weight: Tensor, weight_format: WeightFormat) -> Matrix:
         if weight_format is WeightFormat.INT4:
             weight = scales.rounded_to_nf4(weight)
-        return TorchMatrix(weight)
+        return TorchInt8Matrix(weight)
 
     def _from_codes(self, name: str, codes: Codes, device: torch.device) -> Matrix:
-        return TorchMatrix(codes.all_values())
+        return TorchInt8Matrix(codes.all_values())
 
 
 class BitsandbytesMatrixFactory(MatrixFactory):
@@ -108,8 +108,8 @@ class BitsandbytesMatrixFactory(MatrixFactory):
 
     def _from_floats(self, name: str, weight: Tensor, weight_format: WeightFormat) -> Matrix:
         if weight_format is WeightFormat.INT4:
-            return Nf4Matrix.of(weight, self._nf4_compute_dtype)
-        return Int8Matrix.of(weight)
+            return Nf4Matrix.from_floats(weight, self._nf4_compute_dtype)
+        return Int8Matrix.from_floats(weight)
 
     def _from_codes(self, name: str, codes: Codes, device: torch.device) -> Matrix:
         if codes.nf4_state is not None:

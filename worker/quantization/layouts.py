@@ -13,9 +13,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from worker.quantization.formats import GPTQ_BITS, Scheme
 from worker.quantization.linear.codes import Codes
 from worker.quantization.scales import INT8_MAX, bitsandbytes_functions
+from worker.quantization.scheme import GPTQ_BITS, Scheme
 
 # This holds the tensors of one module, by their names within it, such as "qweight".
 ModuleTensors = dict[str, Tensor]

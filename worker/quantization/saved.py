@@ -95,7 +95,7 @@ class SavedStack(PackedStack):
             return super().__torch_function__(func, types, args, kwargs)
         stacks = args[0]
         experts: list[PackedTensor] = []
-        for weights in zip(*[stack.each for stack in stacks], strict=True):
+        for weights in zip(*[stack.experts for stack in stacks], strict=True):
             matrix = reduce(SavedMatrix.concatenate, [weight.matrix for weight in weights])
             experts.append(SavedTensor(matrix, stacks[0].dtype, transposed=False))
         return cls(experts)

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-BLOCK = 64  # So many consecutive weights of a row share one scale.
+BLOCK_SIZE = 64  # So many consecutive weights of a row share one scale.
 INT8_MAX = 127
 TINY_SCALE = 1e-30  # This replaces a scale of zero, which nothing can be divided by.
 SLAB_VALUES = 1 << 20  # A large matrix is converted in slabs of about so many weights.
@@ -32,7 +32,7 @@ class QuantState(Protocol):
 
 
 @dataclass(frozen=True)
-class Quantization:
+class BlockScales:
     """These values say how to round a matrix.
 
     `weight / range` picks the nearest level, and the stored weight stands for `level * scale`.
@@ -81,22 +81,22 @@ def slabs(weight: Tensor, dtype: torch.dtype = torch.float32) -> Iterator[tuple[
 
 def block_absmax(weight: Tensor) -> Tensor:
     """Return the largest magnitude in each block of each row, with the shape [rows, blocks]."""
-    padding = -weight.shape[1] % BLOCK
-    absmax = torch.empty(len(weight), (weight.shape[1] + padding) // BLOCK)
+    padding = -weight.shape[1] % BLOCK_SIZE
+    absmax = torch.empty(len(weight), (weight.shape[1] + padding) // BLOCK_SIZE)
     for first_row, slab in slabs(weight):
         padded = torch.nn.functional.pad(slab, (0, padding)) if padding else slab
-        blocks = padded.view(len(slab), -1, BLOCK)
+        blocks = padded.view(len(slab), -1, BLOCK_SIZE)
         absmax[first_row : first_row + len(slab)] = blocks.abs().amax(-1)
     return absmax
 
 
-def int8(weight: Tensor) -> Quantization:
+def int8_scales(weight: Tensor) -> BlockScales:
     """Return the scales for symmetric int8 quantization in blocks."""
     absmax = block_absmax(weight)
-    return Quantization(ranges=absmax, scales=absmax)
+    return BlockScales(ranges=absmax, scales=absmax)
 
 
-def nf4(weight: Tensor) -> Quantization:
+def nf4_scales(weight: Tensor) -> BlockScales:
     """Return the scales for NF4 with double quantization. Each row must consist of whole blocks."""
     functional = bitsandbytes_functions()
     absmax = block_absmax(weight)
@@ -106,13 +106,13 @@ def nf4(weight: Tensor) -> Quantization:
     )
     scales = functional.dequantize_blockwise(codes, state) + offset
     levels = functional.get_4bit_type("nf4", "cpu")
-    return Quantization(ranges=absmax, scales=scales.view_as(absmax), levels=levels)
+    return BlockScales(ranges=absmax, scales=scales.view_as(absmax), levels=levels)
 
 
 def quantize_nf4(weight: Tensor) -> tuple[Tensor, QuantState]:
     """Return bitsandbytes' own NF4 codes and state for a matrix, with double quantization."""
     codes, state = bitsandbytes_functions().quantize_4bit(
-        weight.contiguous(), blocksize=BLOCK, compress_statistics=True, quant_type="nf4"
+        weight.contiguous(), blocksize=BLOCK_SIZE, compress_statistics=True, quant_type="nf4"
     )
     return codes, state
 

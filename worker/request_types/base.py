@@ -19,14 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from worker.errors import RequestError, first_problem
+from worker.errors import RequestError, first_validation_error
 from worker.request_types.json_values import MAX_JSON_DEPTH, Json, require_safe_json
 
 log = logging.getLogger(__name__)
 
 # Each of these fields maps to its neutral values, which ask for nothing. On a route that does not
 # define the field, a neutral value is accepted and any other is refused.
-_ASKING: dict[str, tuple[object, ...]] = {
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["n", "n_cmpl", "num_beams", "num_return_sequences", "typical_p"], (1,)),
     **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens", "with_pieces"], (False,)),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], (False,)),
@@ -94,7 +94,7 @@ _SYNONYMS = (
     ("repetition_penalty", "repeat_penalty"),
 )
 # These fields change nothing in a reply, so every route accepts them with any value.
-_HINTS = frozenset(
+_IGNORED_FIELDS = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "cache_prompt", "priority", "request_id"}
     | {"stream", "stream_options", "guided_decoding_backend", "parallel_tool_calls", "best_of"}
@@ -103,7 +103,7 @@ _HINTS = frozenset(
 
 # The log names each unknown field once. Clients choose the names, so their number is bounded.
 _MAX_REPORTED_FIELDS = 100
-_reported: set[str] = set()
+_reported_fields: set[str] = set()
 # A client's text is cut to these lengths where it is repeated in the log or in an error.
 _MAX_SHOWN_NAME_LENGTH = 40
 _MAX_SHOWN_TYPE_LENGTH = 60
@@ -134,10 +134,10 @@ class RequestObject(BaseModel):
         if not isinstance(data, dict):
             return data
         without_nulls = {name: value for name, value in data.items() if value is not None}
-        return cls._settle(without_nulls)
+        return cls._normalize_raw_fields(without_nulls)
 
     @classmethod
-    def _settle(cls, data: Json) -> Json:
+    def _normalize_raw_fields(cls, data: Json) -> Json:
         """Return the raw fields to validate. A subclass overrides this to rewrite or check them."""
         return data
 
@@ -146,11 +146,11 @@ class RequestBody(RequestObject):
     """This is the base of the whole body of a request."""
 
     # If this is true, a `model` other than --served-model-name is refused.
-    checks_model: ClassVar[bool] = False
+    checks_model_name: ClassVar[bool] = False
     # The route accepts and ignores these fields, besides those that every route does.
-    hints: ClassVar[frozenset[str]] = frozenset()
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
     # The route refuses these fields, unless they are empty or false. Each maps to the message.
-    refused: ClassVar[dict[str, str]] = {}
+    refused_fields: ClassVar[dict[str, str]] = {}
 
     model: str | None = Field(None, description="The name of a LoRA adapter chooses that adapter.")
 
@@ -169,21 +169,22 @@ class RequestBody(RequestObject):
                 escaped_name = ascii(name).strip("'")
                 raise RequestError("text is not valid Unicode", escaped_name) from None
             except RecursionError:
-                raise too_deep(depth) from None
+                raise nesting_error(depth) from None
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            field, message = first_problem(error)
+            field, message = first_validation_error(error)
             raise RequestError(message, field or None) from None
 
     @classmethod
-    def _settle(cls, data: Json) -> Json:
+    def _normalize_raw_fields(cls, data: Json) -> Json:
         """Accept, translate or refuse each field that the route does not define."""
         if data.get("best_of") not in (None, 1, data.get("n")):
             raise RequestError("it is not supported by this server", "best_of")
         defined_names = cls._defined_field_names()
         for name in list(data):  # The loop may add to `data`.
-            if name not in defined_names and name not in _HINTS and name not in cls.hints:
+            is_ignored = name in _IGNORED_FIELDS or name in cls.ignored_fields
+            if name not in defined_names and not is_ignored:
                 cls._handle_undefined_field(name, data, defined_names)
         return data
 
@@ -200,23 +201,23 @@ class RequestBody(RequestObject):
     def _handle_undefined_field(cls, name: str, data: Json, defined_names: set[str]) -> None:
         """Ignore the field, copy its value to a synonym in `data`, or raise RequestError."""
         value = data[name]
-        if name in cls.refused:
+        if name in cls.refused_fields:
             if value:
-                raise RequestError(cls.refused[name], name)
+                raise RequestError(cls.refused_fields[name], name)
             return
-        if value in _ASKING.get(name, ()):
+        if value in _NEUTRAL_VALUES.get(name, ()):
             return
         if synonym := _find_defined_synonym(name, data, defined_names):
             data.setdefault(synonym, value)
             if data[synonym] != value:
                 raise RequestError(f"it differs from {synonym}, which means the same", name)
             return
-        if name in _ASKING:
+        if name in _NEUTRAL_VALUES:
             raise RequestError(_REFUSAL_ADVICE.get(name, "it is not supported here"), name)
         _warn_of_unknown_field(name, defined_names)
 
 
-def one_of(what: str, *types: str) -> BeforeValidator:
+def require_type_in(what: str, *types: str) -> BeforeValidator:
     """Return a validator that refuses an object whose `type` is given and is not among `types`.
 
     `what` names the object in the error, as in "a tool".
@@ -236,7 +237,7 @@ def one_of(what: str, *types: str) -> BeforeValidator:
     return BeforeValidator(check_type)
 
 
-def too_deep(depth: int) -> RequestError:
+def nesting_error(depth: int) -> RequestError:
     """Return the error for a request whose JSON nests more than `depth` deep."""
     return RequestError(f"The JSON is nested more than {depth} deep (--max-json-depth).")
 
@@ -258,9 +259,9 @@ def _find_defined_synonym(name: str, data: Json, defined_names: set[str]) -> str
 def _warn_of_unknown_field(name: object, defined_names: set[str]) -> None:
     """Log an unknown field once, with the defined field that it may be a misspelling of."""
     shown_name = ascii(str(name)[:_MAX_SHOWN_NAME_LENGTH])
-    if shown_name in _reported or len(_reported) >= _MAX_REPORTED_FIELDS:
+    if shown_name in _reported_fields or len(_reported_fields) >= _MAX_REPORTED_FIELDS:
         return
-    _reported.add(shown_name)
+    _reported_fields.add(shown_name)
     close_names = difflib.get_close_matches(shown_name, defined_names, n=1)
     suggestion = f" ({close_names[0]}?)" if close_names else ""
     log.warning("Ignoring the unknown request field %s%s", shown_name, suggestion)

@@ -57,12 +57,12 @@ class GenerationRequest:
 
     prompts: Sequence[Prompt]
     # An error about a prompt names this field of the request body.
-    field: str
-    settings: SamplingFields
+    prompt_field: str
+    sampling_fields: SamplingFields
     # None allows the rest of the context.
     max_tokens: int | None
     # Each prompt gets this many sequences. It is OpenAI's `n`.
-    copies: int = 1
+    n: int = 1
     # This applies only to a prompt that is text.
     add_special_tokens: bool = True
     # Each token is scored, with this many top logprobs. None turns scoring off.
@@ -70,17 +70,17 @@ class GenerationRequest:
     # If this is true, the reply repeats the prompts, and `logprobs` applies to them too.
     echo: bool = False
     # If this is true, the reply is split into content, reasoning and tool calls.
-    parsed: bool = False
+    parse_reply: bool = False
     # The model is made to end its reasoning after this many tokens.
-    thinking_tokens: int | None = None
+    reasoning_budget: int | None = None
     # If this is true, sampling fields that are left out default as on GLM-4-Voice's server.
-    like_generate: bool = False
+    use_glm_voice_defaults: bool = False
 
 
 class GenerateRequest(SamplingFields, Conversation):
     """This is the body of /generate_stream. Give one of `prompt`, `input_ids` and `messages`."""
 
-    refused: ClassVar[dict[str, str]] = {
+    refused_fields: ClassVar[dict[str, str]] = {
         "template": "send messages, which the model's chat template writes",
         "context": "send the whole text as prompt, or the tokens as input_ids",
         "inputs": "send the text as prompt",
@@ -109,7 +109,7 @@ class GenerateRequest(SamplingFields, Conversation):
             raise ValueError("Give exactly one of prompt, input_ids and messages.")
         return self
 
-    def order(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         """Convert the body to the request that the input processor takes."""
         prompts: Sequence[Prompt]
         if isinstance(self.prompt, str):
@@ -126,10 +126,10 @@ class GenerateRequest(SamplingFields, Conversation):
             prompts = [self]
         return GenerationRequest(
             prompts=prompts,
-            field=field,
-            settings=self,
+            prompt_field=field,
+            sampling_fields=self,
             max_tokens=self.max_new_tokens,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.logprobs,
-            like_generate=True,
+            use_glm_voice_defaults=True,
         )

@@ -40,7 +40,7 @@ _BILLING_LINE = re.compile(
 )
 
 
-def folded_role(role: object) -> object:
+def normalize_role(role: object) -> object:
     """Return a standard role in lower case. Any other is a template's own, and keeps its case."""
     if isinstance(role, str) and role.lower() in _STANDARD_ROLES:
         return role.lower()
@@ -52,7 +52,7 @@ def without_billing_line(text: str) -> str:
     return _BILLING_LINE.sub("", text, count=1)
 
 
-def with_media_as_notes(content: object) -> object:
+def replace_media_with_notes(content: object) -> object:
     """Replace each image, file or recording among a tool result's parts with a line of text.
 
     An agent cannot take a result out of its history, so a refusal would fail every later turn.
@@ -110,15 +110,15 @@ class Message(RequestObject):
     tool_calls: List[ToolCall] = Field(default_factory=list)
 
     @classmethod
-    def _settle(cls, data: Json) -> Json:
+    def _normalize_raw_fields(cls, data: Json) -> Json:
         if data.get("images"):  # Ollama's clients attach images in this field.
             raise ValueError("images are not supported")
         if "refusal" in data:
             data.setdefault("content", data["refusal"])
         if "role" in data:
-            data["role"] = folded_role(data["role"])
+            data["role"] = normalize_role(data["role"])
         if data.get("role") == "tool" and "content" in data:
-            data["content"] = with_media_as_notes(data["content"])
+            data["content"] = replace_media_with_notes(data["content"])
         return data
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
@@ -236,7 +236,7 @@ class Conversation(RequestBody):
         return self
 
     @property
-    def names_a_function(self) -> bool:
+    def has_named_tool_choice(self) -> bool:
         """Return True if `tool_choice` names the one function that must be called."""
         return isinstance(self.tool_choice, Tool)
 

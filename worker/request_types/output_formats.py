@@ -110,7 +110,7 @@ class FormatFields(RequestBody):
     guided_grammar: str | None = None
     structured_outputs: StructuredOutputs | None = None
 
-    def format(self) -> OutputFormat | None:
+    def output_format(self) -> OutputFormat | None:
         """Return the output format that the request asks for, or None if it asks for none.
 
         A client that talks to several servers may send one format under two names. RequestError is

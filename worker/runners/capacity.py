@@ -9,7 +9,7 @@ import torch
 from worker.errors import LoadError
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.kv_cache.spec import KVCacheLayout
-from worker.loading.plan import HEADROOM, LoadPlan
+from worker.loading.plan import USABLE_BUDGET_SHARE, LoadPlan
 from worker.options import WorkerOptions, format_size
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,9 @@ class MemoryBudget:
     def cache_room(self) -> int:
         """Return the bytes that the weights and a step's activations leave for the cache."""
         if self.activation_peaks is None:
-            return self._room_beside([int(limit * (1 - HEADROOM)) for limit in self.limits])
+            return self._room_beside(
+                [int(limit * (1 - USABLE_BUDGET_SHARE)) for limit in self.limits]
+            )
         reserved = []
         for peak, limit in zip(self.activation_peaks, self.limits, strict=True):
             reserved.append(peak + min(_CUDA_OVERHEAD_BYTES, limit // _CUDA_OVERHEAD_DIVISOR))
@@ -107,14 +109,14 @@ class MemoryBudget:
         if self.fixed_capacity:
             return self.fixed_capacity
         # All of a draft model's cache lies on the first device.
-        draft_bytes = math.ceil(self.draft_token_bytes / (self.plan.shares[0] or 1))
+        draft_bytes = math.ceil(self.draft_token_bytes / (self.plan.layer_shares[0] or 1))
         footprint = replace(footprint, per_token=footprint.per_token + draft_bytes)
         self._require_room_for_cache_size()
         batch_size = self._batch_size(footprint)
         room = self.cache_room - batch_size * footprint.per_sequence
 
         # A forward needs its working memory on each device, even on that with the fewest layers.
-        smallest_share = min(share for share in self.plan.shares if share)
+        smallest_share = min(share for share in self.plan.layer_shares if share)
         working_bytes = math.ceil(footprint.per_cached_token / smallest_share)
         page_bytes = (footprint.per_token + working_bytes) * PAGE_SIZE
         if footprint.per_token:
@@ -134,7 +136,11 @@ class MemoryBudget:
         """Return the largest cache. Each device holds its layers' share, so the fullest decides."""
         rooms = []
         for limit, weight_bytes, reserved_bytes, share in zip(
-            self.limits, self.plan.weights, reserved, self.plan.shares, strict=True
+            self.limits,
+            self.plan.weight_bytes_per_device,
+            reserved,
+            self.plan.layer_shares,
+            strict=True,
         ):
             if share:
                 rooms.append((limit - weight_bytes - reserved_bytes) / share)

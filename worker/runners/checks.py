@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worker.errors import LoadError, MissingPackageError, is_device_lost, summary
+from worker.errors import LoadError, MissingPackageError, is_device_lost, summarize_error
 from worker.runners.probes import DECODE_STEPS, ProbePrompts
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Checker:
         except Exception as error:
             if is_device_lost(error):
                 raise
-            check = Check(name, False, summary(error))
+            check = Check(name, False, summarize_error(error))
         self.record(check)
         return check
 
@@ -83,7 +83,7 @@ def _reference_logits(
     except MissingPackageError:
         raise
     except Exception as error:
-        raise LoadError(f"The model's own forward fails: {summary(error)}") from error
+        raise LoadError(f"The model's own forward fails: {summarize_error(error)}") from error
     if not logits.amax(-1).isfinite().all():
         hint = " float16 may be overflowing: try bfloat16." if dtype == "float16" else ""
         raise LoadError(f"The model gives NaN or infinite logits on plain text.{hint}")
@@ -97,8 +97,8 @@ def check_fast_path(name: str, trial: Callable[[], str]) -> Check:
     except Exception as error:
         if is_device_lost(error):
             raise
-        log.warning("Using the plain path, because %s failed: %s", name, summary(error))
-        return Check(name, False, summary(error))
+        log.warning("Using the plain path, because %s failed: %s", name, summarize_error(error))
+        return Check(name, False, summarize_error(error))
 
 
 def mean_kl(expected: Tensor, actual: Tensor) -> float:

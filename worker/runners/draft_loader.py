@@ -13,7 +13,7 @@ from worker.loading.introspection import declared_context
 from worker.loading.model import load_model
 from worker.loading.tokenizer import load_tokenizer
 from worker.model.spec import UnsupportedError
-from worker.model.tracing.finding import find_structure
+from worker.model.tracing.structure import find_structure
 from worker.options import WorkerOptions
 from worker.runners.capacity import MemoryBudget
 from worker.runners.fused import FusedRunner
@@ -46,7 +46,10 @@ class DraftModelLoader:
         try:
             with torch.inference_mode():
                 self._decoder, _ = find_structure(
-                    self._loaded, classes.cache_maker(model), _TRACING_TOKENS, self._context_length
+                    self._loaded,
+                    classes.cache_factory(model),
+                    _TRACING_TOKENS,
+                    self._context_length,
                 )
         except UnsupportedError as error:
             raise LoadError(f"--draft-model {path} cannot be fused: {error}.") from None

@@ -14,7 +14,7 @@ from worker.model.spec import Decoder, Heads, MoE, Projection, find_parts
 from worker.rope_regime import RopeRegimes
 from worker.sampling.cpu import NO_LOGITS
 from worker.sampling.metadata import Logits
-from worker.sampling.params import SCORE_ROWS, FloatArray
+from worker.sampling.params import PROMPT_LOGPROBS_ROWS, FloatArray
 from worker.sampling.prompt_logprobs import PromptScorer
 from worker.sequence import SequenceInfo
 
@@ -51,7 +51,7 @@ class FusedRunner(Generic[HiddenT]):
         self.traits = _traits(decoder, backend.layout, backend.attention_cost)
         # A draft model's cache uses the same page numbers, so its pages are copied along.
         self.draft_runner: Runner | None = None
-        self._adapted = decoder.adapted
+        self._adapted = decoder.activate_adapters
 
     def run(self, batch: ForwardBatch) -> ForwardOutput:
         hidden = self.backend.hidden_states(batch)
@@ -94,8 +94,8 @@ class FusedRunner(Generic[HiddenT]):
     def _score_prompt(self, chunk: Chunk, hidden: HiddenT) -> list[TokenScore] | TokenwellError:
         scorer = PromptScorer(chunk.sequence.tokens, chunk.start, chunk.prompt_logprobs or 0)
         with self._adapted([chunk.sequence.adapter]):
-            for offset in range(0, chunk.size, SCORE_ROWS):
-                logits = self.backend.logits(hidden[offset : offset + SCORE_ROWS])
+            for offset in range(0, chunk.size, PROMPT_LOGPROBS_ROWS):
+                logits = self.backend.logits(hidden[offset : offset + PROMPT_LOGPROBS_ROWS])
                 scorer.feed(chunk.start + offset, logits.numpy())
         return scorer.result
 

@@ -10,10 +10,10 @@ import torch
 from worker.engine.runner import Runner
 from worker.errors import LoadError
 from worker.loading.model import LoadedModel
-from worker.lora.layers import BASE, LoRAManager
+from worker.lora.layers import BASE_ADAPTER_ID, LoRAManager
 from worker.model.hf_forward import HfForward
 from worker.model.spec import UnsupportedError, describe
-from worker.model.tracing.finding import find_structure
+from worker.model.tracing.structure import find_structure
 from worker.model.with_lora import with_adapters
 from worker.runners.capacity import Capacity, MemoryBudget
 from worker.runners.checks import Check, Checker, check_fast_path
@@ -21,7 +21,7 @@ from worker.runners.fused_builder import build_fused_runner
 from worker.runners.generic.probe import CapabilityProbe
 from worker.runners.generic.runner import GenericRunner
 from worker.runners.probes import ProbePrompts
-from worker.sampling.gpu import GpuLogits, LogitsFactory, compare_with_cpu, on_cpu
+from worker.sampling.gpu import GpuLogits, LogitsFactory, compare_with_cpu, make_cpu_logits
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class RunnerSelector:
 
         log.info("Setting up the fused runner and its KV cache")
         built = build_fused_runner(decoder, self._loaded, self._budget, self._make_logits)
-        if not adapters or BASE in adapters.served:
+        if not adapters or BASE_ADAPTER_ID in adapters.served_ids:
             _require_match(self._checker, "fused = own forward", self._probes, built.runner)
         if adapters and self._options.startup_checks:
             self._check_adapters(built.runner, adapters)
@@ -97,10 +97,10 @@ class RunnerSelector:
         )
 
     def _check_adapters(self, runner: Runner, adapters: LoRAManager) -> None:
-        for index in adapters.one_of_each_kind():
+        for index in adapters.representative_ids():
             probes = copy.copy(self._probes)
             probes.adapter = index
-            with self._forward.adapted([index]):
+            with self._forward.activate_adapters([index]):
                 checker = self._new_checker(probes)
             name = f"fused = own forward, with {adapters.names[index]}"
             self._checker.record(_require_match(checker, name, probes, runner))
@@ -123,7 +123,7 @@ class RunnerSelector:
         )
 
     def _new_checker(self, probes: ProbePrompts) -> Checker:
-        reference = self._forward.reference if self._options.startup_checks else None
+        reference = self._forward.reference_logits if self._options.startup_checks else None
         weight_format = self._loaded.plan.weight_format.value
         return Checker(reference, probes, weight_format, self._loaded.kernel_name)
 
@@ -140,9 +140,9 @@ def _warn_of_overrides(forward: HfForward) -> None:
 def _select_sampler(device: torch.device, vocab_size: int) -> tuple[LogitsFactory, list[Check]]:
     """Sample on the GPU if there is one and it agrees with the CPU's sampler."""
     if device.type != "cuda":
-        return on_cpu, []
+        return make_cpu_logits, []
     check = check_fast_path("GPU sampler = host's", partial(compare_with_cpu, device, vocab_size))
-    return GpuLogits if check.passed else on_cpu, [check]
+    return GpuLogits if check.passed else make_cpu_logits, [check]
 
 
 def _require_match(checker: Checker, name: str, probes: ProbePrompts, runner: Runner) -> Check:

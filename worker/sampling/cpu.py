@@ -9,15 +9,15 @@ from llguidance.numpy import apply_token_bitmask_inplace
 from streaming import TokenScore
 from worker.errors import TokenwellError
 from worker.sampling.metadata import (
-    IMPOSSIBLE,
+    MIN_LOGPROB,
     SamplerOutput,
     SamplingMetadata,
     TokenParams,
-    not_finite,
-    nothing_allowed,
-    settle,
+    no_token_allowed_error,
+    non_finite_logits_error,
+    resolve_attempts,
 )
-from worker.sampling.params import FloatArray, Ids
+from worker.sampling.params import FloatArray, IdArray
 
 # Top-k takes the maximum of each group of this many values, to find a threshold cheaply.
 _TOP_K_GROUP_SIZE = 32
@@ -33,7 +33,7 @@ class CpuLogits:
     def __init__(self, logits: FloatArray) -> None:
         self._logits = logits
 
-    def draw(
+    def sample(
         self, rows: list[int], metadata: list[SamplingMetadata]
     ) -> list[SamplerOutput | TokenwellError]:
         """Sample a token from each of these rows, which may be overwritten in the process."""
@@ -51,45 +51,45 @@ NO_LOGITS = CpuLogits(np.empty((0, 0), np.float32))
 
 
 def _sample_row(logits: FloatArray, metadata: SamplingMetadata) -> SamplerOutput | TokenwellError:
-    if metadata.redraw is None:
+    if metadata.resample is None:
         return _sample_in_place(logits, metadata)
     # The generator is lazy, so the second attempt runs only if the first token is rejected.
     outputs = (_sample_in_place(logits.copy(), attempt) for attempt in metadata.attempts())
-    return settle(metadata, outputs)
+    return resolve_attempts(metadata, outputs)
 
 
 def _sample_in_place(
     logits: FloatArray, metadata: SamplingMetadata
 ) -> SamplerOutput | TokenwellError:
-    if not is_sound(logits):
-        return not_finite()
-    metadata = metadata.within(len(logits))
+    if not has_finite_max(logits):
+        return non_finite_logits_error()
+    metadata = metadata.clipped_to_vocab(len(logits))
 
     # The reported log-probabilities are those of the raw logits.
-    num_top_logprobs = metadata.alternatives
+    num_top_logprobs = metadata.num_logprobs
     logprobs = None
     if num_top_logprobs is not None:
-        logprobs = log_probabilities(logits)
+        logprobs = log_softmax(logits)
 
     _apply_penalties_and_mask(logits, metadata)
     token_id = int(logits.argmax())
     max_logit = float(logits[token_id])
     if max_logit == -np.inf:
-        return nothing_allowed()
-    if metadata.dials.temperature:
-        token_id = _sample_with_temperature(logits, max_logit, metadata.dials)
+        return no_token_allowed_error()
+    if metadata.params.temperature:
+        token_id = _sample_with_temperature(logits, max_logit, metadata.params)
 
     if logprobs is None:
         return SamplerOutput(token_id)
-    return SamplerOutput(token_id, score(logprobs, token_id, num_top_logprobs or 0))
+    return SamplerOutput(token_id, score_token(logprobs, token_id, num_top_logprobs or 0))
 
 
 def _apply_penalties_and_mask(logits: FloatArray, metadata: SamplingMetadata) -> None:
-    if metadata.repeated:
-        token_ids, penalty = metadata.repeated
+    if metadata.repetition_penalty:
+        token_ids, penalty = metadata.repetition_penalty
         seen_logits = logits[token_ids]
         logits[token_ids] = np.where(seen_logits < 0, seen_logits * penalty, seen_logits / penalty)
-    for token_ids, biases in metadata.added:
+    for token_ids, biases in metadata.logit_offsets:
         logits[token_ids] += biases
     if metadata.mask is not None:
         apply_token_bitmask_inplace(logits, metadata.mask)
@@ -100,7 +100,7 @@ def _sample_with_temperature(logits: FloatArray, max_logit: float, params: Token
 
     A weight is an unnormalized probability, scaled so that the likeliest token weighs 1.
     """
-    candidate_ids: Ids | None = None  # None stands for the whole vocabulary.
+    candidate_ids: IdArray | None = None  # None stands for the whole vocabulary.
     if 0 < params.top_k < len(logits):
         candidate_ids = top_k_indices(logits, params.top_k)
         logits = logits[candidate_ids]
@@ -119,7 +119,7 @@ def _sample_with_temperature(logits: FloatArray, max_logit: float, params: Token
     return int(candidate_ids[index])
 
 
-def top_k_indices(values: FloatArray, k: int) -> Ids:
+def top_k_indices(values: FloatArray, k: int) -> IdArray:
     """Return the indices of the `k` largest values, largest first, leaving out minus infinity."""
     threshold = -np.inf
     num_groups = len(values) // _TOP_K_GROUP_SIZE
@@ -135,7 +135,7 @@ def top_k_indices(values: FloatArray, k: int) -> Ids:
     return candidates[descending[:k]]
 
 
-def _top_p_indices(weights: FloatArray, top_p: float) -> Ids:
+def _top_p_indices(weights: FloatArray, top_p: float) -> IdArray:
     """Return the indices of the fewest weights that hold `top_p` of the total, largest first."""
     target_mass = top_p * float(weights.sum())
     for threshold in _TOP_P_THRESHOLDS:
@@ -167,7 +167,7 @@ def _invert_cdf(weights: FloatArray, uniform: float) -> int:
     return start + int(np.searchsorted(cdf, target, side="right"))
 
 
-def is_sound(logits: FloatArray) -> bool:
+def has_finite_max(logits: FloatArray) -> bool:
     """Return True if the largest logit is finite, which also rules out NaN.
 
     Minus infinity beside finite logits is allowed, because some models mask tokens that way.
@@ -175,18 +175,18 @@ def is_sound(logits: FloatArray) -> bool:
     return bool(np.isfinite(logits.max()))
 
 
-def log_probabilities(logits: FloatArray) -> FloatArray:
+def log_softmax(logits: FloatArray) -> FloatArray:
     """Return the log-softmax of one row of logits."""
     logprobs: FloatArray = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     return logprobs
 
 
-def score(logprobs: FloatArray, token_id: int, num_top_logprobs: int) -> TokenScore:
+def score_token(logprobs: FloatArray, token_id: int, num_top_logprobs: int) -> TokenScore:
     """Return a token's log-probability, together with those of the likeliest tokens."""
     top_logprobs = []
     if num_top_logprobs:
         for top_id in top_k_indices(logprobs, num_top_logprobs).tolist():
             top_logprobs.append((top_id, float(logprobs[top_id])))
-    token_logprob = max(float(logprobs[token_id]), IMPOSSIBLE)
+    token_logprob = max(float(logprobs[token_id]), MIN_LOGPROB)
     return TokenScore(token_id, token_logprob, tuple(top_logprobs))

@@ -19,15 +19,15 @@ from worker.kernels.transfer import Array, upload, upload_ints
 from worker.sampling.cpu import CpuLogits
 from worker.sampling.gpu_penalties import apply_penalties_and_masks
 from worker.sampling.metadata import (
-    IMPOSSIBLE,
+    MIN_LOGPROB,
     Logits,
     Resample,
     SamplerOutput,
     SamplingMetadata,
     TokenParams,
-    not_finite,
-    nothing_allowed,
-    settle,
+    no_token_allowed_error,
+    non_finite_logits_error,
+    resolve_attempts,
 )
 from worker.sampling.params import FloatArray
 
@@ -52,12 +52,12 @@ class UploadedParams:
 LogitsFactory = Callable[[Tensor, UploadedParams | None], Logits]
 
 
-def on_cpu(logits: Tensor, _: UploadedParams | None) -> Logits:
+def make_cpu_logits(logits: Tensor, _: UploadedParams | None) -> Logits:
     """Wrap logits for sampling on the CPU. This is the `LogitsFactory` to use without CUDA."""
     return CpuLogits(logits.cpu().numpy())
 
 
-def params_array(params: list[TokenParams]) -> Array:
+def params_to_array(params: list[TokenParams]) -> Array:
     """Return the parameters as an array to upload, with a column for each of their fields."""
     return np.array(params, np.float64).reshape(-1, len(TokenParams._fields))
 
@@ -74,7 +74,7 @@ class GpuLogits:
         return logits
 
     @torch.inference_mode()
-    def draw(
+    def sample(
         self, rows: list[int], metadata: list[SamplingMetadata]
     ) -> list[SamplerOutput | TokenwellError]:
         """Sample a token from each of these rows. If GPU memory runs out, the CPU does it."""
@@ -94,12 +94,12 @@ class GpuLogits:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return CpuLogits(self.numpy().copy()).draw(rows, metadata)
+            return CpuLogits(self.numpy().copy()).sample(rows, metadata)
 
         outputs = []
         for row_metadata, attempts in zip(metadata, attempts_by_row, strict=True):
             attempt_outputs = [_parse_result(next(results), attempt) for attempt in attempts]
-            outputs.append(settle(row_metadata, iter(attempt_outputs)))
+            outputs.append(resolve_attempts(row_metadata, iter(attempt_outputs)))
         return outputs
 
     def _sample_on_device(self, rows: list[int], metadata: list[SamplingMetadata]) -> Tensor:
@@ -113,10 +113,12 @@ class GpuLogits:
         if rows != list(range(len(raw_logits))):
             raw_logits = raw_logits[upload_ints(rows, raw_logits.device)]
         vocab_size = raw_logits.shape[1]
-        logits = apply_penalties_and_masks(raw_logits, [row.within(vocab_size) for row in metadata])
+        logits = apply_penalties_and_masks(
+            raw_logits, [row.clipped_to_vocab(vocab_size) for row in metadata]
+        )
 
         max_logits, token_ids = logits.max(1)
-        params = [row.dials for row in metadata]
+        params = [row.params for row in metadata]
         if any(row.temperature for row in params):
             params_tensor = self._params_on_device(params)
             needs_sort = any(map(_needs_sort, params))
@@ -124,7 +126,7 @@ class GpuLogits:
 
         max_raw_logits = max_logits if logits is raw_logits else raw_logits.amax(1)
         columns = [max_raw_logits, max_logits, token_ids]
-        top_counts = [row.alternatives for row in metadata if row.alternatives is not None]
+        top_counts = [row.num_logprobs for row in metadata if row.num_logprobs is not None]
         if top_counts:
             logprobs = raw_logits.log_softmax(1)
             top = logprobs.topk(min(max(top_counts), vocab_size))
@@ -135,7 +137,7 @@ class GpuLogits:
         uploaded = self._uploaded_params
         if uploaded and uploaded.values[: len(params)] == params:
             return uploaded.tensor[: len(params)]
-        [tensor] = upload([params_array(params)], self._logits.device)
+        [tensor] = upload([params_to_array(params)], self._logits.device)
         return tensor
 
 
@@ -145,21 +147,21 @@ def _parse_result(
     """Turn one row of the tensor from `_sample_on_device` into a sampler output or an error."""
     max_raw_logit, max_logit, token_column, *logprob_columns = result
     if not math.isfinite(max_raw_logit):
-        return not_finite()
+        return non_finite_logits_error()
     if max_logit == -math.inf:
-        return nothing_allowed()
+        return no_token_allowed_error()
     token_id = int(token_column)
-    if metadata.alternatives is None:
+    if metadata.num_logprobs is None:
         return SamplerOutput(token_id)
 
     token_logprob, *top_columns = logprob_columns
     num_computed = len(top_columns) // 2  # This is the most that any row of the batch asked for.
     top_logprobs = []
-    for rank in range(min(num_computed, metadata.alternatives)):
+    for rank in range(min(num_computed, metadata.num_logprobs)):
         logprob = top_columns[num_computed + rank]
         if logprob > -math.inf:
             top_logprobs.append((int(top_columns[rank]), logprob))
-    score = TokenScore(token_id, max(token_logprob, IMPOSSIBLE), tuple(top_logprobs))
+    score = TokenScore(token_id, max(token_logprob, MIN_LOGPROB), tuple(top_logprobs))
     return SamplerOutput(token_id, score)
 
 
@@ -235,8 +237,8 @@ def compare_with_cpu(device: torch.device, vocab_size: int) -> str:
         rows = list(range(len(metadata)))
         logits = 5 * generator.standard_normal((len(rows), vocab_size), np.float32)
         [device_logits] = upload([logits], device)
-        gpu_outputs = GpuLogits(device_logits).draw(rows, metadata)
-        cpu_outputs = CpuLogits(logits).draw(rows, metadata)
+        gpu_outputs = GpuLogits(device_logits).sample(rows, metadata)
+        cpu_outputs = CpuLogits(logits).sample(rows, metadata)
         for actual, expected in zip(gpu_outputs, cpu_outputs, strict=True):
             if not np.allclose(
                 _as_numbers(actual), _as_numbers(expected), rtol=0, atol=_LOGPROB_TOLERANCE
@@ -270,13 +272,13 @@ def _example_batches(
         penalized_batch.append(
             SamplingMetadata(
                 params,
-                repeated=(token_ids, 1.5),
-                added=((token_ids, biases),),
+                repetition_penalty=(token_ids, 1.5),
+                logit_offsets=((token_ids, biases),),
                 mask=mask,
-                alternatives=2,
+                num_logprobs=2,
             )
         )
-        resampled_batch.append(SamplingMetadata(params, mask=mask, redraw=Resample(~mask, 0.4)))
+        resampled_batch.append(SamplingMetadata(params, mask=mask, resample=Resample(~mask, 0.4)))
     return [plain_batch, penalized_batch, resampled_batch]
 
 
@@ -284,7 +286,7 @@ def _as_numbers(output: SamplerOutput | TokenwellError) -> list[float]:
     """Flatten a sampler output into numbers to compare, or raise it if it is an error."""
     if isinstance(output, TokenwellError):
         raise output
-    numbers: list[float] = [output.token, output.redrawn]
+    numbers: list[float] = [output.token_id, output.was_resampled]
     if output.score:
         numbers.append(output.score.logprob)
         for token_id, logprob in output.score.top:

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from worker.kernels.transfer import upload
 from worker.sampling.metadata import SamplingMetadata
-from worker.sampling.params import FloatArray, Ids, Mask
+from worker.sampling.params import FloatArray, IdArray, TokenMask
 
 # A row's index maps to some token ids and a value for each.
-_SparseRows = dict[int, tuple[Ids, FloatArray]]
+_SparseRows = dict[int, tuple[IdArray, FloatArray]]
 
 _BITS_PER_MASK_WORD = 32
 
@@ -24,7 +24,9 @@ def apply_penalties_and_masks(raw_logits: Tensor, metadata: list[SamplingMetadat
 
     If no row has any, the result is `raw_logits` itself.
     """
-    if not any(row.repeated or row.added or row.mask is not None for row in metadata):
+    if not any(
+        row.repetition_penalty or row.logit_offsets or row.mask is not None for row in metadata
+    ):
         return raw_logits
     logits = raw_logits.clone()
     _apply_repetition_penalties(logits, metadata)
@@ -36,8 +38,8 @@ def apply_penalties_and_masks(raw_logits: Tensor, metadata: list[SamplingMetadat
 def _apply_repetition_penalties(logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     penalties_by_row: _SparseRows = {}
     for row, row_metadata in enumerate(metadata):
-        if row_metadata.repeated:
-            token_ids, penalty = row_metadata.repeated
+        if row_metadata.repetition_penalty:
+            token_ids, penalty = row_metadata.repetition_penalty
             penalties_by_row[row] = (token_ids, np.full(len(token_ids), penalty, np.float32))
     if not penalties_by_row:
         return
@@ -51,19 +53,19 @@ def _apply_repetition_penalties(logits: Tensor, metadata: list[SamplingMetadata]
 
 def _add_biases(logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     # A row's sets of biases are added one after another, so that sums round as they do on the CPU.
-    num_rounds = max(len(row_metadata.added) for row_metadata in metadata)
+    num_rounds = max(len(row_metadata.logit_offsets) for row_metadata in metadata)
     for round_index in range(num_rounds):
         biases_by_row: _SparseRows = {}
         for row, row_metadata in enumerate(metadata):
-            if round_index < len(row_metadata.added):
-                biases_by_row[row] = row_metadata.added[round_index]
+            if round_index < len(row_metadata.logit_offsets):
+                biases_by_row[row] = row_metadata.logit_offsets[round_index]
         indices, biases = _upload_sparse(biases_by_row, logits)
         logits.view(-1).index_add_(0, indices, biases)
 
 
 def _apply_masks(logits: Tensor, metadata: list[SamplingMetadata]) -> None:
     masked_rows = []
-    masks: list[Mask] = []
+    masks: list[TokenMask] = []
     for row, row_metadata in enumerate(metadata):
         if row_metadata.mask is not None:
             masked_rows.append(row)

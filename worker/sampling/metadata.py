@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 from streaming import TokenScore
 from worker.errors import GenerationError, RequestError, TokenwellError
-from worker.sampling.params import FloatArray, Ids, Mask
+from worker.sampling.params import FloatArray, IdArray, TokenMask
 
-IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI's API gives this log-probability.
+MIN_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI's API gives this log-probability.
 
 
 class TokenParams(NamedTuple):
@@ -25,14 +25,14 @@ class TokenParams(NamedTuple):
 
 
 class Resample(NamedTuple):
-    """This asks for a first sample with no mask. A token outside `kept` is resampled with it."""
+    """This asks for a first sample with no mask. A token outside `accepted` is sampled again."""
 
-    kept: Mask
+    accepted: TokenMask
     # The second sample needs its own number, as the first is biased once its token is rejected.
     uniform: float
 
-    def keeps(self, token: int) -> bool:
-        return is_allowed(self.kept, token)
+    def accepts(self, token: int) -> bool:
+        return is_allowed(self.accepted, token)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,63 +42,63 @@ class SamplingMetadata:
     The logits are changed in the order of the fields. Log-probabilities come from the raw logits.
     """
 
-    dials: TokenParams
+    params: TokenParams
     # The repetition penalty divides these tokens' positive logits, and multiplies negative ones.
-    repeated: tuple[Ids, float] | None = None
+    repetition_penalty: tuple[IdArray, float] | None = None
     # Each pair adds values to the logits of some tokens, which are distinct within the pair.
-    added: tuple[tuple[Ids, FloatArray], ...] = ()
-    mask: Mask | None = None
+    logit_offsets: tuple[tuple[IdArray, FloatArray], ...] = ()
+    mask: TokenMask | None = None
     # If the token's log-probability is wanted, this many alternatives come with it.
-    alternatives: int | None = None
-    redraw: Resample | None = None
+    num_logprobs: int | None = None
+    resample: Resample | None = None
 
     def attempts(self) -> list["SamplingMetadata"]:
         """Return the samples that this may take: itself, or one unmasked and then one masked."""
-        if self.redraw is None:
+        if self.resample is None:
             return [self]
-        unmasked = replace(self, mask=None, redraw=None)
-        second_params = self.dials._replace(uniform=self.redraw.uniform)
-        return [unmasked, replace(self, dials=second_params, redraw=None)]
+        unmasked = replace(self, mask=None, resample=None)
+        second_params = self.params._replace(uniform=self.resample.uniform)
+        return [unmasked, replace(self, params=second_params, resample=None)]
 
-    def within(self, width: int) -> "SamplingMetadata":
+    def clipped_to_vocab(self, width: int) -> "SamplingMetadata":
         """Drop the token ids that have no logit. A model may embed more tokens than it predicts."""
-        if self.repeated is None and not self.added:
+        if self.repetition_penalty is None and not self.logit_offsets:
             return self
         repeated = None
-        if self.repeated is not None:
-            token_ids, penalty = self.repeated
+        if self.repetition_penalty is not None:
+            token_ids, penalty = self.repetition_penalty
             repeated = (token_ids[token_ids < width], penalty)
         added = []
-        for token_ids, values in self.added:
+        for token_ids, values in self.logit_offsets:
             has_logit = token_ids < width
             added.append((token_ids[has_logit], values[has_logit]))
-        return replace(self, repeated=repeated, added=tuple(added))
+        return replace(self, repetition_penalty=repeated, logit_offsets=tuple(added))
 
 
 class SamplerOutput(NamedTuple):
     """This is a sampled token, with its log-probability if that was wanted."""
 
-    token: int
+    token_id: int
     score: TokenScore | None = None
-    redrawn: bool = False
+    was_resampled: bool = False
 
 
-def settle(
+def resolve_attempts(
     metadata: SamplingMetadata, results: Iterator[SamplerOutput | TokenwellError]
 ) -> SamplerOutput | TokenwellError:
     """Return the first attempt's result if it stands, and otherwise the second's."""
     first = next(results)
-    if metadata.redraw is None or isinstance(first, TokenwellError):
+    if metadata.resample is None or isinstance(first, TokenwellError):
         return first
-    if metadata.redraw.keeps(first.token):
+    if metadata.resample.accepts(first.token_id):
         return first
     second = next(results)
     if isinstance(second, TokenwellError):
         return second
-    return second._replace(redrawn=True)
+    return second._replace(was_resampled=True)
 
 
-def is_allowed(mask: Mask, token: int) -> bool:
+def is_allowed(mask: TokenMask, token: int) -> bool:
     word, bit = divmod(token, 32)
     return word < len(mask) and bool(int(mask[word]) >> bit & 1)
 
@@ -106,7 +106,7 @@ def is_allowed(mask: Mask, token: int) -> bool:
 class Logits(Protocol):
     """These are the logits of one step. They stay on the device that computed them."""
 
-    def draw(
+    def sample(
         self, rows: list[int], metadata: list[SamplingMetadata], /
     ) -> list[SamplerOutput | TokenwellError]:
         """Sample a token from each of these rows. Sampling may change a row, so do it only once."""
@@ -114,9 +114,9 @@ class Logits(Protocol):
     def numpy(self) -> FloatArray: ...
 
 
-def not_finite() -> TokenwellError:
+def non_finite_logits_error() -> TokenwellError:
     return GenerationError("The model produced NaN or infinite logits for this request.")
 
 
-def nothing_allowed() -> TokenwellError:
+def no_token_allowed_error() -> TokenwellError:
     return RequestError("No token satisfies all of the request's constraints.")

@@ -8,12 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 FloatArray = npt.NDArray[np.float32]
-Ids = npt.NDArray[np.intp]
+IdArray = npt.NDArray[np.intp]
 # Bit i % 32 of word i // 32 is set if token i may come next.
-Mask = npt.NDArray[np.int32]
+TokenMask = npt.NDArray[np.int32]
 
 # Prompt log-probabilities are computed this many positions at a time, to bound their memory.
-SCORE_ROWS = 32
+PROMPT_LOGPROBS_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     @cached_property
-    def bias(self) -> tuple[Ids, FloatArray]:
+    def bias(self) -> tuple[IdArray, FloatArray]:
         """Return `logit_bias` as an array of token ids and an array of values."""
         token_ids = np.fromiter(self.logit_bias, np.intp)
         return token_ids, np.fromiter(self.logit_bias.values(), np.float32)
@@ -40,12 +40,14 @@ class SamplingParams:
 class StopConditions:
     """A sequence stops at one of these token ids or strings, once it has `min_tokens` tokens."""
 
-    ids: frozenset[int] = frozenset()
+    token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     min_tokens: int = 0
-    kept: frozenset[str] = frozenset()  # These stop strings stay in the output.
+    strings_to_keep: frozenset[str] = frozenset()  # These stop strings stay in the output.
 
     @cached_property
-    def ban(self) -> tuple[Ids, FloatArray]:
+    def stop_token_bias(self) -> tuple[IdArray, FloatArray]:
         """Return the logit bias that rules out every stop token."""
-        return np.fromiter(self.ids, np.intp), np.full(len(self.ids), -np.inf, np.float32)
+        return np.fromiter(self.token_ids, np.intp), np.full(
+            len(self.token_ids), -np.inf, np.float32
+        )

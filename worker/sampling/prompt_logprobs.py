@@ -2,8 +2,8 @@
 
 from streaming import TokenScore
 from worker.errors import TokenwellError
-from worker.sampling.cpu import is_sound, log_probabilities, score
-from worker.sampling.metadata import not_finite
+from worker.sampling.cpu import has_finite_max, log_softmax, score_token
+from worker.sampling.metadata import non_finite_logits_error
 from worker.sampling.params import FloatArray
 
 
@@ -27,8 +27,8 @@ class PromptScorer:
             is_last = position == len(self._prompt) - 1  # No prompt token follows that position.
             if position < self._start or is_last or self._error:
                 continue
-            if not is_sound(row):
-                self._error = not_finite()
+            if not has_finite_max(row):
+                self._error = non_finite_logits_error()
                 return
             next_token = self._prompt[position + 1]
-            self._scores.append(score(log_probabilities(row), next_token, self._num_alternatives))
+            self._scores.append(score_token(log_softmax(row), next_token, self._num_alternatives))

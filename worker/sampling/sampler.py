@@ -6,7 +6,7 @@ import numpy as np
 
 from worker.sampling.constraint import Constraint
 from worker.sampling.metadata import Resample, SamplingMetadata, TokenParams
-from worker.sampling.params import FloatArray, Ids, SamplingParams, StopConditions
+from worker.sampling.params import FloatArray, IdArray, SamplingParams, StopConditions
 
 _GREEDY_BELOW_TEMPERATURE = 1e-6
 _MAX_TOP_K = 1 << 30
@@ -77,7 +77,7 @@ class Sampler:
             self._seen_counts = np.append(self._seen_counts, np.float32(0))
         self._seen_counts[self._index_in_seen[token_id]] += 1
 
-    def _logit_offsets(self) -> tuple[tuple[Ids, FloatArray], ...]:
+    def _logit_offsets(self) -> tuple[tuple[IdArray, FloatArray], ...]:
         """Return what the penalties, `logit_bias` and `min_tokens` add to the logits."""
         params = self._params
         offsets = []
@@ -88,11 +88,11 @@ class Sampler:
         if params.logit_bias:
             offsets.append(params.bias)
         if self._num_sampled < self._stopping.min_tokens:
-            offsets.append(self._stopping.ban)
+            offsets.append(self._stopping.stop_token_bias)
         return tuple(offsets)
 
     def _next_resample(self) -> Resample | None:
-        accepted = self.constraint.kept() if self.constraint else None
+        accepted = self.constraint.accepted_unmasked() if self.constraint else None
         if accepted is None:
             return None
         generator = random.Random(f"{self._resample_seed} {self._num_sampled}")

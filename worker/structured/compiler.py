@@ -93,8 +93,8 @@ class GrammarCompiler:
         self._cache_bytes_left -= nbytes
         if cached is not None:
             return cast(T, cached)
-        self._limits.proceed()
-        self._limits.charge(_SECONDS_PER_GRAMMAR + _SECONDS_PER_CHARACTER * characters)
+        self._limits.raise_if_disconnected()
+        self._limits.reserve_seconds(_SECONDS_PER_GRAMMAR + _SECONDS_PER_CHARACTER * characters)
         result = compute()
         if self._cache_bytes_left >= 0:
             self._cache.put(salted_key, result, nbytes)

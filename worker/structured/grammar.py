@@ -12,7 +12,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
 from worker.errors import RequestError
 from worker.sampling.constraint import Constraint
-from worker.sampling.params import Mask
+from worker.sampling.params import TokenMask
 from worker.structured.rules import Grammar
 from worker.tokenizer import Tokenizer
 
@@ -142,7 +142,7 @@ class GrammarConstraint(Constraint):
     def copy(self) -> "GrammarConstraint":
         return GrammarConstraint(self._matcher.deep_copy(), self._backend, self._field)
 
-    def allowed(self) -> Mask:
+    def allowed(self) -> TokenMask:
         started = time.thread_time()
         fill_next_token_bitmask(self._matcher, self._mask)
         _raise_if_failed(self._matcher, self._field)
@@ -151,7 +151,7 @@ class GrammarConstraint(Constraint):
         if reserve < 0:
             raise RequestError("it takes too long to enforce: make it less ambiguous", self._field)
         self._reserve_seconds = min(reserve, _MASK_RESERVE_SECONDS)
-        mask: Mask = self._mask[0]
+        mask: TokenMask = self._mask[0]
         return mask
 
     def forced(self) -> list[int]:
@@ -163,7 +163,7 @@ class GrammarConstraint(Constraint):
         self._proposes_drafts = time.thread_time() - started < _MAX_DRAFT_SECONDS
         return self._backend.encode_greedily(forced_bytes)
 
-    def advance(self, token_id: int, redrawn: bool = False) -> None:
+    def advance(self, token_id: int, was_resampled: bool = False) -> None:
         self._matcher.consume_token(token_id)
         _raise_if_failed(self._matcher, self._field)
 
@@ -171,18 +171,18 @@ class GrammarConstraint(Constraint):
         """Take the token if the grammar allows it. Otherwise return False, and change nothing."""
         return self._matcher.try_consume_tokens([token_id]) == 1
 
-    def follows(self, text: bytes) -> bool:
+    def try_advance_text(self, text: bytes) -> bool:
         """Take text that was generated unconstrained, and return False if the grammar forbids it.
 
         Any text past the end of the grammar is ignored.
         """
         for token_id in self._backend.encode_bytewise(text):
-            if not self.satisfied and not self.try_advance(token_id):
+            if not self.is_accepting and not self.try_advance(token_id):
                 return False
         return True
 
     @property
-    def satisfied(self) -> bool:
+    def is_accepting(self) -> bool:
         """True if the text so far matches the grammar, whether or not more may follow."""
         return self._matcher.is_accepting()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llguidance.gbnf_to_lark import any_to_lark
 
-from worker.errors import RequestError, summary
+from worker.errors import RequestError, summarize_error
 from worker.request_types.json_values import Json, nested_values
 from worker.request_types.output_formats import OutputFormat
 from worker.structured.schema_cleaning import clean_schema
@@ -61,7 +61,9 @@ def grammar_of(output_format: OutputFormat, is_valid: RuleValidator) -> Grammar:
     try:
         return Grammar(field, f"%lark {{\n{any_to_lark(value)}\n}}")
     except Exception as error:  # The converter raises a plain Exception.
-        raise RequestError("it is not a GBNF or Lark grammar", field, summary(error)) from None
+        raise RequestError(
+            "it is not a GBNF or Lark grammar", field, summarize_error(error)
+        ) from None
 
 
 def regex_rule(pattern: str) -> str:

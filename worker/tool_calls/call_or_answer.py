@@ -10,7 +10,7 @@ The output format adds nothing to the prompt either, since the schema would sway
 import regex
 
 from worker.sampling.constraint import Constraint
-from worker.sampling.params import Mask
+from worker.sampling.params import TokenMask
 from worker.structured.grammar import GrammarConstraint
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import ReplyFormat, ToolCallFormat
@@ -22,14 +22,14 @@ _WINDOW_BYTES = 600  # The start of a call is looked for in this much of the lat
 _ARGUMENTS_BRACKET = r"\s*[{(]"
 
 
-def call_starts(call_format: ToolCallFormat, reply_format: ReplyFormat) -> Pattern:
+def call_start_pattern(call_format: ToolCallFormat, reply_format: ReplyFormat) -> Pattern:
     """Return a pattern for the text after which a reply can only be a call."""
     headers = [call_format.header, *call_format.other_headers]
     next_header = call_format.next_header
-    if next_header and next_header.startswith(call_format.last):
-        headers.append(next_header.removeprefix(call_format.last))
+    if next_header and next_header.startswith(call_format.footer):
+        headers.append(next_header.removeprefix(call_format.footer))
 
-    reasoning = reply_format.thoughts
+    reasoning = reply_format.reasoning
     atoms_outside_calls: set[str] = set()
     for markup in (reply_format.answer_open, reasoning.open, reasoning.close):
         atoms_outside_calls.update(split_atoms(markup))
@@ -82,10 +82,10 @@ class CallOrAnswer(Constraint):
         self._tentative = False
         self._recent = b""
 
-    def allowed(self) -> Mask:
+    def allowed(self) -> TokenMask:
         return (self._chosen or self._answer).allowed()
 
-    def kept(self) -> Mask | None:
+    def accepted_unmasked(self) -> TokenMask | None:
         if self._chosen:
             return None
         # There is no choice within reasoning, but the token that completes its closing marker may
@@ -101,22 +101,22 @@ class CallOrAnswer(Constraint):
             return []
         return self._chosen.forced()
 
-    def advance(self, token_id: int, redrawn: bool = False) -> None:
+    def advance(self, token_id: int, was_resampled: bool = False) -> None:
         if self._chosen:
             self._chosen.advance(token_id)
-        elif not redrawn and self._calls.try_advance(token_id):
+        elif not was_resampled and self._calls.try_advance(token_id):
             self._advance_toward_call(token_id)
         else:
             self._choose(self._answer)
             self._answer.advance(token_id)
 
-        if self._chosen is self._calls and self._calls.satisfied and not self._calls.complete:
+        if self._chosen is self._calls and self._calls.is_accepting and not self._calls.complete:
             # A call has ended, so the model chooses between another call and the end of the reply.
             self._answer = self._end.copy()
             self._chosen = None
 
     @property
-    def tentative(self) -> bool:
+    def holds_back_text(self) -> bool:
         return self._tentative
 
     @property

@@ -106,7 +106,7 @@ class CallReader:
         """Read any calls after the first, and then the footer."""
         while (yield from self._read_next_call(call_format)):
             pass
-        for footer in with_optional_ids(call_format.last):
+        for footer in with_optional_ids(call_format.footer):
             if (yield from self._stream.take(markup_pattern(footer), allow_truncated=True)):
                 return
 
@@ -133,14 +133,14 @@ class CallReader:
                 self._uncommitted_deltas = None
                 return False
             # The client already has the start of this call, so it cannot become content.
-            self._emit(ToolCallEnd(whole=False))
+            self._emit(ToolCallEnd(is_complete=False))
             return True
         self._commit_call()
         self._emit(ToolCallEnd())
         return True
 
     def _read_arguments(self, call_format: ToolCallFormat, parameters: Schema) -> Parsing[None]:
-        tagged = call_format.pairs
+        tagged = call_format.tagged_arguments
         if tagged and not tagged.brackets:
             tagged_reader = TaggedArgumentsReader(
                 self._stream,
@@ -177,7 +177,7 @@ class CallReader:
         if name in self._tools.strict_checks and call_format is not self._native_format:
             return False  # No grammar has enforced its schema, so it must be checked as a whole.
         # A bare JSON object could be an answer, so `_read_call_objects` judges it as a whole.
-        unmistakable = is_distinctive(header) or call_format.pairs is not None
+        unmistakable = is_distinctive(header) or call_format.tagged_arguments is not None
         return self._tools.accepts(name, unmistakable=unmistakable and not self._constrained)
 
     def _emit_arguments(self, json_text: str) -> None:
@@ -281,7 +281,7 @@ def _arguments_of(call_object: Json, *, has_markup: bool) -> Json:
 @cache
 def _closing_tag_on_new_line(call_format: ToolCallFormat) -> Pattern | None:
     """Return a pattern for the footer's first tag after a line break, or None if it has no tag."""
-    for atom in split_atoms(call_format.last):
+    for atom in split_atoms(call_format.footer):
         if is_tag(atom):
             return regex.compile(rf"\n{regex.escape(atom)}")
     return None

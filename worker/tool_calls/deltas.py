@@ -32,7 +32,7 @@ class ToolCallEnd:
     """This closes the open call."""
 
     # False means that the call was cut off or malformed, so its arguments are not valid JSON.
-    whole: bool = True
+    is_complete: bool = True
 
 
 Delta = str | ReasoningDelta | ToolCallStart | ArgumentsDelta | ToolCallEnd

@@ -42,9 +42,10 @@ from functools import cached_property
 
 import regex
 
-from worker.tool_calls.markup import ID as ID
 from worker.tool_calls.markup import (
+    ID,
     KEY,
+    NAME,
     common_prefix,
     common_suffix,
     is_distinctive,
@@ -53,7 +54,6 @@ from worker.tool_calls.markup import (
     starts_with_tag,
     with_optional_ids,
 )
-from worker.tool_calls.markup import NAME as NAME
 
 _JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 # This matches `{"name": "NAME"`, and the bracket before it if the calls form an array.
@@ -84,7 +84,7 @@ class TaggedArgumentsFormat:
     before_later_key: str
     # This is the text between a key and its value. "number" is the default for other types.
     before_value_by_type: dict[str, str]
-    close: str = ""  # It contains KEY if the closing tag repeats the key.
+    after_value: str = ""  # It contains KEY if the closing tag repeats the key.
     brackets: str = ""  # A literal is enclosed in "()" or "{}".
     quote: str = ""  # A literal has this on both sides of a string.
     # These enclose a bare string that contains markup, as `<![CDATA[` and `]]>` do.
@@ -100,7 +100,7 @@ class TaggedArgumentsFormat:
 
     def after_value_of(self, key: str) -> str:
         """Return the text that closes this key's value."""
-        return self.close.replace(KEY, key)
+        return self.after_value.replace(KEY, key)
 
     @property
     def escapes_strings(self) -> bool:
@@ -144,8 +144,8 @@ class ToolCallFormat:
     header: str  # It comes before the first call's arguments, and contains NAME.
     # It closes one call and opens the next. It is None if the template writes only one call.
     next_header: str | None
-    last: str  # It comes after the last call's arguments.
-    pairs: TaggedArgumentsFormat | None = None  # None means that they are JSON.
+    footer: str  # It comes after the last call's arguments.
+    tagged_arguments: TaggedArgumentsFormat | None = None  # None means that they are JSON.
     other_headers: tuple[str, ...] = ()  # A call after some content may start differently.
 
     @cached_property
@@ -166,44 +166,44 @@ class ToolCallFormat:
         return with_optional_ids(self.next_header)
 
     @property
-    def tail(self) -> str:
+    def after_arguments(self) -> str:
         """This markup follows every call's arguments, whether or not the call is the last."""
         if not self.next_header:
-            return self.last
-        return common_prefix(self.next_header, self.last)
+            return self.footer
+        return common_prefix(self.next_header, self.footer)
 
     @cached_property
     def json_wrapper(self) -> JsonWrapper | None:
         """This encloses the calls if each is a JSON object with the name in it. Else it is None."""
         object_start = _CALL_OBJECT_START.search(self.header)
-        if self.pairs or not object_start:
+        if self.tagged_arguments or not object_start:
             return None
         before_object = self.header[: object_start.start()]
         if NAME in before_object:
             return None
-        return JsonWrapper(open=before_object, close=_CALL_OBJECT_END.sub("", self.last))
+        return JsonWrapper(open=before_object, close=_CALL_OBJECT_END.sub("", self.footer))
 
     @property
-    def texts(self) -> list[str]:
+    def all_markup(self) -> list[str]:
         """These are all the strings of the format, in which to look for tags and special tokens."""
-        markup = [*self.accepted_headers, self.next_header or "", self.last]
-        if tagged := self.pairs:
-            markup += [tagged.before_first_key, tagged.before_later_key, tagged.close]
+        markup = [*self.accepted_headers, self.next_header or "", self.footer]
+        if tagged := self.tagged_arguments:
+            markup += [tagged.before_first_key, tagged.before_later_key, tagged.after_value]
             markup += [tagged.quote, *tagged.before_value_by_type.values()]
         return markup
 
     def write(self, calls: list[tuple[str, object]]) -> str:
         """Return the text of these calls, each of which is a function's name and its arguments."""
-        later_header = self.next_header or f"{self.last}\n{self.header}"
+        later_header = self.next_header or f"{self.footer}\n{self.header}"
         text = ""
         for index, (name, arguments) in enumerate(calls):
             header = self.header if index == 0 else later_header
             text += header.replace(NAME, name).replace(ID, str(index))
-            if self.pairs and isinstance(arguments, dict):
-                text += self.pairs.write(arguments)
+            if self.tagged_arguments and isinstance(arguments, dict):
+                text += self.tagged_arguments.write(arguments)
             else:
                 text += dumps(arguments)
-        return text + self.last.replace(ID, str(len(calls) - 1))
+        return text + self.footer.replace(ID, str(len(calls) - 1))
 
     def describe(self) -> str:
         """Return a description with an example, for the start-up log."""
@@ -211,7 +211,7 @@ class ToolCallFormat:
         return f"{self._syntax_name()}, as in {dumps(example)}"
 
     def _syntax_name(self) -> str:
-        if tagged := self.pairs:
+        if tagged := self.tagged_arguments:
             if tagged.brackets == "()":
                 return "Python calls"
             if tagged.brackets == "{}":
@@ -232,9 +232,9 @@ class ReasoningFormat:
 
     open: str = "<think>"
     close: str = "</think>"
-    known: bool = False  # The chat template has the markers, so this is a reasoning model.
+    in_template: bool = False  # The chat template has the markers, so this is a reasoning model.
 
-    def are_open(self, text: str) -> bool:
+    def is_open_in(self, text: str) -> bool:
         """Return True if the text ends inside reasoning."""
         return text.rfind(self.open.strip()) > text.rfind(self.close.strip())
 
@@ -243,7 +243,7 @@ class ReasoningFormat:
 HERMES = ToolCallFormat(
     header=f'<tool_call>\n{{"name": "{NAME}", "arguments": ',
     next_header=f'}}\n</tool_call>\n<tool_call>\n{{"name": "{NAME}", "arguments": ',
-    last="}\n</tool_call>",
+    footer="}\n</tool_call>",
 )
 
 
@@ -251,18 +251,18 @@ HERMES = ToolCallFormat(
 class ReplyFormat:
     """This is all the markup of one model's replies."""
 
-    calls: ToolCallFormat = HERMES
-    thoughts: ReasoningFormat = field(default_factory=ReasoningFormat)
+    tool_calls: ToolCallFormat = HERMES
+    reasoning: ReasoningFormat = field(default_factory=ReasoningFormat)
     # Some models wrap their answer, as in `<response>` and `</response>`.
     answer_open: str = ""
     answer_close: str = ""
-    learnt: bool = False  # False means that the call format is only the default.
+    has_native_tool_calls: bool = False  # False means that the call format is only the default.
 
     @cached_property
     def tags(self) -> frozenset[str]:
         """These are the tags that mark out reasoning, answers and tool calls."""
-        markups = [self.thoughts.open, self.thoughts.close, self.answer_open, self.answer_close]
-        markups += self.calls.texts + HERMES.texts
+        markups = [self.reasoning.open, self.reasoning.close, self.answer_open, self.answer_close]
+        markups += self.tool_calls.all_markup + HERMES.all_markup
         tags: set[str] = set()
         for markup in markups:
             tags.update(filter(is_tag, split_atoms(markup)))
@@ -270,11 +270,11 @@ class ReplyFormat:
 
     def describe(self) -> tuple[str, str]:
         """Return descriptions of the tool calls and of the reasoning, for the start-up log."""
-        tool_calls = self.calls.describe()
-        if not self.learnt:
+        tool_calls = self.tool_calls.describe()
+        if not self.has_native_tool_calls:
             tool_calls = f"none of its own, so {tool_calls}"
-        if not self.thoughts.known:
+        if not self.reasoning.in_template:
             return tool_calls, "none"
-        open_marker = dumps(self.thoughts.open.strip())
-        close_marker = dumps(self.thoughts.close.strip())
+        open_marker = dumps(self.reasoning.open.strip())
+        close_marker = dumps(self.reasoning.close.strip())
         return tool_calls, f"between {open_marker} and {close_marker}"

@@ -9,8 +9,7 @@ from worker.request_types.messages import Function
 from worker.structured.rules import Grammar, RuleValidator, json_rule
 from worker.tool_calls.format import HERMES, ReasoningFormat, ToolCallFormat
 from worker.tool_calls.markup import NAME
-from worker.tool_calls.rule_builder import GAP as GAP
-from worker.tool_calls.rule_builder import RuleBuilder
+from worker.tool_calls.rule_builder import OPTIONAL_SPACE, RuleBuilder
 from worker.tool_calls.tagged_grammar import (
     COMBINATOR_KEYWORDS,
     TaggedArgumentsGrammar,
@@ -29,26 +28,26 @@ class ReplyGrammar:
         self._builder = RuleBuilder(special_token_ids)
         self._is_valid = is_valid
 
-    def grammar(self, field: str, start: str, rules: str = "") -> Grammar:
+    def build(self, field: str, start: str, rules: str = "") -> Grammar:
         """Return the grammar whose start rule is `start`. Its errors name the request's `field`."""
         return Grammar(field, start, rules + self._builder.source())
 
-    def text(self, markup: str) -> str:
+    def exact_markup(self, markup: str) -> str:
         """Return an expression for exactly this markup."""
         return self._builder.exact(markup)
 
-    def loosely(self, markup: str) -> str:
+    def loose_markup(self, markup: str) -> str:
         """Return an expression for markup whose leading whitespace is left to the model."""
         return self._builder.loose(markup)
 
-    def thought(self, reasoning: ReasoningFormat, opened: bool) -> str:
+    def reasoning_rule(self, reasoning: ReasoningFormat, opened: bool) -> str:
         """Return an expression for reasoning and its markers. The prompt may have `opened` it."""
         through_close = self._builder.text_until(reasoning.close.strip())
         if opened:
             return through_close
-        return f"{GAP} {self._builder.exact(reasoning.open.strip())} {through_close}"
+        return f"{OPTIONAL_SPACE} {self._builder.exact(reasoning.open.strip())} {through_close}"
 
-    def calls(
+    def calls_rule(
         self, call_format: ToolCallFormat, functions: list[Function], several: bool, forced: bool
     ) -> tuple[ToolCallFormat, str]:
         """Return the format that is enforced, and an expression for one call or `several`.
@@ -60,27 +59,27 @@ class ReplyGrammar:
         arguments_by_name = {}
         try:
             for function in functions:
-                arguments_by_name[function.name] = self.arguments(call_format, function)
+                arguments_by_name[function.name] = self.arguments_rule(call_format, function)
         except UnsupportedSchemaError:
             self._builder.roll_back(savepoint)
-            return self.calls(HERMES, functions, several=several, forced=forced)
+            return self.calls_rule(HERMES, functions, several=several, forced=forced)
 
         if forced:
             expressions = [self._call_rule([call_format.header], arguments_by_name)]
         else:
             headers = map(str.lstrip, [call_format.header, *call_format.other_headers])
             distinct_headers = list(dict.fromkeys(headers))
-            expressions = [GAP, self._call_rule(distinct_headers, arguments_by_name)]
+            expressions = [OPTIONAL_SPACE, self._call_rule(distinct_headers, arguments_by_name)]
         if several and call_format.next_header:
             next_call = self._call_rule([call_format.next_header], arguments_by_name)
             expressions.append(f"{next_call}*")
-        expressions.append(self._builder.exact(call_format.last))
+        expressions.append(self._builder.exact(call_format.footer))
         return call_format, " ".join(expressions)
 
-    def arguments(self, call_format: ToolCallFormat, function: Function) -> str:
+    def arguments_rule(self, call_format: ToolCallFormat, function: Function) -> str:
         """Return an expression for a function's arguments."""
         schema: Json = {"type": "object", **(function.parameters or {})}
-        if call_format.pairs:
+        if call_format.tagged_arguments:
             tagged_grammar = TaggedArgumentsGrammar(
                 self._builder, call_format, schema, self._is_valid, strict=function.strict
             )

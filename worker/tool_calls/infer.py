@@ -40,7 +40,7 @@ from worker.tool_calls.infer_calls import drops_string_quotes, infer_tool_call_f
 from worker.tool_calls.infer_reasoning import infer_reasoning_and_answer
 from worker.tool_calls.markup import NAME
 from worker.tool_calls.parser import ParserOptions, ReplyParser
-from worker.tool_calls.probes import FUNCTION, said
+from worker.tool_calls.probes import FUNCTION, assistant_turn
 from worker.tool_calls.template_replies import RenderTemplate, TemplateReplies
 from worker.tool_calls.text_stream import MalformedError
 
@@ -54,13 +54,13 @@ _FORMATS_BY_TEMPLATE_TEXT = {
     "<|tool_call|>": ToolCallFormat(
         header=f'<|tool_call|>[{{"name": "{NAME}", "arguments": ',
         next_header=f'}}, {{"name": "{NAME}", "arguments": ',
-        last="}]",
+        footer="}]",
     ),
     "<|tool_list_start|>": ToolCallFormat(
         header=f"<|tool_call_start|>[{NAME}",
         next_header=f", {NAME}",
-        last="]<|tool_call_end|>",
-        pairs=TaggedArgumentsFormat(
+        footer="]<|tool_call_end|>",
+        tagged_arguments=TaggedArgumentsFormat(
             before_first_key="",
             before_later_key=", ",
             before_value_by_type={"number": "="},
@@ -98,7 +98,7 @@ def infer_reply_format(
     """
     replies = TemplateReplies(render, end_tokens, writes_calls=writes_calls, variables={})
     reply_format = infer_reasoning_and_answer(replies, source)
-    if not reply_format.thoughts.known or not replies.writes_reasoning:
+    if not reply_format.reasoning.in_template or not replies.writes_reasoning:
         replies_with_reasoning = TemplateReplies(
             render, end_tokens, writes_calls=writes_calls, variables=_REASONING_ON
         )
@@ -112,16 +112,16 @@ def infer_reply_format(
             log.warning("Cannot follow how the chat template writes tool calls")
     for template_text, call_format in _FORMATS_BY_TEMPLATE_TEXT.items():
         if template_text in source:
-            return replace(reply_format, calls=call_format, learnt=True)
-    return replace(reply_format, calls=HERMES, learnt=False)
+            return replace(reply_format, tool_calls=call_format, has_native_tool_calls=True)
+    return replace(reply_format, tool_calls=HERMES, has_native_tool_calls=False)
 
 
 def _with_inferred_tool_calls(reply_format: ReplyFormat, replies: TemplateReplies) -> ReplyFormat:
-    call_format = infer_tool_call_format(replies, reply_format.thoughts)
+    call_format = infer_tool_call_format(replies, reply_format.reasoning)
     if _HARMONY_CHANNEL in call_format.header:
         other_headers = call_format.other_headers + _HARMONY_HEADERS
         call_format = replace(call_format, other_headers=other_headers)
-    reply_format = replace(reply_format, calls=call_format, learnt=True)
+    reply_format = replace(reply_format, tool_calls=call_format, has_native_tool_calls=True)
     _check_round_trip(reply_format, replies)
     return reply_format
 
@@ -129,11 +129,11 @@ def _with_inferred_tool_calls(reply_format: ReplyFormat, replies: TemplateReplie
 def _check_round_trip(reply_format: ReplyFormat, replies: TemplateReplies) -> None:
     """Raise ValueError unless the parser reads back a call that the template writes."""
     arguments = _ROUND_TRIP_ARGUMENTS
-    tagged = reply_format.calls.pairs
+    tagged = reply_format.tool_calls.tagged_arguments
     if tagged and tagged.brackets == "()" and drops_string_quotes(replies):
         # The model writes valid Python, so the template is given values that are Python already.
         arguments = {key: repr(value) for key, value in arguments.items()}
-    text = replies.text_of(said("", arguments))
+    text = replies.text_of(assistant_turn("", arguments))
 
     properties = {key: {"type": json_type(value)} for key, value in _ROUND_TRIP_ARGUMENTS.items()}
     parser = ReplyParser(reply_format, ParserOptions({FUNCTION: {"properties": properties}}))

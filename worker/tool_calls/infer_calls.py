@@ -11,12 +11,12 @@ from worker.tool_calls.format import ReasoningFormat, TaggedArgumentsFormat, Too
 from worker.tool_calls.infer_reasoning import strip_empty_reasoning
 from worker.tool_calls.literals import LiteralReader
 from worker.tool_calls.markup import ID, KEY, NAME, common_prefix, split_atoms
-from worker.tool_calls.probes import ANSWER, CALL_ID, FUNCTION, KEYS, WORDS, said
+from worker.tool_calls.probes import ANSWER, CALL_ID, FUNCTION, KEYS, VALUES, assistant_turn
 from worker.tool_calls.template_replies import ONE_ARGUMENT, TemplateReplies
 from worker.tool_calls.text_stream import TextStream, run_to_completion
 
 _FIRST_KEY, _SECOND_KEY = KEYS
-_FIRST_VALUE, _SECOND_VALUE = WORDS
+_FIRST_VALUE, _SECOND_VALUE = VALUES
 _NUMBER = 31415
 
 # Each type has a probe value, and a regex for the start of that value as a template writes it.
@@ -57,7 +57,7 @@ class _CallWriter:
 
     def write(self, *call_arguments: Json, content: str = "") -> str:
         """Return a reply with one call for each set of arguments, from after any content."""
-        text = self.replies.text_of(said(content, *call_arguments))
+        text = self.replies.text_of(assistant_turn(content, *call_arguments))
         text = strip_empty_reasoning(text, self.reasoning_format)
         return text.rpartition(ANSWER)[2].replace(FUNCTION, NAME)
 
@@ -86,14 +86,14 @@ def infer_tool_call_format(replies: TemplateReplies, reasoning: ReasoningFormat)
     if NAME not in header or NAME in footer:
         raise ValueError("the function's name must come before its arguments, and not after them")
     arguments_text = one_call[found.start : found.end]
-    call_format = ToolCallFormat(header, next_header=None, last=footer, pairs=tagged)
+    call_format = ToolCallFormat(header, next_header=None, footer=footer, tagged_arguments=tagged)
     call_format = _with_next_header(call_format, writer, arguments_text)
     return _with_header_after_content(call_format, writer, arguments_text)
 
 
 def drops_string_quotes(replies: TemplateReplies) -> bool:
     """Return True if the template writes Python calls without the quotes around strings."""
-    one_call = replies.text_of(said("", ONE_ARGUMENT))
+    one_call = replies.text_of(assistant_turn("", ONE_ARGUMENT))
     return _UNQUOTED_PYTHON_ARGUMENT.search(one_call) is not None
 
 
@@ -111,9 +111,9 @@ def _with_next_header(
 
     # Several calls may end with more markup than one call does.
     footer = _as_footer(two_calls.partition(second_arguments)[2], writer.replies)
-    if not footer.startswith(call_format.last):
-        footer = call_format.last
-    return replace(call_format, next_header=_with_id_placeholders(between_calls), last=footer)
+    if not footer.startswith(call_format.footer):
+        footer = call_format.footer
+    return replace(call_format, next_header=_with_id_placeholders(between_calls), footer=footer)
 
 
 def _with_header_after_content(
@@ -189,7 +189,7 @@ def _find_tagged_arguments(writer: _CallWriter) -> _FoundArguments:
         before_first_key=one_argument[arguments_start:key_start],
         before_later_key=value_to_next_key[len(after_value) :],
         before_value_by_type=_infer_text_before_values(writer, before_string),
-        close=after_value.replace(_FIRST_KEY, KEY),
+        after_value=after_value.replace(_FIRST_KEY, KEY),
         cdata_markers=_infer_cdata_markers(writer, value_start, after_value),
     )
     return _FoundArguments(arguments_start, value_end + len(after_value), tagged)
@@ -238,7 +238,7 @@ def _infer_nested_tags(
         before_first_key=before_key,
         before_later_key=before_key,
         before_value_by_type={"number": before_value},
-        close=closing_tag.replace(_FIRST_KEY, KEY),
+        after_value=closing_tag.replace(_FIRST_KEY, KEY),
         item_key=match["item_key"],
     )
 

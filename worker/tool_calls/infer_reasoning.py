@@ -10,13 +10,13 @@ from worker.tool_calls.markup import (
     split_atoms,
     starts_with_tag,
 )
-from worker.tool_calls.probes import ANSWER, FUNCTION, THOUGHT, said
+from worker.tool_calls.probes import ANSWER, FUNCTION, REASONING, assistant_turn
 from worker.tool_calls.template_replies import ONE_ARGUMENT, TemplateReplies
 
 
 def infer_reasoning_and_answer(replies: TemplateReplies, source: str) -> ReplyFormat:
     """Return a format with the template's reasoning and answer markers, and default tool calls."""
-    plain_reply = replies.text_of(said(ANSWER))
+    plain_reply = replies.text_of(assistant_turn(ANSWER))
     before_answer, answer, after_answer = plain_reply.partition(ANSWER)
     reasoning = _reasoning_from_replies(replies, before_answer) or _reasoning_from_source(source)
 
@@ -29,7 +29,7 @@ def infer_reasoning_and_answer(replies: TemplateReplies, source: str) -> ReplyFo
     may_be_wrapped = bool(answer_open.strip()) or replies.has_end_token(after_answer)
     if not may_be_wrapped or not starts_with_tag(answer_close):
         answer_close = ""
-    return ReplyFormat(thoughts=reasoning, answer_open=answer_open, answer_close=answer_close)
+    return ReplyFormat(reasoning=reasoning, answer_open=answer_open, answer_close=answer_close)
 
 
 def strip_empty_reasoning(text: str, reasoning: ReasoningFormat) -> str:
@@ -45,7 +45,7 @@ def _reasoning_from_source(source: str) -> ReasoningFormat:
     reasoning = ReasoningFormat()
     if "[THINK]" in source:
         reasoning = ReasoningFormat("[THINK]", "[/THINK]")
-    return replace(reasoning, known=reasoning.close in source or reasoning.open in source)
+    return replace(reasoning, in_template=reasoning.close in source or reasoning.open in source)
 
 
 def _reasoning_from_replies(
@@ -57,22 +57,22 @@ def _reasoning_from_replies(
     """
     if not replies.writes_reasoning:
         return None
-    if THOUGHT in replies.reasoning_and_answer:
-        open_marker = replies.reasoning_and_answer.partition(THOUGHT)[0]
+    if REASONING in replies.reasoning_and_answer:
+        open_marker = replies.reasoning_and_answer.partition(REASONING)[0]
         close_marker = _close_marker_before_answer(replies, before_plain_answer)
     else:  # The template keeps reasoning only beside a tool call.
-        open_marker = replies.reasoning_and_call.partition(THOUGHT)[0]
+        open_marker = replies.reasoning_and_call.partition(REASONING)[0]
         close_marker = _close_marker_before_call(replies)
     if not open_marker.strip():
         open_marker = replies.reasoning_open_in_prompt(close_marker)
     if not open_marker.strip() or not close_marker.strip():
         return None
-    return ReasoningFormat(open_marker, close_marker, known=True)
+    return ReasoningFormat(open_marker, close_marker, in_template=True)
 
 
 def _close_marker_before_answer(replies: TemplateReplies, before_plain_answer: str) -> str:
     """Return the text between reasoning and an answer, less the text that opens any answer."""
-    after_reasoning = replies.reasoning_and_answer.partition(THOUGHT)[2]
+    after_reasoning = replies.reasoning_and_answer.partition(REASONING)[2]
     up_to_answer = after_reasoning.partition(ANSWER)[0].rstrip()
     answer_open = common_suffix(before_plain_answer.rstrip(), up_to_answer)
     close_marker = up_to_answer.removesuffix(answer_open)
@@ -81,7 +81,7 @@ def _close_marker_before_answer(replies: TemplateReplies, before_plain_answer: s
 
     # The template writes empty reasoning before a plain answer, so that comparison left nothing.
     # The marker is then the text that follows reasoning both before an answer and before a call.
-    up_to_call = replies.reasoning_and_call.partition(THOUGHT)[2]
+    up_to_call = replies.reasoning_and_call.partition(REASONING)[2]
     close_marker = common_prefix(up_to_answer, up_to_call)
     if close_marker.strip():
         return close_marker
@@ -90,9 +90,9 @@ def _close_marker_before_answer(replies: TemplateReplies, before_plain_answer: s
 
 def _close_marker_before_call(replies: TemplateReplies) -> str:
     """Return the text between reasoning and a function's name, less the call's own header."""
-    after_reasoning = replies.reasoning_and_call.partition(THOUGHT)[2]
+    after_reasoning = replies.reasoning_and_call.partition(REASONING)[2]
     up_to_name = after_reasoning.partition(FUNCTION)[0]
-    plain_call = replies.text_of(said("", ONE_ARGUMENT))
+    plain_call = replies.text_of(assistant_turn("", ONE_ARGUMENT))
     header_start = common_suffix(plain_call.partition(FUNCTION)[0], up_to_name)
     close_marker = up_to_name.removesuffix(header_start).strip()
     if close_marker:

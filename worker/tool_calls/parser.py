@@ -25,12 +25,12 @@ class ParserOptions:
 
     # The functions, their checks and the withheld names are those of a `Toolset`.
     functions: Mapping[str, Schema] = field(default_factory=dict)
-    strict: Mapping[str, ArgumentsCheck] = field(default_factory=dict)
-    thinking: bool = False  # The prompt has opened the reasoning.
-    may_think: bool = True
-    continues: bool = False  # The reply continues a final assistant message.
+    strict_checks: Mapping[str, ArgumentsCheck] = field(default_factory=dict)
+    starts_in_reasoning: bool = False  # The prompt has opened the reasoning.
+    may_open_reasoning: bool = True
+    continues_message: bool = False  # The reply continues a final assistant message.
     # A grammar constrains the whole reply, which is therefore either calls or an answer.
-    bound: bool = False
+    is_constrained: bool = False
     verbatim: bool = False  # Even the answer's leading whitespace belongs to the grammar.
     withheld: frozenset[str] = frozenset()
 
@@ -46,10 +46,10 @@ class ReplyParser:
         self._hit_token_limit = False
         self._call_reader = CallReader(
             self._stream,
-            reply_format.calls,
-            Toolset(options.functions, options.strict, options.withheld),
+            reply_format.tool_calls,
+            Toolset(options.functions, options.strict_checks, options.withheld),
             self._emit,
-            constrained=options.bound,
+            constrained=options.is_constrained,
         )
         self._parsing = self._read_reply()
 
@@ -86,21 +86,21 @@ class ReplyParser:
         had_calls = False
         if options.functions:
             had_calls = yield from self._call_reader.read_calls(at_reply_start=True)
-        answer_is_already_open = options.continues and not had_reasoning
+        answer_is_already_open = options.continues_message and not had_reasoning
         if not had_calls and not answer_is_already_open:
             yield from self._skip_answer_open()
         yield from self._read_content(follows_call=had_calls)
 
     def _read_any_reasoning(self) -> Parsing[bool]:
         """Read the reasoning at the start of the reply. Return False if there is none."""
-        reasoning = self._format.thoughts
+        reasoning = self._format.reasoning
         open_marker = None
-        if self._options.may_think:
+        if self._options.may_open_reasoning:
             open_marker = yield from self._stream.take(markup_pattern(reasoning.open))
-        if open_marker or self._options.thinking:
+        if open_marker or self._options.starts_in_reasoning:
             yield from self._read_reasoning()
             return True
-        if reasoning.known and not self._options.bound:
+        if reasoning.in_template and not self._options.is_constrained:
             # Some models write only the closing marker, to say that they will not reason.
             close_marker = yield from self._stream.take(markup_pattern(reasoning.close))
             return close_marker is not None
@@ -113,14 +113,14 @@ class ReplyParser:
         the reasoning.
         """
         stream = self._stream
-        close_marker = self._format.thoughts.close
+        close_marker = self._format.reasoning.close
         headers: list[str] = []
         if self._options.functions:
-            headers = list(filter(is_distinctive, self._format.calls.accepted_headers))
+            headers = list(filter(is_distinctive, self._format.tool_calls.accepted_headers))
         marker_starts = "".join(markup.lstrip()[0] for markup in (close_marker, *headers))
         plain_text = text_without(_WHITESPACE_CHARACTERS + marker_starts)
 
-        if not self._options.continues:
+        if not self._options.continues_message:
             yield from stream.take(WHITESPACE)
         while not (yield from stream.take(markup_pattern(close_marker))):
             if headers and (yield from self._peek_any(headers)):
@@ -168,7 +168,7 @@ class ReplyParser:
         """Read content and calls to the end of the reply. Whitespace around calls is dropped."""
         stream = self._stream
         answer_close = self._format.answer_close.strip()
-        looks_for_calls = bool(self._options.functions) and not self._options.bound
+        looks_for_calls = bool(self._options.functions) and not self._options.is_constrained
         stop_characters = answer_close[:1]
         if looks_for_calls:
             stop_characters += self._call_reader.first_characters

@@ -4,14 +4,14 @@ from worker.request_types.json_values import Json
 
 QUESTION = "probequestion"
 ANSWER = "probeanswer"
-THOUGHT = "probethought"
+REASONING = "probethought"
 RESULT = "proberesult"
 FUNCTION = "probefunction"
 CALL_ID = "probecallidentifier"
 KEYS = ("probekeya", "probekeyb")
-WORDS = ("probewordx", "probewordy")
+VALUES = ("probewordx", "probewordy")
 
-ASK: Json = {"role": "user", "content": QUESTION}
+USER_TURN: Json = {"role": "user", "content": QUESTION}
 _PROPERTIES = {key: {"type": "string", "description": "Any."} for key in KEYS}
 TOOL: Json = {
     "type": "function",
@@ -23,7 +23,7 @@ TOOL: Json = {
 }
 
 
-def said(content: str = "", *call_arguments: Json, thought: str | None = None) -> Json:
+def assistant_turn(content: str = "", *call_arguments: Json, reasoning: str | None = None) -> Json:
     """Return an assistant message, with one call of FUNCTION for each set of arguments."""
     tool_calls = []
     for index, arguments in enumerate(call_arguments):
@@ -32,16 +32,16 @@ def said(content: str = "", *call_arguments: Json, thought: str | None = None) -
     turn: Json = {"role": "assistant", "content": content}
     if tool_calls:
         turn["tool_calls"] = tool_calls
-    if thought is not None:
-        turn["reasoning_content"] = thought
+    if reasoning is not None:
+        turn["reasoning_content"] = reasoning
     return turn
 
 
-def history(call_count: int, content: str = "") -> list[Json]:
+def tool_call_history(call_count: int, content: str = "") -> list[Json]:
     """Return a question, a reply that makes one or two calls, and the result of each call."""
-    call_arguments = [{KEYS[0]: value} for value in WORDS[:call_count]]
-    reply = said(content, *call_arguments)
-    turns = [ASK, reply]
+    call_arguments = [{KEYS[0]: value} for value in VALUES[:call_count]]
+    reply = assistant_turn(content, *call_arguments)
+    turns = [USER_TURN, reply]
     for call in reply["tool_calls"]:
         turns.append({"role": "tool", "tool_call_id": call["id"], "content": RESULT})
     return turns

@@ -22,7 +22,7 @@ class ResponseParser(Protocol):
         """Return the whole message and the last events. Raise ValueError within a call."""
 
 
-class TemplateParser:
+class ResponseTemplateParser:
     """This adapts transformers' parser, which gives a tool call only when it is whole."""
 
     def __init__(self, inner: object, tools: Toolset, hidden: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from worker.tool_calls.format import dumps
 from worker.tool_calls.markup import ID
 
 EMPTY = '""'
-GAP = r"/\s{1,4}/?"  # It is bounded, so that a model cannot loop on whitespace.
+OPTIONAL_SPACE = r"/\s{1,4}/?"  # It is bounded, so that a model cannot loop on whitespace.
 _ANY_TEXT = "/(?s:.*)/"
 _CALL_ID = "/[A-Za-z0-9_-]{1,24}/"
 # A grammar can be far larger than its schemas, since a shared definition is repeated at each use.
@@ -78,7 +78,7 @@ class RuleBuilder:
         """Return an expression for markup whose leading whitespace is left to the model."""
         expression = self.exact(markup.lstrip())
         if markup[:1].isspace():
-            return f"{GAP} {expression}"
+            return f"{OPTIONAL_SPACE} {expression}"
         return expression
 
     def text_until(self, end: str, text: str = _ANY_TEXT) -> str:

@@ -30,7 +30,7 @@ def resolve_ref(schema: object, root: Schema) -> Schema:
     return resolved
 
 
-def alternatives(schema: object, root: Schema) -> list[Schema]:
+def schema_alternatives(schema: object, root: Schema) -> list[Schema]:
     """Split a schema into alternatives that each have one `type`, or none if they allow any.
 
     A schema with too many alternatives is treated as allowing anything.
@@ -42,7 +42,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     return found
 
 
-def properties(schema: Schema) -> Schema:
+def schema_properties(schema: Schema) -> Schema:
     """Return the schemas of an object's properties, by name."""
     found = resolve_ref(schema, schema).get("properties")
     return found if isinstance(found, dict) else {}
@@ -50,7 +50,7 @@ def properties(schema: Schema) -> Schema:
 
 def property_schema(schema: object, root: Schema, key: str) -> object:
     """Return the schema of one property of an object, or None if there is none."""
-    options = alternatives(schema, root)
+    options = schema_alternatives(schema, root)
     for option in options:
         listed = option.get("properties")
         if isinstance(listed, dict) and key in listed:
@@ -63,7 +63,7 @@ def property_schema(schema: object, root: Schema, key: str) -> object:
 
 def item_schema(schema: object, root: Schema, index: int) -> object:
     """Return the schema of one item of an array, or None if there is none."""
-    for option in alternatives(schema, root):
+    for option in schema_alternatives(schema, root):
         prefix_items = option.get("prefixItems")
         if isinstance(prefix_items, list) and index < len(prefix_items):
             return prefix_items[index]
@@ -75,7 +75,7 @@ def item_schema(schema: object, root: Schema, index: int) -> object:
 def allowed_types(schema: object, root: Schema) -> set[str]:
     """Return the types that a schema allows, as `json_type` names them. An empty set means any."""
     types = set()
-    for option in alternatives(schema, root):
+    for option in schema_alternatives(schema, root):
         declared = str(option.get("type"))
         if declared == "None":
             return set()

@@ -11,7 +11,7 @@ from worker.tool_calls.deltas import Delta, Parser
 from worker.tool_calls.format import ReplyFormat
 
 
-def names_a_tag(stop: str, reply_format: ReplyFormat) -> bool:
+def targets_markup(stop: str, reply_format: ReplyFormat) -> bool:
     """Return True if a stop string holds a tag, such as `</think>`, that the answer never shows."""
     return any(tag in stop for tag in reply_format.tags)
 

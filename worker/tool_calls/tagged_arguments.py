@@ -65,10 +65,10 @@ class TaggedArgumentsReader:
         *,
         on_key: Callable[[], None],
     ) -> None:
-        assert call_format.pairs is not None
+        assert call_format.tagged_arguments is not None
         self._stream = stream
         self._call_format = call_format
-        self._tagged = call_format.pairs
+        self._tagged = call_format.tagged_arguments
         self._parameters = parameters
         self._emit = emit
         self._on_key = on_key
@@ -209,7 +209,7 @@ def _empty_value(types: set[str]) -> str:
 
 def _call_closing_tag(call_format: ToolCallFormat) -> str:
     """Return the markup after the arguments up to its first `</tag>`, or else its first atom."""
-    markup = call_format.tail or call_format.last
+    markup = call_format.after_arguments or call_format.footer
     atoms = split_atoms(markup.lstrip() or " ")
     for index, atom in enumerate(atoms):
         if atom.startswith("</"):
@@ -220,7 +220,7 @@ def _call_closing_tag(call_format: ToolCallFormat) -> str:
 @cache
 def _call_end_pattern(call_format: ToolCallFormat) -> Pattern:
     """Return a pattern for what follows a call's last value: the footer, or the next call."""
-    endings = with_optional_ids(call_format.last) + call_format.accepted_next_headers
+    endings = with_optional_ids(call_format.footer) + call_format.accepted_next_headers
     # A model may leave out the end of a section of calls, and start a new section.
     for header in call_format.accepted_headers:
         endings.append(_call_closing_tag(call_format) + header)

@@ -19,7 +19,7 @@ from worker.structured.rules import (
 )
 from worker.tool_calls.format import ToolCallFormat, dumps
 from worker.tool_calls.rule_builder import EMPTY, RuleBuilder
-from worker.tool_calls.schemas import alternatives, properties, resolve_ref
+from worker.tool_calls.schemas import resolve_ref, schema_alternatives, schema_properties
 
 COMBINATOR_KEYWORDS = {"allOf", "anyOf", "oneOf"}
 _UNENFORCED_IN_BARE_STRINGS = {
@@ -81,10 +81,10 @@ class TaggedArgumentsGrammar:
         strict: bool,
     ) -> None:
         """Prepare to write. Unless `strict`, a keyword that cannot be enforced is skipped."""
-        assert call_format.pairs is not None
+        assert call_format.tagged_arguments is not None
         self._builder = builder
         self._call_format = call_format
-        self._tagged = call_format.pairs
+        self._tagged = call_format.tagged_arguments
         self._parameters = parameters
         self._is_valid = is_valid
         self._strict = strict
@@ -111,7 +111,7 @@ class TaggedArgumentsGrammar:
         # back: one for when no key has been written yet, and one for when some key has.
         rest_if_none_written = EMPTY
         rest_if_some_written = EMPTY
-        for key, value_schema in reversed(properties(schema).items()):
+        for key, value_schema in reversed(schema_properties(schema).items()):
             value = self._value(key, value_schema, depth)
             as_first = f"{builder.loose(self._tagged.before_first_key + key)} {value}"
             as_later = f"{builder.exact(self._tagged.before_later_key + key)} {value}"
@@ -129,7 +129,7 @@ class TaggedArgumentsGrammar:
         """Return an expression for all that follows a key, up to the end of its closing tag."""
         closing_tag = self._tagged.after_value_of(key)
         choices = []
-        for option in alternatives(schema, self._parameters) or [{}]:
+        for option in schema_alternatives(schema, self._parameters) or [{}]:
             choices.append(self._value_of_one_type(option, closing_tag, depth))
         return self._builder.add_choice(choices)
 
@@ -224,7 +224,7 @@ class TaggedArgumentsGrammar:
         followers = (
             self._tagged.before_later_key,
             self._call_format.next_header or "",
-            self._call_format.last,
+            self._call_format.footer,
         )
         first_characters = {re.escape(markup.lstrip()[:1]) for markup in followers}
         excluded = "".join(sorted(first_characters))
@@ -261,7 +261,7 @@ class TaggedArgumentsGrammar:
 
 def _lists_its_keys(schema: Json) -> bool:
     """Return True if an object's `properties` has every key that the object needs."""
-    listed = properties(schema)
+    listed = schema_properties(schema)
     required = schema.get("required") or []
     if not isinstance(required, list) or not set(map(str, required)) <= listed.keys():
         return False

@@ -7,15 +7,15 @@ from worker.request_types.json_values import Json
 from worker.tool_calls.markup import common_prefix, split_atoms
 from worker.tool_calls.probes import (
     ANSWER,
-    ASK,
     KEYS,
     QUESTION,
-    THOUGHT,
-    WORDS,
-    said,
+    REASONING,
+    USER_TURN,
+    VALUES,
+    assistant_turn,
 )
 
-ONE_ARGUMENT: Json = {KEYS[0]: WORDS[0]}
+ONE_ARGUMENT: Json = {KEYS[0]: VALUES[0]}
 
 
 class RenderTemplate(Protocol):
@@ -40,12 +40,12 @@ class TemplateReplies:
         self._end_tokens = end_tokens
         self._variables = variables
 
-        answer_with_reasoning = said(ANSWER, thought=THOUGHT)
-        turns = [said(ANSWER), answer_with_reasoning]
+        answer_with_reasoning = assistant_turn(ANSWER, reasoning=REASONING)
+        turns = [assistant_turn(ANSWER), answer_with_reasoning]
         if writes_calls:
-            turns.append(said("", ONE_ARGUMENT))
-        prompt = self._text_after_question([ASK], add_generation_prompt=True)
-        rendered = [self._text_after_question([ASK, turn]) for turn in turns]
+            turns.append(assistant_turn("", ONE_ARGUMENT))
+        prompt = self._text_after_question([USER_TURN], add_generation_prompt=True)
+        rendered = [self._text_after_question([USER_TURN, turn]) for turn in turns]
         # The prompt and all replies share this prefix, such as "<|im_end|><|im_start|>assistant".
         self._reply_prefix = common_prefix(prompt, *filter(None, rendered))
         # The prompt may add something to it, such as the marker that opens reasoning.
@@ -57,14 +57,14 @@ class TemplateReplies:
 
         self.reasoning_and_call = ""
         if writes_calls:
-            call_with_reasoning = said("", ONE_ARGUMENT, thought=THOUGHT)
+            call_with_reasoning = assistant_turn("", ONE_ARGUMENT, reasoning=REASONING)
             self.reasoning_and_call = self.text_of(call_with_reasoning)
         self.reasoning_and_answer = self.text_of(answer_with_reasoning)
-        self.writes_reasoning = THOUGHT in self.reasoning_and_call + self.reasoning_and_answer
+        self.writes_reasoning = REASONING in self.reasoning_and_call + self.reasoning_and_answer
 
     def text_of(self, turn: Json) -> str:
         """Return the text of an assistant turn, from where a model would start to generate it."""
-        text = self._text_after_question([ASK, turn])
+        text = self._text_after_question([USER_TURN, turn])
         prefix = common_prefix(text, self._reply_prefix)
         return text[len(prefix) :]
 

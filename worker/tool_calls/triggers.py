@@ -9,7 +9,7 @@ import regex
 from worker.errors import GenerationError
 from worker.sampling.constraint import Constraint
 from worker.sampling.metadata import is_allowed
-from worker.sampling.params import Mask
+from worker.sampling.params import TokenMask
 from worker.structured.grammar import GrammarConstraint
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import ReplyFormat
@@ -22,14 +22,14 @@ _MAX_OVERRUN_TOKENS = 16  # Reasoning may pass its budget by this much, to reach
 _MASK_WORD_BITS = 32
 
 
-def call_heads(reply_format: ReplyFormat) -> Pattern:
+def call_header_pattern(reply_format: ReplyFormat) -> Pattern:
     """Return a pattern for every header that the parser takes for the start of a call.
 
     The group `name` is the function's name. The group `indistinct` takes part in a match of a
     header that could be prose, and `later` in a match of one that only follows another call.
     """
-    call_format = reply_format.calls
-    reasoning_close = markup_regex(reply_format.thoughts.close)
+    call_format = reply_format.tool_calls
+    reasoning_close = markup_regex(reply_format.reasoning.close)
     answer_start = rf"(?P<indistinct>\A|{reasoning_close})\s*"
     regexes = []
     for header in call_format.accepted_headers:
@@ -39,8 +39,8 @@ def call_heads(reply_format: ReplyFormat) -> Pattern:
             regexes.append(answer_start + markup_regex(header))
 
     closing_bracket = ""
-    if call_format.pairs:
-        closing_bracket = regex.escape(call_format.pairs.brackets[1:])
+    if call_format.tagged_arguments:
+        closing_bracket = regex.escape(call_format.tagged_arguments.brackets[1:])
     for header in call_format.accepted_next_headers:
         regexes.append(rf"(?P<later>{closing_bracket})\s*{markup_regex(header)}")
     return regex.compile("|".join(regexes))
@@ -64,7 +64,7 @@ class StrictCallTrigger(Constraint):
         self._recent = b""
         self._handled_bytes = 0  # A header that ends within this much of `_recent` is not new.
 
-    def allowed(self) -> Mask | None:
+    def allowed(self) -> TokenMask | None:
         if self._active_grammar is None:
             return None
         return self._active_grammar.allowed()
@@ -78,7 +78,7 @@ class StrictCallTrigger(Constraint):
     def is_in_call(self) -> bool:
         return self._active_grammar is not None
 
-    def advance(self, token_id: int, redrawn: bool = False) -> None:
+    def advance(self, token_id: int, was_resampled: bool = False) -> None:
         self._recent += self._tokenizer.token_bytes(token_id)
         if len(self._recent) > 2 * _WINDOW_BYTES:
             self._trim_window()
@@ -87,7 +87,7 @@ class StrictCallTrigger(Constraint):
             self._handled_bytes = len(self._recent)
         else:
             self._look_for_header()
-        if self._active_grammar and self._active_grammar.satisfied:
+        if self._active_grammar and self._active_grammar.is_accepting:
             self._active_grammar = None
 
     def _trim_window(self) -> None:
@@ -117,7 +117,7 @@ class StrictCallTrigger(Constraint):
             self._handled_bytes = len(self._recent)
             # The token that ended the header may also hold the start of the arguments.
             grammar = grammar.copy()
-            if grammar.follows(after_header):
+            if grammar.try_advance_text(after_header):
                 self._active_grammar = grammar
                 return
             is_prose = after_header.lstrip()[:1].isalnum()
@@ -154,7 +154,7 @@ class ReasoningBudget(Constraint):
         self._inner = inner
         self._close_ids_written = 0
 
-    def allowed(self) -> Mask | None:
+    def allowed(self) -> TokenMask | None:
         inner_mask = self._inner.allowed()
         due_token = self._due_token()
         if due_token is None:
@@ -163,15 +163,15 @@ class ReasoningBudget(Constraint):
             return inner_mask
         return _mask_of_one_token(due_token, self._tokenizer.vocab_size)
 
-    def kept(self) -> Mask | None:
+    def accepted_unmasked(self) -> TokenMask | None:
         if self._due_token() is not None:
             return None
-        return self._inner.kept()
+        return self._inner.accepted_unmasked()
 
     def forced(self) -> list[int]:
         return self._inner.forced()
 
-    def advance(self, token_id: int, redrawn: bool = False) -> None:
+    def advance(self, token_id: int, was_resampled: bool = False) -> None:
         if token_id == self._due_token():
             self._close_ids_written += 1
         else:
@@ -179,11 +179,11 @@ class ReasoningBudget(Constraint):
         if self._tracker.in_reasoning:
             self._tokens_left -= 1
         self._tracker.feed(self._tokenizer.token_bytes(token_id))
-        self._inner.advance(token_id, redrawn)
+        self._inner.advance(token_id, was_resampled)
 
     @property
-    def tentative(self) -> bool:
-        return self._inner.tentative
+    def holds_back_text(self) -> bool:
+        return self._inner.holds_back_text
 
     @property
     def complete(self) -> bool:
@@ -206,7 +206,7 @@ class ReasoningBudget(Constraint):
         return self._tracker.at_clean_break or overrun >= _MAX_OVERRUN_TOKENS
 
 
-def _mask_of_one_token(token_id: int, vocab_size: int) -> Mask:
+def _mask_of_one_token(token_id: int, vocab_size: int) -> TokenMask:
     words = np.zeros(math.ceil(vocab_size / _MASK_WORD_BITS), np.uint32)
     word_index, bit = divmod(token_id, _MASK_WORD_BITS)
     words[word_index] = 1 << bit

@@ -15,9 +15,9 @@ from server.commands.ray.deployment import (
     replica_settings,
     with_gpu_share,
 )
-from server.commands.serve import announce_ready, bind, log_api_key_status
+from server.commands.serve import announce_ready, bind_socket, log_api_key_status
 from server.settings import RaySettings
-from worker.api import TokenwellError, summary
+from worker.api import TokenwellError, summarize_error
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def run_on_ray(settings: RaySettings) -> int:
     log_api_key_status(settings)
     port = settings.port
     if is_local_cluster:
-        with bind(settings) as probe:  # This reports a port in use, and resolves port 0.
+        with bind_socket(settings) as probe:  # This reports a port in use, and resolves port 0.
             port = probe.getsockname()[1]
 
     _connect(settings)
@@ -91,7 +91,7 @@ def _connect(settings: RaySettings) -> None:
             )
     except Exception as error:  # Ray raises a bare Exception if its node is slow to start.
         log.debug("Ray did not start", exc_info=True)
-        raise TokenwellError(f"Ray did not start: {summary(error)}") from error
+        raise TokenwellError(f"Ray did not start: {summarize_error(error)}") from error
 
 
 def _check_resources(settings: RaySettings, resources: dict[str, float]) -> None:
@@ -125,7 +125,7 @@ def _deploy(settings: RaySettings, port: int) -> None:
     try:
         serve.run(deployment.bind(replica_settings(settings)), name=DEPLOYMENT_NAME)
     except RuntimeError as error:
-        raise TokenwellError(f"The replicas did not start: {summary(error)}") from error
+        raise TokenwellError(f"The replicas did not start: {summarize_error(error)}") from error
 
 
 def _wait_for_signal() -> None:

@@ -15,12 +15,12 @@ class Replica:
 
     def __init__(self, setting_values: Json) -> None:
         from server.commands.loading import load_worker
-        from server.http.state import State
+        from server.http.state import ServerState
 
         settings = Settings(**setting_values)
         configure_logs(settings.log_format, settings.log_level)
         replica_name = serve.get_replica_context().replica_id.unique_id
-        self._state = State(load_worker(settings), settings, replica_name, _create_ray_metric)
+        self._state = ServerState(load_worker(settings), settings, replica_name, _create_ray_metric)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         from server.app import create_app

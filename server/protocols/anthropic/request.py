@@ -14,9 +14,9 @@ from worker.api import (
     RequestError,
     RequestObject,
     SamplingFields,
-    folded_role,
-    one_of,
-    with_media_as_notes,
+    normalize_role,
+    replace_media_with_notes,
+    require_type_in,
 )
 
 _CONTENT_BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
@@ -36,7 +36,7 @@ def _tool_result_as_text_blocks(content: object) -> object:
     blocks = []
     for block in content:
         blocks.extend(_unpack_block(block))
-    return with_media_as_notes(blocks)
+    return replace_media_with_notes(blocks)
 
 
 def _unpack_block(block: object) -> list[object]:
@@ -61,7 +61,7 @@ class TextBlock(RequestObject):
 
 
 TextBlocks = Annotated[
-    List[Annotated[TextBlock, one_of("a block", "text", "tool_reference")]],
+    List[Annotated[TextBlock, require_type_in("a block", "text", "tool_reference")]],
     BeforeValidator(_string_as_blocks, json_schema_input_type=str | list[TextBlock]),
 ]
 
@@ -95,10 +95,10 @@ class ContentBlock(TextBlock):
 
 
 class InputMessage(RequestObject):
-    role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(folded_role)]
+    role: Annotated[Literal["user", "assistant", "system"], BeforeValidator(normalize_role)]
     clear_at: Literal["never", "next_user_message"] = "never"
     content: Annotated[
-        List[Annotated[ContentBlock, one_of("a block", *_CONTENT_BLOCK_TYPES)]],
+        List[Annotated[ContentBlock, require_type_in("a block", *_CONTENT_BLOCK_TYPES)]],
         BeforeValidator(_string_as_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 
@@ -179,8 +179,8 @@ class OutputConfig(RequestObject):
 
 # This is the body of /v1/messages/count_tokens. That of /v1/messages only adds `stream`.
 class CountRequest(SamplingFields):
-    checks_model = True
-    hints = frozenset(
+    checks_model_name = True
+    ignored_fields = frozenset(
         {
             "cache_control",
             "speed",
@@ -193,7 +193,7 @@ class CountRequest(SamplingFields):
             "server_timeout_minutes",
         }
     )
-    refused: ClassVar[dict[str, str]] = {
+    refused_fields: ClassVar[dict[str, str]] = {
         "container": _RUNS_NO_TOOLS,
         "mcp_servers": _RUNS_NO_TOOLS,
         "thread": "this server stores nothing: send the whole conversation as messages",
@@ -202,7 +202,9 @@ class CountRequest(SamplingFields):
     messages: List[InputMessage] = Field(min_length=1)
     system: TextBlocks = Field(default_factory=list)
     max_tokens: Integer | None = Field(None, ge=1, description="Default: the rest of the context.")
-    tools: List[Annotated[CustomTool, one_of("a tool", "custom")]] = Field(default_factory=list)
+    tools: List[Annotated[CustomTool, require_type_in("a tool", "custom")]] = Field(
+        default_factory=list
+    )
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
     enable_thinking: bool | None = Field(None, description="In place of `thinking`.")
@@ -210,7 +212,7 @@ class CountRequest(SamplingFields):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @classmethod
-    def _settle(cls, data: Json) -> Json:
+    def _normalize_raw_fields(cls, data: Json) -> Json:
         """Treat `output_format`, or else `output_config.format`, as `response_format`."""
         output_config = data.get("output_config")
         output_format = None
@@ -220,7 +222,7 @@ class CountRequest(SamplingFields):
             output_format = output_config.get("format")
         if output_format:
             data.setdefault("response_format", output_format)
-        return super()._settle(data)
+        return super()._normalize_raw_fields(data)
 
     def to_conversation(self) -> Conversation:
         messages: list[Json] = []
@@ -279,11 +281,11 @@ class MessagesRequest(CountRequest):
     def to_generation_request(self) -> GenerationRequest:
         return GenerationRequest(
             prompts=[self.to_conversation()],
-            field="messages",
-            settings=self,
+            prompt_field="messages",
+            sampling_fields=self,
             max_tokens=self.max_tokens,
-            parsed=True,
-            thinking_tokens=self.thinking.budget_tokens,
+            parse_reply=True,
+            reasoning_budget=self.thinking.budget_tokens,
         )
 
 

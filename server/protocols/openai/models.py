@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
 from server.http.context import CurrentContext
-from server.http.state import State
+from server.http.state import ServerState
 from worker.api import Json
 
 router = APIRouter(tags=["openai"])
@@ -23,7 +23,7 @@ async def model(name: str, context: CurrentContext) -> Response:
     return JSONResponse(_model_card(state, adapter or state.settings.model_name))
 
 
-def _model_card(state: State, name: str) -> Json:
+def _model_card(state: ServerState, name: str) -> Json:
     card: Json = {
         "id": name,
         "object": "model",

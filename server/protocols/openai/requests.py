@@ -26,7 +26,7 @@ class StreamOptions(RequestObject):
 
 # Chat completions and completions share these fields.
 class OpenAIRequest(SamplingFields):
-    checks_model = True
+    checks_model_name = True
     n: Integer = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -59,10 +59,10 @@ class CompletionRequest(OpenAIRequest):
     def to_generation_request(self) -> GenerationRequest:
         return GenerationRequest(
             prompts=self.prompts,
-            field="prompt",
-            settings=self,
+            prompt_field="prompt",
+            sampling_fields=self,
             max_tokens=max(self.token_limit, 1),  # The engine always generates a token.
-            copies=self.n,
+            n=self.n,
             add_special_tokens=self.add_special_tokens,
             logprobs=self.logprobs,
             echo=self.echo,
@@ -131,11 +131,11 @@ class ChatRequest(OpenAIRequest, Conversation):
             thinking_budget = None
         return GenerationRequest(
             prompts=[self],
-            field="messages",
-            settings=self,
+            prompt_field="messages",
+            sampling_fields=self,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            copies=self.n,
+            n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
-            parsed=True,
-            thinking_tokens=thinking_budget,
+            parse_reply=True,
+            reasoning_budget=thinking_budget,
         )

@@ -153,7 +153,7 @@ def test_an_ambiguous_grammar_is_stopped_before_it_takes_the_engine(server):
 
 def test_prompts_share_one_compilation(server, monkeypatch):
     compilations = record_calling_threads(
-        monkeypatch, input_processor_of(server.worker)._grammars, "compile"
+        monkeypatch, input_processor_of(server.worker)._grammar_backend, "compile"
     )
     answers = server.post("/generate", prompt=["a"] * 64, choice=["yes"]).json()
     assert [answer["text"] for answer in answers] == ["yes"] * 64

@@ -14,7 +14,7 @@ from tests.server.clients import (
     parse_named_events,
     record_prompts,
 )
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 
 PATCH = '*** Begin Patch\n+print("é\\n 🙂")\n*** End Patch'
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /(.|\\n)+/"}
@@ -28,7 +28,7 @@ CALLS = {
 
 @pytest.mark.parametrize("shape", CALLS)
 def test_a_custom_tool_is_called_with_text_and_answered(server, use_template, shape):
-    use_template(SHAPES[shape])
+    use_template(CALL_TEMPLATES[shape])
     server.tap.say(CALLS[shape])
     responses = openai_client(server).responses
     body = {"model": "m", "input": QUESTION, "tools": [RESPONSES_TOOL, CUSTOM]}

@@ -182,7 +182,7 @@ def test_a_refusal_in_the_history_is_its_text(server, turn):
 
 
 def test_an_unknown_field_is_logged_once_and_only_so_many_are(server, caplog, monkeypatch):
-    monkeypatch.setattr("worker.request_types.base._reported", set())
+    monkeypatch.setattr("worker.request_types.base._reported_fields", set())
     caplog.set_level(logging.WARNING)
     for path in ROUTES:
         text_of(ask(server, path, max_tokens=1, temprature=0))

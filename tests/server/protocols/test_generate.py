@@ -99,7 +99,7 @@ def test_the_checkpoints_defaults_and_all_its_end_tokens(load, tmp_path):
 
     def engine_request(saved, **fields):
         (folder / "generation_config.json").write_text(json.dumps(saved))
-        request = support.GenerateRequest(prompt="a", **fields).order()
+        request = support.GenerateRequest(prompt="a", **fields).to_generation_request()
         return load(folder).client.prepare(request, RequestLimits()).engine_requests[0]
 
     plain = engine_request({"eos_token_id": [7, 8], "temperature": 0.3})

@@ -8,7 +8,7 @@ import pytest
 from tests.live import serving
 from tests.server.clients import record_prompts
 from tests.support import input_processor_of
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from worker.request_types.messages import Conversation
 
 CHAT = "/v1/chat/completions"
@@ -175,7 +175,7 @@ def test_each_clients_switch_for_thinking_reaches_the_template(server, use_templ
     ids=json.dumps,
 )
 def test_each_clients_thinking_budget_ends_the_reasoning(server, use_template, fields):
-    use_template(SHAPES["tags"])
+    use_template(CALL_TEMPLATES["tags"])
     server.tap.say(" on" * 9)
     [choice] = post(server, CHAT, QUESTION, max_tokens=12, **fields).json()["choices"]
     assert choice["message"]["reasoning_content"] == "on on on"
@@ -242,7 +242,7 @@ def test_a_constrained_reply_may_end_at_the_templates_end_of_turn(fine_tune):
 
 
 def test_a_chat_stops_at_an_end_of_turn_that_the_tokenizer_lacks(server, use_template):
-    use_template(SHAPES["markers"].replace("<|im_end|>", "<|over|>"))
+    use_template(CALL_TEMPLATES["markers"].replace("<|im_end|>", "<|over|>"))
     server.tap.say("Low.<|over|>Invented")
     [choice] = post(server, CHAT, QUESTION, max_tokens=20).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("Low.", "stop")

@@ -12,7 +12,7 @@ from tests.server.clients import (
     assert_reply_parses_as,
 )
 from tests.support import input_processor_of
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from tests.worker.tool_calls.test_parser import PARIS, TAGGED
 
 REPLY = "<think>One. Two.</think>Three. Four. Five."
@@ -73,7 +73,7 @@ def think(server, budget, **fields):
 
 @pytest.mark.parametrize("constraint", CONSTRAINTS)
 def test_a_budget_ends_reasoning_between_characters(server, use_template, constraint):
-    use_template(SHAPES["tags"])
+    use_template(CALL_TEMPLATES["tags"])
     reasoning = "鳳凰鸚鵡"
     token_ids = input_processor_of(server.worker).tokenizer.encode(reasoning, False)
     assert len(token_ids) > 2 * len(reasoning)
@@ -88,7 +88,7 @@ def test_a_budget_ends_reasoning_between_characters(server, use_template, constr
 
 
 def test_a_budget_leaves_no_half_written_tag_in_the_reasoning(server, use_template):
-    use_template(SHAPES["tags"])
+    use_template(CALL_TEMPLATES["tags"])
     server.tap.say("Hm</think>Yes.")
     first = len(input_processor_of(server.worker).tokenizer.encode("Hm", False))
     for budget in range(first + 1, first + 4):

@@ -11,7 +11,7 @@ from tests.server.clients import (
     assert_reply_parses_as,
 )
 from tests.support import input_processor_of
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from tests.worker.tool_calls.test_parser import as_written
 
 PARAMETERS = {
@@ -35,9 +35,9 @@ FORCE_WEATHER = {"type": "function", "function": {"name": "weather"}}
 VALID_ARGUMENTS = {"days": 2, "zip": "0042", "note": "ab"}
 
 
-@pytest.fixture(params=SHAPES)
+@pytest.fixture(params=CALL_TEMPLATES)
 def shape(request, server, use_template):
-    use_template(SHAPES[request.param])
+    use_template(CALL_TEMPLATES[request.param])
     return request.param
 
 
@@ -109,7 +109,7 @@ def test_a_model_thinks_and_then_the_schema_binds(server, shape):
 
 
 def test_other_control_tokens_stay_hidden(server, use_template):
-    use_template(SHAPES["name, then JSON"])
+    use_template(CALL_TEMPLATES["name, then JSON"])
     assert_reply_parses_as(server, "<repo_name>Hm.<file_sep>A<issue_start>B", "AB", [], "Hm.")
 
 
@@ -142,7 +142,7 @@ def test_prose_that_names_a_strict_tool_stays_free(server, shape):
 
 
 def test_a_bare_string_keeps_its_format(server, use_template):
-    use_template(SHAPES["tags on lines"])
+    use_template(CALL_TEMPLATES["tags on lines"])
     when = {"properties": {"at": {"type": "string", "format": "date-time"}}, "required": ["at"]}
     tool = {"type": "function", "function": {"name": "weather", "parameters": when, "strict": True}}
     server.tap.say("<fn=weather>")

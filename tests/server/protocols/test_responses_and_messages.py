@@ -26,9 +26,9 @@ from tests.server.clients import (
     record_prompts,
 )
 from tests.support import wait_for
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from tests.worker.tool_calls.test_parser import PARIS, TAGGED
-from worker.request_types.base import _ASKING, _HINTS, _SYNONYMS
+from worker.request_types.base import _IGNORED_FIELDS, _NEUTRAL_VALUES, _SYNONYMS
 
 REPLY = f"<think>Hm, so.</think>Wait here.{TAGGED}"
 NAMESPACE = {
@@ -85,7 +85,7 @@ def test_a_message_streamed_and_whole(server):
 
 
 def test_every_protocol_makes_the_same_prompt_of_a_history(server, use_template):
-    use_template(SHAPES["markers"])
+    use_template(CALL_TEMPLATES["markers"])
     server.tap.say("<think>Hm.</think>Wait.<call>" + TAGGED[11:-12] + "</call>")
     responses = openai_client(server).responses
     chat = openai_client(server).chat.completions
@@ -163,7 +163,13 @@ def test_a_tool_search_result_names_the_tools_found(server):
 def test_no_field_of_an_sdk_is_unknown(sdk_params, body_class):
     """An unknown field would be ignored, whatever it asks for."""
     headers = {"betas", "user_profile_id", "workspace_id"}
-    known = {*body_class.model_fields, *body_class.hints, *body_class.refused, *_HINTS, *_ASKING}
+    known = {
+        *body_class.model_fields,
+        *body_class.ignored_fields,
+        *body_class.refused_fields,
+        *_IGNORED_FIELDS,
+        *_NEUTRAL_VALUES,
+    }
     assert set(sdk_params.__annotations__) - headers - known.union(*_SYNONYMS) == set()
 
 
@@ -188,7 +194,7 @@ class Verdict(pydantic.BaseModel):
 
 @pytest.mark.parametrize("shape", ["tags", "name, then JSON"])
 def test_reasoning_ends_at_its_budget_and_then_the_schema_binds(server, use_template, shape):
-    use_template(SHAPES[shape])
+    use_template(CALL_TEMPLATES[shape])
     opening = "" if shape == "tags" else "<repo_name>"  # The "tags" prompt opens the reasoning.
     server.tap.say(opening + " on" * 60)
     thinking = {"type": "enabled", "budget_tokens": 5}

@@ -17,9 +17,9 @@ from tests.server.protocols.test_reply_formats import (
     model_reply,
 )
 from tests.support import input_processor_of
-from tests.templates import LOSSY_SHAPES, SHAPES
+from tests.templates import CALL_TEMPLATES, LOSSY_CALL_TEMPLATES
 
-ALL_SHAPES = SHAPES | LOSSY_SHAPES
+ALL_SHAPES = CALL_TEMPLATES | LOSSY_CALL_TEMPLATES
 VERDICT_FORMAT = {
     "type": "json_schema",
     "json_schema": {"name": "verdict", "schema": VERDICT_SCHEMA},
@@ -78,7 +78,7 @@ def test_prose_that_begins_like_a_call_leaves_nothing_in_the_answer(server):
 
 
 def test_prose_after_a_call_causes_no_second_call(server, use_template):
-    use_template(SHAPES["markers"])
+    use_template(CALL_TEMPLATES["markers"])
     prefer(server, model_reply("markers", CALL) + "Done now.", model_reply("markers", CALL * 2))
     fields = {"tools": STRICT_TOOLS, "response_format": VERDICT_FORMAT, "parallel_tool_calls": True}
     [message] = chat_messages(server, **fields, temperature=0)
@@ -141,8 +141,8 @@ def test_a_forced_value_may_hold_its_own_closing_tag(server, use_template, shape
     use_template(ALL_SHAPES[shape])
     close = (
         input_processor_of(server.worker)
-        .chat.style(True)
-        .calls.pairs.close.replace("\ue002", "text")
+        .renderer.reply_format(True)
+        .tool_calls.tagged_arguments.after_value.replace("\ue002", "text")
     )
     properties = {"text": {"type": "string"}, "days": {"type": "integer"}}
     calls = [("weather", {"text": f"End it with {close} like so.", "days": 2})]
@@ -155,7 +155,7 @@ def test_a_forced_value_may_hold_its_own_closing_tag(server, use_template, shape
 
 
 def test_forced_nested_tags_fit_their_schema(server, use_template):
-    use_template(LOSSY_SHAPES["nested tags"])
+    use_template(LOSSY_CALL_TEMPLATES["nested tags"])
     rows = {"type": "array", "items": VERDICT_SCHEMA, "minItems": 1, "maxItems": 2}
     parameters = {
         "properties": {"rows": rows, "last": VERDICT_SCHEMA},

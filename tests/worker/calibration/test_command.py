@@ -6,8 +6,9 @@ import subprocess
 import pytest
 from transformers import AutoModelForCausalLM
 
-from bench.quality import own_logits, served_logits, with_exact_nf4
 from tests import live
+from tests.oracles import reference_logits, with_exact_nf4
+from tests.served_logits import served_logits
 from tests.support import ROOT, save_tiny
 from worker import TokenwellError
 from worker.calibration import command, weights, writing
@@ -53,15 +54,15 @@ def test_transformers_and_tokenwell_load_the_result(load, tmp_path, monkeypatch,
     if kind == "gpt2":  # This kernel refuses such widths.
         for module in in_transformers.modules():
             module.support_avx512bf16_for_cpu = False
-    transformers_logits = own_logits(in_transformers, PASSAGES)
+    transformers_logits = reference_logits(in_transformers, PASSAGES)
     worker = load(output, "auto")
     assert worker.info.dtype == "int4"
     assert worker.info.runner == "fused"
-    original_logits = own_logits(model, PASSAGES)
+    original_logits = reference_logits(model, PASSAGES)
     quantization_kl = mean_kl(original_logits, transformers_logits)
     assert mean_kl(transformers_logits, served_logits(worker, PASSAGES)) < quantization_kl / 8
     if kind == "llama":
-        plain_nf4_logits = own_logits(with_exact_nf4(model), PASSAGES)
+        plain_nf4_logits = reference_logits(with_exact_nf4(model), PASSAGES)
         assert quantization_kl < mean_kl(original_logits, plain_nf4_logits)
 
 
@@ -109,7 +110,7 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(weights, "round_with_care", interrupt)
+    monkeypatch.setattr(weights, "quantize_matrix", interrupt)
     with pytest.raises(KeyboardInterrupt):
         quantize(model_path, output, LICENSE)
     assert sorted(tmp_path.rglob("*")) == files_before

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from worker.calibration.nf4 import Hessian, round_to_nearest, round_with_care
+from worker.calibration.nf4 import Hessian, quantize_matrix, round_to_nearest
 from worker.quantization.scales import bitsandbytes_functions, rounded_to_nf4
 
 
@@ -15,7 +15,7 @@ def test_outputs_change_less_than_under_round_to_nearest(columns):
     correlated_inputs = torch.randn(2, 2000, 24) @ mixing + torch.randn(2, 2000, columns)
     calibration_inputs, held_out_inputs = correlated_inputs.unbind()
 
-    quantized, dequantized = round_with_care(weight, Hessian(calibration_inputs), torch.float32)
+    quantized, dequantized = quantize_matrix(weight, Hessian(calibration_inputs), torch.float32)
     dequantize = bitsandbytes_functions().dequantize_4bit
     by_bitsandbytes = dequantize(quantized.packed_codes, quantized.quant_state)
     torch.testing.assert_close(by_bitsandbytes.view_as(dequantized), dequantized)

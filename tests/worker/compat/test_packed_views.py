@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from worker.quantization.linear.tensor import PackedTensor
-from worker.quantization.linear.torch_int8 import TorchMatrix
+from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 
 VIEWS = {
     "split": lambda weight: weight.split(32, 1)[1],
@@ -27,7 +27,7 @@ VIEWS = {
 @pytest.mark.parametrize("inference", [True, False])
 @pytest.mark.parametrize("view", VIEWS)
 def test_a_view_of_a_packed_weight_has_its_values(view, inference):
-    matrix = TorchMatrix(torch.randn(128, 64, generator=torch.Generator().manual_seed(0)))
+    matrix = TorchInt8Matrix(torch.randn(128, 64, generator=torch.Generator().manual_seed(0)))
     packed = PackedTensor(matrix, torch.float32, False)
     expected = VIEWS[view](packed.unpack())
     with torch.inference_mode(inference):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import support
-from tests.support import Tap, engine_of, ids_of, start, wait_for
+from tests.support import Tap, ids_of, start, wait_for
 from worker import GenerationError
 
 POISON = 366
@@ -49,7 +49,7 @@ def test_only_the_request_at_fault_fails(worker, fault):
         expected[1][:4],
         expected[2],
     ]
-    assert engine_of(worker).stats().cache_usage == 0
+    assert worker.engine.stats().cache_usage == 0
 
 
 def test_out_of_memory_shrinks_the_step_and_retries(worker, caplog):
@@ -110,7 +110,7 @@ def test_a_lost_device_ends_everything(worker):
             list(stream)
     with pytest.raises(GenerationError, match="illegal memory access"):
         start(worker, [1], 1)
-    assert engine_of(worker).died
+    assert worker.engine.died
 
 
 def test_a_stuck_step_fails_health(server, monkeypatch):
@@ -144,7 +144,7 @@ def test_a_fault_beside_a_dynamic_ntk_sequence_leaves_its_tokens_alone(load, old
 
     def strike(chunks):
         if len(chunks) > 1 and chunks[0].end == 70:
-            engine_of(worker).runner.forget(chunks[0].sequence)
+            worker.engine.runner.forget(chunks[0].sequence)
 
     tap.before = strike
     tap.hold()
@@ -159,7 +159,7 @@ def test_a_lost_cache_is_rebuilt_in_small_forwards(load, small_llama, monkeypatc
     worker = load(small_llama, runner="generic", max_step_tokens=64)
     expected, calls, sizes = (
         ids_of(start(worker, [7] * 300, 9)),
-        engine_of(worker).runner.forward,
+        worker.engine.runner.forward,
         [],
     )
     step = calls.step
@@ -179,7 +179,7 @@ def test_an_engine_that_dies_as_a_sequence_ends_leaves_no_reader_waiting(worker,
     def die(_):
         raise SystemError("broken")
 
-    engine_of(worker).stat_logger.ended = die
+    worker.engine.stat_logger.ended = die
     if outcome == "error":
         Tap(worker).after = lambda chunk, logits: logits.fill(np.nan)
     stream = start(worker, [5], 1)

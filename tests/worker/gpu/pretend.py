@@ -39,7 +39,7 @@ def _tensors(*trees):
 
 def home(tensor):
     if isinstance(tensor, PackedStack):
-        return home(tensor.each[0])
+        return home(tensor.experts[0])
     if isinstance(tensor, PackedTensor):
         return home(tensor.matrix._codes) if hasattr(tensor.matrix, "_codes") else HOST
     with torch._C.DisableTorchFunction():
@@ -125,13 +125,17 @@ class Gpus(TorchFunctionMode):
         result = self._call(func, args, kwargs)
         if name in _UNFILLED and device.type == "cuda" and result.is_floating_point():
             result.fill_(torch.nan)
-        return self._settle(result, device, args)
+        return self._normalize_raw_fields(result, device, args)
 
     def _attribute(self, getter, tensor):
         field = getattr(getter.__self__, "__name__", "")
         if field in ("is_cuda", "is_cpu"):
             return home(tensor).type == field[3:]
-        return home(tensor) if field == "device" else self._settle(getter(tensor), home(tensor))
+        return (
+            home(tensor)
+            if field == "device"
+            else self._normalize_raw_fields(getter(tensor), home(tensor))
+        )
 
     def _move(self, name, args, kwargs):
         tensor, *rest = args
@@ -148,7 +152,7 @@ class Gpus(TorchFunctionMode):
         self._transfer(origin, to, kwargs.get("non_blocking"))
         real, copy = HOST if to.type == "cuda" else to, to != origin or kwargs.get("copy", False)
         moved = self._call(Tensor.to, (tensor, real, dtype or tensor.dtype), {"copy": copy})
-        return self._settle(moved, to)
+        return self._normalize_raw_fields(moved, to)
 
     def _common_device(self, name, args, kwargs):
         tensors = _tensors(args, kwargs)
@@ -192,7 +196,7 @@ class Gpus(TorchFunctionMode):
         with torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
             self._call(launch, args, kwargs)
 
-    def _settle(self, result, device, given=()):
+    def _normalize_raw_fields(self, result, device, given=()):
         """Give new storage its home, and count it."""
         for tensor in _tensors(result) if device.type == "cuda" else ():
             if home(tensor) == HOST and not any(tensor is t for t in _tensors(given)):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.support import Tap, engine_of, ids_of, save_tiny, start
+from tests.support import Tap, ids_of, save_tiny, start
 from tests.worker.gpu.conftest import GPU, pretend_only
 from tests.worker.gpu.test_serving import (
     GRAPHS,
@@ -74,7 +74,7 @@ def test_without_its_tools_the_plain_path_serves(load, tiny, monkeypatch, lackin
             monkeypatch.delitem(sys.modules, module.__name__)
             monkeypatch.setattr(triton_kernels, module.__name__.rpartition(".")[2], module)
     else:
-        monkeypatch.setattr(type(triton_rows._place), "run", launch)
+        monkeypatch.setattr(type(triton_rows._rope_and_store_kv), "run", launch)
     worker = load(tiny[0], device=GPU, **SMALL)
     assert (worker.info.runner, failed(worker)) == ("fused", [*PIECES, GRAPHS])
     assert_exact(worker, tiny[1])
@@ -103,8 +103,8 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
     spoil(monkeypatch, cuda_graphs.CudaGraphs, "_capture_size", record)
     worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
     assert failed(worker) == [GRAPHS]
-    assert sorted(engine_of(worker).runner.backend.graphs.captured) == [1, 4]
-    assert len(engine_of(worker).runner.backend.graphs._all_graphs) == 3
+    assert sorted(worker.engine.runner.backend.graphs.captured) == [1, 4]
+    assert len(worker.engine.runner.backend.graphs._all_graphs) == 3
     assert_exact(worker, tiny[1])
 
 

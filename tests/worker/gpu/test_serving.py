@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 
 from bench import gpu as benchmark
-from bench import plain
 from bench.glm_shape import write_checkpoint
-from bench.quality import own_logits, served_logits, with_exact_nf4
 from tests.old_code import recipes
-from tests.quantisers import gptq, quantise
+from tests.oracles import load_reference, reference_logits, with_exact_nf4
+from tests.quantizers import gptq, quantize_checkpoint
+from tests.served_logits import served_logits
 from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny, staggered, start
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
@@ -94,13 +94,13 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     worker = load(folder, dtype, GPU, runner=runner, **SMALL)
     assert_all_in_use(worker, runner)
     if runner == "fused":
-        assert sorted(engine_of(worker).runner.backend.graphs.captured) == [1, 2]
+        assert sorted(worker.engine.runner.backend.graphs.captured) == [1, 2]
     assert_plain_step(worker, gpus)
     assert REAL or gpus.asked == {1}
     assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert REAL or not torch.backends.python_native.triton.enabled
     model = model.bfloat16().float()
-    expected = own_logits(with_exact_nf4(model) if dtype == "int4" else model, [TEXT])
+    expected = reference_logits(with_exact_nf4(model) if dtype == "int4" else model, [TEXT])
     assert mean_kl(expected, served_logits(worker, [TEXT])) < 0.005
 
 
@@ -142,7 +142,7 @@ def test_every_matrix_is_quantised_as_planned(load, tmp_path, caplog, kind, valu
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
 def test_a_checkpoint_that_was_saved_quantised(load, tmp_path, dtype):
     folder, _ = save_tiny(tmp_path / "floats", "llama")
-    plain.load(folder, dtype, "cpu").save_pretrained(saved := tmp_path / "saved")
+    load_reference(folder, dtype, "cpu").save_pretrained(saved := tmp_path / "saved")
     for file in folder.glob("tokenizer*"):
         (saved / file.name).write_bytes(file.read_bytes())
     both = [load(path, dtype, GPU, runner="generic", **SMALL) for path in (folder, saved)]
@@ -155,7 +155,7 @@ def test_int8_keeps_large_values_and_a_bad_row_to_itself():
     x[:, :8] *= 300
     x[1] *= 4000  # beyond float16, as Gemma's values are
     x[2] = torch.nan
-    matrix = Int8Matrix.of(weight.to(GPU))
+    matrix = Int8Matrix.from_floats(weight.to(GPU))
     actual = matrix.multiply(x.to(GPU))[:2].cpu()
     exact = x[:2] @ matrix.rows(torch.arange(64)).cpu().T
     assert ((actual - exact).norm(dim=1) < 0.003 * exact.norm(dim=1)).all()
@@ -323,8 +323,12 @@ def test_the_benchmark_runs(tmp_path):
 def test_adapters_over_gptq(load, gpus, tmp_path, runner):
     folder, _ = save_tiny(tmp_path / "gptq", "llama", **NARROW)
     twin = shutil.copytree(folder, tmp_path / "floats")
-    quantise(folder, gptq, twin, desc_act=True, group_size=32)
-    base, merged, saved = plain.load(twin, "float32", "cpu"), plain.load(twin, "float32", "cpu"), {}
+    quantize_checkpoint(folder, gptq, twin, desc_act=True, group_size=32)
+    base, merged, saved = (
+        load_reference(twin, "float32", "cpu"),
+        load_reference(twin, "float32", "cpu"),
+        {},
+    )
     for name in ("model.layers.1.mlp.down_proj", "model.layers.0.self_attn.v_proj", "lm_head"):
         weight = merged.get_submodule(name).weight
         a, b = torch.randn(8, weight.shape[1]) * 0.2, torch.randn(len(weight), 8) * 0.2
@@ -339,6 +343,6 @@ def test_adapters_over_gptq(load, gpus, tmp_path, runner):
     streams = [start(worker, [7], 3, model=name, logprobs=0) for name in ("tuned", None)]
     tap.reset()
     for model, events in zip((merged, base), map(list, streams), strict=True):
-        expected = own_logits(model, [[7, *ids_of(events)]]).log_softmax(-1)
+        expected = reference_logits(model, [[7, *ids_of(events)]]).log_softmax(-1)
         for row, event in zip(expected, events, strict=False):
             assert event.score.logprob == pytest.approx(float(row[event.token_id]), abs=0.15)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from worker.inputs.chat_template import ChatTemplate
 
 TOOLS = [
@@ -30,7 +30,7 @@ RAISE_AND_END_LOOP = "{{ raise_exception('No') }}{% endif %}{% endfor %}"
 # Each of these templates refuses or drops something that clients send.
 RESTRICTIVE_TEMPLATES = {
     "needs tools": "{% for t in tools %}{{ t.function.description + '.' }}{% endfor %}"
-    + SHAPES["markers"],
+    + CALL_TEMPLATES["markers"],
     "alternates": "{% for m in messages %}{% if (m.role == 'user') != (loop.index % 2 == 1) %}"
     + RAISE_AND_END_LOOP
     + PLAIN_TEMPLATE,
@@ -39,24 +39,24 @@ RESTRICTIVE_TEMPLATES = {
     ),
     "one system turn": "{% for m in messages[1:] %}{% if m.role == 'system' %}"
     + RAISE_AND_END_LOOP
-    + SHAPES["tags"],
-    "first call only": SHAPES["markers"].replace("in m.tool_calls", "in m.tool_calls[:1]"),
-    "text or calls": SHAPES["markers"].replace("if m.tool_calls", "if m.content is none"),
-    "prints arguments": SHAPES["markers"].replace("f.arguments | tojson", "f.arguments"),
-    "keeps a list": "{% set seen = [] %}{% set _ = seen.append(1) %}" + SHAPES["markers"],
+    + CALL_TEMPLATES["tags"],
+    "first call only": CALL_TEMPLATES["markers"].replace("in m.tool_calls", "in m.tool_calls[:1]"),
+    "text or calls": CALL_TEMPLATES["markers"].replace("if m.tool_calls", "if m.content is none"),
+    "prints arguments": CALL_TEMPLATES["markers"].replace("f.arguments | tojson", "f.arguments"),
+    "keeps a list": "{% set seen = [] %}{% set _ = seen.append(1) %}" + CALL_TEMPLATES["markers"],
 }
 
 
-@pytest.mark.parametrize("name", [*SHAPES, *RESTRICTIVE_TEMPLATES])
+@pytest.mark.parametrize("name", [*CALL_TEMPLATES, *RESTRICTIVE_TEMPLATES])
 def test_nothing_is_refused_or_dropped(name):
-    template = ChatTemplate({**SHAPES, **RESTRICTIVE_TEMPLATES}[name], {}, ["<|im_end|>"])
+    template = ChatTemplate({**CALL_TEMPLATES, **RESTRICTIVE_TEMPLATES}[name], {}, ["<|im_end|>"])
     prompt = template.render(MESSAGES, TOOLS, {"add_generation_prompt": True})
     for expected in ('"name": "clock"', "Be brief.", "Rain?", "Wait.", "Paris", "Oslo", "Be kind."):
         assert expected in prompt
     assert prompt.index("Paris") < prompt.index("Sunny") < prompt.index("Noon")
     assert "{'city'" not in prompt
-    assert template.style.learnt == ("tool_calls" in template.source)
-    assert ("These functions" in prompt) != template.style.learnt
+    assert template.reply_format.has_native_tool_calls == ("tool_calls" in template.source)
+    assert ("These functions" in prompt) != template.reply_format.has_native_tool_calls
 
 
 def test_a_template_stays_in_its_sandbox():
@@ -65,7 +65,7 @@ def test_a_template_stays_in_its_sandbox():
 
 
 def test_a_call_that_was_cut_off_and_a_second_instruction_are_kept():
-    drops_later_instructions = SHAPES["tags"].replace(
+    drops_later_instructions = CALL_TEMPLATES["tags"].replace(
         "in messages",
         "in messages if m is sameas messages[0] or m.role not in ('system', 'developer')",
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from worker.inputs.chat_template import ChatTemplate
 
 CONTROL_TOKENS = [
@@ -69,7 +69,7 @@ def test_the_tokens_that_end_a_reply(name):
     assert template.end_of_turn_tokens == expected_tokens
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES)
 def test_no_tag_of_a_call_or_of_reasoning_ends_a_reply(shape):
     control_tokens = [
         "<|im_start|>",
@@ -79,5 +79,5 @@ def test_no_tag_of_a_call_or_of_reasoning_ends_a_reply(shape):
         "<gh_stars>",
         "</call>",
     ]
-    template = ChatTemplate(SHAPES[shape], {}, ["<|endoftext|>"], control_tokens)
+    template = ChatTemplate(CALL_TEMPLATES[shape], {}, ["<|endoftext|>"], control_tokens)
     assert template.end_of_turn_tokens == {"<|im_end|>"}

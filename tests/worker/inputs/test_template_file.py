@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from worker.errors import LoadError
-from worker.inputs.renderer import read_template
+from worker.inputs.renderer import load_chat_template
 
 SOURCE = '{% for m in messages %}<{{ m["role"] }}>\n{{ m.content }}\n{% endfor %}'
 TOOL_USE_SOURCE = SOURCE + "{{ tools }}"
@@ -20,7 +20,7 @@ NAMED_TEMPLATES = [
 def save_and_read(tmp_path, text, encoding="utf-8"):
     path = tmp_path / "template"
     path.write_bytes(text.encode(encoding))
-    return read_template(path)
+    return load_chat_template(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -77,4 +77,4 @@ def test_any_other_wrapper_is_refused(tmp_path, text, message):
 
 def test_a_template_in_place_of_a_path_is_refused():
     with pytest.raises(LoadError, match="takes a file"):
-        read_template(Path(SOURCE))
+        load_chat_template(Path(SOURCE))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from worker.inputs.chat_template import ChatTemplate
 from worker.inputs.tool_results import NO_RESULT, sort_results_by_call
 
@@ -27,9 +27,9 @@ def result(call_id, text, **extra_fields):
     return {"role": "tool", "tool_call_id": call_id, "content": text, **extra_fields}
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES)
 def test_the_order_in_which_results_arrive_does_not_change_the_prompt(shape):
-    template = ChatTemplate(SHAPES[shape], {}, ["<|im_end|>"])
+    template = ChatTemplate(CALL_TEMPLATES[shape], {}, ["<|im_end|>"])
     results = [result(item, f"cost of {item}") for item in ("tea", "jam", "rye")]
     [prompt] = {
         template.render([QUESTION, calls("tea", "jam", "rye"), *arrival_order], TOOLS, {})

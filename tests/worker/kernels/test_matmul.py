@@ -9,9 +9,9 @@ from torch.nn import functional
 from worker.kernels.library import Kernels, library_path
 from worker.quantization import scales as quantize
 from worker.quantization.linear.bnb import Nf4Matrix
-from worker.quantization.linear.matrix import NativeMatrix
+from worker.quantization.linear.native import NativeMatrix
 from worker.quantization.linear.tensor import PackedTensor
-from worker.quantization.linear.torch_int8 import TorchMatrix
+from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 
 INSTRUCTION_SETS = Kernels(library_path()).available
 
@@ -20,9 +20,11 @@ def pack(kernels, weight, weight_format):
     """Return the packed matrix, and the values that it should hold."""
     if weight_format == "nf4":
         weight = functional.pad(weight, (0, -weight.shape[1] % 64))
-        return NativeMatrix(kernels, weight, quantize.nf4(weight)), quantize.rounded_to_nf4(weight)
+        return NativeMatrix(kernels, weight, quantize.nf4_scales(weight)), quantize.rounded_to_nf4(
+            weight
+        )
     if weight_format == "int8":
-        return NativeMatrix(kernels, weight, quantize.int8(weight)), weight
+        return NativeMatrix(kernels, weight, quantize.int8_scales(weight)), weight
     weight = weight.to(getattr(torch, weight_format))
     return NativeMatrix(kernels, weight), weight.float()
 
@@ -63,7 +65,7 @@ def test_nf4_blocks_that_cross_rows_keep_their_own_scales(cols):
     torch.manual_seed(0)
     weight = torch.randn(33, cols) * torch.rand(33, 1).mul(3).exp()
     x = torch.randn(8, cols)
-    matrix = Nf4Matrix.of(weight, torch.float32)
+    matrix = Nf4Matrix.from_floats(weight, torch.float32)
     for values in (quantize.rounded_to_nf4(weight), matrix.rows(torch.arange(33))):
         assert relative_error(values, weight) < 0.13
     assert relative_error(matrix.multiply(x), x @ weight.T) < 0.15
@@ -101,7 +103,7 @@ def test_no_inputs_overflow_a_sum(isa, weight_format):
 def test_nf4_codes_and_scales_are_bitsandbytes_own(dtype):
     torch.manual_seed(0)
     weight = (torch.randn(1100, 1024) * torch.rand(1100, 1)).to(dtype)
-    quantization = quantize.nf4(weight)
+    quantization = quantize.nf4_scales(weight)
     bnb = quantize.bitsandbytes_functions()
     nibbles, state = bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
     codes = torch.stack([nibbles >> 4, nibbles & 15], -1).view(1100, 16, 64).long()
@@ -118,7 +120,7 @@ def test_nf4_codes_and_scales_are_bitsandbytes_own(dtype):
 def test_torch_fallback(num_inputs):
     weight = torch.randn(37, 75)
     x = torch.randn(num_inputs, 75)
-    assert relative_error(TorchMatrix(weight).multiply(x), x @ weight.T) < 0.02
+    assert relative_error(TorchInt8Matrix(weight).multiply(x), x @ weight.T) < 0.02
 
 
 @torch.inference_mode()

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.old_code import recipes
-from tests.quantisers import chatglm, gptq, load_with_bitsandbytes, quantise
+from tests.quantizers import chatglm, gptq, load_with_bitsandbytes, quantize_checkpoint
 from tests.support import ids_of, save_tiny, start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
@@ -73,7 +73,7 @@ def test_saved_scales_may_change_on_disk(load, tmp_path, quantizer):
         folder = save_model(tmp_path / "nf4", "llama")  # This writes a tokenizer.
         quantized_model.save_pretrained(folder)
     else:
-        quantise(folder, gptq if quantizer == "gptq" else chatglm)
+        quantize_checkpoint(folder, gptq if quantizer == "gptq" else chatglm)
     worker = load(folder, "auto", kernels="bitsandbytes", runner="generic", startup_checks=False)
     assert_independent(worker, folder)
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import ROOT
 from worker import LoadError
-from worker.api.preflight import check_names
+from worker.api.preflight import check_paths_exist
 from worker.options import WorkerOptions
 from worker.startup import start
 
@@ -74,4 +74,4 @@ def test_a_mistyped_name_is_refused_before_torch_is_imported():
 )
 def test_every_name_is_checked_early(small_llama, options, message):
     with pytest.raises(LoadError, match=message):
-        check_names(WorkerOptions(**{"model_path": small_llama} | options))
+        check_paths_exist(WorkerOptions(**{"model_path": small_llama} | options))

@@ -18,7 +18,7 @@ from tests.support import Tap, ids_of, save_tiny, start
 from worker import LoadError, RequestError
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
-from worker.loading.model import fill, skeleton_of, weights_of
+from worker.loading.model import build_model, build_skeleton, read_model_weights
 from worker.runners.checks import mean_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -31,7 +31,9 @@ def load_base(base):
         return AutoModelForCausalLM.from_pretrained(base)
     # This is old custom code, which transformers cannot load without the shims.
     classes = ModelClasses(Checkpoint.find(str(base)), trusted=True)
-    return fill(classes, torch.float32, weights_of(classes, skeleton_of(classes)), lambda _: None)
+    return build_model(
+        classes, torch.float32, read_model_weights(classes, build_skeleton(classes)), lambda _: None
+    )
 
 
 def train(base, folder, tokens=None, seed=0, **settings):

@@ -7,7 +7,7 @@ from transformers import AwqConfig, BitsAndBytesConfig, GPTQConfig
 
 from worker import LoadError
 from worker.loading.checkpoint import Checkpoint
-from worker.quantization.formats import find_scheme
+from worker.quantization.scheme import find_scheme
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}

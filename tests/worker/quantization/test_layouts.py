@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.quantisers import awq, chatglm, gptq
+from tests.quantizers import awq, chatglm, gptq
 from worker.kernels.library import Kernels, library_path
-from worker.quantization.formats import Scheme
 from worker.quantization.layouts import take_matrix
 from worker.quantization.linear.codes import CodedMatrix
-from worker.quantization.linear.matrix import NativeMatrix, native_format
+from worker.quantization.linear.native import NativeMatrix, native_format
+from worker.quantization.scheme import Scheme
 
 METHODS = {gptq: "GPTQ", awq: "AWQ", chatglm: "ChatGLM"}
 

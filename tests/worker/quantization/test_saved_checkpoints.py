@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.quality import served_logits
 from tests.old_code import recipes
-from tests.quantisers import awq, chatglm, gptq, load_with_bitsandbytes, quantise
+from tests.quantizers import awq, chatglm, gptq, load_with_bitsandbytes, quantize_checkpoint
+from tests.served_logits import served_logits
 from tests.support import save_tiny
 from worker import LoadError
 from worker.loading import model as model_loading
@@ -62,7 +62,7 @@ def test_served_as_saved(
     else:
         save_tiny(folder, model_type)
     float_copy = shutil.copytree(folder, tmp_path / "floats")
-    quantise(folder, quantizer, float_copy, **settings)
+    quantize_checkpoint(folder, quantizer, float_copy, **settings)
 
     worker = load(folder, "auto", **options)
     assert worker.info.runner == options.get("runner", "fused"), worker.info.runner_reason
@@ -111,14 +111,16 @@ def test_what_is_not_quantized_keeps_its_type(load, tmp_path, float_dtype):
     folder, model = save_tiny(tmp_path, "llama", tie_word_embeddings=False)
     model.to(float_dtype).save_pretrained(folder)
     quantized_at_load = load(folder, "int4", startup_checks=False)
-    prequantized = load(quantise(folder, gptq, group_size=32), "auto", startup_checks=False)
+    prequantized = load(
+        quantize_checkpoint(folder, gptq, group_size=32), "auto", startup_checks=False
+    )
     assert prequantized.info.weight_bytes == quantized_at_load.info.weight_bytes
 
 
 def test_the_first_gptq_folders(load, tmp_path):
     """Their settings have a file of their own, their weights another name, and no g_idx."""
     folder, _ = save_tiny(tmp_path, "llama")
-    quantise(folder, gptq, group_size=32)
+    quantize_checkpoint(folder, gptq, group_size=32)
     expected = served_logits(load(folder), PROMPTS)
 
     config = (folder / "config.json").read_text()
@@ -151,7 +153,7 @@ def test_the_first_gptq_folders(load, tmp_path):
 def test_what_cannot_be_read_is_named(load, tmp_path, settings, tensors, message):
     """Each case changes the quantization config or some tensors. None removes the thing."""
     folder, _ = save_tiny(tmp_path, "llama")
-    quantise(folder, gptq)
+    quantize_checkpoint(folder, gptq)
     config = json.loads((folder / "config.json").read_text())
     if settings is None:
         config["quantization_config"] = None

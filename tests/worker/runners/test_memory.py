@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.memory import growth, save_cache_heavy_model
+from bench.memory import measure_memory_growth, save_cache_heavy_model
 from tests.support import engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.options import WorkerOptions
@@ -22,7 +22,9 @@ MB = 10**6
 def test_a_full_batch_stays_within_the_budget(tmp_path, runner, requests, prompt):
     save_cache_heavy_model(str(tmp_path), layers=8)
     flags = ["--runner", runner, "--max-memory", "300MB", "--kv-cache-size", "220MB"]
-    assert 150 * MB < growth(str(tmp_path), flags, requests, prompt, new=40) < 300 * MB
+    assert (
+        150 * MB < measure_memory_growth(str(tmp_path), flags, requests, prompt, new=40) < 300 * MB
+    )
 
 
 @pytest.mark.parametrize("grows", [False, True])

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from bench.quality import own_logits, served_logits
+from tests.oracles import reference_logits
+from tests.served_logits import served_logits
 from tests.support import ids_of, save_tiny, start
-from worker.quantization.linear.matrix import NativeFormat, NativeMatrix
+from worker.quantization.linear.native import NativeFormat, NativeMatrix
 from worker.quantization.scales import rounded_to_nf4
 from worker.runners.checks import mean_kl
 
@@ -39,7 +40,7 @@ def test_experts_are_quantised(load, tmp_path, monkeypatch, kind, runner, dtype)
                     matrix.copy_(rounded_to_nf4(matrix))
             elif isinstance(module, torch.nn.Linear) and weight.dim() == 2 and name != "lm_head":
                 weight.data = rounded_to_nf4(weight.data)
-    expected, actual = own_logits(model, TEXTS), served_logits(worker, TEXTS)
+    expected, actual = reference_logits(model, TEXTS), served_logits(worker, TEXTS)
     # The median, because rounding sends a token at a near tie to another expert.
     assert torch.tensor(list(map(mean_kl, expected, actual))).median() < 0.015
 

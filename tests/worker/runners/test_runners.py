@@ -9,8 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.quality import own_logits, passages, served_logits, with_exact_nf4
 from tests import support
+from tests.oracles import passages, reference_logits, with_exact_nf4
+from tests.served_logits import served_logits
 from tests.support import (
     GPT2,
     SMOL,
@@ -242,7 +243,7 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
         workers = [
             load(folder, runner="fused" if name == "fused" else "generic", max_step_tokens=50)
         ]
-        logits = own_logits(model, [PROMPTS[2]])
+        logits = reference_logits(model, [PROMPTS[2]])
     expected = logits.log_softmax(-1)[range(69), PROMPTS[2][1:]].tolist()
     for _ in ("cold", "with the prompt cached"):
         [events] = engine_of(workers[0]).submit(
@@ -256,6 +257,9 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
 def test_quantized_logits_stay_close(load):
     texts = passages(SMOL, 2, 128)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    exact, exact_nf4 = own_logits(model, texts), own_logits(with_exact_nf4(model), texts)
+    exact, exact_nf4 = (
+        reference_logits(model, texts),
+        reference_logits(with_exact_nf4(model), texts),
+    )
     assert mean_kl(exact, served_logits(load(SMOL, "int8"), texts)) < 0.01
     assert mean_kl(exact_nf4, served_logits(load(SMOL, "int4"), texts)) < 0.01

@@ -33,7 +33,7 @@ def sample_tokens(make_logits):
         sampler = Sampler(SamplingParams(**sampling), StopConditions(), list(prompt), seed=seed)
         tokens = []
         for _ in range(count):
-            [output] = make_logits(np.array([logits], np.float32)).draw(
+            [output] = make_logits(np.array([logits], np.float32)).sample(
                 [0], [sampler.next_metadata()]
             )
             if isinstance(output, Exception):
@@ -64,7 +64,7 @@ def test_the_distribution_is_that_of_transformers(make_logits, fields):
     counts = np.zeros(3000, int)
     for uniforms in np.split((np.arange(count) + 0.5) / count, 100):
         metadata = [SamplingMetadata(params._replace(uniform=uniform)) for uniform in uniforms]
-        for output in make_logits(np.tile(LOGITS, (200, 1))).draw(list(range(200)), metadata):
+        for output in make_logits(np.tile(LOGITS, (200, 1))).sample(list(range(200)), metadata):
             counts[output.token] += 1
     assert not counts[expected == 0].any()
     assert np.abs(counts - expected * count).max() <= 1.01
@@ -86,7 +86,7 @@ class CallOrAnswer(Constraint):
     def allowed(self):
         return np.int32([0b0110])
 
-    def kept(self):
+    def accepted_unmasked(self):
         return np.int32([0b0111])
 
 
@@ -101,14 +101,14 @@ def test_the_mass_of_prose_goes_to_the_answer_and_none_to_a_call(make_logits):
                 SamplingParams(1.0), StopConditions(), [0], seed=seed, constraint=constraint
             )
             metadata.append(sampler.next_metadata())
-        return make_logits(np.tile(logits, (count, 1))).draw(list(range(count)), metadata)
+        return make_logits(np.tile(logits, (count, 1))).sample(list(range(count)), metadata)
 
     constrained = sample_with_each_seed(CallOrAnswer())
     unconstrained = sample_with_each_seed(None)
     assert [output.token == 0 for output in constrained] == [
         output.token == 0 for output in unconstrained
     ]
-    assert [output.redrawn for output in constrained] == [
+    assert [output.was_resampled for output in constrained] == [
         output.token == 3 for output in unconstrained
     ]
     shares = np.bincount([output.token for output in constrained], minlength=4) / count
@@ -143,7 +143,7 @@ def test_a_row_without_a_token_harms_no_other(make_logits):
         SamplingMetadata(TokenParams(1, 0, 0.5), mask=nothing),
         SamplingMetadata(TokenParams(1, 1 << 30, 1e-9)),
     ]
-    with_nan, masked, healthy = make_logits(logits).draw([3, 0, 2], metadata)
+    with_nan, masked, healthy = make_logits(logits).sample([3, 0, 2], metadata)
     assert "NaN" in str(with_nan)
     assert "No token satisfies" in str(masked)
     assert healthy.token == LOGITS.argmax()
@@ -152,7 +152,7 @@ def test_a_row_without_a_token_harms_no_other(make_logits):
 def test_tokens_that_have_no_logit_change_nothing(make_logits):
     beyond = np.array([3000 + LOGITS.argmin()])
     metadata = [SamplingMetadata(TokenParams(), (beyond, 2.0), ((beyond, np.float32([99])),))] * 2
-    outputs = make_logits(np.tile(LOGITS, (2, 1))).draw([0, 1], metadata)
+    outputs = make_logits(np.tile(LOGITS, (2, 1))).sample([0, 1], metadata)
     assert [output.token for output in outputs] == [LOGITS.argmax()] * 2
 
 

@@ -4,7 +4,7 @@ import functools
 import json
 from typing import NamedTuple
 
-from tests.templates import LOSSY_SHAPES, SHAPES
+from tests.templates import CALL_TEMPLATES, LOSSY_CALL_TEMPLATES
 from worker.inputs.chat_template import ChatTemplate
 from worker.tool_calls.deltas import ArgumentsDelta, ReasoningDelta, ToolCallEnd, ToolCallStart
 from worker.tool_calls.parser import ParserOptions, ReplyParser
@@ -48,7 +48,7 @@ def parse(reply_format, chunks, **options):
             name, arguments = calls[-1]
             calls[-1] = (name, arguments + delta)
         elif isinstance(delta, ToolCallEnd):
-            if not delta.whole:
+            if not delta.is_complete:
                 _, arguments = calls[-1]
                 calls[-1] = (None, arguments)
         elif isinstance(delta, ReasoningDelta):
@@ -60,11 +60,11 @@ def parse(reply_format, chunks, **options):
 
 @functools.cache
 def template_of(shape):
-    return ChatTemplate((SHAPES | LOSSY_SHAPES)[shape], {}, ["<|im_end|>"])
+    return ChatTemplate((CALL_TEMPLATES | LOSSY_CALL_TEMPLATES)[shape], {}, ["<|im_end|>"])
 
 
 def format_of(shape):
-    return template_of(shape).style
+    return template_of(shape).reply_format
 
 
 def as_written(shape, calls, content="", reasoning=None):

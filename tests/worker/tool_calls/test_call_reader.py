@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.templates import LOSSY_SHAPES, SHAPES
+from tests.templates import CALL_TEMPLATES, LOSSY_CALL_TEMPLATES
 from tests.worker.tool_calls.support import as_written, format_of, parse
 
 
@@ -17,13 +17,13 @@ def calls_in(shape, text):
 @pytest.mark.parametrize("shape", ["tags", "tags on lines", "typed control tags", "nested tags"])
 @pytest.mark.parametrize("value", ["a{0}b", "{0}", "a{0}{0} <b>", "a{0}\n</other>\n"])
 def test_a_value_may_hold_its_own_closing_tag(shape, value):
-    closing_tag = format_of(shape).calls.pairs.after_value_of("zip")
+    closing_tag = format_of(shape).tool_calls.tagged_arguments.after_value_of("zip")
     value = value.format(closing_tag)
     calls = [("weather", {"zip": value, "days": 2}), ("weather", {"days": 2, "zip": value})]
     assert calls_in(shape, as_written(shape, calls)) == calls
 
 
-@pytest.mark.parametrize("shape", SHAPES | LOSSY_SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES | LOSSY_CALL_TEMPLATES)
 def test_a_call_to_a_tool_that_was_not_offered_is_a_call(shape):
     calls = [("snow", {"depth": "deep"})]
     text = as_written(shape, calls).replace("=deep", '="deep"')

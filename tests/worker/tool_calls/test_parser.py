@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.templates import SHAPES
+from tests.templates import CALL_TEMPLATES
 from tests.worker.tool_calls.support import FUNCTIONS, as_written, format_of, parse
 from worker.tool_calls.deltas import ReasoningDelta, ToolCallStart
 from worker.tool_calls.format import ReplyFormat, ToolCallFormat
@@ -92,7 +92,7 @@ def draw_chunks(text, data):
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES)
 @settings(max_examples=40)
 @given(CALLS, st.sampled_from(["", "So, <b> {1}."]), st.sampled_from([None, "Hm <."]), st.data())
 def test_what_a_template_writes_is_read_back(shape, calls, content, reasoning, data):
@@ -108,7 +108,7 @@ def test_what_a_template_writes_is_read_back(shape, calls, content, reasoning, d
 
 
 @pytest.mark.sweep(every=2)
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES)
 @settings(max_examples=40)
 @given(CALLS, st.data())
 def test_a_damaged_reply_reads_the_same_in_any_split_and_loses_no_text(shape, calls, data):
@@ -128,7 +128,7 @@ def test_a_damaged_reply_reads_the_same_in_any_split_and_loses_no_text(shape, ca
         assert name is None or isinstance(json.loads(arguments), dict)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", CALL_TEMPLATES)
 def test_arguments_come_as_they_are_written(shape):
     parser = ReplyParser(format_of(shape), ParserOptions(FUNCTIONS))
     text = as_written(shape, [("weather", {"zip": "one two"})]).partition("two")[0]

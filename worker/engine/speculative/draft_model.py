@@ -107,13 +107,13 @@ class DraftModel:
         batch = ForwardBatch(tuple(chunks))
         logits = self._loaded.runner.run(batch).logits
         num_rows = len(batch.logits_rows)
-        results = logits.draw(list(range(num_rows)), [_GREEDY] * num_rows)
+        results = logits.sample(list(range(num_rows)), [_GREEDY] * num_rows)
         self._costs.record(self._costs.work_of(chunks), time.perf_counter() - started)
 
         tokens: list[int | None] = []
         for result in results:
-            if isinstance(result, SamplerOutput) and result.token < self._loaded.vocab_size:
-                tokens.append(result.token)
+            if isinstance(result, SamplerOutput) and result.token_id < self._loaded.vocab_size:
+                tokens.append(result.token_id)
             else:
                 tokens.append(None)
         return tokens

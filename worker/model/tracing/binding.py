@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from worker.loading.introspection import CausalModel, expert_stacks, find_head, is_linear
+from worker.loading.introspection import CausalModel, expert_stacks, find_lm_head, is_linear
 from worker.model.spec import Decoder, Norm, Projection, UnsupportedError, Vector, map_parts
 
 
 def bind_weights(decoder: Decoder, model: CausalModel) -> Decoder:
     """Return the same spec over the model's weights, which are found by their names."""
-    lm_head = find_head(model)
+    lm_head = find_lm_head(model)
     decoder = map_parts(decoder, Projection, partial(_bind_projection, model, lm_head))
     decoder = map_parts(decoder, Norm, partial(_bind_norm, model))
     return map_parts(decoder, Vector, partial(_bind_vector, model))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from worker.model.cache_tree import CacheParts
+from worker.model.cache_tree import FlatCache
 from worker.model.dataflow.findings import Observations, Origin
 from worker.model.hf_forward import HfForward
 from worker.model.spec import Decoder, UnsupportedError
@@ -68,7 +68,7 @@ class ForwardDriver:
 
     def run_prompt(self, length: int, gain: float, routing: Routing, analysis: Analysis) -> Trace:
         """Trace a plain forward pass of a short prompt, with logits for every position."""
-        forward = partial(self._hf_forward.reference, self.token_ids(0, length))
+        forward = partial(self._hf_forward.reference_logits, self.token_ids(0, length))
         trace, _ = self.tracing_model.run(forward, gain, routing, analysis)
         return trace
 
@@ -135,7 +135,7 @@ class ForwardDriver:
         """These are the sizes that an axis of heads or of channels may have."""
         prefill, _ = self.prefills
         sizes = set(self._head_counts)
-        for tensor in CacheParts.of(prefill.cache).tensors.values():
+        for tensor in FlatCache.flatten(prefill.cache).tensors.values():
             sizes.update(size for size in tensor.shape if size <= _MAX_HEAD_DIM)
         return sizes
 

@@ -97,7 +97,7 @@ class _Forward:
         mask = reference.mask_of_keys(
             attention, self._positions[None], key_positions, queries.dtype
         )
-        return reference.attend_to(attention, queries, keys[None], values[None], mask)
+        return reference.scaled_dot_product(attention, queries, keys[None], values[None], mask)
 
     def _feed_forward(self, layer_index: int, hidden_states: Tensor) -> Tensor:
         """Run a layer's feed-forward part, or skip it if the tracing model skips it."""
@@ -107,7 +107,7 @@ class _Forward:
             self._recorder.trace.add(SkippedMoECall(skipped_block, representative, hidden_states))
             return self._feed_forward_outputs[representative.layer_index]
         layer = self._decoder.layers[layer_index]
-        output = reference.feed_forward(layer, hidden_states, reference.PLAIN)
+        output = reference.feed_forward(layer, hidden_states, reference.TORCH_OPERATIONS)
         self._feed_forward_outputs[layer_index] = output
         return output
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from worker.model.cache_tree import Path, map_leaves
+from worker.model.cache_tree import LeafPath, map_leaves
 from worker.model.dataflow.operations import tensors_in
 from worker.model.spec import UnsupportedError
 from worker.model.tracing.noise import noise
@@ -72,7 +72,7 @@ class SyntheticKVCache:
         A real cache of fewer tokens shows which axes and which counters follow the length.
         """
 
-        def extend(path: Path, leaves: list[Any]) -> object:
+        def extend(path: LeafPath, leaves: list[Any]) -> object:
             leaf, shorter_leaf = leaves
             if isinstance(leaf, Tensor) and leaf.dim() > 0:
                 return self._extend_tensor(leaf, shorter_leaf, num_tokens)

@@ -18,8 +18,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from worker.loading.introspection import (
     CausalModel,
     find_embedding,
-    find_head,
     find_layers,
+    find_lm_head,
     has_custom_code,
     is_linear,
 )
@@ -133,7 +133,7 @@ class TracingModel:
 
     def _install_fake_weights(self) -> None:
         """Give fake weights to every module that runs, and make each norm record its calls."""
-        lm_head = find_head(self.model)
+        lm_head = find_lm_head(self.model)
         skipped_modules = self.moe_skipper.skipped_modules()
         for name, module in self.model.named_modules():
             if module in skipped_modules:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from worker.errors import summary
+from worker.errors import summarize_error
 from worker.model.spec import Decoder, MoE, UnsupportedError
 from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver
 from worker.model.tracing.fitting import TOLERANCE
@@ -167,7 +167,7 @@ class Verifier:
                 # Past its declared context, code may simply run out of its table of RoPE angles.
                 if length <= declared_context or decoder.position_embedding:
                     raise UnsupportedError(
-                        f"its code cannot be tried at {length} tokens ({summary(error)})"
+                        f"its code cannot be tried at {length} tokens ({summarize_error(error)})"
                     ) from error
         return trials
 

@@ -33,7 +33,7 @@ class Nf4Matrix:
         self._hold(codes, state)
 
     @classmethod
-    def of(cls, weight: Tensor, compute_dtype: torch.dtype) -> "Nf4Matrix":
+    def from_floats(cls, weight: Tensor, compute_dtype: torch.dtype) -> "Nf4Matrix":
         """Quantize a float weight on the device where it lies."""
         codes, state = quantize_nf4(weight)
         return cls(codes, state, compute_dtype)
@@ -76,7 +76,7 @@ class Int8Matrix:
         self._hold(codes, row_absmax)
 
     @classmethod
-    def of(cls, weight: Tensor) -> "Int8Matrix":
+    def from_floats(cls, weight: Tensor) -> "Int8Matrix":
         """Quantize a float weight on the device where it lies."""
         codes, row_absmax = _quantize_int8(weight)
         return cls(codes, row_absmax)
@@ -126,7 +126,7 @@ def _quantize_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @contextlib.contextmanager
-def rows_apart(model: nn.Module) -> Iterator[None]:
+def int8_outliers_disabled(model: nn.Module) -> Iterator[None]:
     """Switch int8 outliers off, so that no row of a batch can change the result of another.
 
     Outliers are chosen over all the rows of a batch at once.

@@ -118,7 +118,7 @@ class PackedStack(Tensor):
     Code that indexes it reads only the experts that it needs.
     """
 
-    each: list[PackedTensor]
+    experts: list[PackedTensor]
 
     @staticmethod
     def __new__(cls: type[Self], experts: list[PackedTensor]) -> Self:
@@ -128,7 +128,7 @@ class PackedStack(Tensor):
             stack = Tensor._make_wrapper_subclass(
                 cls, shape, dtype=first.dtype, device=first.device
             )
-        stack.each = experts
+        stack.experts = experts
         return stack
 
     def __init__(self, experts: list[PackedTensor]) -> None:
@@ -139,14 +139,14 @@ class PackedStack(Tensor):
 
     def unpack(self) -> Tensor:
         """Return the values of all experts as a plain tensor."""
-        return torch.stack([expert.unpack() for expert in self.each])
+        return torch.stack([expert.unpack() for expert in self.experts])
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is Tensor.__getitem__ and _is_scalar_index(args[1]):
-            return args[0].each[args[1]]
+            return args[0].experts[args[1]]
         if func is torch.bmm and isinstance(args[1], cls):
             return _multiply_by_experts(args[0], args[1])
         with torch._C.DisableTorchFunctionSubclass():
@@ -155,7 +155,7 @@ class PackedStack(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _ALIAS_OPS:
-            return cls(args[0].each)
+            return cls(args[0].experts)
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(_PARTIAL_WRITE_ERROR)
         with _mode_for_unpacking(func):
@@ -168,7 +168,7 @@ def packed_tensors(model: torch.nn.Module) -> list[PackedTensor]:
     weights: list[PackedTensor] = []
     for parameter in model.parameters():
         if isinstance(parameter, PackedStack):
-            weights.extend(parameter.each)
+            weights.extend(parameter.experts)
         elif isinstance(parameter, PackedTensor):
             weights.append(parameter)
     return weights
@@ -230,7 +230,7 @@ def _embedding(table: PackedTensor, ids: Tensor) -> Tensor:
 def _multiply_by_experts(inputs: Tensor, stack: PackedStack) -> Tensor:
     """Return `torch.bmm(inputs, stack)`. An expert that no token chose has inputs of zero."""
     outputs = []
-    for x, expert in zip(inputs, stack.each, strict=True):
+    for x, expert in zip(inputs, stack.experts, strict=True):
         if x.any():
             outputs.append(x @ expert)
         else:

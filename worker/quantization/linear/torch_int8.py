@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from worker.quantization.scales import BLOCK, INT8_MAX, TINY_SCALE, slabs
+from worker.quantization.scales import BLOCK_SIZE, INT8_MAX, TINY_SCALE, slabs
 
 # With more input rows than this, dequantizing for a float32 matmul is faster than the int8 kernel.
 _MAX_ROWS_FOR_INT8_KERNEL = 48
 
 
-class TorchMatrix:
+class TorchInt8Matrix:
     """This matrix holds int8 codes with one scale for each row."""
 
     device = torch.device("cpu")
@@ -17,7 +17,7 @@ class TorchMatrix:
     def __init__(self, weight: Tensor) -> None:
         num_rows, num_columns = weight.shape
         self.shape = (num_rows, num_columns)
-        self._padding = -num_columns % BLOCK  # Torch's kernel reads whole vectors.
+        self._padding = -num_columns % BLOCK_SIZE  # Torch's kernel reads whole vectors.
         self._codes = torch.zeros(num_rows, num_columns + self._padding, dtype=torch.int8)
         self._scales = torch.empty(num_rows)
         # Torch's kernel takes its scales in bfloat16, so it gets ones and ours are applied after.

@@ -105,7 +105,7 @@ class NativeBackend:
         if decoder.embedding.forward is None:
             embeds = self._embedding.rows_array(token_ids)
         else:
-            with torch.inference_mode(), decoder.adapted(batch.adapters.tolist()):
+            with torch.inference_mode(), decoder.activate_adapters(batch.adapters.tolist()):
                 embeds = decoder.embedding.forward(torch.tensor(token_ids)).float().numpy()
         embeds *= decoder.embedding_scale
         return embeds

@@ -26,7 +26,7 @@ from worker.model.spec import (
     Residual,
     UnsupportedError,
 )
-from worker.quantization.linear.matrix import NativeFormat, NativeMatrix, low_rank_tiles
+from worker.quantization.linear.native import NativeFormat, NativeMatrix, low_rank_tiles
 from worker.quantization.linear.tensor import PackedTensor
 
 Int32s = npt.NDArray[np.int32]
@@ -247,7 +247,7 @@ class NativeModel:
         adapters = self._decoder.adapters
         if adapters and isinstance(projection.forward, LoRALayer):
             loras = (structures.LoRA * (len(adapters.names) + 1))()  # Index 0 means no adapter.
-            for index, weights in projection.forward.changes.items():
+            for index, weights in projection.forward.weights_by_adapter.items():
                 loras[index] = self._build_lora(weights, adapters.names[index], projection.name)
             self._keep_alive.append(loras)
             struct.loras = ctypes.addressof(loras)
@@ -257,9 +257,9 @@ class NativeModel:
         self, weights: LoRAWeights, adapter_name: str, projection_name: str
     ) -> structures.LoRA:
         """Pack one adapter's weights for one projection. The kernels run only plain LoRA."""
-        lora_a = weights.a
-        lora_b = weights.b
-        extras = (weights.gain, weights.offset, *weights.saved.values())
+        lora_a = weights.lora_a
+        lora_b = weights.lora_b
+        extras = (weights.output_scale, weights.output_bias, *weights.saved_tensors.values())
         has_extras = any(extra is not None for extra in extras)
         if lora_a is None or lora_b is None or len(lora_a) > structures.MAX_LORA_RANK or has_extras:
             raise UnsupportedError(

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from worker.model.cache_tree import (
-    CacheParts,
+    FlatCache,
     GrowableTensor,
     Leaf,
-    Path,
+    LeafPath,
     allocate_zeros,
     map_leaves,
 )
@@ -31,12 +31,12 @@ class _Axes:
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """This is a cache from which some rows are to be copied."""
 
-    parts: CacheParts
-    keep: list[int]  # These are the indices of the rows to copy.
-    rows: int  # This is the number of rows in the whole cache.
+    cache: FlatCache
+    kept_rows: list[int]  # These are the indices of the rows to copy.
+    num_rows: int  # This is the number of rows in the whole cache.
 
 
 @dataclass
@@ -58,16 +58,16 @@ class CacheLayout:
         `one_row` and `two_rows` have the first of the `lengths`, and `longer_row` has the second.
         """
         self._example_lengths = lengths
-        self._axes: dict[Path, _Axes] = {}
+        self._axes: dict[LeafPath, _Axes] = {}
         # These are the integers that hold the sequence length, and those that hold the batch size.
-        self._length_counters: set[Path] = set()
-        self._row_counters: set[Path] = set()
+        self._length_counters: set[LeafPath] = set()
+        self._row_counters: set[LeafPath] = set()
         map_leaves(self._classify_leaf, [one_row, two_rows, longer_row])
         if all(axes.batch is None for axes in self._axes.values()):
             raise UnknownLayoutError("no tensor in the cache has a batch axis")
 
     @property
-    def state(self) -> list[Path]:
+    def state_paths(self) -> list[LeafPath]:
         """Return the paths of recurrent state: tensors of fixed size that sum up a row's past."""
         paths = []
         for path, axes in self._axes.items():
@@ -75,19 +75,19 @@ class CacheLayout:
                 paths.append(path)
         return paths
 
-    def can_cut(self, cache: CacheParts, length: int) -> bool:
+    def can_truncate(self, cache: FlatCache, length: int) -> bool:
         """Return True if a cache of `length` tokens can be truncated to a prefix.
 
         It must still hold every position, which a sliding window or a recurrent state does not.
         """
-        if self.state:
+        if self.state_paths:
             return False
         for path, axes in self._axes.items():
             if axes.sequence is not None and cache.tensors[path].shape[axes.sequence] != length:
                 return False
         return True
 
-    def cut(self, cache: CacheParts, length: int) -> CacheParts:
+    def truncate(self, cache: FlatCache, length: int) -> FlatCache:
         """Return views of a cache's first `length` positions.
 
         The counters in it are not updated, so the result is only fit to be combined into a cache.
@@ -97,17 +97,17 @@ class CacheLayout:
             axes = self._axes.get(path)
             if axes is not None and axes.sequence is not None:
                 tensors[path] = tensor.narrow(axes.sequence, 0, length)
-        return CacheParts(cache.frame, tensors)
+        return FlatCache(cache.structure, tensors)
 
-    def combine(self, sources: list[Source], width: int, spare: int | None) -> object:
+    def combine(self, sources: list[RowSource], width: int, spare: int | None) -> object:
         """Return one left-padded cache with the last `width` positions of the sources' rows.
 
         If `spare` is given, that many more positions can be appended in place. The sources lose
         their tensors one by one, so the old and new caches together take little more than one.
         """
-        num_rows = sum(len(source.keep) for source in sources)
+        num_rows = sum(len(source.kept_rows) for source in sources)
 
-        def combine_leaf(path: Path, leaf: Leaf) -> Leaf:
+        def combine_leaf(path: LeafPath, leaf: Leaf) -> Leaf:
             if path in self._length_counters:
                 return _counter_like(leaf, width)
             if path in self._row_counters:
@@ -116,9 +116,9 @@ class CacheLayout:
                 return leaf
             return _combine_tensors(sources, path, self._axes[path], width, spare)
 
-        return sources[0].parts.joined(combine_leaf)
+        return sources[0].cache.unflatten(combine_leaf)
 
-    def _classify_leaf(self, path: Path, leaves: list[Leaf]) -> None:
+    def _classify_leaf(self, path: LeafPath, leaves: list[Leaf]) -> None:
         one_row, two_rows, longer_row = leaves
         if isinstance(one_row, Tensor) and (one_row.dim() or one_row.is_floating_point()):
             assert isinstance(two_rows, Tensor) and isinstance(longer_row, Tensor)
@@ -137,7 +137,7 @@ class CacheLayout:
             raise UnknownLayoutError(f"the cache has a counter of unknown meaning at {path}")
 
 
-def _differing_axis(first: Tensor, second: Tensor, path: Path) -> int | None:
+def _differing_axis(first: Tensor, second: Tensor, path: LeafPath) -> int | None:
     """Return the one axis along which two tensors differ in size, or None if there is none."""
     axes = []
     for axis, (first_size, second_size) in enumerate(zip(first.shape, second.shape, strict=True)):
@@ -154,17 +154,17 @@ def _counter_like(counter: Leaf, value: int) -> Leaf:
 
 
 def _combine_tensors(
-    sources: list[Source], path: Path, axes: _Axes, width: int, spare: int | None
+    sources: list[RowSource], path: LeafPath, axes: _Axes, width: int, spare: int | None
 ) -> Tensor:
     """Take the tensor at `path` out of every source, and return their rows in one new tensor."""
-    tensors = [source.parts.tensors.pop(path) for source in sources]
+    tensors = [source.cache.tensors.pop(path) for source in sources]
     if axes.batch is None:
         return tensors[0].clone()
 
     shape = list(tensors[0].shape)
     # A row has several entries along the batch axis if the heads share that axis.
-    entries_per_row = shape[axes.batch] // sources[0].rows
-    shape[axes.batch] = entries_per_row * sum(len(source.keep) for source in sources)
+    entries_per_row = shape[axes.batch] // sources[0].num_rows
+    shape[axes.batch] = entries_per_row * sum(len(source.kept_rows) for source in sources)
     length = 0
     if axes.sequence is not None:
         # A layer with a sliding window holds fewer than `width` positions.
@@ -180,7 +180,7 @@ def _combine_tensors(
             num_positions = min(length, tensor.shape[axes.sequence])
             target = combined.narrow(axes.sequence, length - num_positions, num_positions)
             tensor = tensor.narrow(axes.sequence, -num_positions, num_positions)
-        for rows in _consecutive_ranges(source.keep):
+        for rows in _consecutive_ranges(source.kept_rows):
             num_entries = rows.count * entries_per_row
             entries = tensor.narrow(axes.batch, rows.start * entries_per_row, num_entries)
             target.narrow(axes.batch, next_entry, num_entries).copy_(entries)

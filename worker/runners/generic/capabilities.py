@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from worker.model.hf_forward import Padding
+from worker.model.hf_forward import PaddingStyle
 from worker.rope_regime import RopeRegimes
 from worker.runners.generic.cache_layout import CacheLayout
 
@@ -15,7 +15,7 @@ class Capabilities:
     needs_cache_object: bool = False  # The first forward has to be given an empty cache.
     layout: CacheLayout | None = None  # This is set if the cache's axes are known.
     grows_in_place: bool = False  # The model can append to a cache that has spare room.
-    padding: Padding | None = None  # This is set if sequences can share a forward.
+    padding: PaddingStyle | None = None  # This is set if sequences can share a forward.
     chunked_prefill: bool = False  # The model can take several tokens after a cache.
     reuses_prefixes: bool = False
     # A recurrent or sliding-window cache forgets positions, so it cannot be truncated later.

@@ -14,7 +14,7 @@ _LINEAR = 1
 _QUADRATIC = 2
 
 
-def peaks(forward: Callable[[], object], length: int) -> tuple[int, int]:
+def measure_peak_bytes(forward: Callable[[], object], length: int) -> tuple[int, int]:
     """Run a forward pass, and return its peak bytes per position and per pair of positions.
 
     A tensor's degree is the number of its axes whose size is `length`. So `length` should be an

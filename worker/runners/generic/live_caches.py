@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.loading.hardware import trim_heap
-from worker.model.cache_tree import CacheParts, cloned
-from worker.runners.generic.cache_layout import CacheLayout, Source
+from worker.model.cache_tree import FlatCache, clone_leaf
+from worker.runners.generic.cache_layout import CacheLayout, RowSource
 from worker.runners.generic.module_state import ModuleState
 from worker.runners.generic.snapshots import Snapshot
 from worker.sequence import SequenceInfo
@@ -66,7 +66,7 @@ class LiveCaches:
         sources = []
         for old in old_batches:
             taken = [index for index, row in enumerate(old.rows) if row in wanted]
-            sources.append(Source(CacheParts.of(old.cache), taken, len(old.rows)))
+            sources.append(RowSource(FlatCache.flatten(old.cache), taken, len(old.rows)))
             for index in taken:
                 rows.append(old.rows[index])
                 lengths.append(old.lengths[index])
@@ -89,24 +89,24 @@ class LiveCaches:
         batch = PaddedBatch([sequence], [length], input_ids, cache=None)
         self.batches[sequence] = batch
         if self._layout is None:
-            batch.cache = snapshot.cache.joined(cloned)
+            batch.cache = snapshot.cache.unflatten(clone_leaf)
             return
         if snapshot.can_truncate:
-            parts = self._layout.cut(snapshot.cache, length)
+            parts = self._layout.truncate(snapshot.cache, length)
         else:  # Copying empties the dict that it reads, so it gets one of its own.
-            parts = CacheParts(snapshot.cache.frame, dict(snapshot.cache.tensors))
-        self._fill(batch, [Source(parts, [0], 1)], len(sequence.tokens))
+            parts = FlatCache(snapshot.cache.structure, dict(snapshot.cache.tensors))
+        self._fill(batch, [RowSource(parts, [0], 1)], len(sequence.tokens))
 
-    def copy_of(self, sequence: SequenceInfo) -> CacheParts:
+    def copy_of(self, sequence: SequenceInfo) -> FlatCache:
         """Return a copy of one sequence's cache, without padding."""
         batch = self.batches[sequence]
-        parts = CacheParts.of(batch.cache)
+        parts = FlatCache.flatten(batch.cache)
         if self._layout is None:
-            return CacheParts.of(parts.joined(cloned))
-        source = Source(parts, [batch.rows.index(sequence)], len(batch.rows))
-        return CacheParts.of(self._layout.combine([source], self.length(sequence), None))
+            return FlatCache.flatten(parts.unflatten(clone_leaf))
+        source = RowSource(parts, [batch.rows.index(sequence)], len(batch.rows))
+        return FlatCache.flatten(self._layout.combine([source], self.length(sequence), None))
 
-    def _fill(self, batch: PaddedBatch, sources: list[Source], min_capacity: int) -> None:
+    def _fill(self, batch: PaddedBatch, sources: list[RowSource], min_capacity: int) -> None:
         assert self._layout is not None
         batch.capacity = pages_for(min_capacity) * PAGE_SIZE
         width = max(batch.lengths)

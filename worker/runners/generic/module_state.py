@@ -26,7 +26,7 @@ class ModuleState:
         self._private_snapshots: list[_ModuleSnapshot] = []
 
     @contextlib.contextmanager
-    def applied(self, model: nn.Module) -> Iterator[None]:
+    def swap_in(self, model: nn.Module) -> Iterator[None]:
         """Give the model the private state for this block, and keep what the block changes."""
         shared_snapshots = _take_snapshots(model)
         _restore(self._private_snapshots)

@@ -151,6 +151,6 @@ class PrefixCache:
             return None
         length = self._live.length(sequence)
         layout = self._capabilities.layout
-        can_truncate = layout is not None and layout.can_cut(cache, length)
+        can_truncate = layout is not None and layout.can_truncate(cache, length)
         tokens = np.array(sequence.tokens[:length], np.intp)
         return Snapshot(tokens, sequence.cache_salt, cache, can_truncate)

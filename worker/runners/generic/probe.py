@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import Chunk, ForwardBatch
-from worker.errors import is_device_lost, summary
-from worker.loading.introspection import original_context, setting
-from worker.model.cache_tree import CacheParts, Path
-from worker.model.hf_forward import PADDINGS, HfForward
-from worker.quantization.linear.bnb import rows_apart
+from worker.errors import is_device_lost, summarize_error
+from worker.loading.introspection import config_value, original_context
+from worker.model.cache_tree import FlatCache, LeafPath
+from worker.model.hf_forward import PADDING_STYLES, HfForward
+from worker.quantization.linear.bnb import int8_outliers_disabled
 from worker.rope_regime import RopeRegimes
 from worker.runners.capacity import Capacity, Footprint
 from worker.runners.checks import Check, Checker
 from worker.runners.generic.cache_layout import CacheLayout
 from worker.runners.generic.capabilities import Capabilities
-from worker.runners.generic.dependence import Dependence, find_dependence
-from worker.runners.generic.footprint import peaks
+from worker.runners.generic.footprint import measure_peak_bytes
 from worker.runners.generic.prefix_cache import SNAPSHOT_MARGIN
 from worker.runners.generic.runner import GenericRunner
+from worker.runners.generic.sharing_limits import SharingLimits, find_sharing_limits
 from worker.runners.probes import ProbePrompts
 from worker.sequence import SequenceInfo
 
@@ -57,17 +57,17 @@ class CapabilityProbe:
         self._checker = checker
         self._context_length = context_length
         self._config = forward.model.config.get_text_config()
-        window = setting(self._config, "sliding_window", "attention_chunk_size", default=0)
+        window = config_value(self._config, "sliding_window", "attention_chunk_size", default=0)
         self._has_window = isinstance(window, int) and 0 < window < context_length
         self._capabilities = Capabilities()
         self._why_unbatched = ""
 
     def run(self) -> Capabilities:
-        dependence = find_dependence(self._forward, self._probes.prompt, self._context_length)
+        dependence = find_sharing_limits(self._forward, self._probes.prompt, self._context_length)
         boundary = _longest_shared_length(original_context(self._config), dependence)
         self._capabilities = Capabilities(rope=RopeRegimes(boundary))
         self._probe_caching()
-        self._forward.learn_head(self._probes.prompt(3))
+        self._forward.probe_lm_head(self._probes.prompt(3))
 
         if self._capabilities.uses_cache and dependence.hazard:
             self._checker.record(Check(_BATCHED, False, dependence.hazard))
@@ -88,7 +88,9 @@ class CapabilityProbe:
         footprint = self._cache_footprint() if uses_cache else Footprint(per_token=0)
         prompt = self._probes.prompt(_TELLTALE_LENGTH - self._probes.num_special_tokens)
         try:
-            per_new_token, per_token_pair = peaks(lambda: self._prefill([prompt]), len(prompt))
+            per_new_token, per_token_pair = measure_peak_bytes(
+                lambda: self._prefill([prompt]), len(prompt)
+            )
             per_cached_token = self._decode_peak(len(prompt)) if uses_cache else 0
         except Exception:  # The model may use kernels that torch's dispatcher does not see.
             log.debug("The forward's memory cannot be measured", exc_info=True)
@@ -104,11 +106,11 @@ class CapabilityProbe:
         """Find the way of calling the model in which its cache works, if there is one."""
         forward = self._forward
         for gives_positions, needs_cache_object in itertools.product((False, True), repeat=2):
-            forward.always_gives_positions = gives_positions or forward.expects_positions
+            forward.always_passes_positions = gives_positions or forward.expects_positions
             candidate = replace(self._capabilities, needs_cache_object=needs_cache_object)
             if self._adopt_if_correct(_CACHED, self._run_cached, candidate):
                 return
-        forward.always_gives_positions = forward.expects_positions
+        forward.always_passes_positions = forward.expects_positions
         self._capabilities = replace(self._capabilities, uses_cache=False)
 
     def _probe_batching(self) -> None:
@@ -123,20 +125,20 @@ class CapabilityProbe:
         except Exception as error:
             if is_device_lost(error):
                 raise
-            self._checker.record(Check(_BATCHED, False, summary(error)))
-            self._why_unbatched = f"{_BATCHED}: {summary(error)}"
+            self._checker.record(Check(_BATCHED, False, summarize_error(error)))
+            self._why_unbatched = f"{_BATCHED}: {summarize_error(error)}"
             return
         self._capabilities = replace(self._capabilities, layout=layout)
 
-        cache_grows = len(layout.state) < len(CacheParts.of(one_row).tensors)
+        cache_grows = len(layout.state_paths) < len(FlatCache.flatten(one_row).tensors)
         in_place_attempts = [True, False] if cache_grows else [False]
-        for in_place, padding in itertools.product(in_place_attempts, PADDINGS):
+        for in_place, padding in itertools.product(in_place_attempts, PADDING_STYLES):
             candidate = replace(self._capabilities, grows_in_place=in_place, padding=padding)
             if self._adopt_if_correct(_BATCHED, self._run_batched, candidate):
                 return
 
         # The failure that is reported should be that of the usual padding, so it is tried last.
-        candidate = replace(self._capabilities, padding=PADDINGS[0])
+        candidate = replace(self._capabilities, padding=PADDING_STYLES[0])
         self._adopt_if_correct(_BATCHED, self._run_batched, candidate)
         # A single sequence may still grow in place. This trial is left out of the report.
         why_unbatched = self._why_unbatched
@@ -158,7 +160,7 @@ class CapabilityProbe:
         self._adopt_if_correct(_CHUNKED, self._run_chunked, candidate)
 
         layout = self._capabilities.layout
-        can_truncate = layout is not None and not layout.state and not self._has_window
+        can_truncate = layout is not None and not layout.state_paths and not self._has_window
         candidate = replace(
             self._capabilities, reuses_prefixes=True, needs_early_snapshot=not can_truncate
         )
@@ -228,7 +230,7 @@ class CapabilityProbe:
         """Raise if a token can see later ones. Code that expects one new token may mask nothing."""
         start = self._probes.text[3:5] if cached_tokens else self._probes.prompts[0][:2]
         ending, other_ending = list(dict.fromkeys(self._probes.text))[:2]
-        with rows_apart(self._forward.model):
+        with int8_outliers_disabled(self._forward.model):
             logits = self._logits_after(cached_tokens, [*start, ending])
             other_logits = self._logits_after(cached_tokens, [*start, other_ending])
         changes = (logits - other_logits).nan_to_num().norm(dim=-1)
@@ -240,9 +242,9 @@ class CapabilityProbe:
 
         A NaN is planted in one state tensor of each kind. It must reach the logits either way.
         """
-        tensors = CacheParts.of(self._prefill([cached_tokens])).tensors
+        tensors = FlatCache.flatten(self._prefill([cached_tokens])).tensors
         layout = self._capabilities.layout
-        state_paths = layout.state if layout else list(tensors)
+        state_paths = layout.state_paths if layout else list(tensors)
         path_by_kind = {}
         for path in state_paths:
             attribute_names = tuple(step for step in path if isinstance(step, str))
@@ -256,11 +258,11 @@ class CapabilityProbe:
                 raise ValueError("the model drops its state when it gets several tokens")
 
     def _logits_after(
-        self, cached_tokens: list[int], new_tokens: list[int], poisoned: Path | None = None
+        self, cached_tokens: list[int], new_tokens: list[int], poisoned: LeafPath | None = None
     ) -> Tensor:
         """Return the logits of the new tokens. The cache's tensor at `poisoned` is made NaN."""
 
-        def poison(path: Path, tensor: Tensor) -> Tensor:
+        def poison(path: LeafPath, tensor: Tensor) -> Tensor:
             return tensor * torch.nan if path == poisoned else tensor
 
         if cached_tokens:
@@ -268,7 +270,7 @@ class CapabilityProbe:
         else:
             cache = self._empty_cache(self._capabilities)
         if poisoned is not None:
-            cache = CacheParts.of(cache).joined(poison)
+            cache = FlatCache.flatten(cache).unflatten(poison)
         input_ids = torch.tensor([cached_tokens + new_tokens], device=self._forward.device)
         slices, _ = self._forward.step_with_all_logits(input_ids, len(new_tokens), cache)
         return torch.cat(list(slices))
@@ -276,8 +278,8 @@ class CapabilityProbe:
     def _cache_footprint(self) -> Footprint:
         """Compare the caches of two prompts that differ by two tokens."""
         short_prompt = self._probes.prompt(1)
-        short = CacheParts.of(self._prefill([short_prompt]))
-        long = CacheParts.of(self._prefill([self._probes.prompt(3)]))
+        short = FlatCache.flatten(self._prefill([short_prompt]))
+        long = FlatCache.flatten(self._prefill([self._probes.prompt(3)]))
         per_token = (long.nbytes - short.nbytes) // 2
         per_sequence = max(0, short.nbytes - per_token * len(short_prompt))
 
@@ -311,7 +313,7 @@ class CapabilityProbe:
 
         step()
         step()
-        per_token, _ = peaks(step, length)
+        per_token, _ = measure_peak_bytes(step, length)
         return per_token // len(prompts)
 
     def _prefill(self, rows: list[list[int]], capabilities: Capabilities | None = None) -> object:
@@ -329,11 +331,11 @@ class CapabilityProbe:
         return GenericRunner(self._forward, capabilities, _UNLIMITED)
 
 
-def _longest_shared_length(declared: int | None, dependence: Dependence) -> int | None:
+def _longest_shared_length(declared: int | None, dependence: SharingLimits) -> int | None:
     """Return the length past which a sequence runs as under `generate`, with nothing shared."""
     if dependence.hazard:
         return 1
-    found = dependence.threshold
+    found = dependence.max_shared_length
     if found is None or (declared is not None and found + 1 >= declared):
         return declared
     log.info("The model's code tests for a length, so sequences over %d tokens run alone", found)

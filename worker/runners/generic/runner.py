@@ -16,7 +16,7 @@ from worker.runners.generic.capabilities import Capabilities
 from worker.runners.generic.live_caches import LiveCaches, PaddedBatch
 from worker.runners.generic.prefix_cache import PrefixCache
 from worker.sampling.cpu import NO_LOGITS
-from worker.sampling.gpu import LogitsFactory, on_cpu
+from worker.sampling.gpu import LogitsFactory, make_cpu_logits
 from worker.sampling.prompt_logprobs import PromptScorer
 from worker.sequence import SequenceInfo
 
@@ -43,7 +43,7 @@ class GenericRunner:
         forward: HfForward,
         capabilities: Capabilities,
         capacity: Capacity,
-        make_logits: LogitsFactory = on_cpu,
+        make_logits: LogitsFactory = make_cpu_logits,
     ) -> None:
         self.traits = RunnerTraits(
             rope=capabilities.rope,
@@ -119,7 +119,7 @@ class GenericRunner:
         if self._capabilities.rope.is_long(chunk.end):
             return False
         adapters = self.forward.adapters
-        return not (adapters and chunk.sequence.adapter in adapters.alone)
+        return not (adapters and chunk.sequence.adapter in adapters.unbatchable_ids)
 
     def _decode_together(self, sequences: list[SequenceInfo], results: _StepResults) -> None:
         longest = max(self.live.length(sequence) for sequence in sequences)
@@ -128,7 +128,7 @@ class GenericRunner:
         new_ids = [[row.tokens[length]] for row, length in zip(rows, batch.lengths, strict=True)]
         batch.input_ids = torch.cat([batch.input_ids, upload_ints(new_ids, self.forward.device)], 1)
         batch.lengths = [length + 1 for length in batch.lengths]
-        with self.forward.adapted([row.adapter for row in rows]):
+        with self.forward.activate_adapters([row.adapter for row in rows]):
             logits, batch.cache = self.forward.step(
                 batch.input_ids, 1, batch.cache, batch.lengths, self._capabilities.padding
             )
@@ -148,7 +148,7 @@ class GenericRunner:
             end = self._forward_end(chunk, start)
             if snapshot_position is not None and start < snapshot_position < end:
                 end = snapshot_position
-            with self.forward.adapted([sequence.adapter]):
+            with self.forward.activate_adapters([sequence.adapter]):
                 self._forward_once(sequence, start, end, collector)
             if end == snapshot_position or (chunk.is_awaited and end == sequence.prompt_length):
                 self.prefix_cache.save(sequence)
@@ -199,7 +199,7 @@ class GenericRunner:
 
         own_rope_tables: AbstractContextManager[None] = nullcontext()
         if self._capabilities.rope.is_long(end):
-            own_rope_tables = batch.module_state.applied(self.forward.model)
+            own_rope_tables = batch.module_state.swap_in(self.forward.model)
         with own_rope_tables:
             if collector.needs_every_position:
                 slices, cache = self.forward.step_with_all_logits(

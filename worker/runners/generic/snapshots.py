@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worker.model.cache_tree import CacheParts
-from worker.sampling.params import Ids
+from worker.model.cache_tree import FlatCache
+from worker.sampling.params import IdArray
 from worker.sequence import SequenceInfo
 
 MIN_SNAPSHOT_TOKENS = 8  # Fewer tokens are quicker to compute than to copy.
 _MAX_SNAPSHOTS = 256  # Each request is compared with all of them.
 
 
-def common_prefix_length(first: Ids, second: Ids) -> int:
+def common_prefix_length(first: IdArray, second: IdArray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -24,13 +24,13 @@ def common_prefix_length(first: Ids, second: Ids) -> int:
 class Snapshot:
     """A snapshot is a model's cache after these tokens."""
 
-    tokens: Ids
+    tokens: IdArray
     cache_salt: bytes
-    cache: CacheParts
+    cache: FlatCache
     # An attention cache can be truncated to serve a shorter prefix. Recurrent state cannot.
     can_truncate: bool
 
-    def hit_length(self, tokens: Ids, cache_salt: bytes) -> int:
+    def hit_length(self, tokens: IdArray, cache_salt: bytes) -> int:
         """Return how many of these tokens the snapshot can supply."""
         if cache_salt != self.cache_salt:
             return 0

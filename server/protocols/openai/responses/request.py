@@ -20,9 +20,9 @@ from worker.api import (
     RequestError,
     RequestObject,
     SamplingFields,
-    folded_role,
-    one_of,
-    with_media_as_notes,
+    normalize_role,
+    replace_media_with_notes,
+    require_type_in,
 )
 
 _STORES_NOTHING = "this server stores nothing: send the whole conversation as input"
@@ -60,10 +60,12 @@ class TextPart(RequestObject):
 
 
 TextParts = Annotated[
-    List[Annotated[TextPart, one_of("a part", *_TEXT_TYPES)]],
+    List[Annotated[TextPart, require_type_in("a part", *_TEXT_TYPES)]],
     BeforeValidator(_string_as_parts, json_schema_input_type=str | list[TextPart]),
 ]
-Role = Annotated[Literal["user", "assistant", "system", "developer"], BeforeValidator(folded_role)]
+Role = Annotated[
+    Literal["user", "assistant", "system", "developer"], BeforeValidator(normalize_role)
+]
 
 
 # An item is a message, a piece of reasoning, a tool call, or a tool's output. This class has the
@@ -79,7 +81,8 @@ class Item(RequestObject):
     arguments: str = "{}"
     input: str = ""  # A call of a custom tool has this in place of `arguments`.
     output: Annotated[
-        TextParts, BeforeValidator(with_media_as_notes, json_schema_input_type=str | list[Json])
+        TextParts,
+        BeforeValidator(replace_media_with_notes, json_schema_input_type=str | list[Json]),
     ] = Field(default_factory=list)
 
     def to_chat_tool_call(self) -> Json:
@@ -106,8 +109,8 @@ class TextOptions(RequestObject):
 
 
 class ResponsesRequest(SamplingFields):
-    checks_model = True
-    hints = frozenset(
+    checks_model_name = True
+    ignored_fields = frozenset(
         {
             "truncation",
             "max_tool_calls",
@@ -119,7 +122,7 @@ class ResponsesRequest(SamplingFields):
             "image",
         }
     )
-    refused: ClassVar[dict[str, str]] = {
+    refused_fields: ClassVar[dict[str, str]] = {
         "previous_response_id": _STORES_NOTHING,
         "conversation": _STORES_NOTHING,
         "prompt": _STORES_NOTHING,
@@ -130,7 +133,9 @@ class ResponsesRequest(SamplingFields):
     input: Annotated[
         List[
             Annotated[
-                Item, one_of("an item", *_ITEM_TYPES), BeforeValidator(_reject_item_reference)
+                Item,
+                require_type_in("an item", *_ITEM_TYPES),
+                BeforeValidator(_reject_item_reference),
             ]
         ],
         BeforeValidator(_string_as_items, json_schema_input_type=str | list[Item]),
@@ -140,7 +145,7 @@ class ResponsesRequest(SamplingFields):
     tools: ToolList = Field(default_factory=list)
     tool_choice: (
         Literal["none", "auto", "required"]
-        | Annotated[ToolChoice, one_of("a choice", "function", "custom", "allowed_tools")]
+        | Annotated[ToolChoice, require_type_in("a choice", "function", "custom", "allowed_tools")]
     ) = "auto"
     parallel_tool_calls: bool | None = None
     reasoning: ResponsesReasoning = Field(default_factory=ResponsesReasoning)
@@ -152,12 +157,12 @@ class ResponsesRequest(SamplingFields):
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     @classmethod
-    def _settle(cls, data: Json) -> Json:
+    def _normalize_raw_fields(cls, data: Json) -> Json:
         """Treat `text.format` as the `response_format` of the other routes."""
         text_options = data.get("text")
         if isinstance(text_options, dict) and text_options.get("format"):
             data.setdefault("response_format", text_options["format"])
-        return super()._settle(data)
+        return super()._normalize_raw_fields(data)
 
     def to_generation_request(self) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
@@ -176,10 +181,10 @@ class ResponsesRequest(SamplingFields):
         )
         return GenerationRequest(
             prompts=[conversation],
-            field="input",
-            settings=self,
+            prompt_field="input",
+            sampling_fields=self,
             max_tokens=self.max_output_tokens,
-            parsed=True,
+            parse_reply=True,
         )
 
     def _chat_tool_choice(self) -> str | Json:

@@ -15,7 +15,7 @@ from server.protocols.openai.responses.request import ResponsesRequest
 from server.protocols.openai.responses.tools import ToolIdentity, echo_tool, tool_identities
 from server.protocols.reply import send_failed_stream, send_reply
 from server.protocols.turn import AssistantTurn, BlockEvent, OutputBlock, TurnEncoder
-from worker.api import ContextError, Json, Parser, PlainTextParser
+from worker.api import ContextLengthError, Json, Parser, PlainTextParser
 
 router = APIRouter(tags=["openai"])
 
@@ -47,7 +47,7 @@ async def responses(context: CurrentContext) -> Response:
 
 def _submit(
     context: RequestContext, request: ResponsesRequest
-) -> tuple["_ResponsesEncoder", ContextError | None]:
+) -> tuple["_ResponsesEncoder", ContextLengthError | None]:
     """Submit the request to the engine, and return the encoder for its reply.
 
     If a streamed request overflows the context, that error is returned too, and not raised. Codex
@@ -56,7 +56,7 @@ def _submit(
     tools = tool_identities(request.tools)
     try:
         prepared = context.submit(request.to_generation_request(), streamed=request.stream)
-    except ContextError as overflow:
+    except ContextLengthError as overflow:
         if not request.stream:
             raise
         return _ResponsesEncoder(context, request, tools, PlainTextParser()), overflow

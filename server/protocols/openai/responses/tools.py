@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from server.protocols.openai.responses.custom_tools import CustomFormat, custom_tool_as_function
-from worker.api import Function, Json, List, RequestError, RequestObject, one_of
+from worker.api import Function, Json, List, RequestError, RequestObject, require_type_in
 
 
 class CallableTool(Function):
@@ -31,7 +31,7 @@ class ResponsesTool(CallableTool):
     """A tool that can be called, or a namespace of them."""
 
     namespace: str = ""  # This is set where a `tool_choice` names one member of a namespace.
-    tools: List[Annotated[CallableTool, one_of("a tool", "function", "custom")]] = Field(
+    tools: List[Annotated[CallableTool, require_type_in("a tool", "function", "custom")]] = Field(
         default_factory=list
     )
 
@@ -52,7 +52,9 @@ class ResponsesTool(CallableTool):
             yield self.name, member.model_copy(update={"description": description})
 
 
-ToolList = List[Annotated[ResponsesTool, one_of("a tool", "function", "custom", "namespace")]]
+ToolList = List[
+    Annotated[ResponsesTool, require_type_in("a tool", "function", "custom", "namespace")]
+]
 
 
 class ToolChoice(RequestObject):

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from tests.support import Tap, engine_of, ids_of, input_processor_of, save_tiny, staggered, start
+from tests.support import Tap, ids_of, input_processor_of, save_tiny, staggered, start
 from tests.worker.runners.test_runners import LONG_ROPE
 from worker import LoadError, ModelWorker
 from worker.engine.cost_model import CostModel
@@ -75,7 +75,7 @@ def without_cache_counts(events):
 @pytest.mark.slow
 def test_any_drafts_give_the_output_of_a_plain_run(pair):
     plain, drafting, tap = pair
-    drafted, preempted, stat_logger = [], [], engine_of(drafting).stat_logger
+    drafted, preempted, stat_logger = [], [], drafting.engine.stat_logger
     stat_logger.drafted = lambda *counts: drafted.append(counts)
     stat_logger.preempted = lambda: preempted.append(1)
 
@@ -176,7 +176,7 @@ def test_prompt_lookup_follows_the_longest_match_and_learns_its_worth():
 )
 def test_what_a_grammar_forces_is_proposed(server, rule, forced):
     input_processor = input_processor_of(server.worker)
-    constraint = input_processor._grammars.compile(Grammar("grammar", rule))
+    constraint = input_processor._grammar_backend.compile(Grammar("grammar", rule))
     allowed = constraint.allowed().copy()
     proposed = input_processor.tokenizer.decode(tokens_of(DraftProposer([0]), constraint), False)
     assert proposed == forced or (forced is None and len(proposed) <= 128)
@@ -257,7 +257,7 @@ def test_a_draft_model_changes_no_token(load, tmp_path, monkeypatch, draft):
     always_draft(monkeypatch, lambda _: [])
     monkeypatch.setattr(DraftPlanner, "draft_model_passes", lambda *_: 3)
     worker, drafted = load(folder, draft_model=tmp_path / draft, max_step_tokens=32), []
-    engine_of(worker).stat_logger.drafted = lambda *counts: drafted.append(counts)
+    worker.engine.stat_logger.drafted = lambda *counts: drafted.append(counts)
     assert worker.info.weight_bytes > plain.info.weight_bytes
     for _ in ("cold", "from the cache"):
         actual = staggered(worker, prompts, [40] * 3, logprobs=1)

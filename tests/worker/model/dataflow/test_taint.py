@@ -5,7 +5,7 @@ import torch
 from worker.model.dataflow.findings import Origin
 from worker.model.dataflow.taint import TaintTracker
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
-from worker.quantization.linear.torch_int8 import TorchMatrix
+from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 
 
 def violations_of(compute):
@@ -25,6 +25,6 @@ def test_a_model_may_not_branch_on_an_activation():
 
 def test_a_quantized_matmul_may_branch_on_an_activation():
     """A batched matmul by packed experts skips each expert whose input is all zeros."""
-    expert = PackedTensor(TorchMatrix(torch.ones(16, 64)), torch.float32, transposed=True)
+    expert = PackedTensor(TorchInt8Matrix(torch.ones(16, 64)), torch.float32, transposed=True)
     stack = PackedStack([expert, expert])
     assert violations_of(lambda activations: torch.bmm(activations, stack)) == []

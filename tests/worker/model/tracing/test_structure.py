@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from bench.quality import with_exact_nf4
+from tests.oracles import with_exact_nf4
 from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
 from tests.worker.model.tracing.look_alikes import (
     LARGE_TOKEN,
@@ -19,7 +19,7 @@ from worker.compat.imports import CustomCode
 from worker.compat.shims import Shims
 from worker.model.spec import UnsupportedError
 from worker.model.tracing.equivalence import find_representative_layers
-from worker.model.tracing.finding import prove_structure
+from worker.model.tracing.structure import trace_structure
 from worker.runners.checks import mean_kl
 
 # Serving these is slow, so `make test` only checks that they are declined, and why.
@@ -56,7 +56,7 @@ def traced_decoder(folder, config, dtype=torch.float32):
     model_class = CustomCode(folder, Shims()).find_class("own.Own")
     model = model_class(config).to(dtype).eval()
     token_ids = list(range(17, 10, -1))
-    return prove_structure(model, config, DynamicCache, token_ids, config.max_position_embeddings)
+    return trace_structure(model, config, DynamicCache, token_ids, config.max_position_embeddings)
 
 
 def revealing_prompt(case):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.shrink import save_shrunk
 from tests.old_code import recipes
-from tests.support import Tap, engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
+from tests.support import Tap, give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import GenerationError
 
 PROMPT = np.random.RandomState(0).randint(3, 380, 150).tolist()
@@ -54,7 +54,7 @@ def test_old_code_takes_chunks_and_prefixes(load, old_checkpoint, name):
 def test_kept_caches_make_way_for_live_ones(load, tmp_path):
     folder, model = save_tiny(tmp_path, "llama")
     worker = load(folder, runner="generic", kv_cache_size=512 * 400)
-    runner, tap, peak = engine_of(worker).runner, Tap(worker), []
+    runner, tap, peak = worker.engine.runner, Tap(worker), []
     tap.after = lambda chunk, _: peak.append(runner.prefix_cache.snapshots.nbytes + 512 * chunk.end)
     prompts = [[i, *PROMPT[:99]] for i in range(5)]
     firsts = [cached(list(start(worker, prompt, 2))) for prompt in [*prompts, *prompts[::-1]]]
@@ -68,11 +68,11 @@ def test_a_shared_prompt_is_computed_once_though_its_sharers_fill_the_cache(load
     save_shrunk(kind, tmp_path)
     plain = load(tmp_path, runner="generic", max_model_len=192, kv_cache_size=1 << 24)
     expected = ids_of(start(plain, [*PROMPT, 9], 6))
-    rows = engine_of(plain).runner.capacity.footprint.cache_bytes(9, 192)
+    rows = plain.engine.runner.capacity.footprint.cache_bytes(9, 192)
     worker = load(
         tmp_path, runner="generic", max_model_len=192, kv_cache_size=rows, max_step_tokens=32
     )
-    calls, tap, forwards, steps = engine_of(worker).runner.forward, Tap(worker), [], []
+    calls, tap, forwards, steps = worker.engine.runner.forward, Tap(worker), [], []
     step = calls.step
     calls.step = lambda ids, new, *rest: forwards.append(new * (new > 1)) or step(ids, new, *rest)
     tap.computed = lambda _: steps.append(sum(forwards) - sum(steps))
@@ -131,5 +131,5 @@ def test_no_memory_for_a_copy_harms_nobody(load, small_llama, monkeypatch):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
     worker = load(small_llama, runner="generic")
-    monkeypatch.setattr(engine_of(worker).runner.live, "copy_of", refuse)
+    monkeypatch.setattr(worker.engine.runner.live, "copy_of", refuse)
     assert [cached(list(start(worker, PROMPT, 2))) for _ in range(2)] == [0, 0]

@@ -59,7 +59,7 @@ class AttentionCalls:
         queries, keys, values = self.split_heads(candidate)
         positions = torch.arange(len(self.out.input))[None]
         mask = reference.attention_mask(candidate, positions, len(queries), queries.dtype)
-        attended = reference.attend_to(candidate, queries, keys[None], values[None], mask)
+        attended = reference.scaled_dot_product(candidate, queries, keys[None], values[None], mask)
         return relative_error(self.out.input, attended)
 
     def explains_first_token(self, candidate: Attention) -> bool:

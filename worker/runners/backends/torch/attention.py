@@ -36,7 +36,7 @@ class GatheredAttention:
             flat_rows = rows.flatten()
             keys = cache[0, slots]
             values = cache[1, slots]
-            result = reference.attend_to(attention, queries[flat_rows], keys, values, mask)
+            result = reference.scaled_dot_product(attention, queries[flat_rows], keys, values, mask)
             output.index_copy_(0, flat_rows, result)
         return output
 

@@ -147,7 +147,7 @@ def _forward(
         input_embeds = torch.tensor(inputs.batch.input_embeds).to(weight.device, weight.dtype)
     adapted: AbstractContextManager[object] = nullcontext()
     if decoder.adapters:
-        adapted = decoder.adapters.applied_on_device(inputs.adapters)
+        adapted = decoder.adapters.activate_from_tensor(inputs.adapters)
     with adapted:
         return reference.hidden_states(
             decoder, inputs.token_ids, inputs.positions, attend, ops, input_embeds=input_embeds

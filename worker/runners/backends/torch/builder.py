@@ -23,7 +23,7 @@ from worker.runners.checks import Check
 from worker.runners.probes import PROBE_PAGES, pages_to_allocate
 from worker.sampling.gpu import LogitsFactory
 from worker.sampling.metadata import SamplingMetadata, TokenParams
-from worker.sampling.params import SCORE_ROWS
+from worker.sampling.params import PROMPT_LOGPROBS_ROWS
 from worker.sequence import SequenceInfo
 
 _FRAGMENTATION = 1.25  # torch's allocator takes this much for each byte that tensors take.
@@ -98,12 +98,12 @@ def _activation_peaks(backend: TorchBackend, budget: MemoryBudget, length: int) 
     prefill = Chunk.of(sequence, prefill_start, page_tables=tables)
     # This takes the most memory to sample: it has top-p, a penalty and log-probabilities.
     penalty = (np.zeros(1, np.intp), 2.0)
-    sampling = SamplingMetadata(TokenParams(temperature=1, top_p=0.5), penalty, alternatives=1)
+    sampling = SamplingMetadata(TokenParams(temperature=1, top_p=0.5), penalty, num_logprobs=1)
 
     def largest_step() -> None:
         hidden = backend.hidden_states(ForwardBatch((*decodes, prefill)))
-        backend.logits(hidden[:SCORE_ROWS])
-        backend.logits(hidden[:num_rows]).draw(list(range(num_rows)), [sampling] * num_rows)
+        backend.logits(hidden[:PROMPT_LOGPROBS_ROWS])
+        backend.logits(hidden[:num_rows]).sample(list(range(num_rows)), [sampling] * num_rows)
 
     step_peaks = _peak_bytes(largest_step, budget.devices)
     # The CUDA graphs keep a decode's memory to themselves, so that counts beside the step's.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import Chunk, ForwardBatch
-from worker.errors import is_device_lost, summary
+from worker.errors import is_device_lost, summarize_error
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.kv_cache.spec import CacheGroup
 from worker.model.spec import Decoder
@@ -72,7 +72,7 @@ class CudaGraphs:
             except Exception as error:
                 if is_device_lost(error):
                     raise
-                problems.append(f"none for {size} rows ({summary(error)})")
+                problems.append(f"none for {size} rows ({summarize_error(error)})")
                 log.warning("CUDA graphs: %s", problems[-1])
                 self._pool = torch.cuda.graph_pool_handle()  # The failure may have left it in use.
 

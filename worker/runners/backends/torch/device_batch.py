@@ -10,7 +10,7 @@ from worker.engine.batch import ForwardBatch, Int32Array
 from worker.kernels.transfer import Array, packed_bytes, upload
 from worker.kv_cache.spec import CacheGroup
 from worker.model.spec import Decoder
-from worker.sampling.gpu import UploadedParams, params_array
+from worker.sampling.gpu import UploadedParams, params_to_array
 from worker.sampling.metadata import TokenParams
 
 RUN_TOKENS = 64  # Attention takes a prefill's queries in runs of this many tokens.
@@ -69,7 +69,7 @@ class StagedBatch:
             batch.positions,
             batch.adapters,
             decoder.angles(batch.spans),
-            params_array(self._token_params + padding),
+            params_to_array(self._token_params + padding),
         ]
         for index in range(len(groups)):
             tables_start = index * batch.page_tables.shape[1]

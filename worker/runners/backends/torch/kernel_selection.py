@@ -39,7 +39,7 @@ _ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
 class SelectedKernels:
     """The defaults are plain torch."""
 
-    operations: reference.Operations = reference.PLAIN
+    operations: reference.Operations = reference.TORCH_OPERATIONS
     attention: AttentionKernel = GatheredAttention
 
 

@@ -92,7 +92,7 @@ def _add_norm(
 
 def activate(mlp: MLP, up_outputs: list[Tensor]) -> Tensor:
     """Return the input of an MLP's down projection."""
-    gate, multiplier = reference.halves(mlp, [output.contiguous() for output in up_outputs])
+    gate, multiplier = reference.split_gate(mlp, [output.contiguous() for output in up_outputs])
     num_rows, width = gate.shape
     out = gate.new_empty(num_rows, width)
     with torch.cuda.device_of(gate):
@@ -160,7 +160,7 @@ def rope_and_store_kv(
         keys = keys.contiguous()
         values = values.contiguous()
     with torch.cuda.device_of(queries):
-        _place[len(queries), heads.num_kv_heads](
+        _rope_and_store_kv[len(queries), heads.num_kv_heads](
             queries,
             keys,
             values,
@@ -185,7 +185,7 @@ def rope_and_store_kv(
 
 
 @triton.jit
-def _place(
+def _rope_and_store_kv(
     queries_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from worker.compat.operands import OperandLog, Threshold
 from worker.errors import is_device_lost
 from worker.loading.introspection import find_embedding, has_custom_code
-from worker.model.cache_tree import CacheParts, cloned
+from worker.model.cache_tree import FlatCache, clone_leaf
 from worker.model.dataflow.findings import Observations, Origin
 from worker.model.dataflow.taint import TaintTracker
 from worker.model.hf_forward import HfForward
@@ -36,27 +36,27 @@ _MODULE_SETATTR = nn.Module.__setattr__.__code__
 
 
 @dataclass(frozen=True)
-class Dependence:
+class SharingLimits:
     """These are the limits that a model's code sets on batching, chunking and prefix caching."""
 
     # This is the length of the longest sequence that the code treats like a short one.
-    threshold: int | None = None
+    max_shared_length: int | None = None
     # This says why no sequence may share a forward pass, a cache or module state with another.
     hazard: str | None = None
     # This says why a prompt must be prefilled whole, although decodes may be batched.
     prefill_hazard: str | None = None
 
 
-def find_dependence(
+def find_sharing_limits(
     hf_forward: HfForward, make_prompt: Callable[[int], list[int]], context: int
-) -> Dependence:
+) -> SharingLimits:
     """Run a model's custom code under the taint analysis, and return the limits that it sets.
 
     `make_prompt` returns a prompt of a given length, and `context` is the longest sequence served.
     The models in transformers declare such things in their configs, so they are not examined.
     """
     if not has_custom_code(hf_forward.model):
-        return Dependence()
+        return SharingLimits()
     probe = _TaintProbe(hf_forward)
     try:
         for length in _PROMPT_LENGTHS:
@@ -71,8 +71,8 @@ def find_dependence(
     if probe.sets_attributes:
         # What the code saw in one sequence's prompt may then act on another sequence's decodes.
         hazards += prefill_hazards
-    return Dependence(
-        threshold=_longest_safe_length(probe, context),
+    return SharingLimits(
+        max_shared_length=_longest_safe_length(probe, context),
         hazard=hazards[0] if hazards else None,
         prefill_hazard=prefill_hazards[0] if prefill_hazards else None,
     )
@@ -107,7 +107,7 @@ class _TaintProbe:
 
     def _decode(self, prompt: list[int], cache: object) -> dict[str, object]:
         """Decode one token on a copy of the cache, and return the modules' attributes after it."""
-        cache_copy = CacheParts.of(cache).joined(cloned)
+        cache_copy = FlatCache.flatten(cache).unflatten(clone_leaf)
         tokens = [*prompt, prompt[0]]
         self.decodes[len(tokens)], _ = self._observe_step(tokens, 1, cache_copy)
         return _scalar_attributes(self._hf_forward.model)

@@ -105,7 +105,7 @@ def is_layer_matrix(name, weight):
     return is_in_layer and weight.dim() == 2 and len(weight) > 8
 
 
-def quantise(folder, quantizer, float_copy=None, **settings):
+def quantize_checkpoint(folder, quantizer, float_copy=None, **settings):
     """Quantize the checkpoint in `folder` in place.
 
     If `float_copy` is a copy of the folder, it gets the values that the codes stand for.

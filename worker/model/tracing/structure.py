@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedConfig
 
-from worker.errors import summary
+from worker.errors import summarize_error
 from worker.loading.introspection import (
     CausalModel,
     declared_context,
@@ -47,7 +47,7 @@ def find_structure(
     If there is none, `UnsupportedError` says why. `prove_structure` describes the arguments.
     """
     try:
-        decoder = prove_structure(loaded.model, loaded.config, new_cache, token_ids, context)
+        decoder = trace_structure(loaded.model, loaded.config, new_cache, token_ids, context)
         detail = f"in every kind of layer, on large values and at {context} tokens"
         return bind_weights(decoder, loaded.model), detail
     except UnsupportedError:
@@ -56,11 +56,11 @@ def find_structure(
         log.debug("Finding the structure failed", exc_info=True)
         raise UnsupportedError(
             "its forward cannot be traced without its weights, as the search for its parts needs "
-            f"({summary(error)})"
+            f"({summarize_error(error)})"
         ) from error
 
 
-def prove_structure(
+def trace_structure(
     model: CausalModel,
     config: PreTrainedConfig,
     new_cache: Callable[[], object],

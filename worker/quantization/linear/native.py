@@ -12,18 +12,17 @@ from worker.kernels import structures
 from worker.kernels.library import Floats, Kernels
 from worker.quantization.linear.base import SAVED_CODES_ARE_READ_ONLY
 from worker.quantization.linear.codes import Codes
-from worker.quantization.linear.torch_int8 import TorchMatrix as TorchMatrix
 from worker.quantization.scales import (
-    BLOCK,
+    BLOCK_SIZE,
     INT8_MAX,
     TINY_SCALE,
-    Quantization,
+    BlockScales,
     block_absmax,
     slabs,
 )
 
 _TILE = 16  # So many rows are stored side by side, one for each vector lane.
-_HALF_BLOCK = BLOCK // 2  # This is the shortest span of inputs that an affine scale can cover.
+_HALF_BLOCK = BLOCK_SIZE // 2  # This is the shortest span of inputs that an affine scale can cover.
 _LARGEST_STORED_SCALE = 32768  # This is the largest power of two that float16 holds.
 
 
@@ -37,8 +36,6 @@ class NativeFormat(IntEnum):
     NIBBLE = 4  # Each 4-bit code is an index into a codebook, as in NF4.
     AFFINE = 5  # Each 4-bit code has a zero point subtracted, as in GPTQ and AWQ.
 
-
-WeightFormat = NativeFormat
 
 _FLOAT_FORMATS = {
     torch.float32: NativeFormat.F32,
@@ -55,7 +52,7 @@ def native_format(codes: Codes) -> NativeFormat | None:
         if codes.bits <= 4 and groups_fit:
             return NativeFormat.AFFINE
         return None
-    if not has_one_group_per_row and codes.group_size % BLOCK != 0:
+    if not has_one_group_per_row and codes.group_size % BLOCK_SIZE != 0:
         return None
     if codes.bits == 8:  # The only levels that 8-bit codes have are those of int8.
         return NativeFormat.INT8
@@ -72,7 +69,7 @@ class NativeMatrix:
     device = torch.device("cpu")
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor | Codes, quantization: Quantization | None = None
+        self, kernels: Kernels, weight: Tensor | Codes, quantization: BlockScales | None = None
     ) -> None:
         self.kernels = kernels
         self.shape = (weight.shape[0], weight.shape[1])
@@ -121,7 +118,7 @@ class NativeMatrix:
             raise NotImplementedError(SAVED_CODES_ARE_READ_ONLY)
         else:
             absmax = block_absmax(weight)
-            self._quantize(weight, Quantization(ranges=absmax, scales=absmax, levels=self._levels))
+            self._quantize(weight, BlockScales(ranges=absmax, scales=absmax, levels=self._levels))
 
     # The fused runner calls the next two methods, because each torch operation costs microseconds.
 
@@ -141,19 +138,19 @@ class NativeMatrix:
         int64_ids = array("q", ids)
         ids_address, _ = int64_ids.buffer_info()
         rows = np.empty((len(ids), self.shape[1]), np.float32)
-        self.kernels.unpack(self.struct, ids_address, len(ids), rows.ctypes.data)
+        self.kernels.unpack_rows(self.struct, ids_address, len(ids), rows.ctypes.data)
         return rows
 
     def _run_matmul(self, input_address: int, num_rows: int, output_address: int) -> None:
         if num_rows == 0:
             return
         kernels = self.kernels
-        workspace = kernels.workspace(kernels.linear_bytes(self.struct, num_rows))
+        workspace = kernels.workspace(kernels.linear_workspace_bytes(self.struct, num_rows))
         kernels.linear(
             kernels.context, self.struct, input_address, num_rows, output_address, workspace
         )
 
-    def _allocate(self, layout: NativeFormat, span: int = BLOCK) -> None:
+    def _allocate(self, layout: NativeFormat, span: int = BLOCK_SIZE) -> None:
         """Reserve zeroed memory. `span` is the number of inputs that share a scale."""
         rows, columns = self.shape
         self.format = layout
@@ -167,14 +164,14 @@ class NativeMatrix:
         # The bfloat16 layout keeps two consecutive inputs together, so it moves them as one int32.
         element_type = torch.int32 if self.format == NativeFormat.BF16 else self._float_dtype
         for first_row, slab in slabs(weight, self._float_dtype):
-            padding = (0, -self.shape[1] % BLOCK, 0, -len(slab) % _TILE)
+            padding = (0, -self.shape[1] % BLOCK_SIZE, 0, -len(slab) % _TILE)
             padded = torch.nn.functional.pad(slab, padding) if any(padding) else slab
             new_tiles = padded.view(element_type).unflatten(0, (-1, _TILE)).mT
             all_tiles = self._data.view(element_type).view(-1, *new_tiles.shape[1:])
             first_tile = first_row // _TILE
             all_tiles[first_tile : first_tile + len(new_tiles)] = new_tiles
 
-    def _quantize(self, weight: Tensor, quantization: Quantization) -> None:
+    def _quantize(self, weight: Tensor, quantization: BlockScales) -> None:
         """Round a float weight to the nearest levels, and store the codes and scales."""
         block_scales = self._split_scales(quantization.scales, quantization.levels)
         ranges = quantization.ranges.float().contiguous()
@@ -199,7 +196,7 @@ class NativeMatrix:
         """Rearrange saved codes into tiles, without rounding them again."""
         layout = native_format(codes)
         assert layout is not None
-        padded_width = math.ceil(self.shape[1] / BLOCK) * BLOCK
+        padded_width = math.ceil(self.shape[1] / BLOCK_SIZE) * BLOCK_SIZE
         group_size = padded_width if codes.group_size >= self.shape[1] else codes.group_size
         span = _span_for(layout, group_size)
         self._allocate(layout, span)
@@ -231,7 +228,7 @@ class NativeMatrix:
             bits=codes.bits,
             flip=codes.offset_xor,
         )
-        self.kernels.fill(self.kernels.context, self.struct, source)
+        self.kernels.pack_codes(self.kernels.context, self.struct, source)
 
     def _store_input_order(self, input_order: Tensor) -> None:
         memory = torch.from_numpy(self.kernels.allocate(torch.int32.itemsize * len(input_order)))
@@ -258,8 +255,8 @@ class NativeMatrix:
 def _span_for(layout: NativeFormat, group_size: int) -> int:
     """Return how many inputs share one stored scale, for codes in groups of the given size."""
     if layout != NativeFormat.AFFINE:
-        return BLOCK
-    if group_size % BLOCK == 0:
+        return BLOCK_SIZE
+    if group_size % BLOCK_SIZE == 0:
         return group_size
     return _HALF_BLOCK
 
