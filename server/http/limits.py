@@ -42,7 +42,7 @@ def parse_body(settings: Settings, body_class: type[BodyT], body: bytearray) -> 
         _check_schema_size(settings, data.get("tools"), "tools")
     if isinstance(request, SamplingFields):
         _check_stop_strings(settings, request.stop)
-        if output_format := request.format():
+        if output_format := request.output_format():
             _check_schema_size(settings, output_format.value, output_format.field)
     return request
 

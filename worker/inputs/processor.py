@@ -100,7 +100,7 @@ class InputProcessor:
         """Do all that comes before scheduling a request, or raise RequestError."""
         self._validate(request)
         fields = request.sampling_fields
-        output_format = fields.format()
+        output_format = fields.output_format()
         prompts = [self._encode_and_check(prompt, request, limits) for prompt in request.prompts]
         max_tokens = self._resolve_max_tokens(request, prompts, limits)
         salt_hash = hashlib.blake2b(fields.cache_salt.encode(), digest_size=_CACHE_SALT_BYTES)

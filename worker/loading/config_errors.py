@@ -45,7 +45,8 @@ def _describe_faulty_value(error: Exception, config: Mapping[str, object]) -> st
     for key, text in _string_values(config):
         if isinstance(error, TypeError):
             if _NUMBER.fullmatch(text) and _MENTIONS_STR.search(str(error)):
-                return f"{key} is the string {json.dumps(text)}, not a number ({summarize_error(error)})"
+                problem = f"{key} is the string {json.dumps(text)}, not a number"
+                return f"{problem} ({summarize_error(error)})"
         elif str(error).endswith(repr(text)):  # A lookup of the string as a name has failed.
             problem = f"{key} is {json.dumps(text)}, which the model's code does not know"
             if text != text.lower():

@@ -59,7 +59,9 @@ def test_a_refusal_has_its_reason_and_none_of_the_text(
 ):
     input_processor = input_processor_of(server.worker)
     leaky_template = "{{ raise_exception(messages[-1].content) }}"
-    renderer = ChatRenderer(input_processor.tokenizer, leaky_template, None, set(), escape_control_tokens=True)
+    renderer = ChatRenderer(
+        input_processor.tokenizer, leaky_template, None, set(), escape_control_tokens=True
+    )
     monkeypatch.setattr(input_processor, "renderer", renderer)
     _, record = post_and_log(server, caplog, path, body)
     assert reason in record.fields["reason"]
