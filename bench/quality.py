@@ -34,7 +34,7 @@ def _quantized_logits(path: str, original: str, texts: list[list[int]]) -> dict[
         model = AutoModelForCausalLM.from_pretrained(
             file.parent, gguf_file=file.name, dtype=torch.float32
         )
-        return {"its dequantised weights": reference_logits(model, texts)}
+        return {"its dequantized weights": reference_logits(model, texts)}
     with ModelWorker(path, "int4", "cpu") as worker:
         ours = served_logits(worker, texts)
     if path == original:

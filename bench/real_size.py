@@ -105,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_folder_flag(parser)
     arguments = parser.parse_args()
-    for heading, saved_in_nf4 in (("Quantised at load:", False), ("Saved in NF4:", True)):
+    for heading, saved_in_nf4 in (("Quantized at load:", False), ("Saved in NF4:", True)):
         print(heading)
         with temporary_checkpoint(arguments.folder, nf4=saved_in_nf4) as folder:
             measure_serving(folder)

@@ -180,6 +180,7 @@ def _expand_entry(
 
 def _as_windows_path(binding: Binding) -> str | None:
     r"""Return a quoted value with its backslashes kept, if it is a path such as "C:\temp\new"."""
+    # Parse again with literal backslashes. One that is not a deliberate escape marks a path.
     escaped_source = binding.original.string.replace("\\", "\\\\")
     literal_value = next(parse_stream(io.StringIO(escaped_source))).value or ""
     if "\\" in _INTENDED_ESCAPE.sub("", literal_value):

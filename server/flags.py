@@ -207,7 +207,7 @@ def _add_flags(settings_class: type[Settings], parser: argparse.ArgumentParser) 
             if settings_class is QuantizeSettings and not is_used:
                 help_text = argparse.SUPPRESS
 
-            # With the default suppressed, a flag that is left out does not hide a variable.
+            # An omitted flag must not override its environment variable, so it has no default.
             flag = _flag_for(field.alias or name)
             if field.annotation is bool:
                 group.add_argument(

@@ -27,7 +27,9 @@ _CLOSE_SECONDS = 30
 
 
 class ModelWorker:
-    """It serves any number of threads at once, and batches their requests.
+    """A model worker loads one model, and runs its engine on a thread of its own.
+
+    It serves any number of threads at once, and batches their requests.
 
     `options` are the server's model flags, with underscores. A failure to load raises LoadError.
     """

@@ -155,6 +155,6 @@ class DrainingServer(uvicorn.Server):
         now = time.monotonic()
         if now >= deadline:
             self.state.engine_client.stop("The server is shutting down.")
-        # A server whose engine has died stays up for the last second, and /health says why.
+        # If the engine has died, stay up for _ERROR_DELIVERY_SECONDS so that /health can say why.
         is_drained = self.state.open_requests == 0 and not engine_died
         self.should_exit = is_drained or now >= deadline + _ERROR_DELIVERY_SECONDS

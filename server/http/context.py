@@ -12,6 +12,7 @@ The middleware creates the context, and closes it when the response ends or the 
 import re
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
@@ -85,22 +86,24 @@ class RequestContext:
         if state.num_preparing >= settings.max_queue + settings.max_batch_size:
             raise QueueFullError.for_limit(settings.max_queue)
 
-        def parse_and_work(get_body: Callable[[], bytearray], budget: WorkBudget) -> ResultT:
+        def parse_and_work(data: bytearray, budget: WorkBudget) -> ResultT:
             self.raise_if_disconnected()
             self._budget = budget
-            body = parse_body(settings, body_class, get_body())
+            body = parse_body(settings, body_class, data)
             self.engine_client = state.engine_client_for(body.model, strict=body.checks_model_name)
             budget.charge(estimate_template_seconds(body))
             return work(self, body)
 
+        def take_and_work(budget: WorkBudget) -> ResultT:
+            # The reader keeps a large body until its turn, so that a disconnect frees it.
+            self.raise_if_disconnected()
+            return parse_and_work(self.body_reader.take(), budget)
+
         state.num_preparing += 1
         try:
             if self.body_reader.is_large:
-                # The reader keeps a large body until its turn, so that a disconnect frees it.
-                take_body = self.body_reader.take
-                return await state.lanes.run_slow(lambda budget: parse_and_work(take_body, budget))
-            data = self.body_reader.take()
-            return await state.lanes.run(lambda budget: parse_and_work(lambda: data, budget))
+                return await state.lanes.run_slow(take_and_work)
+            return await state.lanes.run(partial(parse_and_work, self.body_reader.take()))
         finally:
             state.num_preparing -= 1
             self.body_reader.release()

@@ -78,55 +78,69 @@ class Metrics(StatLogger):
         tokens = partial(self._define, "histogram", buckets=_TOKEN_BUCKETS)
 
         self._build_labels = {"version": VERSION, "python": platform.python_version(), **build_info}
-        self._build_info = gauge(["tokenwell_build_info"], "Always 1", tuple(self._build_labels))
-        self._num_waiting = gauge(["vllm:num_requests_waiting"], "Queued or being prepared")
-        self._num_running = gauge(["vllm:num_requests_running"], "Sequences in the batch")
-        self._kv_cache_usage = gauge(["vllm:kv_cache_usage_perc"], "Share of the cache held")
+        self._build_info = gauge(
+            ["tokenwell_build_info"],
+            "Version and build, as labels of a constant 1",
+            tuple(self._build_labels),
+        )
+        self._num_waiting = gauge(
+            ["vllm:num_requests_waiting"], "Sequences that are queued or being prepared"
+        )
+        self._num_running = gauge(["vllm:num_requests_running"], "Sequences in the running batch")
+        self._kv_cache_usage = gauge(
+            ["vllm:kv_cache_usage_perc"], "Share of the KV cache that running sequences hold"
+        )
 
         self._queue_time = seconds(
             ["tokenwell_queue_seconds", "vllm:request_queue_time_seconds"],
-            "From submission to a place in the batch",
+            "Time from submission to the start of the prefill",
         )
         self._time_to_first_token = seconds(
             ["tokenwell_first_token_seconds", "vllm:time_to_first_token_seconds"],
-            "From submission to the first token",
+            "Time from submission to the first token",
         )
         self._inter_token_latency = seconds(
             ["tokenwell_inter_token_seconds", "vllm:inter_token_latency_seconds"],
-            "Between a sequence's tokens",
+            "Time between two tokens of a sequence",
         )
         self._end_to_end_latency = seconds(
-            ["vllm:e2e_request_latency_seconds"], "From submission to the last token"
+            ["vllm:e2e_request_latency_seconds"], "Time from submission to the last token"
         )
         self._prefill_time = seconds(
-            ["vllm:request_prefill_time_seconds"], "From a place to the first token"
+            ["vllm:request_prefill_time_seconds"],
+            "Time from the start of the prefill to the first token",
         )
         self._decode_time = seconds(
-            ["vllm:request_decode_time_seconds"], "From the first token to the last"
+            ["vllm:request_decode_time_seconds"], "Time from the first token to the last"
         )
 
-        self._prompt_length = tokens(["vllm:request_prompt_tokens"], "Of each finished sequence")
+        self._prompt_length = tokens(
+            ["vllm:request_prompt_tokens"], "Prompt tokens of each finished sequence"
+        )
         self._output_length = tokens(
-            ["vllm:request_generation_tokens"], "Of each finished sequence"
+            ["vllm:request_generation_tokens"], "Generated tokens of each finished sequence"
         )
         self._longest_output_length = tokens(
-            ["vllm:request_max_num_generation_tokens"], "Of a request's longest"
+            ["vllm:request_max_num_generation_tokens"],
+            "Generated tokens in a request's longest sequence",
         )
 
         self._prompt_tokens = counter(
             ["tokenwell_prompt_tokens", "vllm:prompt_tokens", "vllm:prefix_cache_queries"],
-            "Cached ones included",
+            "Prompt tokens, including cached tokens",
         )
         self._cached_tokens = counter(
             ["tokenwell_prefix_hit_tokens", "vllm:prefix_cache_hits"],
-            "Prompt tokens found in the cache",
+            "Prompt tokens found in the prefix cache",
         )
         self._generated_tokens = counter(
             ["tokenwell_generated_tokens", "vllm:generation_tokens"], "Tokens generated"
         )
-        self._drafted_tokens = counter(["tokenwell_drafted_tokens"], "Guesses that were computed")
+        self._drafted_tokens = counter(
+            ["tokenwell_drafted_tokens"], "Draft tokens that were verified"
+        )
         self._accepted_tokens = counter(
-            ["tokenwell_accepted_tokens"], "Those of them that were right"
+            ["tokenwell_accepted_tokens"], "Draft tokens that were accepted"
         )
         self._preemptions = counter(
             ["tokenwell_preemptions", "vllm:num_preemptions"], "Sequences sent back to the queue"

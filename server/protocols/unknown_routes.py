@@ -65,10 +65,11 @@ def advice_for(path: str, served_routes: Iterable[str]) -> str:
     unversioned_path = path.removeprefix("/v1").rstrip("/")
     for foreign_routes, advice in _ADVICE.items():
         for route in foreign_routes:
+            # A route matches itself and its subpaths. With "/*", it matches only the subpaths.
             subpath_prefix = route.removesuffix("/*") + "/"
             if unversioned_path == route or unversioned_path.startswith(subpath_prefix):
                 return advice
 
     if matches := difflib.get_close_matches(path, served_routes, n=1, cutoff=0.75):
         return f"Did you mean {matches[0]}?"
-    return "/docs lists them."
+    return "See /docs for the available routes."

@@ -14,7 +14,7 @@ import pytest
 from tests.live import connect, serving
 from tests.support import input_processor_of, wait_for
 from tests.templates import CALL_TEMPLATES
-from tests.worker.lora.test_lora import ALL, train
+from tests.worker.lora.test_lora import ALL_LINEAR, train
 from worker.engine.speculative.planner import DraftPlanner
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -122,7 +122,7 @@ def leave_early(live, body):
 @pytest.fixture(scope="module")
 def files(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
-    train(tiny_llama, folder / "adapter", **ALL)
+    train(tiny_llama, folder / "adapter", **ALL_LINEAR)
     opening = "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
     (folder / "chat.jinja").write_text(CALL_TEMPLATES["markers"] + opening)
     return {"lora": [f"tuned={folder / 'adapter'}"], "chat_template": str(folder / "chat.jinja")}

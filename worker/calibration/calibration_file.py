@@ -75,7 +75,7 @@ def _record_text(record: object, tokenizer: PreTrainedTokenizerBase) -> str:
         case dict():
             problem = f"it has {', '.join(map(ascii, record)) or 'no keys'}"
         case _:
-            problem = "it is no object"
+            problem = "it is not a JSON object"
     raise ValueError(f'expected a "text" string or a "messages" list, but {problem}')
 
 

@@ -64,7 +64,7 @@ def quantize(
     """
     torch.set_num_threads(options.threads or default_threads())
     output = output.expanduser().resolve()
-    with staged_folder(output) as folder, _as_load_error(f"Cannot quantise {options.model_path}"):
+    with staged_folder(output) as folder, _as_load_error(f"Cannot quantize {options.model_path}"):
         sources = ModelSources(options)
         classes = ModelClasses(sources.base, options.trust_remote_code)
         skeleton = build_skeleton(classes)
@@ -112,12 +112,13 @@ def _check_quantizable(
     """Raise LoadError unless the result would be a checkpoint that transformers can load."""
     name = sources.requested.name
     if sources.adapters:
-        raise LoadError(f"{name} is an adapter: quantise its base, or the model merged with it.")
+        raise LoadError(f"{name} is an adapter: quantize its base, or the model merged with it.")
     if classes.scheme:
-        raise LoadError(f"{name} is quantised already, by {classes.scheme.method}.")
+        raise LoadError(f"{name} is quantized already, by {classes.scheme.method}.")
 
     linears = [module for module in skeleton.modules() if isinstance(module, torch.nn.Linear)]
     subclassed = [module for module in linears if type(module) is not torch.nn.Linear]
+    # transformers does not quantize subclasses of Linear. A few, such as routers, do no harm.
     if len(subclassed) > len(linears) / 2:
         unloadable = "layers"
     elif any(map(expert_stacks, skeleton.modules())):

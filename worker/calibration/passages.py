@@ -73,7 +73,7 @@ def generate_passages(
         sampling = SamplingParams(temperature=1.0)
         requests.append(EngineRequest(list(prompt_ids), max_tokens, sampling, seed=index))
 
-    log.info("The model writes %d tokens to calibrate and measure on", count * length)
+    log.info("Generating %d tokens of calibration and evaluation text", count * length)
     streams = client.submit(PreparedRequest(passages, requests, PlainTextParser))
     for events in tqdm(zip_longest(*streams), total=length - 1, desc="Writing"):
         for passage, event in zip(passages, events, strict=True):

@@ -39,7 +39,9 @@ class PackageCheckWaiver:
                 raise
             if self._first_waived_error is None:
                 self._first_waived_error = summarize_error(error)
-                log.info("Going on without what the code demands (%s)", self._first_waived_error)
+                log.info(
+                    "Ignoring the checkpoint's failed package check (%s)", self._first_waived_error
+                )
 
     @contextlib.contextmanager
     def explain_missing_package(self) -> Iterator[None]:

@@ -12,7 +12,10 @@ _MIN_STEP_TOKENS = 16
 
 
 class OutOfMemoryBackoff:
-    """It halves the scheduler's limits on a failure, and raises them again as steps succeed."""
+    """The backoff shrinks steps that run out of memory.
+
+    It halves the scheduler's limits on a failure, and raises them again as steps succeed.
+    """
 
     def __init__(self, scheduler: Scheduler, chunked_prefill: bool) -> None:
         self._scheduler = scheduler

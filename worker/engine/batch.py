@@ -177,7 +177,7 @@ class ForwardBatch:
 
 @dataclass(frozen=True)
 class ForwardOutput:
-    """A runner returns this. Its logits are valid only until the runner's next forward."""
+    """This is the result of a forward. Its logits are valid only until the runner's next one."""
 
     logits: Logits  # These are the batch's `logits_rows`, in order.
     # A chunk that asked for prompt log-probabilities gets one for the token after each position.

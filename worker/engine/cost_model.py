@@ -26,12 +26,12 @@ class _Bucket:
 
 
 class CostModel:
-    """The estimate interpolates between buckets of measured steps.
+    """The cost model estimates a step's time, by interpolating between buckets of measured steps.
 
-    "Work" is counted in units of a prompt's first token. No formula could turn it into seconds: a
-    few rows cost hardly more than one where memory bandwidth is the limit, and each row has its
-    price where arithmetic is. A bucket that has not been used for long is forgotten, since one slow
-    step could otherwise keep its size from ever being tried again.
+    One unit of work is the cost of a token at position 0. No formula could turn work into seconds:
+    the time is nearly flat while a step is memory-bound, and linear once it is compute-bound. A
+    bucket that has not been used for long is forgotten, since one slow step could otherwise keep
+    its size from ever being tried again.
     """
 
     def __init__(self, traits: RunnerTraits) -> None:

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Any thread may call `submit`, `stats` and `stop`. The rest belongs to the one in `run`."""
+    """The engine runs the step loop. Only `submit`, `stats` and `stop` are thread-safe."""
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ class Engine:
         started_at = time.perf_counter()
         ran_as_one_batch = False
         for computed, output in self._compute(chunks, processor):
-            ran_as_one_batch = computed is chunks
+            ran_as_one_batch = computed is chunks  # A retry yields one chunk at a time.
             self._process(computed, output, processor)
         self._speculator.after_step(chunks)
         if ran_as_one_batch:  # The time of a retried step would mislead the cost model.
@@ -187,7 +187,8 @@ class Engine:
         try:
             output = self.runner.run(make_batch(chunks))
         except Exception as error:
-            if not self._needs_separate_runs(chunks, error, processor):
+            should_run_separately = self._handle_forward_error(chunks, error, processor)
+            if not should_run_separately:
                 return
         else:
             self._backoff.record_success()
@@ -197,10 +198,13 @@ class Engine:
         for chunk in chunks:
             yield from self._compute([chunk], processor)
 
-    def _needs_separate_runs(
+    def _handle_forward_error(
         self, chunks: list[ScheduledChunk], error: Exception, processor: OutputProcessor
     ) -> bool:
-        """Handle a failed forward. Whatever is not failed here is scheduled again next step."""
+        """Handle a failed forward, and return True if each chunk should now be run alone.
+
+        Otherwise, whatever has not been failed here is scheduled again in the next step.
+        """
         if is_device_lost(error):
             raise error
         with_drafts = [chunk for chunk in chunks if chunk.draft]

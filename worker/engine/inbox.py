@@ -9,7 +9,10 @@ from worker.sequence import Sequence
 
 
 class Inbox:
-    """It also knows every unfinished stream, so that any thread can end them all at once."""
+    """The inbox is a thread-safe queue of new and cancelled sequences.
+
+    It also knows every unfinished stream, so that any thread can end them all at once.
+    """
 
     def __init__(self) -> None:
         self.closed_reason: str | None = None

@@ -26,7 +26,7 @@ class _Cursor:
 
 
 class OutputProcessor:
-    """One is made for each step. It collects the step's events, and each sequence's error."""
+    """An output processor turns one step's logits into token events, or into errors."""
 
     def __init__(self, states: Mapping[Sequence, RequestState]) -> None:
         self.events: list[tuple[RequestState, TokenEvent]] = []

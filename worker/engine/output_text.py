@@ -20,7 +20,7 @@ class TextUpdate(NamedTuple):
 
 
 class OutputText:
-    """It detokenizes incrementally, and applies the stop conditions."""
+    """This class detokenizes a sequence's output incrementally, and applies its stop conditions."""
 
     def __init__(self, request: EngineRequest, decode: Decode) -> None:
         self._request = request
@@ -87,5 +87,5 @@ class OutputText:
             return None
         self._stop_finder.feed(text)
         if finish_reason:
-            self._stop_finder.finish(cut=finish_reason == "length")
+            self._stop_finder.finish(hit_token_limit=finish_reason == "length")
         return self._stop_finder.matched

@@ -12,13 +12,13 @@ Decode = Callable[[list[int], bool], str]
 
 
 class StopFinder(Protocol):
-    """It reads a chat reply, in which a stop string counts only within the answer."""
+    """A stop finder looks for stop strings in a chat reply's answer, and not in its reasoning."""
 
     def feed(self, text: str) -> object:
         """Take the text of one token."""
 
-    def finish(self, cut: bool = False) -> object:
-        """Take the end of the reply, which was `cut` if it reached its token limit."""
+    def finish(self, hit_token_limit: bool = False) -> object:
+        """Take the end of the reply."""
 
     @property
     def matched(self) -> str | None:
@@ -27,7 +27,10 @@ class StopFinder(Protocol):
 
 @dataclass(frozen=True)
 class EngineRequest:
-    """The sequences of one client request share `sampling` and `stopping`, which may be large."""
+    """An engine request is all that the engine needs to generate one sequence.
+
+    The sequences of one client request share `sampling` and `stopping`, which may be large.
+    """
 
     prompt: list[int]
     max_tokens: int

@@ -15,7 +15,10 @@ from worker.sequence import Sequence, SequenceInfo
 
 
 class RequestState:
-    """Sampled tokens go in, and the events for the sequence's `TokenStreamer` come out."""
+    """A request state holds the sampler, the detokenizer and the stream of one sequence.
+
+    Sampled tokens go in, and the events for the sequence's `TokenStreamer` come out.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class RequestState:
         return self._proposer.model_acceptance_rate()
 
     def add_prompt_scores(self, position: int, scores: list[TokenScore]) -> None:
-        """Take the scores that the logits from `position` on gave. Repeated ones are ignored."""
+        """Append prompt log-probabilities from `position` on, skipping those already stored."""
         num_repeated = len(self._prompt_scores) - position
         self._prompt_scores.extend(scores[num_repeated:])
         self.sequence.num_scored = len(self._prompt_scores)

@@ -20,7 +20,7 @@ class RunnerTraits:
     verifies_drafts: bool = False
     has_own_prefix_cache: bool = False
 
-    # The next two are rough proportions for the cost model, in units of a prompt's first token.
+    # The next two are rough proportions for the cost model, in which a token at position 0 costs 1.
     # At this position, attention makes a token cost twice as much as the first.
     double_cost_position: float = 1024
     lm_head_cost: float = 0.0  # This is the cost of one row of logits.

@@ -8,7 +8,10 @@ from worker.sequence import Sequence
 
 @dataclass(frozen=True, slots=True)
 class ScheduledChunk:
-    """This step computes the positions [start, end) of a sequence. The last may hold a draft."""
+    """A scheduled chunk is the positions [start, end) of a sequence that a step will compute.
+
+    The final `len(draft)` positions hold draft tokens.
+    """
 
     sequence: Sequence
     start: int

@@ -19,7 +19,9 @@ _ROUNDING_SLACK = 1e-6
 
 
 class Scheduler:
-    """Sequences are served in order of arrival, except that requests share the batch fairly.
+    """The scheduler holds the waiting and the running sequences, and plans each step.
+
+    Sequences are served in order of arrival, except that requests share the batch fairly.
 
     A sequence is admitted when its whole prompt fits in the KV cache. When the running sequences
     outgrow the cache, the newest are preempted: they go back to the queue and are recomputed later.
@@ -125,7 +127,8 @@ class Scheduler:
             return False
         [(largest_request, _)] = running_counts.most_common(1)
         of_largest = [other for other in self.running if other.request_id == largest_request]
-        surplus = of_largest[running_counts[sequence.request_id] + 1 :]
+        num_kept = running_counts[sequence.request_id] + 1
+        surplus = of_largest[num_kept:]
         if not surplus:
             return False
         remaining = [other for other in self.running if other not in surplus]
@@ -167,6 +170,7 @@ class Scheduler:
     def _schedule_prefills(self, prefilling: list[Sequence], budget: float) -> list[ScheduledChunk]:
         """Cut chunks from the prompts, shortest first. The oldest cannot starve: it has a share."""
         chunks = []
+        # This fraction of the step is unspent. The oldest prompt's is added in its turn.
         share_left = 1 - _OLDEST_PROMPT_SHARE
         for sequence in sorted(prefilling, key=lambda sequence: sequence.num_uncomputed):
             is_oldest = sequence is prefilling[0]
@@ -176,7 +180,8 @@ class Scheduler:
             room = int(share_left * tokens_per_step + _ROUNDING_SLACK)
 
             size = sequence.num_uncomputed
-            smallest_useful = min(size, _MIN_CHUNK_TOKENS, self.max_step_tokens // 2 + 1)
+            half_a_step = self.max_step_tokens // 2 + 1
+            smallest_useful = min(size, _MIN_CHUNK_TOKENS, half_a_step)
             if room < smallest_useful and not is_oldest:
                 continue
             if self._traits.chunked_prefill and self.cache.allows_chunked_prefill(sequence):

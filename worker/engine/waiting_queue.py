@@ -6,7 +6,10 @@ from worker.sequence import Sequence
 
 
 class WaitingQueue:
-    """Requests stand in order of arrival, and each has its own line of sequences."""
+    """This queue holds the sequences that are not running.
+
+    Requests stand in order of arrival, and each has its own line of sequences.
+    """
 
     def __init__(self) -> None:
         self._lines: OrderedDict[int, OrderedDict[Sequence, None]] = OrderedDict()

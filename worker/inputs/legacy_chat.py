@@ -259,7 +259,7 @@ def _learn_from_chat(
 
     sample = build_segments("", _PROBE_QUESTION, _PROBE_HISTORY)
     if _encode_segments(sample, tokenizer) != model_chat.real_ids(_PROBE_QUESTION, _PROBE_HISTORY):
-        raise ValueError("chat() changes the ids of a text after tokenising it")
+        raise ValueError("chat() changes the ids of a text after tokenizing it")
     try:
         sample = build_segments(_PROBE_SYSTEM, _PROBE_QUESTION, _PROBE_HISTORY)
         supports_system = True

@@ -155,7 +155,10 @@ class ChatRenderer:
             if conversation.continue_final_message:
                 return self._encode_legacy_continuation(messages, encode_messages)
             if conversation.add_generation_prompt is False:
-                raise RequestError("this model's chat always adds one", "add_generation_prompt")
+                raise RequestError(
+                    "this model's chat format always adds a generation prompt",
+                    "add_generation_prompt",
+                )
         return encode_messages(messages)
 
     def _load_templates(self, eos_ids: set[int]) -> None:
@@ -246,7 +249,10 @@ class ChatRenderer:
         """
         *earlier_messages, last_message = messages
         if not earlier_messages or last_message["role"] != "assistant":
-            raise RequestError("only a reply to a turn can go on", "continue_final_message")
+            raise RequestError(
+                "the last message must be the assistant's, and must follow another message",
+                "continue_final_message",
+            )
 
         variants = []
         for ending in _DISTINCT_ENDINGS:

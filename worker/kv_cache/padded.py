@@ -15,7 +15,9 @@ _SHORTEST_PROMPT_TO_WAIT = 2 * PAGE_SIZE
 
 
 class PaddedCacheManager(KVCacheManager):
-    """Every row counts as long as the longest one. A page is only a unit of memory here.
+    """This manager keeps the books of the generic runner's padded cache.
+
+    Every row counts as long as the longest one. A page is only a unit of memory here.
 
     The runner keeps its own prefix cache, which `lookup_prefix` consults. It is None for a model
     that cannot reuse prefixes.

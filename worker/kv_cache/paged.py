@@ -33,7 +33,10 @@ class _CacheHit(NamedTuple):
 
 
 class PagedCacheManager(KVCacheManager):
-    """All KV cache groups take their pages from one pool. `copy_page` copies a page's tensors."""
+    """This manager assigns pages to sequences, and finds cached prefixes.
+
+    All KV cache groups take their pages from one pool. `copy_page` copies a page's tensors.
+    """
 
     def __init__(
         self,
@@ -163,7 +166,7 @@ class PagedCacheManager(KVCacheManager):
                 first = group.first_page(num_pages * PAGE_SIZE)
                 pages = self._find_run(sequence, group_index, range(first, num_pages))
                 if first + len(pages) < num_pages:
-                    # Any hit that ends beyond the missing page would need it, so try ending there.
+                    # Shorten the hit to the missing page, and check every group again.
                     num_pages = first + len(pages)
                     break
                 pages_by_group.append(pages)

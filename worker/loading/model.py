@@ -188,7 +188,7 @@ def _plan_and_read_weights(
     log.info("Loading the weights of %s", classes.checkpoint.name)
     weights = read_model_weights(classes, skeleton)
     if classes.scheme and not any(map(saved_matrix, weights.values())):
-        log.warning("Ignoring the quantiser's settings, because no weight is quantised")
+        log.warning("Ignoring the quantizer's settings, because no weight is quantized")
         classes.scheme = None
         plan = None
     actual_type = stored_float_type(weights) or declared_type or "float32"

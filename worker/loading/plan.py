@@ -227,11 +227,13 @@ def _require_fits_on_each_device(plan: LoadPlan, hardware: Hardware) -> None:
 
 
 def _log_choice(chosen: WeightFormat, preferred: WeightFormat, hardware: Hardware) -> None:
-    reason = "the checkpoint's type fits"
-    if chosen is not preferred:
-        reason = f"{preferred.value} does not fit"
     budget = format_size(sum(hardware.budgets))
-    log.info("Chose %s: %s in %s with its cache", chosen.value, reason, budget)
+    if chosen is preferred:
+        log.info("Using %s, which fits in %s with a KV cache", chosen.value, budget)
+    else:
+        log.info(
+            "Using %s, as %s with a KV cache exceeds %s", chosen.value, preferred.value, budget
+        )
 
 
 def _place_layers(

@@ -110,7 +110,7 @@ def _require_no_quantizer_tensors(
     for name in weights:
         key = _last_component(name)
         if key not in model_keys and _QUANTIZER_TENSOR.fullmatch(key):
-            what = f"{scheme.method} with it" if scheme else "a quantiser that config.json omits"
+            what = f"{scheme.method} with it" if scheme else "a quantizer that config.json omits"
             raise LoadError(
                 f"The checkpoint has {name}, and Tokenwell cannot read {what}. Serve the original "
                 "checkpoint with --dtype int4."

@@ -57,7 +57,7 @@ def unreadable_matrix_error(name: str, error: Exception) -> LoadError:
         reason = f"it lacks {error}"
     else:
         reason, _, _ = str(error).partition("\n")
-    return LoadError(f"The checkpoint's quantised {name} cannot be read: {reason}.")
+    return LoadError(f"The checkpoint's quantized {name} cannot be read: {reason}.")
 
 
 def saved_matrix(tensor: Tensor) -> SavedMatrix | None:

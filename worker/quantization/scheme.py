@@ -66,7 +66,9 @@ def _read_quantization_config(
     text_config = model_config.get("text_config") or {}
     declared = model_config.get("quantization_config") or text_config.get("quantization_config")
     if declared and not isinstance(declared, dict):
-        raise LoadError(f"quantization_config in config.json of {checkpoint.name} is no object.")
+        raise LoadError(
+            f"quantization_config in config.json of {checkpoint.name} is not a JSON object."
+        )
     settings = without_unset(declared or {})
     for file, implied_method in _METHOD_OF_FILE.items():
         file_settings = without_unset(checkpoint.read_json(file))
@@ -119,7 +121,7 @@ def _parse_awq(name: str, settings: dict[str, Any]) -> Scheme:
 
 def _unsupported_method(name: str, description: str) -> LoadError:
     single_spaced = " ".join(description.split())
-    return LoadError(f"{name} was quantised by {single_spaced}. {_SUPPORTED}.")
+    return LoadError(f"{name} was quantized by {single_spaced}. {_SUPPORTED}.")
 
 
 def _require_supported_settings(name: str, scheme: Scheme, settings: dict[str, Any]) -> None:
@@ -130,7 +132,7 @@ def _require_supported_settings(name: str, scheme: Scheme, settings: dict[str, A
             unsupported.append(quoted)
     if unsupported:
         raise LoadError(
-            f"{name} was quantised by {scheme.method} with {', '.join(unsupported)}, "
+            f"{name} was quantized by {scheme.method} with {', '.join(unsupported)}, "
             "which Tokenwell does not implement. "
             f"Ignoring that could give wrong tokens. {_ALTERNATIVE}."
         )

@@ -210,7 +210,7 @@ class RequestBody(RequestObject):
         if synonym := _find_defined_synonym(name, data, defined_names):
             data.setdefault(synonym, value)
             if data[synonym] != value:
-                raise RequestError(f"it differs from {synonym}, which means the same", name)
+                raise RequestError(f"it conflicts with its alias {synonym}", name)
             return
         if name in _NEUTRAL_VALUES:
             raise RequestError(_REFUSAL_ADVICE.get(name, "it is not supported here"), name)

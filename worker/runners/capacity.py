@@ -167,7 +167,7 @@ class MemoryBudget:
         batch_size = min(wanted, room // state_bytes, self.cache_room // (2 * state_bytes))
         if batch_size < 1:
             raise LoadError(
-                f"One sequence's state takes {format_size(state_bytes)}, twice over in a step, "
+                f"One sequence's state takes {format_size(state_bytes)}, a step needs two copies, "
                 f"and the cache may take {format_size(max(room, 0))}: "
                 "see --max-memory and --kv-cache-size."
             )
@@ -178,6 +178,11 @@ class MemoryBudget:
         return batch_size
 
     def _num_pages(self, footprint: Footprint, room: int, page_bytes: int) -> int:
+        """Return the size of the cache. `page_bytes` includes a forward's working memory.
+
+        --kv-cache-size decides, if it is given. The default takes at most half of the room, unless
+        an explicit --max-model-len needs more.
+        """
         options = self.options
         most_pages = room // page_bytes
         if options.kv_cache_size:
@@ -213,7 +218,7 @@ class MemoryBudget:
         longest = footprint.longest_forward(room)
         if longest >= context_length:
             return context_length
-        log.warning("The memory budget holds a forward of at most %d tokens", longest)
+        log.warning("The memory budget allows prompts of at most %d tokens", longest)
         if self.options.max_model_len:
             return context_length
         return max(longest, PAGE_SIZE)

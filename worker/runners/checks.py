@@ -29,7 +29,7 @@ class Check:
 
 
 class Checker:
-    """It compares runners with `reference`, the model's own forward without a cache.
+    """A checker compares runners with `reference`, the model's own forward without a cache.
 
     If `reference` is None, it trusts whatever runs without an error, and reports nothing.
     """

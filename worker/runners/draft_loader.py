@@ -27,7 +27,10 @@ _MIN_VOCAB_OVERLAP = 0.99
 
 
 class DraftModelLoader:
-    """It loads the weights first, on the first device, so that the memory plan allows for them."""
+    """This class loads `--draft-model`, and builds a fused runner for it.
+
+    It loads the weights first, on the first device, so that the memory plan allows for them.
+    """
 
     def __init__(
         self, path: str, served_vocab: dict[str, int], hardware: Hardware, options: WorkerOptions
@@ -63,7 +66,9 @@ class DraftModelLoader:
     ) -> LoadedDraftModel:
         """Build the draft model's runner, with as many pages as the served model's."""
         if not isinstance(served.runner, FusedRunner):
-            raise LoadError(f"--draft-model needs the fused runner, and this is {served.reason}.")
+            raise LoadError(
+                f"--draft-model needs the fused runner, which is not in use ({served.reason})."
+            )
         context_length = min(self._context_length, served.capacity.context_length)
         budget = replace(budget, context_length=context_length, fixed_capacity=served.capacity)
         runner = build_fused_runner(self._decoder, self._loaded, budget, served.make_logits).runner

@@ -42,7 +42,10 @@ class Backend(Protocol[HiddenT]):
 
 
 class FusedRunner(Generic[HiddenT]):
-    """It applies the lm_head only to the rows whose logits are needed."""
+    """The fused runner computes a decoder spec on a backend, in place of the model's own code.
+
+    It applies the lm_head only to the rows whose logits are needed.
+    """
 
     name = "fused"
 

@@ -17,7 +17,7 @@ from worker.sampling.gpu import LogitsFactory
 
 
 class BuiltRunner(NamedTuple):
-    """`checks` has the results of comparing the backend's fast kernels with the plain ones."""
+    """This is a new fused runner, with its capacity and the checks of its backend's kernels."""
 
     runner: Runner
     capacity: Capacity

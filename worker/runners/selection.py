@@ -40,7 +40,7 @@ class SelectedRunner:
 
 
 class RunnerSelector:
-    """It tries the fused runner first, and falls back on the generic runner."""
+    """The selector tries the fused runner first, and falls back on the generic runner."""
 
     def __init__(
         self, loaded: LoadedModel, forward: HfForward, probes: ProbePrompts, budget: MemoryBudget

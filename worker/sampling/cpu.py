@@ -66,7 +66,7 @@ def _sample_in_place(
     metadata = metadata.clipped_to_vocab(len(logits))
 
     # The reported log-probabilities are those of the raw logits.
-    num_top_logprobs = metadata.num_logprobs
+    num_top_logprobs = metadata.num_top_logprobs
     logprobs = None
     if num_top_logprobs is not None:
         logprobs = log_softmax(logits)

@@ -126,7 +126,7 @@ class GpuLogits:
 
         max_raw_logits = max_logits if logits is raw_logits else raw_logits.amax(1)
         columns = [max_raw_logits, max_logits, token_ids]
-        top_counts = [row.num_logprobs for row in metadata if row.num_logprobs is not None]
+        top_counts = [row.num_top_logprobs for row in metadata if row.num_top_logprobs is not None]
         if top_counts:
             logprobs = raw_logits.log_softmax(1)
             top = logprobs.topk(min(max(top_counts), vocab_size))
@@ -151,13 +151,13 @@ def _parse_result(
     if max_logit == -math.inf:
         return no_token_allowed_error()
     token_id = int(token_column)
-    if metadata.num_logprobs is None:
+    if metadata.num_top_logprobs is None:
         return SamplerOutput(token_id)
 
     token_logprob, *top_columns = logprob_columns
     num_computed = len(top_columns) // 2  # This is the most that any row of the batch asked for.
     top_logprobs = []
-    for rank in range(min(num_computed, metadata.num_logprobs)):
+    for rank in range(min(num_computed, metadata.num_top_logprobs)):
         logprob = top_columns[num_computed + rank]
         if logprob > -math.inf:
             top_logprobs.append((int(top_columns[rank]), logprob))
@@ -275,7 +275,7 @@ def _example_batches(
                 repetition_penalty=(token_ids, 1.5),
                 logit_offsets=((token_ids, biases),),
                 mask=mask,
-                num_logprobs=2,
+                num_top_logprobs=2,
             )
         )
         resampled_batch.append(SamplingMetadata(params, mask=mask, resample=Resample(~mask, 0.4)))

@@ -49,7 +49,7 @@ class SamplingMetadata:
     logit_offsets: tuple[tuple[IdArray, FloatArray], ...] = ()
     mask: TokenMask | None = None
     # If the token's log-probability is wanted, this many alternatives come with it.
-    num_logprobs: int | None = None
+    num_top_logprobs: int | None = None
     resample: Resample | None = None
 
     def attempts(self) -> list["SamplingMetadata"]:

@@ -10,10 +10,10 @@ from worker.sampling.params import FloatArray
 class PromptScorer:
     """It scores one chunk of a prompt. The logits come a few rows at a time, to bound memory."""
 
-    def __init__(self, prompt: list[int], start: int, num_alternatives: int) -> None:
+    def __init__(self, prompt: list[int], start: int, num_top_logprobs: int) -> None:
         self._prompt = prompt
         self._start = start
-        self._num_alternatives = num_alternatives
+        self._num_alternatives = num_top_logprobs
         self._scores: list[TokenScore] = []
         self._error: TokenwellError | None = None
 

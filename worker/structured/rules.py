@@ -112,7 +112,7 @@ def check_schema_size(schema: Json, field: str) -> None:
     branches = max(map(_count_branches, nodes))
     if branches > MAX_BRANCHES:
         raise RequestError(
-            f"one place has {branches} optional properties or alternatives, and the limit is "
+            f"one object or union has {branches} optional properties or alternatives. The limit is "
             f"{MAX_BRANCHES}",
             field,
         )

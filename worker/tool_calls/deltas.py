@@ -44,8 +44,8 @@ class Parser(Protocol):
     def feed(self, text: str) -> list[Delta]:
         """Take more text, and return the deltas that it settles."""
 
-    def finish(self, cut: bool = False) -> list[Delta]:
-        """Return the remaining deltas. `cut` means that the reply reached its token limit."""
+    def finish(self, hit_token_limit: bool = False) -> list[Delta]:
+        """Return the remaining deltas."""
 
 
 class PlainTextParser:
@@ -54,7 +54,7 @@ class PlainTextParser:
     def feed(self, text: str) -> list[Delta]:
         return [text] if text else []
 
-    def finish(self, cut: bool = False) -> list[Delta]:
+    def finish(self, hit_token_limit: bool = False) -> list[Delta]:
         return []
 
 

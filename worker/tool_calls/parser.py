@@ -61,10 +61,10 @@ class ReplyParser:
         self._deltas = []
         return deltas
 
-    def finish(self, cut: bool = False) -> list[Delta]:
-        """Return the remaining deltas. `cut` means that the reply reached its token limit."""
+    def finish(self, hit_token_limit: bool = False) -> list[Delta]:
+        """Return the remaining deltas."""
         self._stream.ended = True
-        self._hit_token_limit = cut
+        self._hit_token_limit = hit_token_limit
         return self.feed("")
 
     def _emit(self, delta: Delta) -> None:

@@ -42,7 +42,7 @@ class ResponseTemplateParser:
             self._has_failed = True
             return self._text_deltas(self._open_call_text + text)
 
-    def finish(self, cut: bool = False) -> list[Delta]:
+    def finish(self, hit_token_limit: bool = False) -> list[Delta]:
         if self._has_failed:
             return []
         try:

@@ -42,8 +42,11 @@ class AnswerStops:
         self._token_count += 1
         return self._truncate_at_stop(self._parser.feed(text))
 
-    def finish(self, cut: bool = False) -> list[Delta]:
-        return self._truncate_at_stop(self._parser.finish(cut)) + self._flush_partial_match()
+    def finish(self, hit_token_limit: bool = False) -> list[Delta]:
+        return (
+            self._truncate_at_stop(self._parser.finish(hit_token_limit))
+            + self._flush_partial_match()
+        )
 
     def _truncate_at_stop(self, deltas: list[Delta]) -> list[Delta]:
         may_stop = self._token_count > self._min_tokens

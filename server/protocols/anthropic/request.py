@@ -271,7 +271,7 @@ class CountRequest(SamplingFields):
         if self.enable_thinking is None:
             return is_enabled
         if "thinking" in self.model_fields_set and is_enabled != self.enable_thinking:
-            raise RequestError("it differs from thinking, which means the same", "enable_thinking")
+            raise RequestError("it conflicts with its alias thinking", "enable_thinking")
         return self.enable_thinking
 
 

@@ -106,6 +106,7 @@ class _ChatChoiceBuilder:
         return {_MESSAGE_FIELD_BY_BLOCK_KIND[block.kind]: event.text}
 
     def _logprobs(self, scores: list[TokenScore]) -> Json:
+        # The JSON encoder calls each entry in turn, so that they are never all in memory at once.
         return {"content": [partial(self._logprob_with_alternatives, score) for score in scores]}
 
     def _logprob_with_alternatives(self, score: TokenScore) -> Json:

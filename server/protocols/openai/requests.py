@@ -70,14 +70,14 @@ class CompletionRequest(OpenAIRequest):
 
 
 class ThinkingOptions(RequestObject):
-    """The `thinking` object of DeepSeek's and Z.ai's chat APIs, which is also Anthropic's."""
+    """This is the `thinking` object of DeepSeek's, Z.ai's and Anthropic's chat APIs."""
 
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     budget_tokens: Integer | None = Field(None, ge=0)
 
 
 class ReasoningOptions(RequestObject):
-    """The `reasoning` object of OpenRouter's chat API."""
+    """This is the `reasoning` object of OpenRouter's chat API."""
 
     enabled: bool | None = None
     effort: str | None = None
@@ -116,7 +116,7 @@ class ChatRequest(OpenAIRequest, Conversation):
         if value is None:
             return
         if getattr(self, field) not in (None, value):
-            raise RequestError(f"it differs from {field}, which means the same", alias)
+            raise RequestError(f"it conflicts with its alias {field}", alias)
         setattr(self, field, value)
 
     @model_validator(mode="after")

@@ -103,7 +103,8 @@ def test_the_checkpoints_defaults_and_all_its_end_tokens(load, tmp_path):
         return load(folder).client.prepare(request, RequestLimits()).engine_requests[0]
 
     plain = engine_request({"eos_token_id": [7, 8], "temperature": 0.3})
-    assert (plain.sampling.temperature, plain.stopping.ids, plain.max_tokens) == (0, {2, 7, 8}, 256)
+    assert (plain.sampling.temperature, plain.max_tokens) == (0, 256)
+    assert plain.stopping.token_ids == {2, 7, 8}
     asked = engine_request({}, top_p=0.9).sampling
     assert (asked.temperature, asked.top_k) == (1, 50)
     from_checkpoint = engine_request(
@@ -231,4 +232,4 @@ def test_info_and_unknown_routes(server):
     assert info["context_length"] == 2048
     assert info["kernels"] != "torch"
     assert server.client.get("/generate").json() == {"text": "Method Not Allowed.", "error_code": 1}
-    assert "/docs lists them" in server.client.get("/nothing").json()["error"]["message"]
+    assert "See /docs" in server.client.get("/nothing").json()["error"]["message"]

@@ -161,7 +161,7 @@ def test_each_clients_switch_for_thinking_reaches_the_template(server, use_templ
         assert prompt_of(server, route, QUESTION, **fields) == f"Prices? {thinks} {thinks}"
     for route in (CHAT, MESSAGES):
         response = post(server, route, QUESTION, thinking=kind, enable_thinking=not thinks)
-        assert "which means the same" in response.json()["error"]["message"]
+        assert "conflicts with its alias" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import time
 
 import anthropic
 import openai
@@ -46,7 +47,8 @@ def test_a_long_prefill_is_filled_with_events(server, monkeypatch, route, keep_a
 
 
 def test_the_sdks_read_past_keep_alive_events_between_tokens(server, monkeypatch):
-    monkeypatch.setattr("server.protocols.reply.KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr("server.protocols.reply.KEEP_ALIVE_SECONDS", 0.001)
+    server.tap.before = lambda _: time.sleep(0.03)
     server.tap.say("One two.")
     with openai_client(server).responses.stream(model="m", input=QUESTION) as stream:
         kinds = [event.type for event in stream]

@@ -55,7 +55,7 @@ def main(capability):
         KernelTrials(random_decoder(seed, half, "cpu")).activate(triton_rows.activate)
 
     names = {kernel.name for kernel in compiled.values()}
-    assert names == {"_add_norm", "_activate", "_place", "_attend", "_merge"}
+    assert names == {"_add_norm", "_activate", "_rope_and_store_kv", "_attend", "_merge"}
     for kernel in compiled.values():
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name

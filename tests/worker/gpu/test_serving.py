@@ -18,7 +18,7 @@ from tests.old_code import recipes
 from tests.oracles import load_reference, reference_logits, with_exact_nf4
 from tests.quantizers import gptq, quantize_checkpoint
 from tests.served_logits import served_logits
-from tests.support import ROOT, Tap, engine_of, ids_of, reference_ids, save_tiny, staggered, start
+from tests.support import ROOT, Tap, ids_of, reference_ids, save_tiny, staggered, start
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
@@ -128,7 +128,7 @@ def test_float32_matches_generate(load, gpus, tmp_path, name):
     ],
 )
 @pytest.mark.sweep(every=3)
-def test_every_matrix_is_quantised_as_planned(load, tmp_path, caplog, kind, values, dtype):
+def test_every_matrix_is_quantized_as_planned(load, tmp_path, caplog, kind, values, dtype):
     folder, model = save_tiny(tmp_path, kind, **values)
     worker = load(folder, dtype, GPU, runner="generic", **SMALL)
     floats = sum(p.numel() for p in model.parameters() if p.dim() == 1 or len(p) == 384)
@@ -140,7 +140,7 @@ def test_every_matrix_is_quantised_as_planned(load, tmp_path, caplog, kind, valu
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
-def test_a_checkpoint_that_was_saved_quantised(load, tmp_path, dtype):
+def test_a_checkpoint_that_was_saved_quantized(load, tmp_path, dtype):
     folder, _ = save_tiny(tmp_path / "floats", "llama")
     load_reference(folder, dtype, "cpu").save_pretrained(saved := tmp_path / "saved")
     for file in folder.glob("tokenizer*"):
@@ -161,7 +161,7 @@ def test_int8_keeps_large_values_and_a_bad_row_to_itself():
     assert ((actual - exact).norm(dim=1) < 0.003 * exact.norm(dim=1)).all()
 
 
-def test_code_that_slices_a_quantised_weight(load, old_checkpoint):
+def test_code_that_slices_a_quantized_weight(load, old_checkpoint):
     whole, sliced = (
         served_logits(load(old_checkpoint(name), "int4", GPU, runner="generic"), [TEXT])
         for name in ("baichuan", "baichuan+slicing")
@@ -276,7 +276,7 @@ def test_a_draft_model(load, tmp_path, monkeypatch):
 @pretend_only
 def test_a_layer_takes_a_dozen_operations(load, gpus, tmp_path):
     folder, _ = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
-    backend = engine_of(load(folder, "int4", GPU, startup_checks=False, **SMALL)).runner.backend
+    backend = load(folder, "int4", GPU, startup_checks=False, **SMALL).engine.runner.backend
     calls = [call[0] for call in backend.graphs.captured[2][0].tape]
     launches = sum("GridExecutor" in getattr(call, "__qualname__", "") for call in calls)
     products = sum("gemm_4bit" in str(call) for call in calls)

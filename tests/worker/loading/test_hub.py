@@ -170,4 +170,4 @@ def test_an_adapter_on_the_hub(load, hub, tmp_path, has_whole_model):
         hub.down = down
         worker = load(NAME)
         assert worker.info.revision == FIRST_COMMIT
-        assert input_processor_of(worker).adapter == (0 if has_whole_model else 1)
+        assert input_processor_of(worker).adapter_index == (0 if has_whole_model else 1)

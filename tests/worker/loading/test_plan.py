@@ -55,13 +55,13 @@ def plan_for(skeleton, hardware, *, requested="auto", stored):
 def test_auto_dtype(llama_7b, hardware, weight_format, float_dtype):
     plan = plan_for(llama_7b, hardware, stored="bfloat16")
     assert plan.weight_format.value == weight_format
-    assert plan.floats == float_dtype
+    assert plan.float_dtype == float_dtype
     assert plan.device_map == {"": hardware.name}
 
 
 def test_a_float16_checkpoint_keeps_float16_beside_its_nf4(llama_7b):
     plan = plan_for(llama_7b, hardware_of("cuda:0", 9 * GB), requested="int4", stored="float16")
-    assert plan.floats == torch.float16
+    assert plan.float_dtype == torch.float16
 
 
 def test_layers_are_split_over_the_listed_gpus(llama_7b):
@@ -84,7 +84,7 @@ def test_the_budget_holds_on_each_gpu(llama3_8b, context):
         with pytest.raises(LoadError, match="The cache has room for"):
             budget.capacity(footprint)
         return
-    num_tokens = budget.capacity(footprint).pages * 16
+    num_tokens = budget.capacity(footprint).num_pages * 16
     assert num_tokens >= context
     layer_devices = [plan.device_of(f"model.layers.{i}") for i in range(32)]
     for device, weight_bytes in zip(gpus.devices, plan.weights, strict=True):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from bench.memory import measure_memory_growth, save_cache_heavy_model
-from tests.support import engine_of, give_own_code, ids_of, reference_ids, save_tiny, start
+from tests.support import give_own_code, ids_of, reference_ids, save_tiny, start
 from worker import LoadError
 from worker.options import WorkerOptions
 from worker.runners.capacity import Footprint, MemoryBudget
@@ -54,7 +54,7 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
 
 
 def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
-    each = engine_of(load(old_checkpoint("prefix"))).runner.capacity.footprint
+    each = load(old_checkpoint("prefix")).engine.runner.capacity.footprint
     assert each.per_new_token > 64 * 4 and each.per_token_pair >= 4
     plan = SimpleNamespace(weights=[0], shares=[1])
     budget = MemoryBudget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))

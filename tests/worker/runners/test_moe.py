@@ -1,4 +1,4 @@
-"""Routed experts in the quantised types, on both runners."""
+"""Routed experts in the quantized types, on both runners."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ KINDS = {  # transformers stacks them in three ways
 @pytest.mark.parametrize(
     ("kind", "runner"), [("mixtral", "fused"), *((kind, "generic") for kind in KINDS)]
 )
-def test_experts_are_quantised(load, tmp_path, monkeypatch, kind, runner, dtype):
+def test_experts_are_quantized(load, tmp_path, monkeypatch, kind, runner, dtype):
     folder, model = save_tiny(tmp_path, kind, **KINDS[kind])
     formats, quantize = [], NativeMatrix._quantize
     monkeypatch.setattr(

@@ -15,7 +15,6 @@ from tests.served_logits import served_logits
 from tests.support import (
     GPT2,
     SMOL,
-    engine_of,
     ids_of,
     input_processor_of,
     reference_ids,
@@ -246,7 +245,7 @@ def test_prompt_scores(load, tmp_path, old_checkpoint, name):
         logits = reference_logits(model, [PROMPTS[2]])
     expected = logits.log_softmax(-1)[range(69), PROMPTS[2][1:]].tolist()
     for _ in ("cold", "with the prompt cached"):
-        [events] = engine_of(workers[0]).submit(
+        [events] = workers[0].engine.submit(
             [EngineRequest(PROMPTS[2], 2, logprobs=1, score_prompt=True)]
         )
         actual = [score.logprob for score in next(events).prompt_scores]

@@ -38,8 +38,8 @@ def sample_tokens(make_logits):
             )
             if isinstance(output, Exception):
                 raise output
-            sampler.append(output.token)
-            tokens.append(output.token)
+            sampler.append(output.token_id)
+            tokens.append(output.token_id)
         return tokens
 
     return run
@@ -65,7 +65,7 @@ def test_the_distribution_is_that_of_transformers(make_logits, fields):
     for uniforms in np.split((np.arange(count) + 0.5) / count, 100):
         metadata = [SamplingMetadata(params._replace(uniform=uniform)) for uniform in uniforms]
         for output in make_logits(np.tile(LOGITS, (200, 1))).sample(list(range(200)), metadata):
-            counts[output.token] += 1
+            counts[output.token_id] += 1
     assert not counts[expected == 0].any()
     assert np.abs(counts - expected * count).max() <= 1.01
     # Tokens too rare to be counted one by one still have their share together.
@@ -105,13 +105,13 @@ def test_the_mass_of_prose_goes_to_the_answer_and_none_to_a_call(make_logits):
 
     constrained = sample_with_each_seed(CallOrAnswer())
     unconstrained = sample_with_each_seed(None)
-    assert [output.token == 0 for output in constrained] == [
-        output.token == 0 for output in unconstrained
+    assert [output.token_id == 0 for output in constrained] == [
+        output.token_id == 0 for output in unconstrained
     ]
     assert [output.was_resampled for output in constrained] == [
-        output.token == 3 for output in unconstrained
+        output.token_id == 3 for output in unconstrained
     ]
-    shares = np.bincount([output.token for output in constrained], minlength=4) / count
+    shares = np.bincount([output.token_id for output in constrained], minlength=4) / count
     assert shares == pytest.approx([0.1, 0.675, 0.225, 0], abs=0.035)
 
 
@@ -146,14 +146,14 @@ def test_a_row_without_a_token_harms_no_other(make_logits):
     with_nan, masked, healthy = make_logits(logits).sample([3, 0, 2], metadata)
     assert "NaN" in str(with_nan)
     assert "No token satisfies" in str(masked)
-    assert healthy.token == LOGITS.argmax()
+    assert healthy.token_id == LOGITS.argmax()
 
 
 def test_tokens_that_have_no_logit_change_nothing(make_logits):
     beyond = np.array([3000 + LOGITS.argmin()])
     metadata = [SamplingMetadata(TokenParams(), (beyond, 2.0), ((beyond, np.float32([99])),))] * 2
     outputs = make_logits(np.tile(LOGITS, (2, 1))).sample([0, 1], metadata)
-    assert [output.token for output in outputs] == [LOGITS.argmax()] * 2
+    assert [output.token_id for output in outputs] == [LOGITS.argmax()] * 2
 
 
 @given(st.integers(1, 3000), st.integers(1, 120), st.floats(0, 1))

@@ -155,5 +155,5 @@ def test_a_call_that_goes_wrong_later_loses_no_text_and_spares_the_next(
 def test_a_call_in_reasoning_that_is_cut_off_is_no_call(call_count):
     parser = ReplyParser(ReplyFormat(), ParserOptions(FUNCTIONS))
     reasoning = f"Or {TAGGED * call_count}? No, so"
-    deltas = parser.feed(f"<think>{reasoning}") + parser.finish(cut=True)
+    deltas = parser.feed(f"<think>{reasoning}") + parser.finish(hit_token_limit=True)
     assert "".join(delta for delta in deltas if type(delta) is ReasoningDelta) == reasoning

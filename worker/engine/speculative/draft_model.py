@@ -28,7 +28,7 @@ class LoadedDraftModel:
 
 
 class DraftModel:
-    """It follows each sequence of the served model, and decodes greedily ahead of it."""
+    """A draft model follows each sequence of the served model, and decodes greedily ahead of it."""
 
     def __init__(self, loaded: LoadedDraftModel) -> None:
         self._loaded = loaded

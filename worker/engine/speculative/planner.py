@@ -16,7 +16,10 @@ def max_decode_rows(max_batch_size: int) -> int:
 
 
 class DraftPlanner:
-    """It maximizes the expected tokens per second, which often means no draft at all."""
+    """The planner chooses how many draft tokens a step verifies.
+
+    It maximizes the expected tokens per second, which often means no draft at all.
+    """
 
     def __init__(
         self, costs: CostModel, traits: RunnerTraits, max_pause: float, max_batch_size: int

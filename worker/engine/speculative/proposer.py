@@ -27,14 +27,14 @@ _MIN_PROBABILITY = 0.05
 
 
 class DraftToken(NamedTuple):
-    """`probability` is the estimate that this token and all before it will be accepted."""
+    """A draft token comes with the estimated chance that it and all before it are accepted."""
 
     token_id: int
     probability: float
 
 
 class DraftProposer:
-    """It proposes what the grammar forces, and continues by prompt lookup (n-gram matching).
+    """A proposer drafts what the grammar forces, and continues by prompt lookup (n-gram matching).
 
     Each proposal is compared with the tokens that follow, whether or not the model verified it. So
     learning the acceptance rates costs no forward.
@@ -52,7 +52,7 @@ class DraftProposer:
         text = self._text + _as_text(forced)
         match_length, match_end = _find_longest_ngram(text)
         if match_length:
-            # A match near the end of the text has little after it, so that little is repeated.
+            # If the continuation is short, it is repeated to fill the draft.
             continuation = text[match_end : match_end + MAX_DRAFT_TOKENS] * MAX_DRAFT_TOKENS
             for offset, character in enumerate(continuation[: MAX_DRAFT_TOKENS - len(forced)]):
                 # If the earlier draft tokens are accepted, the match is that much longer.

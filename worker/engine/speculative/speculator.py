@@ -27,7 +27,7 @@ class DraftingState(Protocol):
 
 
 class Speculator:
-    """It combines the proposers' drafts with the draft model's, and keeps what is worth running."""
+    """The speculator gathers drafts from all their sources, and keeps those worth verifying."""
 
     def __init__(
         self, scheduler: Scheduler, planner: DraftPlanner, draft_model: LoadedDraftModel | None

@@ -45,7 +45,8 @@ static void apply_rope(const tw_attention *attention, const float *angles, float
     }
 }
 
-/* Writes one token's key and value to a slot of a page. tokenwell.h draws the page. */
+/* Writes one token's key and value to a slot of a page. Keys are stored as [dim][slot], and values
+ * as [slot][dim]. */
 static void store_kv(const tw_forward_state *state, int head_dim, const float *key,
                      const float *value, uint8_t *page, int slot) {
     int padded_dim = TW_ROUND_UP(head_dim, TW_LANES);

@@ -7,7 +7,7 @@
  * integer.
  */
 
-/* This many inputs are permuted at once, because a vector load stalls on stores that are fresh. */
+/* This many inputs are permuted at once, which avoids store-forwarding stalls. */
 enum { GATHER_COLS = 8 * TW_BLOCK };
 
 /* Permutes and quantizes one input row, and records the sums that the zero points need. */
@@ -31,7 +31,7 @@ TW_NOINLINE void prepare_affine_row(const tw_matrix *matrix, const float *x,
         }
         const float *values = order ? gathered + first_col % GATHER_COLS : x + first_col;
         float sum;
-        /* A whole block gets a copy of its own, in which the size is a constant. */
+        /* Passing a constant size lets the compiler specialize the call for whole blocks. */
         if (remaining < TW_BLOCK) {
             sum = quantize_input_block(values, remaining, block);
         } else {
@@ -43,6 +43,7 @@ TW_NOINLINE void prepare_affine_row(const tw_matrix *matrix, const float *x,
                 first_half_sum += block->values[i];
             }
         }
+        /* For spans of 32, sums[0] covers the second half. Otherwise it is the whole block's. */
         block->sums[0] = sum - (float)first_half_sum;
         block->sums[1] = (float)first_half_sum;
         block += TW_ROW_GROUP;

@@ -1,5 +1,5 @@
 /* These are a LoRA adapter's two low-rank matmuls, in floats. Its matrices are stored tile after
- * tile, as the column pairs that kernel_float.h draws, with no padding to blocks or panels:
+ * tile, as the column pairs that kernel_float.h shows, with no padding to blocks or panels:
  *
  *   | tile 0: columns 0, 1 | columns 2, 3 | ... | tile 1: columns 0, 1 | ...
  */

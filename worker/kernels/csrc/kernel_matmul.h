@@ -31,7 +31,7 @@ TW_INLINE int end_of_tiles(const tw_matmul_task *task) {
 }
 
 /* Returns the index of a row's first quantized input block. Its later blocks follow at intervals of
- * TW_ROW_GROUP, as layout.h draws. */
+ * TW_ROW_GROUP, as the diagram in layout.h shows. */
 TW_INLINE size_t first_input_block(int row, int num_blocks) {
     return (size_t)(row / TW_ROW_GROUP) * num_blocks * TW_ROW_GROUP + row % TW_ROW_GROUP;
 }
@@ -45,7 +45,7 @@ TW_INLINE size_t first_input_block(int row, int num_blocks) {
 #include "kernel_affine.h"
 
 /* Converts one input row to the form that `matmul` reads for this matrix, and stores it as row
- * `row` of `inputs`. layout.h draws those forms. */
+ * `row` of `inputs`. See layout.h for those forms. */
 static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *inputs) {
     const int cols = matrix->cols;
     if (matrix->format < TW_INT8) {
@@ -59,7 +59,7 @@ static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *
         return;
     }
     for (int col = 0; col < cols; col += TW_BLOCK) {
-        /* A whole block gets a copy of its own, in which the size is a constant. */
+        /* Passing a constant size lets the compiler specialize the call for whole blocks. */
         if (cols - col >= TW_BLOCK) {
             quantize_input_block(x + col, TW_BLOCK, block);
         } else {

@@ -1,5 +1,5 @@
 /* This header gives the sizes and offsets of the packed data: weights, inputs and KV cache pages.
- * tokenwell.h draws the weight formats and the pages. */
+ * tokenwell.h has diagrams of the weight formats and the pages. */
 #ifndef TW_LAYOUT_H
 #define TW_LAYOUT_H
 

@@ -1,4 +1,4 @@
-/* This file repacks a quantized checkpoint's codes into the formats that tokenwell.h draws. */
+/* This file repacks a quantized checkpoint's codes into the formats that tokenwell.h defines. */
 #include "threads.h"
 
 /* Codes are copied in strips of this many columns, which is the shortest span. */

@@ -1,4 +1,4 @@
-/* This file quantizes float weights into the INT8 and NIBBLE formats, which tokenwell.h draws. */
+/* This file quantizes float weights into the INT8 and NIBBLE formats, which tokenwell.h defines. */
 #include "threads.h"
 
 enum { NUM_MIDPOINTS = 15 };

@@ -1,4 +1,4 @@
-/* This file reads rows back out of a packed matrix, as an embedding lookup needs. tokenwell.h draws
+/* This file reads rows back out of a packed matrix, as an embedding lookup needs. tokenwell.h shows
  * the formats. A row's "lane" is its index within its tile. */
 #include "float16.h"
 #include "layout.h"

@@ -64,7 +64,7 @@ def _get_attribute(model: nn.Module, dotted_name: str) -> object:
 def _get_tensor(model: nn.Module, dotted_name: str) -> Tensor:
     value = _get_attribute(model, dotted_name)
     if not isinstance(value, Tensor):
-        raise UnsupportedError(f"it has no place for {dotted_name}")
+        raise UnsupportedError(f"its {dotted_name} is not a tensor")
     return value
 
 

@@ -48,7 +48,7 @@ class CodeProfile:
         if unexplained:
             first = min(unexplained)
             raise UnsupportedError(
-                f"it has no part for what its code does from about {first.length} tokens on "
+                f"its code changes behavior from about {first.length} tokens on "
                 f"({first.site}), which --max-model-len {first.length - 1} would avoid"
             )
 

@@ -27,7 +27,7 @@ def require_every_parameter_used(
         if not name.startswith(language_model_prefix) or name.startswith(skipped_prefixes):
             continue
         if name not in used_names:
-            raise UnsupportedError(f"it has no place for {name}")
+            raise UnsupportedError(f"no supported part uses the parameter {name}")
 
 
 def require_original_context_explained(
@@ -41,7 +41,7 @@ def require_original_context_explained(
         return
     if not any(rotary.original_context for rotary in decoder.rotaries):
         raise UnsupportedError(
-            f"it has no part for what changes past {original_context} tokens, "
+            f"its behavior changes in an unsupported way past {original_context} tokens, "
             f"which --max-model-len {original_context} would avoid"
         )
 

@@ -113,7 +113,7 @@ class ForwardDriver:
             self._known_edges |= step.cache.observed_edges
             if step.cache.samples_every_edge:
                 return step
-        raise UnsupportedError(f"it has no part for its attention mask at {length} tokens")
+        raise UnsupportedError(f"its attention mask at {length} tokens is not supported")
 
     def _attempt_step(self, input_ids: Tensor, num_new: int, analysis: Analysis) -> Step:
         longer, shorter = self.prefills

@@ -2,7 +2,7 @@
 
 Two modules are equivalent if they run the same operations on their own weights. That holds if
 their classes, attributes, hooks and buffers are the same, and so are those of their children.
-A module that knows its layer's index is equivalent to no other.
+A MoE block that knows its layer's index is equivalent to no other. Layers may differ in that alone.
 """
 
 import zlib

@@ -69,5 +69,5 @@ def best_candidate(candidates: Iterable[T], error_of: Callable[[T], float], subj
         if least_error < EXACT_TOLERANCE:
             break
     if best is None:
-        raise UnsupportedError(f"it has no part that computes {subject}")
+        raise UnsupportedError(f"no supported part computes {subject}")
     return best

@@ -77,7 +77,7 @@ class MoESkipper:
 
 
 def _is_whole_feed_forward(block: MoEBlock, layer: nn.Module) -> bool:
-    """Return True if the block holds no norm, and all of the layer's matrices but the mixer's."""
+    """Return True if the block has no norm, and only one sibling (the mixer) has matrices."""
     others_with_matrices = 0
     for child in layer.children():
         has_matrix = any(parameter.dim() > 1 for parameter in child.parameters())

@@ -70,8 +70,9 @@ class _Forward:
         self._positions = torch.arange(start, end)
         self._angles = torch.from_numpy(decoder.prompt_angles(start, end))
 
-        self._representatives = tracing_model.moe_skipper.skipped
-        self._skipped_by_layer = {block.layer_index: block for block in self._representatives}
+        # This maps each skipped MoE block to the block that runs in its place.
+        self._representative_of = tracing_model.moe_skipper.skipped
+        self._skipped_by_layer = {block.layer_index: block for block in self._representative_of}
         self._feed_forward_outputs: dict[int, Tensor] = {}
 
     def logits(self) -> Tensor:
@@ -103,7 +104,7 @@ class _Forward:
         """Run a layer's feed-forward part, or skip it if the tracing model skips it."""
         skipped_block = self._skipped_by_layer.get(layer_index)
         if skipped_block is not None:
-            representative = self._representatives[skipped_block]
+            representative = self._representative_of[skipped_block]
             self._recorder.trace.add(SkippedMoECall(skipped_block, representative, hidden_states))
             return self._feed_forward_outputs[representative.layer_index]
         layer = self._decoder.layers[layer_index]

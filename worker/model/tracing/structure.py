@@ -44,7 +44,7 @@ def find_structure(
 ) -> tuple[Decoder, str]:
     """Return a verified decoder spec over the model's weights, and a phrase on how it was tried.
 
-    If there is none, `UnsupportedError` says why. `prove_structure` describes the arguments.
+    If there is none, `UnsupportedError` says why. `trace_structure` describes the arguments.
     """
     try:
         decoder = trace_structure(loaded.model, loaded.config, new_cache, token_ids, context)
@@ -55,8 +55,7 @@ def find_structure(
     except Exception as error:
         log.debug("Finding the structure failed", exc_info=True)
         raise UnsupportedError(
-            "its forward cannot be traced without its weights, as the search for its parts needs "
-            f"({summarize_error(error)})"
+            f"its forward cannot be traced with fake weights ({summarize_error(error)})"
         ) from error
 
 

@@ -101,7 +101,7 @@ class SyntheticKVCache:
         second_difference = previous - 2 * current + following
         bends = (second_difference.abs() > allowance).any(0).nonzero().flatten() + 1
         if len(bends) > _MAX_EDGES:
-            raise UnsupportedError(f"it has no part for its attention mask at {self.length} tokens")
+            raise UnsupportedError(f"its attention mask at {self.length} tokens is not supported")
         self.observed_edges.update((num_keys - bends).tolist())
 
     def _extend_tensor(self, states: Tensor, shorter_states: Tensor, num_tokens: int) -> Tensor:
@@ -240,7 +240,7 @@ class _SampledTensor(Tensor):
         num_keys = self.shape[self.axis]
         start, stop, step = keys.indices(num_keys)
         if step != 1:
-            raise UnsupportedError("it has no part for attention that skips keys")
+            raise UnsupportedError("its attention skips keys, which is not supported")
         if start > 0 and stop == num_keys:
             # The code cuts a sliding window out of the cache, which acts like a step in a mask.
             window = num_keys - start

@@ -167,7 +167,7 @@ class TracingModel:
     def _record_norm_call(
         self, name: str, module: nn.Module, args: tuple[Tensor], output: Tensor
     ) -> Tensor:
-        """Record a norm's call, and apply a high gain to its output, which the norm would undo."""
+        """Record a norm's call. A norm cancels a high gain, so scale its output up again."""
         trace = self.recorder.trace
         with self.tracker.paused():
             if trace.gain > 1:

@@ -58,7 +58,7 @@ def require_trials_pass(decoder: Decoder, trials: list[Trial]) -> None:
     for tensor_name, deviation in _worst_deviations(decoder, trials).items():
         if deviation.ratio > 1:
             raise UnsupportedError(
-                f"it has no part that computes {tensor_name} {deviation.trial_description}"
+                f"no supported part computes {tensor_name} {deviation.trial_description}"
             )
 
 

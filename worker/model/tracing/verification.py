@@ -109,7 +109,7 @@ class Verifier:
         cache_window = self._driver.cache_window or context
         has_window = any(layer.mixer.sliding_window for layer in decoder.layers)
         if cache_window < context and not has_window:
-            raise UnsupportedError("its cache has a window that its masks do not")
+            raise UnsupportedError("its KV cache has a sliding window, but its masks have none")
         return decoder
 
     def _extreme_gain(self) -> float:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 SAVED_CODES_ARE_READ_ONLY = (
-    "the model's code changes a weight that was saved quantised: serve the original checkpoint"
+    "the model's code changes a weight that was saved quantized: serve the original checkpoint"
 )
 
 

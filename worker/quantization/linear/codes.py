@@ -83,7 +83,7 @@ class Codes:
     def concatenate(self, other: "Codes") -> "Codes":
         """Append the rows of `other`, as a model does with an expert's gate and up matrices."""
         if not self._has_layout_of(other):
-            raise ValueError("two matrices that the model joins are quantised in different ways")
+            raise ValueError("two matrices that the model joins are quantized in different ways")
         zeros = [codes.zeros for codes in (self, other) if codes.zeros is not None]
         return replace(
             self,

@@ -1,4 +1,4 @@
-"""This module packs weight matrices for the C kernels. csrc/tokenwell.h draws the layouts."""
+"""This module packs weight matrices for the C kernels. csrc/tokenwell.h defines the layouts."""
 
 import math
 from array import array

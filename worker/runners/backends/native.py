@@ -31,7 +31,7 @@ def native_cache_specs(decoder: Decoder, dtype: torch.dtype) -> list[CacheSpec]:
 
 
 class NativeBackend:
-    """Activations are float32, whatever the format of the weights."""
+    """This backend runs the C kernels. Its activations are float32, whatever the weights are."""
 
     def __init__(
         self,

@@ -139,7 +139,9 @@ class NativeModel:
     def _build_attention(self, attention: Attention, cache: LayerCache) -> structures.Attention:
         heads = attention.heads
         if heads.head_dim > structures.MAX_HEAD_DIM:
-            raise UnsupportedError(f"its kernels take heads of at most {structures.MAX_HEAD_DIM}")
+            raise UnsupportedError(
+                f"the C kernels need a head_dim of at most {structures.MAX_HEAD_DIM}"
+            )
         page_bytes = PAGE_SIZE * self._cache_bytes_per_token(attention)
         if cache.memory.nbytes < cache.num_pages * page_bytes:
             raise ValueError(f"{cache.memory.nbytes} bytes cannot hold {cache.num_pages} pages")
@@ -263,7 +265,8 @@ class NativeModel:
         has_extras = any(extra is not None for extra in extras)
         if lora_a is None or lora_b is None or len(lora_a) > structures.MAX_LORA_RANK or has_extras:
             raise UnsupportedError(
-                f"the adapter {adapter_name} does more to {projection_name} than add a thin product"
+                f"the adapter {adapter_name} is not plain LoRA of a rank up to "
+                f"{structures.MAX_LORA_RANK} in {projection_name}"
             )
         # A and B are scaled to the same magnitude, so that neither comes near float16's limits.
         magnitude_ratio = lora_b.abs().max() / lora_a.abs().max()

@@ -9,7 +9,7 @@ from worker.runners.generic.cache_layout import CacheLayout
 
 @dataclass(frozen=True)
 class Capabilities:
-    """`CapabilityProbe` fills these in."""
+    """These are the optimizations that a model's own code allows. `CapabilityProbe` finds them."""
 
     uses_cache: bool = True
     needs_cache_object: bool = False  # The first forward has to be given an empty cache.

@@ -28,7 +28,10 @@ class PaddedBatch:
 
 
 class LiveCaches:
-    """Without a `layout`, caches cannot be merged, so each sequence stays in a batch of its own."""
+    """This class holds the caches of the running sequences, merged into padded batches.
+
+    Without a `layout`, caches cannot be merged, so each sequence stays in a batch of its own.
+    """
 
     def __init__(self, layout: CacheLayout | None, grows_in_place: bool) -> None:
         self.batches: dict[SequenceInfo, PaddedBatch] = {}
@@ -80,7 +83,7 @@ class LiveCaches:
         if has_same_rows:  # Rows that part must not go on sharing their modules' state.
             batch.module_state = first.module_state
         self.batches.update(dict.fromkeys(sequences, batch))
-        self._fill(batch, sources, min_capacity)
+        self._build_cache(batch, sources, min_capacity)
         return batch
 
     def restore(self, sequence: SequenceInfo, snapshot: Snapshot, input_ids: Tensor) -> None:
@@ -95,7 +98,7 @@ class LiveCaches:
             parts = self._layout.truncate(snapshot.cache, length)
         else:  # Copying empties the dict that it reads, so it gets one of its own.
             parts = FlatCache(snapshot.cache.structure, dict(snapshot.cache.tensors))
-        self._fill(batch, [RowSource(parts, [0], 1)], len(sequence.tokens))
+        self._build_cache(batch, [RowSource(parts, [0], 1)], len(sequence.tokens))
 
     def copy_of(self, sequence: SequenceInfo) -> FlatCache:
         """Return a copy of one sequence's cache, without padding."""
@@ -106,10 +109,10 @@ class LiveCaches:
         source = RowSource(parts, [batch.rows.index(sequence)], len(batch.rows))
         return FlatCache.flatten(self._layout.combine([source], self.length(sequence), None))
 
-    def _fill(self, batch: PaddedBatch, sources: list[RowSource], min_capacity: int) -> None:
+    def _build_cache(self, batch: PaddedBatch, sources: list[RowSource], min_capacity: int) -> None:
         assert self._layout is not None
         batch.capacity = pages_for(min_capacity) * PAGE_SIZE
         width = max(batch.lengths)
         spare_positions = batch.capacity - width if self._grows_in_place else None
-        trim_heap()
+        trim_heap()  # Freed memory goes back to the system before a larger cache is allocated.
         batch.cache = self._layout.combine(sources, width, spare_positions)

@@ -25,7 +25,10 @@ _DECODE_COST = 8  # A token that is fed alone costs as much as this many tokens 
 
 
 class PrefixCache:
-    """Snapshots take whatever memory the running sequences leave."""
+    """This is the generic runner's prefix cache, which keeps snapshots of the model's own cache.
+
+    Snapshots take whatever memory the running sequences leave.
+    """
 
     def __init__(self, live: LiveCaches, capabilities: Capabilities, capacity: Capacity) -> None:
         self.snapshots = SnapshotCache()

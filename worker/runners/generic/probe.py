@@ -47,7 +47,10 @@ _TELLTALE_LENGTH = 19
 
 
 class CapabilityProbe:
-    """It enables one capability at a time, and keeps each that passes its start-up check."""
+    """The probe finds out what a model's own code can cache and batch.
+
+    It enables one capability at a time, and keeps each that passes its start-up check.
+    """
 
     def __init__(
         self, forward: HfForward, probes: ProbePrompts, checker: Checker, context_length: int
@@ -338,5 +341,7 @@ def _longest_shared_length(declared: int | None, dependence: SharingLimits) -> i
     found = dependence.max_shared_length
     if found is None or (declared is not None and found + 1 >= declared):
         return declared
-    log.info("The model's code tests for a length, so sequences over %d tokens run alone", found)
+    log.info(
+        "The model's code branches on the length, so sequences over %d tokens run alone", found
+    )
     return found

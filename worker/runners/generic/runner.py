@@ -34,7 +34,10 @@ class _StepResults:
 
 
 class GenericRunner:
-    """Each prefill runs alone. Decodes share one forward, which they join and leave at any step."""
+    """The generic runner calls the model's own forward.
+
+    Each prefill runs alone. Decodes share one forward, which they join and leave at any step.
+    """
 
     name = "generic"
 
@@ -223,7 +226,7 @@ class GenericRunner:
 
 
 class _LogitsCollector:
-    """It takes a chunk's logits as they come, scores the prompt, and keeps the last rows."""
+    """A collector takes a chunk's logits, scores the prompt, and keeps the last rows."""
 
     def __init__(self, chunk: Chunk) -> None:
         self.scorer = None

@@ -48,7 +48,7 @@ class SnapshotHit(NamedTuple):
 
 
 class SnapshotCache:
-    """It evicts the least recently used snapshot first."""
+    """This store of snapshots evicts the least recently used one first."""
 
     def __init__(self) -> None:
         self._sizes: dict[Snapshot, int] = {}  # The least recently used is first.

@@ -103,7 +103,7 @@ def tool_identities(tools: list[ResponsesTool]) -> dict[str, ToolIdentity]:
         identity = ToolIdentity(member.name, namespace, is_custom=member.type == "custom")
         name = qualified_name(namespace, member.name)
         if name in identities and identities[name] != identity:
-            raise RequestError("two have one name, once their namespaces are added", "tools")
+            raise RequestError(f"two tools are both named {name}, with their namespaces", "tools")
         identities[name] = identity
     return identities
 

@@ -180,8 +180,8 @@ class Own(Qwen3MoeForCausalLM):
     ("change", "reason"),
     [
         ("y", None),
-        ("y * 2 if expert == 37 else y", "no part"),
-        ("y * 2 if expert == 37 and self.odd else y", "no part"),
+        ("y * 2 if expert == 37 else y", "no supported part"),
+        ("y * 2 if expert == 37 and self.odd else y", "no supported part"),
         ("y.clamp(max=50) if expert == 5 else y", "on large values"),
         ("y * ~((chosen[rows, :1] == 5) & (chosen[rows, 1:2] == 3))", "certain choices of experts"),
         ("y * 0 if len(rows) > 200 else y", "about 200 tokens"),
@@ -217,7 +217,7 @@ def test_a_parameter_that_no_part_uses_is_declined(load, tmp_path):
     folder, _, custom = save_look_alike(tmp_path, code)
     torch.save(custom.state_dict(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    assert "no place for model.layers.1.spare" in load(folder).info.runner_reason
+    assert "uses the parameter model.layers.1.spare" in load(folder).info.runner_reason
 
 
 @pytest.mark.slow

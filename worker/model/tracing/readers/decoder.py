@@ -91,7 +91,7 @@ def _input_calls(segment: list[Call]) -> _InputCalls:
     embeddings = calls_of_type(EmbeddingCall, segment)
     norms = calls_of_type(NormCall, segment)
     if len(embeddings) not in (1, 2) or len(norms) > 1 or calls_of_type(LinearCall, segment):
-        raise UnsupportedError("it has no part for what comes before the first layer")
+        raise UnsupportedError("the operations before its first layer are not supported")
     return _InputCalls(embeddings, norm=next(iter(norms), None))
 
 
@@ -99,14 +99,14 @@ def _output_calls(segment: list[Call]) -> _OutputCalls:
     linear_calls = calls_of_type(LinearCall, segment)
     norms = calls_of_type(NormCall, segment)
     if len(linear_calls) != 1 or len(norms) > 1:
-        raise UnsupportedError("it has no part for what comes after the last layer")
+        raise UnsupportedError("the operations after its last layer are not supported")
     return _OutputCalls(norm=next(iter(norms), None), lm_head=linear_calls[0])
 
 
 def _residual_at(segment: list[Call], layer_index: int) -> Tensor:
     """Return the residual as a segment finds it, which is the input of its first norm or matrix."""
     if not segment or isinstance(segment[0], EmbeddingCall):
-        raise UnsupportedError(f"it has no part for layer {layer_index}")
+        raise UnsupportedError(f"its layer {layer_index} starts with neither a norm nor a matmul")
     residual = segment[0].input
     return residual.reshape(-1, residual.shape[-1])
 
@@ -129,7 +129,7 @@ def _read_logits(
 ) -> tuple[float, float]:
     """Return the scale and the soft cap between the lm_head and the logits. A cap of 0 is none."""
     if logits.shape != lm_head.output.shape:
-        raise UnsupportedError("its logits are not those of its last product")
+        raise UnsupportedError("its logits have another shape than the output of its lm_head")
 
     def fit_scale(softcap: float) -> LinearFit:
         uncapped = logits.double()

@@ -73,7 +73,7 @@ class FeedForwardReader:
         earlier_calls = calls[: calls.index(routed_calls[0])]
         router = _first_with_outputs(len(experts), earlier_calls[::-1])
         if router is None:
-            raise UnsupportedError(f"it has no part that routes to {example.down.name}")
+            raise UnsupportedError(f"no router was found for {example.down.name}")
         top_k = _count_routed_tokens(experts, routed_calls) // len(router.input)
         self._weights.router_top_k[router.projection.name] = top_k
 

@@ -64,7 +64,7 @@ class NormReader:
         norms = [replace(formula, epsilon=epsilon) for epsilon in self._epsilons]
         found = best_candidate(norms, lambda norm: probe.error(norm, _SMALL_MAGNITUDES), name)
         if probe.error(found, _FINAL_CHECK_MAGNITUDES) > TOLERANCE:
-            raise UnsupportedError(f"it has no part that computes {name}")
+            raise UnsupportedError(f"the norm {name} is not supported")
         return found
 
 

@@ -18,5 +18,5 @@ def read_scales(
     fit = fit_linear(total, terms)
     if fit.error > _SUM_TOLERANCE:
         where = "outside its layers" if layer_index is None else f"in layer {layer_index}"
-        raise UnsupportedError(f"it has no part for the way that results are added {where}")
+        raise UnsupportedError(f"the way that it adds results {where} is not supported")
     return [config.snap(scale, 1, tolerance=SCALE_SNAP_TOLERANCE) for scale in fit.coefficients]

@@ -17,7 +17,10 @@ _MAX_GATHERED_KEYS = 8192  # A call that serves several sequences gathers at mos
 
 
 class GatheredAttention:
-    """One is made for each step, device and KV cache group, and serves all of their layers."""
+    """This attention gathers each sequence's keys and values, and calls torch's SDPA.
+
+    One is made for each step, device and KV cache group, and serves all of their layers.
+    """
 
     def __init__(self, metadata: AttentionMetadata) -> None:
         arrays: list[Array] = []

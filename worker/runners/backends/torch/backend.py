@@ -49,7 +49,10 @@ def with_slopes_on_devices(decoder: Decoder) -> Decoder:
 
 
 class TorchBackend:
-    """It replays a CUDA graph for a step of decodes if it has one, and otherwise runs eagerly."""
+    """This backend runs the reference implementation in torch, on any device.
+
+    It replays a CUDA graph for a step of decodes if it has one, and otherwise runs eagerly.
+    """
 
     attention_cost = 1.0
 
@@ -81,7 +84,7 @@ class TorchBackend:
                 self._device
             )
             hidden = self._forward(device_batch)
-        self._token_params = device_batch.token_params
+        self._token_params = device_batch.token_params  # The call of `logits` needs these next.
         return hidden
 
     @torch.inference_mode()

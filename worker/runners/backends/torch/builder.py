@@ -98,7 +98,7 @@ def _activation_peaks(backend: TorchBackend, budget: MemoryBudget, length: int) 
     prefill = Chunk.of(sequence, prefill_start, page_tables=tables)
     # This takes the most memory to sample: it has top-p, a penalty and log-probabilities.
     penalty = (np.zeros(1, np.intp), 2.0)
-    sampling = SamplingMetadata(TokenParams(temperature=1, top_p=0.5), penalty, num_logprobs=1)
+    sampling = SamplingMetadata(TokenParams(temperature=1, top_p=0.5), penalty, num_top_logprobs=1)
 
     def largest_step() -> None:
         hidden = backend.hidden_states(ForwardBatch((*decodes, prefill)))

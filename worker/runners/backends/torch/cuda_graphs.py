@@ -25,7 +25,7 @@ _PAGE_TABLE_ENTRY_BYTES = 4
 
 
 class CapturedGraph(NamedTuple):
-    """Each replay of the graph writes its result to `hidden_states`."""
+    """This is one CUDA graph, with the tensor to which each replay writes its result."""
 
     graph: torch.cuda.CUDAGraph
     hidden_states: Tensor
@@ -37,7 +37,10 @@ def graph_batch_sizes(max_rows: int) -> list[int]:
 
 
 class CudaGraphs:
-    """All graphs read their inputs from one buffer. A batch is padded to the next larger graph."""
+    """This class captures and replays the CUDA graphs of decode steps.
+
+    All graphs read their inputs from one buffer. A batch is padded to the next larger graph.
+    """
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ class AttentionMetadata:
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """Each tensor has a row for each token."""
+    """These are one step's inputs on one device. Each tensor has a row for each token."""
 
     batch: ForwardBatch
     token_ids: Tensor

@@ -37,7 +37,7 @@ _ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
 
 @dataclass(frozen=True)
 class SelectedKernels:
-    """The defaults are plain torch."""
+    """These are the kernels that the torch backend calls. The defaults are plain torch."""
 
     operations: reference.Operations = reference.TORCH_OPERATIONS
     attention: AttentionKernel = GatheredAttention
@@ -82,7 +82,7 @@ def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
 
 
 class KernelTrials:
-    """Each method raises unless a kernel gives what plain torch gives, on random values."""
+    """These trials compare Triton kernels with plain torch. A mismatch raises."""
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
@@ -153,7 +153,7 @@ class KernelTrials:
             errors = (ours.float() - plain.float()).norm(dim=-1)
             worst = float((errors / plain.float().norm(dim=-1).clamp(min=1e-3)).max())
             if not worst <= _TOLERANCE[self._dtype]:
-                raise ValueError(f"a row differs by {worst:.1e} of its length")
+                raise ValueError(f"a row has a relative L2 error of {worst:.1e}")
 
 
 def _one_of_each(parts: list[PartT], shape_of: Callable[[PartT], Hashable]) -> list[PartT]:
