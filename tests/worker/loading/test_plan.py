@@ -87,7 +87,7 @@ def test_the_budget_holds_on_each_gpu(llama3_8b, context):
     num_tokens = budget.capacity(footprint).num_pages * 16
     assert num_tokens >= context
     layer_devices = [plan.device_of(f"model.layers.{i}") for i in range(32)]
-    for device, weight_bytes in zip(gpus.devices, plan.weights, strict=True):
+    for device, weight_bytes in zip(gpus.devices, plan.weight_bytes_per_device, strict=True):
         cache_bytes = num_tokens * layer_devices.count(device) * kv_bytes_per_layer
         assert weight_bytes + cache_bytes <= 0.9 * gpu_bytes
 

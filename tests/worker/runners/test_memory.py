@@ -56,7 +56,7 @@ def test_state_that_each_row_allocates_at_once_is_counted(load, tmp_path, caplog
 def test_a_forward_is_as_long_as_the_budget_allows(load, old_checkpoint):
     each = load(old_checkpoint("prefix")).engine.runner.capacity.footprint
     assert each.per_new_token > 64 * 4 and each.per_token_pair >= 4
-    plan = SimpleNamespace(weights=[0], shares=[1])
+    plan = SimpleNamespace(weight_bytes_per_device=[0], layer_shares=[1])
     budget = MemoryBudget(100_000, ["cpu"], [400 * MB], plan, WorkerOptions(kv_cache_size="200MB"))
     whole, chunked = (
         budget.capacity(Footprint(1000, per_token_pair=100), c) for c in (False, True)
