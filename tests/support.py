@@ -133,6 +133,8 @@ class Tap:
         self.forget = self.runner.forget
         self.lookup_prefix = self.runner.lookup_prefix
         self.copy_page = self.runner.copy_page
+        self.copy_state = self.runner.copy_state
+        self.commit_drafts = self.runner.commit_drafts
         self.steps = 0
         self.widest = 0
         self._num_entered = 0

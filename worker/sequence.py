@@ -29,6 +29,8 @@ class Sequence:
 
     info: SequenceInfo
     request_id: int = 0  # The sequences of one request share its part of the batch.
+    # Other conversations are likely to share this many tokens, and no more. 0 means unknown.
+    system_prompt_length: int = 0
 
     # The KV cache holds this many of the tokens.
     num_computed: int = 0
@@ -48,6 +50,8 @@ class Sequence:
     page_hashes: list[bytes] = field(default_factory=list)  # These are computed on demand.
     num_published_pages: int = 0
     rope_regime: int = 0  # See RopeRegimes.regime_of.
+    state_slot: int | None = None  # It is set while a model with recurrent layers runs the sequence.
+    snapshot_positions: set[int] = field(default_factory=set)  # A prefill stops at each of these.
 
     @property
     def tokens(self) -> list[int]:

@@ -113,6 +113,8 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
 
     log.info("Learning the chat and tool-call formats")
     input_processors = processor_factory.build(loaded.model, vocab_sizes, capacity.context_length)
+    for processor in input_processors.values():
+        processor.measures_system_prompts = selected.runner.traits.num_state_slots > 0
     default_processor = input_processors[options.model_path]
     tool_calls, reasoning = _describe_reply_format(default_processor, tokenizer)
     info = Info(

@@ -40,6 +40,7 @@ class Chunk:
     prompt_logprobs: int | None = None
     is_awaited: bool = False  # Other sequences are waiting to reuse this one's prompt.
     token_params: TokenParams = _GREEDY
+    state_slot: int = 0  # The recurrent layers keep the sequence's state here.
 
     @property
     def size(self) -> int:
@@ -49,6 +50,10 @@ class Chunk:
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
+    @property
+    def has_draft(self) -> bool:
+        return self.num_logits > 1
+
     @classmethod
     def of(
         cls,
@@ -56,6 +61,7 @@ class Chunk:
         start: int = 0,
         end: int | None = None,
         page_tables: tuple[PageTable, ...] = (),
+        state_slot: int = 0,
     ) -> "Chunk":
         """Return a chunk for a caller that has no scheduler, such as a start-up check.
 
@@ -71,6 +77,7 @@ class Chunk:
             page_tables=page_tables,
             num_logits=1 if end == length else 0,
             is_decode=start + 1 == length,
+            state_slot=state_slot,
         )
 
 

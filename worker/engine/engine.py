@@ -31,6 +31,7 @@ from worker.errors import (
     is_out_of_memory,
     summarize_error,
 )
+from worker.kv_cache.hybrid import HybridCacheManager
 from worker.kv_cache.manager import KVCacheManager
 from worker.kv_cache.padded import PaddedCacheManager
 from worker.kv_cache.paged import PagedCacheManager
@@ -124,12 +125,20 @@ class Engine:
         def copy_page(source: int, target: int) -> None:
             self.runner.copy_page(source, target)
 
+        def copy_state(source: int, target: int) -> None:
+            self.runner.copy_state(source, target)
+
         def lookup_prefix(sequence: SequenceInfo, limit: int) -> int:
             return self.runner.lookup_prefix(sequence, limit)
 
         traits = self.runner.traits
-        if traits.cache_layout is not None:
-            return PagedCacheManager(num_pages, traits.cache_layout, traits.rope, copy_page)
+        layout = traits.cache_layout
+        if layout is not None and layout.state_bytes:
+            return HybridCacheManager(
+                num_pages, traits.num_state_slots, layout, traits.rope, copy_page, copy_state
+            )
+        if layout is not None:
+            return PagedCacheManager(num_pages, layout, traits.rope, copy_page)
         lookup = lookup_prefix if traits.has_own_prefix_cache else None
         return PaddedCacheManager(num_pages, traits.rope, lookup)
 
@@ -226,6 +235,8 @@ class Engine:
         self, chunks: list[ScheduledChunk], output: ForwardOutput, processor: OutputProcessor
     ) -> None:
         num_valid = processor.process(chunks, output)
+        if drafting := [chunk.sequence for chunk in chunks if chunk.draft]:
+            self.runner.commit_drafts({sequence.info: num_valid[sequence] for sequence in drafting})
         for chunk in chunks:
             sequence = chunk.sequence
             # A failed sequence's pages may hold NaN, and must not enter the prefix cache.
@@ -261,7 +272,7 @@ class Engine:
         self._inbox.mark_finished(state)
 
     def _remove(self, sequence: Sequence, outcome: Outcome) -> None:
-        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence, has_failed=outcome == "error")
         self._release(sequence)
         del self._states[sequence]
         self.stat_logger.ended(outcome)

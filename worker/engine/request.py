@@ -46,4 +46,5 @@ class EngineRequest:
     keep_special_tokens: bool = False
     cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
     adapter: int = 0  # This is the index of the LoRA adapter, where 0 is the base model.
+    system_prompt_length: int = 0  # A model with recurrent layers keeps a snapshot after this.
     decode: Decode | None = None  # An adapter may bring its own tokenizer.

@@ -1,5 +1,6 @@
 """The engine knows a model only through the `Runner` protocol."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,6 +20,7 @@ class RunnerTraits:
     chunked_prefill: bool = False
     verifies_drafts: bool = False
     has_own_prefix_cache: bool = False
+    num_state_slots: int = 0  # Only a paged cache beside recurrent layers has any.
 
     # The next two are rough proportions for the cost model, in which a token at position 0 costs 1.
     # At this position, attention makes a token cost twice as much as the first.
@@ -38,11 +40,17 @@ class Runner(Protocol):
     def run(self, batch: ForwardBatch) -> ForwardOutput:
         """Compute a batch. After an exception, any of its chunks may be run again."""
 
+    def commit_drafts(self, num_valid: Mapping[SequenceInfo, int]) -> None:
+        """Learn how many tokens each sequence that had a draft in the last batch now has cached."""
+
     def lookup_prefix(self, sequence: SequenceInfo, limit: int) -> int:
         """Return how many of the first `limit` tokens the runner's own prefix cache holds."""
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page of a paged KV cache to another."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """Copy one state slot to another."""
 
     def forget(self, sequence: SequenceInfo) -> None:
         """Drop what the runner holds for a sequence that has finished or was preempted."""

@@ -48,6 +48,7 @@ class ScheduledChunk:
             is_decode=self.is_decode,
             prompt_logprobs=sequence.prompt_logprobs,
             is_awaited=sequence.is_awaited,
+            state_slot=sequence.state_slot or 0,
             token_params=sequence.token_params,
         )
 

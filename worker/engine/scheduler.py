@@ -48,12 +48,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, has_failed: bool = False) -> None:
+        """Take a sequence out. What it computed stays in the prefix cache, unless it failed."""
         if sequence in self.waiting:
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        self.cache.free(sequence, has_run=sequence not in self._unstarted)
+        self.cache.free(sequence, has_run=sequence not in self._unstarted and not has_failed)
         self._unstarted.discard(sequence)
 
     def schedule(self, prefill_budget: PrefillBudget = lambda _: inf) -> list[ScheduledChunk]:
@@ -179,7 +180,7 @@ class Scheduler:
             tokens_per_step = self._tokens_per_step(sequence, budget)
             room = int(share_left * tokens_per_step + _ROUNDING_SLACK)
 
-            size = sequence.num_uncomputed
+            size = self.cache.max_chunk_size(sequence)
             half_a_step = self.max_step_tokens // 2 + 1
             smallest_useful = min(size, _MIN_CHUNK_TOKENS, half_a_step)
             if room < smallest_useful and not is_oldest:

@@ -62,6 +62,8 @@ class InputProcessor:
         self.renderer = renderer
         self.max_model_len = max_model_len
         self.adapter_index = 0  # This is the index of the LoRA adapter, or 0 for the base model.
+        # The engine needs to know where the system prompt ends only if it keeps recurrent state.
+        self.measures_system_prompts = False
         self._generation_config = generation_config
         self._eos_ids = frozenset(eos_ids)
         self._grammar_cache = GrammarCache()
@@ -108,7 +110,10 @@ class InputProcessor:
         compiler = GrammarCompiler(self._grammar_backend, self._grammar_cache, cache_salt, limits)
 
         first_prompt = request.prompts[0]
+        system_prompt_length = 0
         if isinstance(first_prompt, Conversation):
+            if self.measures_system_prompts:
+                system_prompt_length = self.renderer.system_prompt_length(first_prompt, prompts[0])
             output = self._plan_chat_output(
                 request, first_prompt, prompts[0], output_format, compiler
             )
@@ -152,6 +157,7 @@ class InputProcessor:
                     keep_special_tokens=not fields.skip_special_tokens,
                     cache_salt=cache_salt,
                     adapter=self.adapter_index,
+                    system_prompt_length=system_prompt_length,
                     decode=decode,
                 )
                 engine_requests.append(engine_request)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from worker.errors import LoadError, RequestError, summarize_error
@@ -19,6 +20,7 @@ from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import HERMES, ReplyFormat
 
 # A client may not set these template variables through `chat_template_kwargs`.
+_SYSTEM_ROLES = ("system", "developer")
 _RESERVED_VARIABLES = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
 _CALLS_ONLY_INSTRUCTION = "You cannot reply in text. Give even your final response as a tool call."
 # These two rare characters differ in their first byte, and are unlikely to merge with other text.
@@ -160,6 +162,19 @@ class ChatRenderer:
                     "add_generation_prompt",
                 )
         return encode_messages(messages)
+
+    def system_prompt_length(self, conversation: Conversation, prompt_ids: list[int]) -> int:
+        """Return how many ids a prompt shares with a new chat that has its system prompt and tools."""
+        messages = conversation.messages or []
+        system_messages = takewhile(lambda message: message.role in _SYSTEM_ROLES, messages)
+        new_messages = [*system_messages, Message(role="user", content="?")]
+        new_chat = conversation.model_copy(update={"messages": new_messages})
+        try:
+            new_ids = self.encode(new_chat, max_model_len=None)
+        except RequestError:  # The request's other fields may not suit a new chat.
+            return 0
+        equal_pairs = takewhile(lambda pair: pair[0] == pair[1], zip(prompt_ids, new_ids, strict=False))
+        return len(list(equal_pairs))
 
     def _load_templates(self, eos_ids: set[int]) -> None:
         """Probe the chat templates, and add the tokens that end their turns to the stops."""

@@ -1,6 +1,6 @@
 """The scheduler asks a KV cache manager what fits, and what has been computed already.
 
-`paged.py` implements this for the fused runner, and `padded.py` for the generic runner.
+`paged.py` and `hybrid.py` implement this for the fused runner, and `padded.py` for the generic runner.
 """
 
 from abc import ABC, abstractmethod
@@ -70,6 +70,10 @@ class KVCacheManager(ABC):
     def allows_chunked_prefill(self, sequence: Sequence) -> bool:
         """Return True if this sequence's prompt may be split over several steps."""
         return True
+
+    def max_chunk_size(self, sequence: Sequence) -> int:
+        """Return the most tokens that this sequence's next prefill chunk may have."""
+        return sequence.num_uncomputed
 
     def _rope_regime(self, sequence: Sequence) -> int:
         return self._rope.regime_of(len(sequence.tokens), sequence.info.prompt_length)

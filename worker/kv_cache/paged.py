@@ -24,7 +24,7 @@ from worker.sequence import PageTable, Sequence
 _OUT_OF_WINDOW = 0
 
 
-class _CacheHit(NamedTuple):
+class CacheHit(NamedTuple):
     """A hit covers the first `num_pages` pages of a sequence."""
 
     num_pages: int
@@ -157,7 +157,7 @@ class PagedCacheManager(KVCacheManager):
     def _find_page(self, sequence: Sequence, group_index: int, page_index: int) -> int | None:
         return self.pool.find((group_index, full_page_hash(sequence, page_index)))
 
-    def _find_longest_hit(self, sequence: Sequence) -> _CacheHit:
+    def _find_longest_hit(self, sequence: Sequence) -> CacheHit:
         """Return the longest prefix, in whole pages, from which every group can continue."""
         num_pages = sequence.max_cache_hit // PAGE_SIZE
         while True:
@@ -171,7 +171,7 @@ class PagedCacheManager(KVCacheManager):
                     break
                 pages_by_group.append(pages)
             else:
-                return _CacheHit(num_pages, pages_by_group)
+                return CacheHit(num_pages, pages_by_group)
 
     def _find_run(self, sequence: Sequence, group_index: int, indices: range) -> list[int]:
         """Return the cached pages at these indices, up to the first one that is missing."""
@@ -183,7 +183,7 @@ class PagedCacheManager(KVCacheManager):
             pages.append(page)
         return pages
 
-    def _start_from(self, sequence: Sequence, hit: _CacheHit) -> bool:
+    def _start_from(self, sequence: Sequence, hit: CacheHit) -> bool:
         """Replace a sequence's page tables with a hit's pages and new ones, if there is room."""
         num_computed = hit.num_pages * PAGE_SIZE
         old_pages = self.held_pages(sequence)

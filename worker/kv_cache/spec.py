@@ -12,11 +12,15 @@ For example, with four window layers W and two full-attention layers F:
     group 0         W0         W1
     group 1         W2         W3
     group 2         F0         F1
+
+A buffer is as wide as the widest layer. Narrower layers lie side by side in it, as Gemma 4's do.
+
+Recurrent layers take no pages. A sequence has one state slot, which holds the states of them all.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Literal, NamedTuple, assert_never
 
@@ -26,7 +30,7 @@ CacheDtype = Literal["float32", "float16", "bfloat16"]
 _DTYPE_BYTES: dict[CacheDtype, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 # Each group costs some bookkeeping in every step.
-_MAX_GROUPS = 8
+_MAX_GROUPS = 12
 # A group with too few layers wastes the rest of its pages. At most this share may be wasted.
 _MAX_PADDING = 0.15
 
@@ -39,10 +43,21 @@ class BufferSpec:
     head_dim: int
     dtype: CacheDtype
     device: str = "cpu"
+    has_values: bool = True  # Latent attention stores only one vector, which serves as both.
+
+    @property
+    def width(self) -> int:
+        return self.num_kv_heads * self.head_dim
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.num_kv_heads * self.head_dim * _DTYPE_BYTES[self.dtype]
+        num_vectors = 2 if self.has_values else 1
+        return num_vectors * self.width * _DTYPE_BYTES[self.dtype]
+
+    def divides(self, wider: "BufferSpec") -> bool:
+        """Return True if a whole number of layers of this shape fills the wider buffer."""
+        is_alike = replace(wider, num_kv_heads=self.num_kv_heads, head_dim=self.head_dim) == self
+        return is_alike and wider.width % self.width == 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,23 @@ class SlidingWindowSpec:
     window: int
 
 
-CacheSpec = FullAttentionSpec | SlidingWindowSpec
+@dataclass(frozen=True)
+class SharedCacheSpec:
+    """The layer keeps nothing, and reads the keys and values of an earlier layer."""
+
+    source_layer: int
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """The layer keeps a state of so many float32 numbers, however long the sequence is."""
+
+    state_size: int
+
+
+_PagedSpec = FullAttentionSpec | SlidingWindowSpec
+# A layer that has no mixer has None.
+CacheSpec = _PagedSpec | SharedCacheSpec | RecurrentSpec | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +128,7 @@ class LayerPlacement(NamedTuple):
 
     group: int
     buffer: int
+    offset: int = 0  # The layer starts this far into the buffer's width.
 
 
 @dataclass(frozen=True)
@@ -105,7 +137,9 @@ class KVCacheLayout:
 
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     buffers: tuple[BufferSpec, ...] = ()
-    placements: tuple[LayerPlacement, ...] = ()  # There is one for each layer.
+    # There is one for each layer, which is None if the layer reads no pages.
+    placements: tuple[LayerPlacement | None, ...] = ()
+    state_bytes: int = 0  # This is the size of one state slot.
 
     @property
     def bytes_per_slot(self) -> int:
@@ -131,56 +165,80 @@ class KVCacheLayout:
 
 def single_group_layout(specs: Sequence[CacheSpec]) -> KVCacheLayout:
     """Return a layout in which every layer has its own buffer and keeps every position."""
-    return KVCacheLayout(
-        groups=(CacheGroup(),),
-        buffers=tuple(spec.buffer for spec in specs),
-        placements=tuple(LayerPlacement(group=0, buffer=index) for index in range(len(specs))),
-    )
+    paged = _paged_specs(specs)
+    placements = {layer: LayerPlacement(0, buffer) for buffer, layer in enumerate(paged)}
+    buffers = [spec.buffer for spec in paged.values()]
+    return _complete_layout(specs, [CacheGroup()], buffers, placements)
 
 
 def plan_layout(specs: Sequence[CacheSpec], context: int, max_step_tokens: int) -> KVCacheLayout:
     """Return a layout in which sliding-window layers keep only their window.
 
-    Layers can share a buffer only if they store the same shape on the same device. If they do not,
-    or if they cannot be divided into nearly equal groups, all of them keep every position.
+    All layers keep every position instead if they cannot share buffers, or cannot be divided into
+    nearly equal groups. They also do beside recurrent layers, whose snapshots may lie anywhere.
     """
-    if len({spec.buffer for spec in specs}) > 1:
+    paged = _paged_specs(specs)
+    if not paged or any(isinstance(spec, RecurrentSpec) for spec in specs):
+        return single_group_layout(specs)
+    widest = max((spec.buffer for spec in paged.values()), key=lambda buffer: buffer.width)
+    if not all(spec.buffer.divides(widest) for spec in paged.values()):
         return single_group_layout(specs)
 
-    layers_by_window: dict[int | None, list[int]] = defaultdict(list)
-    for index, spec in enumerate(specs):
-        layers_by_window[_effective_window(spec, context)].append(index)
-    group_size = _choose_group_size([len(layers) for layers in layers_by_window.values()])
-    if group_size is None:
+    layers_by_kind: dict[tuple[int | None, int], list[int]] = defaultdict(list)
+    for layer, spec in paged.items():
+        layers_by_kind[_effective_window(spec, context), spec.buffer.width].append(layer)
+    if all(window is None for window, _ in layers_by_kind):
+        return single_group_layout(specs)
+    buffer_counts = []
+    for (_, width), layers in layers_by_kind.items():
+        buffer_counts.append(ceil(len(layers) * width / widest.width))
+    num_buffers = _choose_group_size(buffer_counts)
+    if num_buffers is None:
         return single_group_layout(specs)
 
     groups: list[CacheGroup] = []
     placements: dict[int, LayerPlacement] = {}
-    for window, layers in layers_by_window.items():
-        for first in range(0, len(layers), group_size):
-            for buffer, layer in enumerate(layers[first : first + group_size]):
-                placements[layer] = LayerPlacement(len(groups), buffer)
+    for (window, width), layers in layers_by_kind.items():
+        layers_per_group = num_buffers * widest.width // width
+        for first in range(0, len(layers), layers_per_group):
+            for index, layer in enumerate(layers[first : first + layers_per_group]):
+                buffer, offset = divmod(index * width, widest.width)
+                placements[layer] = LayerPlacement(len(groups), buffer, offset)
             groups.append(CacheGroup(window, max_step_tokens))
-    return KVCacheLayout(
-        groups=tuple(groups),
-        buffers=(specs[0].buffer,) * group_size,
-        placements=tuple(placements[layer] for layer in range(len(specs))),
-    )
+    return _complete_layout(specs, groups, [widest] * num_buffers, placements)
 
 
-def _effective_window(spec: CacheSpec, context: int) -> int | None:
+def _paged_specs(specs: Sequence[CacheSpec]) -> dict[int, _PagedSpec]:
+    """Return the specs of the layers that write pages, by their indices."""
+    return {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, _PagedSpec)}
+
+
+def _complete_layout(
+    specs: Sequence[CacheSpec],
+    groups: list[CacheGroup],
+    buffers: list[BufferSpec],
+    paged_placements: dict[int, LayerPlacement],
+) -> KVCacheLayout:
+    """Add the layers that write no pages to the placements of those that do."""
+    placements = []
+    state_bytes = 0
+    for layer, spec in enumerate(specs):
+        source = spec.source_layer if isinstance(spec, SharedCacheSpec) else layer
+        placements.append(paged_placements.get(source))
+        if isinstance(spec, RecurrentSpec):
+            state_bytes += spec.state_size * _DTYPE_BYTES["float32"]
+    return KVCacheLayout(tuple(groups), tuple(buffers), tuple(placements), state_bytes)
+
+
+def _effective_window(spec: _PagedSpec, context: int) -> int | None:
     """Return a layer's window, or None if no sequence within the context can outgrow it."""
-    match spec:
-        case FullAttentionSpec():
-            return None
-        case SlidingWindowSpec(window=window):
-            return window if window < context else None
-        case _:
-            assert_never(spec)
+    if isinstance(spec, SlidingWindowSpec) and spec.window < context:
+        return spec.window
+    return None
 
 
 def _choose_group_size(layer_counts: list[int]) -> int | None:
-    """Return the group size that wastes least, given how many layers have each window."""
+    """Return the group size that wastes least, given how many buffers each kind of layer fills."""
     num_layers = sum(layer_counts)
     best_size = None
     least_padding = _MAX_PADDING * num_layers

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from worker.lora.layers import LoRAManager
-from worker.model.spec import Decoder, Projection, UnsupportedError, find_parts, map_parts
+from worker.model.spec import Decoder, LatentAttention, Projection, UnsupportedError, find_parts, map_parts
 
 
 def with_adapters(decoder: Decoder, adapters: LoRAManager) -> Decoder:
@@ -39,5 +39,9 @@ def _module_paths(decoder: Decoder) -> dict[Projection, str]:
     """Map each projection that can take an adapter to the path of its module in the model."""
     projections = [decoder.embedding, decoder.lm_head]
     for layer in decoder.layers:
-        projections.extend(find_parts((layer.mixer, layer.mlp), Projection))
+        projections += find_parts((layer.mixer, layer.mlp, layer.per_layer_input), Projection)
+        if isinstance(layer.mixer, LatentAttention):
+            projections.remove(layer.mixer.kv_up)  # The backends absorb it into other matrices.
+    if decoder.per_layer_embedding is not None:
+        projections.append(decoder.per_layer_embedding.projection)
     return {projection: projection.name.removesuffix(".weight") for projection in projections}

@@ -20,6 +20,10 @@ _CUDA_OVERHEAD_DIVISOR = 20
 # By default, the cache holds this many whole contexts, or this many tokens for each batch slot.
 _DEFAULT_CONTEXTS = 4
 _DEFAULT_TOKENS_PER_SEQUENCE = 512
+# Snapshots of recurrent state get this many slots, within this share of the room. They also use the
+# slots that the running sequences leave.
+_MAX_SNAPSHOTS = 16
+_SNAPSHOT_SHARE = 0.125
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Footprint:
 
     @classmethod
     def of_layout(cls, layout: KVCacheLayout) -> "Footprint":
-        return cls(per_token=layout.bytes_per_slot, layout=layout)
+        return cls(per_token=layout.bytes_per_slot, per_sequence=layout.state_bytes, layout=layout)
 
     def cache_bytes(self, num_sequences: int, length: int) -> int:
         """Return the size of a padded cache."""
@@ -62,11 +66,16 @@ class Capacity:
     num_pages: int
     footprint: Footprint
     activation_bytes: int  # This much is left for a prefill's activations.
+    num_snapshots: int = 0  # The fused runner has this many state slots beyond those of a full batch.
+
+    @property
+    def num_state_slots(self) -> int:
+        return self.max_batch_size + self.num_snapshots if self.footprint.per_sequence else 0
 
     @property
     def cache_bytes(self) -> int:
         page_bytes = self.num_pages * PAGE_SIZE * self.footprint.per_token
-        return page_bytes + self.max_batch_size * self.footprint.per_sequence
+        return page_bytes + self.num_state_slots * self.footprint.per_sequence
 
     def max_forward_tokens(self, length: int) -> int:
         """Return the most new tokens in one forward of a sequence of this length."""
@@ -113,7 +122,8 @@ class MemoryBudget:
         footprint = replace(footprint, per_token=footprint.per_token + draft_bytes)
         self._require_room_for_cache_size()
         batch_size = self._batch_size(footprint)
-        room = self.cache_room - batch_size * footprint.per_sequence
+        num_snapshots = self._num_snapshots(footprint.layout)
+        room = self.cache_room - (batch_size + num_snapshots) * footprint.per_sequence
 
         # A forward needs its working memory on each device, even on that with the fewest layers.
         smallest_share = min(share for share in self.plan.layer_shares if share)
@@ -130,7 +140,7 @@ class MemoryBudget:
         context_length = self._context_length(footprint.layout, num_pages, page_bytes)
         if not chunked_prefill:
             context_length = self._within_one_forward(context_length, footprint, activation_bytes)
-        return Capacity(context_length, batch_size, num_pages, footprint, activation_bytes)
+        return Capacity(context_length, batch_size, num_pages, footprint, activation_bytes, num_snapshots)
 
     def _room_beside(self, reserved: list[int]) -> int:
         """Return the largest cache. Each device holds its layers' share, so the fullest decides."""
@@ -176,6 +186,12 @@ class MemoryBudget:
                 "Lowered the batch from %d sequences to the %d that fit", wanted, batch_size
             )
         return batch_size
+
+    def _num_snapshots(self, layout: KVCacheLayout) -> int:
+        if not layout.state_bytes:
+            return 0
+        most_that_fit = int(_SNAPSHOT_SHARE * self.cache_room) // layout.state_bytes
+        return max(1, min(_MAX_SNAPSHOTS, most_that_fit))
 
     def _num_pages(self, footprint: Footprint, room: int, page_bytes: int) -> int:
         """Return the size of the cache. `page_bytes` includes a forward's working memory.

@@ -6,6 +6,7 @@ import torch
 
 from worker.engine.speculative.draft_model import LoadedDraftModel
 from worker.errors import LoadError
+from worker.kv_cache.spec import single_group_layout
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
 from worker.loading.hardware import Hardware
@@ -58,8 +59,10 @@ class DraftModelLoader:
             raise LoadError(f"--draft-model {path} cannot be fused: {error}.") from None
 
         self.weight_bytes = self._loaded.plan.weight_bytes
-        specs = backend_cache_specs(self._decoder, self._loaded)
-        self.cache_bytes_per_token = sum(spec.buffer.bytes_per_token for spec in specs)
+        layout = single_group_layout(backend_cache_specs(self._decoder, self._loaded))
+        if layout.state_bytes:
+            raise LoadError(f"--draft-model {path} has recurrent layers, which cannot draft ahead.")
+        self.cache_bytes_per_token = layout.bytes_per_slot
 
     def attach(
         self, served: SelectedRunner, budget: MemoryBudget, vocab_size: int

@@ -9,7 +9,7 @@ from worker.kernels.library import Kernels, library_path
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.model.spec import MLP, Attention, Decoder, Heads, Layer, MoE, Projection, Residual
 from worker.quantization.linear.tensor import PackedTensor
-from worker.runners.backends.native_model import LayerCache, NativeModel
+from worker.runners.backends.native.model import LayerCache, NativeModel
 
 HIDDEN_SIZE = 64
 # There is one head, and it is as wide as the model.

@@ -1,5 +1,5 @@
-/* This file implements tw_forward: the loop over a decoder's layers, with their norms and residual
- * connections. worker/model/reference.py computes the same in plain torch. */
+/* This file implements tw_forward, which is the loop over a decoder's layers with their norms and
+ * residual connections, and tw_commit_drafts. worker/model/reference/ computes the same in torch. */
 #include "forward_state.h"
 
 /* Normalizes the residual stream in place, if the model has this norm. */
@@ -54,26 +54,47 @@ static bool is_plain_sum(const tw_residual *connection) {
     return !tw_has_norm(&connection->post_norm) && connection->scale == 1;
 }
 
-/* Runs one decoder layer. */
-static void run_layer(tw_thread *thread, const tw_forward_state *state, int layer_index) {
+/* Runs a layer's mixer, whichever kind it is. */
+static void run_mixer(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                      tw_buffer out, tw_write_mode mode) {
     const tw_layer *layer = &state->model->layers[layer_index];
-
-    start_sublayer(thread, state, &layer->mixer_residual, &layer->mixer.qkv[0]);
-    if (layer->parallel) {
-        tw_run_attention(thread, state, layer_index, state->mixer_output, TW_OVERWRITE);
-    } else if (is_plain_sum(&layer->mixer_residual)) {
-        tw_run_attention(thread, state, layer_index, state->residual, TW_ACCUMULATE);
+    if (tw_has_matrix(&layer->recurrent.out)) {
+        start_sublayer(thread, state, &layer->mixer_residual, &layer->recurrent.inputs[0]);
+        tw_run_recurrent(thread, state, layer_index, out, mode);
+        return;
+    }
+    start_sublayer(thread, state, &layer->mixer_residual, &layer->attention.qkv[0]);
+    if (layer->latent.rank > 0) {
+        tw_run_latent_attention(thread, state, layer_index, out, mode);
     } else {
-        tw_run_attention(thread, state, layer_index, state->mixer_output, TW_OVERWRITE);
+        tw_run_attention(thread, state, layer_index, out, mode);
+    }
+}
+
+/* Adds a layer's mixer to the residual stream. In a parallel layer, the addition has to wait. */
+static void add_mixer(tw_thread *thread, const tw_forward_state *state, int layer_index) {
+    const tw_layer *layer = &state->model->layers[layer_index];
+    if (layer->parallel) {
+        run_mixer(thread, state, layer_index, state->mixer_output, TW_OVERWRITE);
+    } else if (is_plain_sum(&layer->mixer_residual)) {
+        run_mixer(thread, state, layer_index, state->residual, TW_ACCUMULATE);
+    } else {
+        run_mixer(thread, state, layer_index, state->mixer_output, TW_OVERWRITE);
         add_to_residual(thread, state, &layer->mixer_residual, state->mixer_output);
     }
+}
 
+/* Adds a layer's feed-forward sublayer to the residual stream. */
+static void add_feed_forward(tw_thread *thread, const tw_forward_state *state, int layer_index) {
+    const tw_layer *layer = &state->model->layers[layer_index];
     start_sublayer(thread, state, &layer->feed_forward_residual, &layer->mlp.up[0]);
     if (layer->parallel) {
         /* The mixer's output had to wait until both sublayers had read the layer's input. */
         add_to_residual(thread, state, &layer->mixer_residual, state->mixer_output);
     }
-    if (is_plain_sum(&layer->feed_forward_residual) && !tw_has_matrix(&layer->moe.shared_gate)) {
+    bool changes_shared_output =
+        tw_has_matrix(&layer->moe.shared_gate) || tw_has_norm(&layer->moe.router_norm);
+    if (is_plain_sum(&layer->feed_forward_residual) && !changes_shared_output) {
         tw_run_feed_forward(thread, state, layer_index, state->residual, TW_ACCUMULATE);
     } else {
         tw_run_feed_forward(thread, state, layer_index, state->feed_forward_output, TW_OVERWRITE);
@@ -81,18 +102,71 @@ static void run_layer(tw_thread *thread, const tw_forward_state *state, int laye
     }
 }
 
+/* Runs one decoder layer. */
+static void run_layer(tw_thread *thread, const tw_forward_state *state, int layer_index) {
+    const tw_layer *layer = &state->model->layers[layer_index];
+    if (tw_has_matrix(&layer->attention.out) || tw_has_matrix(&layer->recurrent.out)) {
+        add_mixer(thread, state, layer_index);
+    }
+    if (tw_has_matrix(&layer->mlp.down) || layer->moe.top_k > 0) {
+        add_feed_forward(thread, state, layer_index);
+    }
+    if (tw_has_matrix(&layer->per_layer_input.gate)) {
+        const tw_residual connection = {.post_norm = layer->per_layer_input.post_norm, .scale = 1};
+        tw_run_per_layer_input(thread, state, layer_index, state->feed_forward_output);
+        add_to_residual(thread, state, &connection, state->feed_forward_output);
+    }
+    if (layer->output_scale) {
+        const float scale = *layer->output_scale;
+        TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+            float *residual = tw_row(state->residual, row);
+            for (int i = 0; i < state->model->hidden_size; i++) {
+                residual[i] *= scale;
+            }
+        }
+    }
+}
+
 /* Does one thread's part of a forward pass. */
 static void run_decoder(tw_thread *thread, const void *arg) {
     const tw_forward_state *state = arg;
-    normalize_residual(thread, state, &state->model->embedding_norm);
-    for (int layer_index = 0; layer_index < state->model->num_layers; layer_index++) {
+    const tw_model *model = state->model;
+    const tw_batch *batch = state->batch;
+    if (batch->first_layer == 0) {
+        normalize_residual(thread, state, &model->embedding_norm);
+        if (tw_has_matrix(&model->per_layer_projection)) {
+            tw_embed_per_layer(thread, state);
+        }
+    }
+    for (int layer_index = batch->first_layer; layer_index < batch->end_layer; layer_index++) {
         run_layer(thread, state, layer_index);
     }
-    normalize_residual(thread, state, &state->model->final_norm);
+    if (batch->end_layer == model->num_layers) {
+        normalize_residual(thread, state, &model->final_norm);
+    }
 }
 
 void tw_forward(const tw_context *context, const tw_model *model, const tw_batch *batch,
                 void *workspace) {
     tw_forward_state state = tw_plan_forward(context, model, batch, workspace);
     tw_run_parallel(context, run_decoder, &state);
+}
+
+/* Does one thread's part of replaying the draft log through every recurrent layer. */
+static void replay_draft_log(tw_thread *thread, const void *arg) {
+    const tw_forward_state *state = arg;
+    for (int layer_index = 0; layer_index < state->model->num_layers; layer_index++) {
+        const tw_recurrent *recurrent = &state->model->layers[layer_index].recurrent;
+        if (tw_has_matrix(&recurrent->out)) {
+            tw_buffer logged = {.data = state->batch->draft_log + recurrent->draft_log_offset,
+                                .stride = (size_t)state->model->draft_log_width};
+            tw_recur(thread, state, recurrent, logged);
+        }
+    }
+}
+
+void tw_commit_drafts(const tw_context *context, const tw_model *model, const tw_batch *batch,
+                      void *workspace) {
+    tw_forward_state state = tw_plan_forward(context, model, batch, workspace);
+    tw_run_parallel(context, replay_draft_log, &state);
 }

@@ -1,9 +1,13 @@
 /* This file runs a layer's feed-forward sublayer: an MLP, a mixture of experts (MoE), or both. */
 #include "forward_state.h"
 
-/* An expert's score is replaced by this once the expert is chosen. Real scores are never
- * negative. */
-#define ALREADY_CHOSEN (-1.0f)
+/* Moves a row's even values to its start, and its odd values to just after its end. */
+static void deinterleave(float *values, int num_pairs) {
+    for (int i = 0; i < num_pairs; i++) {
+        values[2 * num_pairs + i] = values[2 * i + 1];
+        values[i] = values[2 * i];
+    }
+}
 
 /* Runs an MLP on an input that is prepared for its first matrix.
  *
@@ -16,107 +20,28 @@ static void run_mlp(tw_thread *thread, const tw_forward_state *state, const tw_m
     /* One half of each projected row is activated in place, and multiplied by the other half. */
     tw_input activated = {.buffer = state->projected, .num_rows = input.num_rows};
     tw_buffer multipliers = state->projected;
+    const int second_half = mlp->interleaved ? 2 * intermediate_size : intermediate_size;
     if (mlp->gate_half == 1) {
-        activated.buffer.data += intermediate_size;
+        activated.buffer.data += second_half;
     } else {
-        multipliers.data += intermediate_size;
+        multipliers.data += second_half;
     }
 
     tw_project(thread, state, mlp->up, 2, input, state->projected, TW_OVERWRITE);
     TW_FOR_EACH_ROW(thread, row, input.num_rows) {
         float *values = tw_row(activated.buffer, row);
         const float *multiplier = mlp->gate_half == TW_NO_GATE ? NULL : tw_row(multipliers, row);
-        isa->activate(mlp->activation, values, multiplier, intermediate_size);
+        if (mlp->interleaved) {
+            deinterleave(tw_row(state->projected, row), intermediate_size);
+        }
+        if (mlp->swiglu_alpha != 0) {
+            isa->clamped_swiglu(mlp, values, multiplier, intermediate_size);
+        } else {
+            isa->activate(mlp->activation, values, multiplier, intermediate_size);
+        }
         isa->prepare_row(&mlp->down, values, row, state->prepared);
     }
     tw_project(thread, state, &mlp->down, 1, activated, out, mode);
-}
-
-/* Returns the logistic function of x. */
-static float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
-/* Replaces logits by their softmax. */
-static void softmax(float *values, int count) {
-    float largest = values[0];
-    for (int i = 1; i < count; i++) {
-        largest = TW_MAX(largest, values[i]);
-    }
-    float total = 0;
-    for (int i = 0; i < count; i++) {
-        values[i] = expf(values[i] - largest);
-        total += values[i];
-    }
-    for (int i = 0; i < count; i++) {
-        values[i] /= total;
-    }
-}
-
-/* Returns the expert with the highest biased score that is not yet chosen. The first wins a tie. */
-static int best_remaining_expert(const tw_moe *moe, const float *scores) {
-    int best_expert = -1;
-    float best_score = 0;
-    for (int expert = 0; expert < moe->router.rows; expert++) {
-        if (scores[expert] == ALREADY_CHOSEN) {
-            continue;
-        }
-        float score = scores[expert];
-        if (moe->bias) {
-            score += moe->bias[expert];
-        }
-        if (best_expert < 0 || score > best_score) {
-            best_expert = expert;
-            best_score = score;
-        }
-    }
-    return best_expert;
-}
-
-/* Fills one row's `top_k` routes. `scores` holds the router's logits, and is overwritten. */
-static void route_row(const tw_moe *moe, float *scores, int row, tw_route *routes) {
-    const int num_experts = moe->router.rows;
-    if (moe->sigmoid) {
-        for (int expert = 0; expert < num_experts; expert++) {
-            scores[expert] = sigmoid(scores[expert]);
-        }
-    } else {
-        softmax(scores, num_experts);
-    }
-
-    float total_weight = 0;
-    for (int k = 0; k < moe->top_k; k++) {
-        int expert = best_remaining_expert(moe, scores);
-        routes[k].row = row;
-        routes[k].expert = expert;
-        routes[k].weight = scores[expert];
-        total_weight += scores[expert];
-        scores[expert] = ALREADY_CHOSEN;
-    }
-    float factor = moe->renormalize ? moe->scale / total_weight : moe->scale;
-    for (int k = 0; k < moe->top_k; k++) {
-        routes[k].weight *= factor;
-    }
-}
-
-/* Fills routes_by_expert and `expert_starts` from routes_by_row, by a stable counting sort. */
-static void sort_routes_by_expert(const tw_forward_state *state, const tw_moe *moe,
-                                  int32_t *expert_starts) {
-    const int num_experts = moe->router.rows;
-    const int num_routes = state->batch->num_rows * moe->top_k;
-    memset(expert_starts, 0, (num_experts + 1) * sizeof *expert_starts);
-    for (int i = 0; i < num_routes; i++) {
-        expert_starts[state->routes_by_row[i].expert]++;
-    }
-    for (int expert = 0; expert < num_experts; expert++) {
-        expert_starts[expert + 1] += expert_starts[expert];
-    }
-    /* Each entry is its expert's end at this point, and moves back to its start. */
-    for (int i = num_routes - 1; i >= 0; i--) {
-        tw_route route = state->routes_by_row[i];
-        expert_starts[route.expert]--;
-        state->routes_by_expert[expert_starts[route.expert]] = route;
-    }
 }
 
 /* Multiplies the sublayer's input by a router or a shared gate, and writes to `projected`. */
@@ -144,17 +69,10 @@ static void add_expert(tw_thread *thread, const tw_forward_state *state, const t
     }
 }
 
-/* Routes every row, and adds its experts' outputs to `out`. The experts run in the order of their
- * indices, so a row's sum is the same in any batch. */
+/* Adds each row's routed experts to `out`. The experts run in the order of their indices, so a row's
+ * sum is the same in any batch. */
 static void add_routed_experts(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
-                               int32_t *expert_starts, tw_buffer out) {
-    compute_gate_logits(thread, state, &moe->router);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
-        route_row(moe, tw_row(state->projected, row), row, &state->routes_by_row[row * moe->top_k]);
-    }
-    TW_FOR_EACH_TASK(thread, only_task, 1) {
-        sort_routes_by_expert(state, moe, expert_starts);
-    }
+                               const int32_t *expert_starts, tw_buffer out) {
     for (int expert = 0; expert < moe->router.rows; expert++) {
         const tw_route *routes = &state->routes_by_expert[expert_starts[expert]];
         int num_routes = expert_starts[expert + 1] - expert_starts[expert];
@@ -170,10 +88,39 @@ static void apply_shared_gate(tw_thread *thread, const tw_forward_state *state, 
     const int hidden_size = state->model->hidden_size;
     compute_gate_logits(thread, state, &moe->shared_gate);
     TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
-        const float gate = sigmoid(tw_row(state->projected, row)[0]);
+        const float gate = tw_sigmoid(tw_row(state->projected, row)[0]);
         float *shared_output = tw_row(out, row);
         for (int i = 0; i < hidden_size; i++) {
             shared_output[i] *= gate;
+        }
+    }
+}
+
+/* Adds the routed experts as a branch of their own, to the shared expert's output in `out`. */
+static void add_expert_branch(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
+                              int32_t *expert_starts, tw_buffer out) {
+    const tw_isa *isa = state->context->isa;
+    const int size = state->model->hidden_size;
+    const tw_buffer routed = state->mixer_output; /* The mixer is done with this buffer. */
+    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        tw_normalize(isa, &moe->router_norm, tw_row(state->residual, row), 0, size,
+                     tw_row(state->activations, row));
+    }
+    compute_gate_logits(thread, state, &moe->router);
+    tw_route_rows(thread, state, moe, expert_starts);
+    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        tw_normalize(isa, &moe->experts_pre_norm, tw_row(state->residual, row), 0, size,
+                     tw_row(state->activations, row));
+        memset(tw_row(routed, row), 0, size * sizeof(float));
+    }
+    add_routed_experts(thread, state, moe, expert_starts, routed);
+    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        float *sum = tw_row(out, row);
+        float *experts_output = tw_row(routed, row);
+        tw_normalize(isa, &moe->shared_post_norm, sum, 0, size, sum);
+        tw_normalize(isa, &moe->experts_post_norm, experts_output, 0, size, experts_output);
+        for (int i = 0; i < size; i++) {
+            sum[i] += experts_output[i];
         }
     }
 }
@@ -192,7 +139,12 @@ void tw_run_feed_forward(tw_thread *thread, const tw_forward_state *state, int l
     if (tw_has_matrix(&moe->shared_gate)) {
         apply_shared_gate(thread, state, moe, out);
     }
-    if (moe->top_k > 0) {
-        add_routed_experts(thread, state, moe, state->layer_plans[layer_index].expert_starts, out);
+    int32_t *expert_starts = state->layer_plans[layer_index].expert_starts;
+    if (tw_has_norm(&moe->router_norm)) {
+        add_expert_branch(thread, state, moe, expert_starts, out);
+    } else if (moe->top_k > 0) {
+        compute_gate_logits(thread, state, &moe->router);
+        tw_route_rows(thread, state, moe, expert_starts);
+        add_routed_experts(thread, state, moe, expert_starts, out);
     }
 }

@@ -4,8 +4,11 @@
  *
  *   decoder.c                      the loop over the layers, and the residual connections
  *   workspace.c                    the buffers, and what is planned before the threads start
- *   attention.c, feed_forward.c    the two sublayers
- *   projection.c, norm.c           what the sublayers share
+ *   attention.c, latent.c,         the three kinds of mixer
+ *     recurrent.c
+ *   feed_forward.c, per_layer.c    the other sublayers
+ *   paged_attention.c, routing.c,  what the sublayers share
+ *     projection.c, norm.c
  *   linear.c                       the matmul
  *   threads.c
  *
@@ -60,13 +63,15 @@ typedef struct {
     tw_buffer activations;
     /* This holds q, k and v, or gate and up, or the router's logits, or an expert's output. */
     tw_buffer projected;
+    /* This holds a convolution's output and the scan's gates, or the heads of latent attention. */
+    tw_buffer intermediate;
     /* These hold a sublayer's output, if it cannot be added straight to the residual stream. */
     tw_buffer mixer_output;
     tw_buffer feed_forward_output;
     /* This holds the prepared inputs of the next matmul. */
     void *prepared;
 
-    int32_t *chunk_of_row;
+    int32_t *chunk_of_row; /* A row that no chunk has is marked -1. */
     tw_layer_plan *layer_plans;
     tw_route *routes_by_row; /* This is shaped [rows][top_k]. */
     tw_route *routes_by_expert;
@@ -93,18 +98,56 @@ tw_forward_state tw_plan_forward(const tw_context *context, const tw_model *mode
                                  const tw_batch *batch, void *workspace);
 
 /* Splits the batch's queries into runs. The plan must have room for one run for each query of a KV
- * head. See attention.c. */
+ * head. See paged_attention.c. */
 void tw_plan_attention(const tw_forward_state *state, const tw_attention *attention,
                        tw_layer_plan *plan);
 
-/* Runs a layer's attention. Its normalized input must be in `activations`, and prepared for the
- * first of its matrices. See attention.c. */
+/* Applies RoPE to one head of a row, in place. See paged_attention.c. */
+void tw_apply_rope(const tw_forward_state *state, const tw_attention *attention, int row,
+                   float *head);
+
+/* Write one row's key or value for one KV head to the cache. See paged_attention.c. */
+void tw_store_key(const tw_forward_state *state, const tw_attention *attention, int row,
+                  int kv_head, const float *key);
+void tw_store_value(const tw_forward_state *state, const tw_attention *attention, int row,
+                    int kv_head, const float *value);
+
+/* Computes a layer's attention over its cache. The queries must be rotated and scaled. Each head's
+ * result takes head_dim columns of `results`, which may be `queries`. See paged_attention.c. */
+void tw_attend(tw_thread *thread, const tw_forward_state *state, int layer_index, tw_buffer queries,
+               tw_buffer results);
+
+/* Each of these runs a layer's mixer. Its normalized input must be in `activations`, and prepared
+ * for the first of its matrices. See attention.c, latent.c and recurrent.c. */
 void tw_run_attention(tw_thread *thread, const tw_forward_state *state, int layer_index,
                       tw_buffer out, tw_write_mode mode);
+void tw_run_latent_attention(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                             tw_buffer out, tw_write_mode mode);
+void tw_run_recurrent(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                      tw_buffer out, tw_write_mode mode);
+
+/* Runs a recurrent mixer's convolution and scan on the outputs of its projections, and advances the
+ * states of the chunks that have no draft. See recurrent.c. */
+void tw_recur(tw_thread *thread, const tw_forward_state *state, const tw_recurrent *recurrent,
+              tw_buffer projected);
+
+/* Turns the batch's `per_layer_inputs` from rows of the table into the layers' inputs. See
+ * per_layer.c. */
+void tw_embed_per_layer(tw_thread *thread, const tw_forward_state *state);
+
+/* Runs a layer's `per_layer_input` sublayer, short of its norm, and writes to `out`. See
+ * per_layer.c. */
+void tw_run_per_layer_input(tw_thread *thread, const tw_forward_state *state, int layer_index,
+                            tw_buffer out);
+
+/* Routes every row by the router's logits in `projected`, and fills routes_by_expert and
+ * `expert_starts`. See routing.c. */
+void tw_route_rows(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
+                   int32_t *expert_starts);
 
 /* Runs a layer's MLP and experts. Their normalized input must be in `activations`, and prepared for
- * the MLP's first matrix if there is an MLP. A layer with a shared gate must not accumulate. See
- * feed_forward.c. */
+ * the MLP's first matrix if there is an MLP. A layer with a shared gate or with separate branches
+ * must not accumulate. See feed_forward.c. */
 void tw_run_feed_forward(tw_thread *thread, const tw_forward_state *state, int layer_index,
                          tw_buffer out, tw_write_mode mode);
 
@@ -130,6 +173,25 @@ static inline bool tw_has_norm(const tw_norm *norm) {
 /* Returns whether the model has this matrix. */
 static inline bool tw_has_matrix(const tw_matrix *matrix) {
     return matrix->rows != 0;
+}
+
+/* Returns the number of outputs that a mixer's input matrices have together. */
+static inline int tw_total_outputs(const tw_matrix *matrices) {
+    int total = 0;
+    for (int i = 0; i < TW_MAX_INPUT_MATRICES; i++) {
+        total += matrices[i].rows;
+    }
+    return total;
+}
+
+/* Returns the logistic function of x. */
+static inline float tw_sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+/* Returns log(1 + exp(x)), which from 20 on equals x in float32. */
+static inline float tw_softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
 }
 
 #endif

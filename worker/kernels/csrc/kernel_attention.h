@@ -3,7 +3,8 @@
  *
  *   | keys: dim x 16 tokens | values: 16 tokens x dim |
  *
- * so a vector holds one dimension of 16 keys, or 16 dimensions of one value.
+ * so a vector holds one dimension of 16 keys, or 16 dimensions of one value. A page of latent
+ * attention has only keys, so its values are made by transposing those.
  *
  * Keys are taken in blocks of four pages that start at fixed positions, and a key that a query
  * cannot see changes nothing for it. So a query's result is the same bits in a prefill chunk of any
@@ -25,9 +26,32 @@ typedef struct {
 typedef struct {
     const uint8_t *pages[KEY_BLOCK_PAGES];
     const uint8_t *next_pages[KEY_BLOCK_PAGES]; /* These are prefetched. */
+    const uint8_t *values[KEY_BLOCK_PAGES];
     int first_position;
     int first_visible; /* No query of the task sees the block's keys before this one. */
 } key_block;
+
+/* Returns the size of a value, and so of a query's result. */
+TW_INLINE int value_dim(const tw_attention_task *task) {
+    return task->latent_rank ? task->latent_rank : task->head_dim;
+}
+
+/* Copies the leading channels of a page's keys into the layout of a page's values. */
+TW_NOINLINE void keys_to_values(const uint8_t *keys, int format, int padded_dim, void *values) {
+    for (int slot = 0; slot < TW_PAGE; slot++) {
+        if (format == TW_F32) {
+            for (int dim = 0; dim < padded_dim; dim++) {
+                memcpy((uint8_t *)values + 4 * (slot * padded_dim + dim),
+                       keys + 4 * (dim * TW_PAGE + slot), 4);
+            }
+        } else {
+            for (int dim = 0; dim < padded_dim; dim++) {
+                memcpy((uint8_t *)values + 2 * (slot * padded_dim + dim),
+                       keys + 2 * (dim * TW_PAGE + slot), 2);
+            }
+        }
+    }
+}
 
 /* Loads 16 elements of a page, from element `index` on. */
 TW_INLINE f32x16 load_from_page(const uint8_t *page, const int format, int index) {
@@ -160,8 +184,8 @@ TW_INLINE void accumulate_values(const key_block *block, const int format, const
     }
     /* The key is unsigned, which makes its division and remainder a shift and a mask. */
     for (unsigned key = block->first_visible; key < (unsigned)end_key; key++) {
-        const uint8_t *page = block->pages[key / TW_PAGE];
-        int value_start = (TW_PAGE + key % TW_PAGE) * padded_dim;
+        const uint8_t *page = block->values[key / TW_PAGE];
+        int value_start = key % TW_PAGE * padded_dim;
         TW_UNROLL
         for (int v = 0; v < vectors; v++) {
             values[v] = load_from_page(page, format, value_start + first_dim + TW_LANES * v);
@@ -188,7 +212,7 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
                                 const int format, const int rows, int first_query,
                                 softmax_state *states) {
     const int vectors = VECTORS_PER_ROW(rows);
-    const int padded_dim = TW_ROUND_UP(task->head_dim, TW_LANES);
+    const int padded_dim = TW_ROUND_UP(value_dim(task), TW_LANES);
     int last_position = task->position[first_query + rows - 1];
     int end_key = TW_MIN(KEY_BLOCK_SIZE, last_position + 1 - block->first_position);
     if (end_key <= 0) {
@@ -216,7 +240,7 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
 /* Adds every key block that some query can see to the queries' states. */
 TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
                                softmax_state *states) {
-    const size_t page_bytes = tw_page_bytes(format, task->head_dim);
+    float latent_values[KEY_BLOCK_PAGES][TW_PAGE * TW_MAX_HEAD_DIM];
     const int last_position = task->position[task->num_queries - 1];
     int oldest_position = 0;
     if (task->sliding_window) {
@@ -236,8 +260,14 @@ TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
             int page = position / TW_PAGE + i;
             int valid_page = TW_MIN(TW_MAX(page, first_page), last_page);
             int next_page = TW_MIN(page + KEY_BLOCK_PAGES, last_page);
-            block.pages[i] = task->pages + task->page_table[valid_page] * page_bytes;
-            block.next_pages[i] = task->pages + task->page_table[next_page] * page_bytes;
+            block.pages[i] = task->pages + task->page_table[valid_page] * task->page_stride;
+            block.next_pages[i] = task->pages + task->page_table[next_page] * task->page_stride;
+            block.values[i] = block.pages[i] + tw_page_key_bytes(format, task->head_dim);
+            if (task->latent_rank && page <= last_page) {
+                int padded_rank = TW_ROUND_UP(task->latent_rank, TW_LANES);
+                keys_to_values(block.pages[i], format, padded_rank, latent_values[i]);
+                block.values[i] = (const uint8_t *)latent_values[i];
+            }
         }
         for (int query = 0; query < task->num_queries; query += FLOAT_ROWS) {
 #define CALL(rows) attend_key_block(task, &block, format, rows, query, states + query)
@@ -251,11 +281,16 @@ TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
 static void attend(const tw_attention_task *task) {
     softmax_state states[TW_MAX_TASK_QUERIES];
     for (int query = 0; query < task->num_queries; query++) {
-        for (int dim = 0; dim < task->head_dim; dim += TW_LANES) {
+        for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
             vec_store(states[query].weighted_values + dim, vec_broadcast(0));
         }
         vec_store(states[query].weight_sums, vec_broadcast(0));
         states[query].max_score = MASKED_SCORE;
+        if (task->has_sinks) {
+            /* A sink counts as a first key, whose value is zero. */
+            states[query].max_score = task->sink[query];
+            states[query].weight_sums[0] = 1;
+        }
     }
     if (task->cache_format == TW_F32) {
         attend_all_keys(task, TW_F32, states);
@@ -265,9 +300,9 @@ static void attend(const tw_attention_task *task) {
     for (int query = 0; query < task->num_queries; query++) {
         float weight_sum = vec_reduce_sum(vec_load(states[query].weight_sums));
         f32x16 inverse_sum = vec_broadcast(1 / weight_sum);
-        for (int dim = 0; dim < task->head_dim; dim += TW_LANES) {
+        for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
             f32x16 result = vec_mul(vec_load(states[query].weighted_values + dim), inverse_sum);
-            vec_store_partial(task->out[query] + dim, result, task->head_dim - dim);
+            vec_store_partial(task->out[query] + dim, result, value_dim(task) - dim);
         }
     }
 }

@@ -142,6 +142,8 @@ static void activate(int activation, float *x, const float *multiplier, int coun
             values = vec_gelu(values);
         } else if (activation == TW_GELU_TANH) {
             values = vec_gelu_tanh(values);
+        } else if (activation == TW_SIGMOID) {
+            values = vec_times_sigmoid(vec_broadcast(1), values);
         } else {
             values = vec_relu(values);
             if (activation == TW_RELU2) {
@@ -152,6 +154,18 @@ static void activate(int activation, float *x, const float *multiplier, int coun
             values = vec_mul(values, vec_load_partial(multiplier + i, count - i));
         }
         vec_store_partial(x + i, values, count - i);
+    }
+}
+
+/* Applies the clamped SwiGLU to the gates `x` in place. worker/model/spec/ has the formula. */
+static void clamped_swiglu(const tw_mlp *mlp, float *x, const float *multiplier, int count) {
+    const f32x16 limit = vec_broadcast(mlp->swiglu_limit);
+    for (int i = 0; i < count; i += TW_LANES) {
+        f32x16 gate = vec_min(limit, vec_load_partial(x + i, count - i));
+        f32x16 up = vec_min(limit, vec_load_partial(multiplier + i, count - i));
+        up = vec_add(vec_max(vec_negate(limit), up), vec_broadcast(1));
+        gate = vec_times_sigmoid(gate, vec_mul(gate, vec_broadcast(mlp->swiglu_alpha)));
+        vec_store_partial(x + i, vec_mul(gate, up), count - i);
     }
 }
 

@@ -60,6 +60,7 @@ TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
 #include "kernel_matmul.h"
 #include "kernel_lora.h"
 #include "kernel_attention.h"
+#include "kernel_recurrent.h"
 
 const tw_isa ISA = {
     .name = ISA_NAME,
@@ -67,7 +68,11 @@ const tw_isa ISA = {
     .matmul = matmul,
     .add_lora = add_lora,
     .attend = attend,
+    .convolve = convolve,
+    .scan = scan,
+    .l2_normalize = l2_normalize,
     .normalize_group = normalize_group,
     .activate = activate,
+    .clamped_swiglu = clamped_swiglu,
     .to_float16 = to_float16,
 };

@@ -93,10 +93,10 @@ static inline size_t tw_prepared_bytes(int cols, int num_rows) {
            sizeof(float);
 }
 
-/* Returns the size of one KV head's keys and values in one page of the cache. */
-static inline size_t tw_page_bytes(int format, int head_dim) {
+/* Returns the size of one KV head's keys in one page of the cache. Any values follow them. */
+static inline size_t tw_page_key_bytes(int format, int head_dim) {
     int element_bytes = format == TW_F32 ? 4 : 2;
-    return (size_t)2 * TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES) * element_bytes;
+    return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES) * element_bytes;
 }
 
 #endif

@@ -21,7 +21,11 @@ enum {
     TW_PANEL = 64, /* A matrix's rows are padded to a multiple of this: a panel of four tiles. */
     TW_BLOCK = 64, /* A block is this many columns. A matrix is padded to whole blocks. */
     TW_PAGE = 16,  /* A page of the KV cache holds this many tokens. */
-    TW_MAX_HEAD_DIM = 256,
+    TW_MAX_HEAD_DIM = 576,
+    TW_MAX_INPUT_MATRICES = 4, /* A mixer multiplies its input by at most this many matrices. */
+    TW_MAX_CONV_TAPS = 8,
+    TW_MAX_CONV_RUN = 512,
+    TW_MAX_EXPERT_GROUPS = 64,
     TW_MAX_LORA_RANK = 1024
 };
 
@@ -97,7 +101,7 @@ typedef struct {
     int32_t threads;
 } tw_context;
 
-/* The structures from here to tw_model mirror the classes of worker/model/spec.py, which says what
+/* The structures from here to tw_model mirror the classes of worker/model/spec/, which say what
  * their fields mean. A part that is all zeros is absent, and so is a matrix with no rows. */
 
 /* A norm is an RMSNorm or, with `subtract_mean`, a LayerNorm. */
@@ -110,37 +114,115 @@ typedef struct {
     float epsilon;
 } tw_norm;
 
-/* An attention layer's KV cache is shaped [KV head][page], in float16 or float32. With `dim` the
- * head size rounded up to 16, a page holds its keys transposed, and then its values:
+/* A KV cache holds float16 or float32. With `dim` the head size rounded up to 16, one KV head's
+ * page holds its keys transposed, and then its values:
  *
  *   | keys: dim x 16 tokens | values: 16 tokens x dim |
- */
+ *
+ * Under latent attention a page has only the keys, which also serve as the values. */
 typedef struct {
-    tw_matrix qkv[3]; /* Their outputs lie side by side. A fused projection uses only the first. */
+    uint8_t *data;
+    int64_t head_stride; /* The strides are in bytes. */
+    int64_t page_stride;
+    int32_t group; /* The layer uses this row of tw_batch.page_tables. */
+} tw_kv_cache;
+
+/* An output gate is absent if its size is 0. */
+typedef struct {
+    int32_t offset;
+    int32_t stride;
+    int32_t size;
+    int32_t softplus;
+} tw_output_gate;
+
+/* This is softmax attention, or the multi-query attention within latent attention. */
+typedef struct {
+    tw_matrix qkv[TW_MAX_INPUT_MATRICES]; /* Their outputs lie side by side. */
     tw_matrix out;
     tw_norm q_norm;
     tw_norm k_norm;
+    tw_norm v_norm;
     const float *alibi_slopes; /* There is one slope for each head, or this is NULL. */
-    uint8_t *cache;
-    int32_t num_pages;   /* The cache has this many pages for each KV head. */
-    int32_t cache_group; /* The layer uses this row of tw_batch.page_tables. */
+    const float *sinks;        /* There is one sink for each head, or this is NULL. */
+    tw_kv_cache cache;
+    tw_output_gate gate;
+    int32_t shares_kv; /* An earlier layer has written the cache, and this one has only queries. */
     int32_t num_heads;
     int32_t num_kv_heads;
     int32_t head_dim;
     int32_t q_stride;
+    int32_t q_gap;
     int32_t k_offset;
     int32_t v_offset;
     int32_t kv_stride;
     int32_t rotary_dim;
     int32_t rotary_interleaved;
     int32_t angles_offset; /* The layer's cosines, then its sines, start here in a row of angles. */
+    int32_t has_query_scale;
+    int32_t query_scale_offset; /* The query scale is in this column of a row of angles. */
     int32_t sliding_window;
     float scale;
     float softcap;
     float clip_qkv;
 } tw_attention;
 
-enum { TW_SILU, TW_GELU, TW_GELU_TANH, TW_RELU, TW_RELU2 };
+/* Latent attention adds these to a tw_attention, whose `qkv` are then the two down projections and
+ * whose `k_norm` is the latent's norm. It is absent if its rank is 0. */
+typedef struct {
+    tw_matrix q_up;
+    const tw_matrix *key_up;   /* Each head has one, which takes its query to the latent's size. */
+    const tw_matrix *value_up; /* Each head has one, which takes its result from that size. */
+    int32_t rank;
+} tw_latent;
+
+/* A run is at most TW_MAX_CONV_RUN channels of a convolution, with consecutive input columns. */
+typedef struct {
+    int32_t first_column;
+    int32_t first_channel;
+    int32_t num_channels;
+} tw_conv_run;
+
+/* This is a depthwise causal convolution. */
+typedef struct {
+    const float *weight; /* This is shaped [kernel_size][num_channels]. */
+    const float *bias;   /* The bias may be NULL. */
+    const tw_conv_run *runs;
+    int32_t num_runs;
+    int32_t num_channels;
+    int32_t kernel_size;
+    int32_t silu;
+} tw_conv;
+
+/* A recurrent mixer is linear attention or, if it has no heads, a short convolution.
+ *
+ * A state slot holds floats. With each tile 16 columns of a head's matrix, it is laid out as:
+ *
+ *   | for each head, for each tile: key_dim x 16 | past inputs: (kernel_size - 1) x channels |
+ */
+typedef struct {
+    tw_matrix inputs[TW_MAX_INPUT_MATRICES]; /* Their outputs lie side by side. */
+    tw_matrix out;
+    tw_conv conv;
+    tw_norm norm;
+    const int32_t *gate_columns; /* Each head's gate starts at this column of the projections. */
+    const int32_t *a_columns;
+    const int32_t *b_columns; /* This is NULL in Mamba-2. */
+    const float *a;           /* This is -exp(a_log). */
+    const float *dt_bias;
+    const float *skip; /* This may be NULL. */
+    float *states;
+    int64_t slot_stride;      /* The state slots start this many floats apart. */
+    int32_t draft_log_offset; /* The layer's projections start here in a row of the draft log. */
+    int32_t num_heads;
+    int32_t num_key_heads;
+    int32_t key_dim;
+    int32_t q_offset;
+    int32_t k_offset;
+    int32_t v_offset;
+    int32_t gate_before_norm;
+} tw_recurrent;
+
+enum { TW_SILU, TW_GELU, TW_GELU_TANH, TW_RELU, TW_RELU2, TW_SIGMOID };
 enum { TW_NO_GATE = -1 };
 
 /* An MLP is a feed-forward network, with or without a gate. */
@@ -149,6 +231,9 @@ typedef struct {
     tw_matrix down;
     int32_t activation;
     int32_t gate_half; /* This half (0 or 1) of the outputs gates the other, or TW_NO_GATE. */
+    int32_t interleaved;
+    float swiglu_alpha; /* Unless this is 0, the activation is the clamped SwiGLU. */
+    float swiglu_limit;
 } tw_mlp;
 
 /* A mixture of experts routes each token to `top_k` MLPs. */
@@ -157,6 +242,15 @@ typedef struct {
     tw_matrix shared_gate;
     const tw_mlp *experts; /* There is one expert for each row of the router. */
     const float *bias;
+    const float *expert_scales;
+    /* These are the norms of MoEBranches. The router's has the router's scales in its weight. */
+    tw_norm shared_post_norm;
+    tw_norm router_norm;
+    tw_norm experts_pre_norm;
+    tw_norm experts_post_norm;
+    int32_t num_groups;
+    int32_t top_groups;
+    int32_t scored_experts;
     int32_t top_k;
     int32_t sigmoid;
     int32_t renormalize;
@@ -170,13 +264,25 @@ typedef struct {
     float scale;
 } tw_residual;
 
-/* A decoder layer is a token mixer and a feed-forward sublayer. */
+/* This is the sublayer in which a layer uses its part of the per-layer embedding. */
 typedef struct {
-    tw_attention mixer;
+    tw_matrix gate;
+    tw_matrix out;
+    tw_norm post_norm;
+    int32_t activation;
+} tw_per_layer_input;
+
+/* A decoder layer is a token mixer and a feed-forward sublayer. Either may be absent. */
+typedef struct {
+    tw_attention attention; /* A layer has at most one of `attention` and `recurrent`. */
+    tw_latent latent;
+    tw_recurrent recurrent;
     tw_mlp mlp; /* In a layer with experts, this is the shared expert. */
     tw_moe moe;
     tw_residual mixer_residual;
     tw_residual feed_forward_residual;
+    tw_per_layer_input per_layer_input;
+    const float *output_scale; /* This points to one value, or is NULL. */
     int32_t parallel; /* If this is set, both sublayers read the layer's input. */
 } tw_layer;
 
@@ -185,6 +291,12 @@ typedef struct {
     const tw_layer *layers;
     tw_norm embedding_norm;
     tw_norm final_norm;
+    /* These complete the per-layer embedding. The caller looks up its table. */
+    tw_matrix per_layer_projection;
+    tw_norm per_layer_norm;
+    float per_layer_projection_scale;
+    float per_layer_scale;
+    int32_t draft_log_width;
     int32_t cache_format; /* The KV cache is TW_F32 or TW_F16. */
     int32_t num_layers;
     int32_t hidden_size;
@@ -198,14 +310,20 @@ typedef struct {
     int32_t first_position;
     int32_t table_offset; /* The sequence's page table starts here in each row of page_tables. */
     int32_t adapter;      /* This indexes tw_matrix.loras. Zero means no adapter. */
+    int32_t state_slot;   /* A chunk at position 0 ignores what its slot holds. */
+    /* A chunk with draft tokens leaves its state as it is, and fills the draft log from this row on.
+     * Any other chunk has TW_NO_DRAFT here, and advances its state. */
+    int32_t draft_row;
 } tw_chunk;
+
+enum { TW_NO_DRAFT = -1 };
 
 /* A batch is the input of one forward pass.
  *
  * Each KV cache group has one row of `page_tables`, in which the tables of the chunks follow one
  * another. Position p of a chunk lies in this page:
  *
- *   page_tables[cache_group * page_table_stride + table_offset + p / TW_PAGE]
+ *   page_tables[cache.group * page_table_stride + table_offset + p / TW_PAGE]
  *
  * A sliding-window layer reads no entry before that of position first_position - window + 1, so the
  * earlier entries may hold anything.
@@ -213,11 +331,18 @@ typedef struct {
 typedef struct {
     float *hidden;       /* This is [num_rows][hidden_size]: embeddings in, final states out. */
     const float *angles; /* This is [num_rows][angles_per_row]: the RoPE cosines and sines. */
+    /* This is [num_rows][per_layer_projection.rows]. It holds the scaled rows of the per-layer
+     * table before the first layer, and the layers' inputs after it. */
+    float *per_layer_inputs;
+    /* This is [draft rows][draft_log_width]: what each recurrent layer projected for a token. */
+    float *draft_log;
     const tw_chunk *chunks;
     const int32_t *page_tables;
     int32_t page_table_stride;
     int32_t num_rows;
     int32_t num_chunks;
+    int32_t first_layer; /* The pass runs the layers in [first_layer, end_layer). */
+    int32_t end_layer;
 } tw_batch;
 
 /* Returns the index-th instruction set that this CPU can run, best first, or NULL past the last. */
@@ -254,8 +379,13 @@ TW_API void tw_linear(const tw_context *context, const tw_matrix *matrix, const 
 /* Returns the size of the workspace that tw_forward needs. */
 TW_API size_t tw_forward_workspace_bytes(const tw_model *model, int num_rows);
 
-/* Runs every layer over a batch, and writes the batch's keys and values to the KV cache. */
+/* Runs layers over a batch, and updates the KV cache and the recurrent states. */
 TW_API void tw_forward(const tw_context *context, const tw_model *model, const tw_batch *batch,
                        void *workspace);
+
+/* Advances recurrent states over tokens of the draft log. Here, a chunk's rows are rows of that log,
+ * and the batch needs no other array. The workspace is that of tw_forward. */
+TW_API void tw_commit_drafts(const tw_context *context, const tw_model *model,
+                             const tw_batch *batch, void *workspace);
 
 #endif

@@ -6,23 +6,44 @@
 typedef struct {
     int activations;
     int projected;
+    int intermediate;
     int routes;
 } row_sizes;
 
+/* Returns the size of a row of `projected` that an MLP needs. */
+static int projected_size(const tw_mlp *mlp) {
+    return (mlp->interleaved ? 3 : 2) * mlp->down.cols;
+}
+
+/* Raises the sizes to what a layer's mixer needs. The absent kinds of mixer are all zeros. */
+static void make_room_for_mixer(row_sizes *sizes, const tw_layer *layer) {
+    const tw_attention *attention = &layer->attention;
+    const tw_recurrent *recurrent = &layer->recurrent;
+    sizes->activations = TW_MAX(sizes->activations, attention->out.cols);
+    sizes->activations = TW_MAX(sizes->activations, recurrent->out.cols);
+    sizes->projected = TW_MAX(sizes->projected, tw_total_outputs(attention->qkv));
+    sizes->projected = TW_MAX(sizes->projected, tw_total_outputs(recurrent->inputs));
+
+    int gates_size = recurrent->num_heads * (int)(sizeof(tw_scan_gates) / sizeof(float));
+    sizes->intermediate = TW_MAX(sizes->intermediate, recurrent->conv.num_channels + gates_size);
+    if (layer->latent.rank > 0) {
+        int heads_size = attention->num_heads * attention->head_dim + layer->latent.q_up.rows;
+        sizes->intermediate = TW_MAX(sizes->intermediate, heads_size);
+    }
+}
+
 /* Returns the sizes that one row of each buffer needs. */
 static row_sizes measure_rows(const tw_model *model) {
-    row_sizes sizes = {.activations = model->hidden_size, .projected = model->hidden_size};
+    row_sizes sizes = {.activations = model->hidden_size};
+    sizes.projected = TW_MAX(model->hidden_size, model->per_layer_projection.rows);
     for (int layer_index = 0; layer_index < model->num_layers; layer_index++) {
         const tw_layer *layer = &model->layers[layer_index];
-        const tw_attention *attention = &layer->mixer;
         const tw_moe *moe = &layer->moe;
-        int qkv_size = (attention->num_heads + 2 * attention->num_kv_heads) * attention->head_dim;
-        sizes.activations = TW_MAX(sizes.activations, attention->num_heads * attention->head_dim);
-        sizes.projected = TW_MAX(sizes.projected, qkv_size);
-        sizes.projected = TW_MAX(sizes.projected, 2 * layer->mlp.down.cols);
+        make_room_for_mixer(&sizes, layer);
+        sizes.projected = TW_MAX(sizes.projected, projected_size(&layer->mlp));
         sizes.projected = TW_MAX(sizes.projected, moe->router.rows);
         for (int expert = 0; expert < moe->router.rows; expert++) {
-            sizes.projected = TW_MAX(sizes.projected, 2 * moe->experts[expert].down.cols);
+            sizes.projected = TW_MAX(sizes.projected, projected_size(&moe->experts[expert]));
         }
         sizes.routes = TW_MAX(sizes.routes, moe->top_k);
     }
@@ -50,34 +71,32 @@ static size_t staggered_stride(int row_size) {
     return (size_t)TW_ROUND_UP(row_size, 2 * floats_per_line) + floats_per_line;
 }
 
-/* Returns whether a layer has the same heads as the layer before, and can reuse its query runs. */
-static bool can_reuse_query_runs(const tw_model *model, int layer_index) {
-    if (layer_index == 0) {
-        return false;
-    }
-    const tw_attention *current = &model->layers[layer_index].mixer;
-    const tw_attention *previous = &model->layers[layer_index - 1].mixer;
-    return current->num_heads == previous->num_heads &&
-           current->num_kv_heads == previous->num_kv_heads;
+/* Returns whether two layers have the same heads, and so can share their query runs. */
+static bool have_same_heads(const tw_attention *first, const tw_attention *second) {
+    return first->num_heads == second->num_heads && first->num_kv_heads == second->num_kv_heads;
 }
 
-/* Allocates the layers' plans. If the state has a batch, it also fills them. */
+/* Allocates the layers' plans, and fills them unless the workspace is only being measured. */
 static void plan_layers(tw_forward_state *state, size_t num_rows, uintptr_t *cursor) {
     const tw_model *model = state->model;
+    const bool is_measuring = state->batch == NULL;
     tw_layer_plan plan = {0};
+    const tw_attention *planned = NULL; /* `plan` keeps this layer's runs for the next layers. */
     state->layer_plans = allocate(cursor, model->num_layers * sizeof plan);
     for (int layer_index = 0; layer_index < model->num_layers; layer_index++) {
         const tw_layer *layer = &model->layers[layer_index];
-        if (!can_reuse_query_runs(model, layer_index)) {
-            size_t max_runs = num_rows * (layer->mixer.num_heads / layer->mixer.num_kv_heads);
+        const tw_attention *attention = &layer->attention;
+        if (attention->num_heads > 0 && !(planned && have_same_heads(planned, attention))) {
+            size_t max_runs = num_rows * (attention->num_heads / attention->num_kv_heads);
             plan.query_runs = allocate(cursor, max_runs * sizeof(tw_query_run));
-            if (state->batch) {
-                tw_plan_attention(state, &layer->mixer, &plan);
+            planned = attention;
+            if (!is_measuring) {
+                tw_plan_attention(state, attention, &plan);
             }
         }
         int num_experts = layer->moe.router.rows;
         plan.expert_starts = allocate(cursor, (num_experts + 1) * sizeof(int32_t));
-        if (state->batch) {
+        if (!is_measuring) {
             state->layer_plans[layer_index] = plan;
         }
     }
@@ -91,6 +110,7 @@ static uintptr_t lay_out_workspace(tw_forward_state *state, size_t num_rows, uin
     plan_layers(state, num_rows, &cursor);
     state->projected = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.projected));
     state->activations = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.activations));
+    state->intermediate = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.intermediate));
     state->prepared = allocate(&cursor, tw_prepared_bytes(widest_input, (int)num_rows));
     state->mixer_output = allocate_buffer(&cursor, num_rows, state->model->hidden_size);
     state->feed_forward_output = allocate_buffer(&cursor, num_rows, state->model->hidden_size);
@@ -131,6 +151,7 @@ tw_forward_state tw_plan_forward(const tw_context *context, const tw_model *mode
         .residual = {.data = batch->hidden, .stride = (size_t)model->hidden_size},
     };
     lay_out_workspace(&state, (size_t)batch->num_rows, (uintptr_t)workspace);
+    memset(state.chunk_of_row, -1, batch->num_rows * sizeof *state.chunk_of_row);
     for (int chunk_index = 0; chunk_index < batch->num_chunks; chunk_index++) {
         const tw_chunk *chunk = &batch->chunks[chunk_index];
         for (int row = chunk->first_row; row < chunk->first_row + chunk->num_tokens; row++) {

@@ -67,4 +67,5 @@ class Constants:
 
     rotary_bases: set[float] = field(default_factory=set)
     softcaps: set[float] = field(default_factory=set)
+    multipliers: set[float] = field(default_factory=set)  # These include attention's scales.
     clip_limits: set[float] = field(default_factory=set)

@@ -140,7 +140,7 @@ class TaintTracker(TorchDispatchMode):
         return self._taints.get(tensor.untyped_storage(), _CLEAN)
 
     def _record_arithmetic(self, operation: Operation, origin: Origin) -> None:
-        """Count an operation, and keep its scalars if they may be a RoPE base, a clip or a cap."""
+        """Count an operation, and keep its scalars as candidates for the decoder spec."""
         scalars = operation.scalars()
         if operation.func is torch.ops.aten.pow.Scalar:
             self.constants.rotary_bases.update(scalars)
@@ -149,6 +149,8 @@ class TaintTracker(TorchDispatchMode):
         self._observations.arithmetic[operation.name, scalars] += 1
         if operation.name in ops.CLAMPS:
             self.constants.clip_limits.update(abs(limit) for limit in scalars if limit)
+        if operation.name == "mul" or "scaled_dot_product" in operation.name:
+            self.constants.multipliers.update(scalar for scalar in scalars if scalar > 0)
         if operation.name == "mul" and self._last_was_tanh:  # A soft cap is `tanh(x / cap) * cap`.
             self.constants.softcaps.update(scalars)
         self._last_was_tanh = operation.name == "tanh"

@@ -27,12 +27,14 @@ def _bind_projection(
     weight = _get_tensor(model, projection.name)
     bias = None
     if projection.bias is not None:
-        bias = _get_tensor(model, f"{module_name}.bias")
+        bias = _get_tensor(model, projection.bias_name)
     if module is lm_head and not is_linear(module):
         # A custom lm_head may do anything with its weight, so it is called as it is.
         return replace(projection, weight=weight, bias=None, forward=module.forward)
     if projection.expert_index is not None:
         weight = weight[projection.expert_index]
+        if bias is not None:
+            bias = bias[projection.expert_index]
     is_transposed = isinstance(module, Conv1D) or expert_stacks(module).get(parameter_name)
     if is_transposed:
         weight = weight.T

@@ -37,7 +37,7 @@ class CodeProfile:
 
         `long_lengths` holds the lengths that are served, but that no short prompt reaches.
         """
-        spec_lengths = {layer.mixer.sliding_window for layer in decoder.layers}
+        spec_lengths = {attention.sliding_window for attention in decoder.attentions}
         spec_lengths |= {rotary.original_context or 0 for rotary in decoder.rotaries}
         # Python may also test whether a RoPE table has to grow. Verification sees the result.
         table_lengths = {*self.table_sizes, declared_context or 0}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from worker.model.spec import Decoder, Norm, Projection, UnsupportedError, Vector, find_parts
+from worker.model.spec import Attention, Decoder, Norm, Projection, UnsupportedError, Vector, find_parts
 from worker.model.tracing.tracing_model import TracingModel
 
 
@@ -46,13 +46,23 @@ def require_original_context_explained(
         )
 
 
+def require_shared_windows_agree(decoder: Decoder) -> None:
+    """Decline the model if a layer shares the KV cache of one that keeps other positions."""
+    for attention in decoder.attentions:
+        if attention.kv_source is None:
+            continue
+        source = decoder.layers[attention.kv_source].mixer
+        if not isinstance(source, Attention) or source.sliding_window != attention.sliding_window:
+            raise UnsupportedError("its layers share a KV cache, but not a sliding window")
+
+
 def _parameter_names(decoder: Decoder) -> set[str]:
     """Return the names of the parameters that the decoder's parts account for."""
     names = set()
     for projection in find_parts(decoder, Projection):
         names.add(projection.name)
         if projection.bias is not None:
-            names.add(projection.name.removesuffix("weight") + "bias")
+            names.add(projection.bias_name)
     for vector in find_parts(decoder, Vector):
         names.add(vector.name)
     for norm in find_parts(decoder, Norm):

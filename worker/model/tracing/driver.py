@@ -57,8 +57,8 @@ class ForwardDriver:
 
     def avoid_head_counts(self, decoder: Decoder) -> None:
         """Make `is_unambiguous_length` reject lengths that equal a number of heads."""
-        for layer in decoder.layers:
-            heads = layer.mixer.heads
+        for attention in decoder.attentions:
+            heads = attention.heads
             self._head_counts |= {heads.num_heads, heads.group_size}
 
     def token_ids(self, start: int, end: int) -> list[int]:

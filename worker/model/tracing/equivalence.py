@@ -58,9 +58,9 @@ def find_representative_layers(layers: nn.ModuleList, config: PreTrainedConfig) 
     return representatives
 
 
-def is_routing_bias(name: str, buffer: Tensor) -> bool:
-    """Return True for a buffer that is really a weight, such as `e_score_correction_bias`."""
-    return buffer.dim() == 1 and name.endswith("bias") and buffer.is_floating_point()
+def is_weight_buffer(name: str, buffer: Tensor) -> bool:
+    """Return True for a buffer that is really a weight, such as a routing bias or a layer scalar."""
+    return buffer.dim() == 1 and name.endswith(("bias", "layer_scalar")) and buffer.is_floating_point()
 
 
 def _count_experts(module: nn.Module) -> int:
@@ -94,7 +94,7 @@ def _fingerprint(value: object, name: str = "", ignored_key: str = "") -> object
     if isinstance(value, list | tuple | set):
         return tuple(map(_fingerprint, value))
     if isinstance(value, Tensor):
-        if value.is_meta or is_routing_bias(name, value):
+        if value.is_meta or is_weight_buffer(name, value):
             return value.shape
         content = value.flatten().view(torch.uint8).numpy().tobytes()
         return value.shape, zlib.crc32(content)

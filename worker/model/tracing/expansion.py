@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from worker.model.spec import MLP, Decoder, Layer, Projection, Vector
+from worker.model.spec import MLP, Attention, Decoder, Layer, Projection, Vector, map_parts
 from worker.model.tracing.equivalence import MoEBlock
 from worker.model.tracing.trials import AttentionOptions, with_options
 
@@ -10,18 +10,21 @@ from worker.model.tracing.trials import AttentionOptions, with_options
 def with_verified_options(
     decoder: Decoder, verified: Decoder, representative_layers: list[int]
 ) -> Decoder:
-    """Give each layer the soft cap, the clip and the window that its representative was found with.
+    """Give each layer the attention options that its representative was found with.
 
     `verified` has only the layers up to the last representative.
     """
     options_by_layer = []
     for representative in representative_layers:
-        attention = verified.layers[representative].mixer
-        options = AttentionOptions(
-            softcap=attention.softcap,
-            clip_qkv=attention.clip_qkv,
-            sliding_window=attention.sliding_window,
-        )
+        mixer = verified.layers[representative].mixer
+        options = AttentionOptions()
+        if isinstance(mixer, Attention):
+            options = AttentionOptions(
+                softcap=mixer.softcap,
+                clip_qkv=mixer.clip_qkv,
+                sliding_window=mixer.sliding_window,
+                query_scale=mixer.query_scale,
+            )
         options_by_layer.append(options)
     return with_options(decoder, options_by_layer)
 
@@ -57,14 +60,14 @@ def _rename_feed_forward(layer: Layer, old_prefix: str, new_prefix: str) -> Laye
 
     def rename_mlp(mlp: MLP) -> MLP:
         up = tuple(map(rename_projection, mlp.up))
-        return MLP(up, rename_projection(mlp.down), mlp.activation, mlp.gate_half)
+        down = rename_projection(mlp.down)
+        return MLP(up, down, mlp.activation, mlp.gate_half, mlp.interleaved, mlp.clamped)
 
     moe = layer.moe
     assert moe is not None
     experts = tuple(map(rename_mlp, moe.experts))
     moe = replace(moe, router=rename_projection(moe.router), experts=experts)
-    if moe.bias is not None:
-        moe = replace(moe, bias=Vector(rename(moe.bias.name), moe.bias.values))
+    moe = map_parts(moe, Vector, lambda vector: Vector(rename(vector.name), vector.values))
     if moe.shared_gate is not None:
         moe = replace(moe, shared_gate=rename_projection(moe.shared_gate))
     shared_expert = rename_mlp(layer.mlp) if layer.mlp else None

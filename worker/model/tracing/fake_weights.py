@@ -17,13 +17,14 @@ from worker.model.dataflow.findings import Origin
 from worker.model.dataflow.taint import TaintTracker
 from worker.model.spec import Projection, UnsupportedError
 from worker.model.tracing.noise import noise
+from worker.model.tracing.synthetic_cache import SampledTensor
 from worker.model.tracing.trace import EmbeddingCall, LinearCall, Recorder
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
 
 # A matrix is identified by its parameter's name, and by its index if that is a stack of experts.
 MatrixKey = tuple[str, int | None]
 
-VECTOR_NOISE = 0.1  # This is the standard deviation of a fake vector's values.
+_VECTOR_NOISE = 0.1  # This is the standard deviation of a fake vector's values.
 # Above this gain, a router's scores saturate and ties decide which experts are chosen.
 _MAX_ROUTER_GAIN = 3.0
 _ROUND_ROBIN_NOISE = 0.3  # This varies the experts' weights without changing which are chosen.
@@ -40,6 +41,12 @@ def is_norm(module: nn.Module) -> bool:
     if "weight" in parameters and has_only_vectors:
         return True
     return "norm" in type(module).__name__.lower()
+
+
+def fake_vector(name: str, shape: torch.Size) -> Tensor:
+    """Return values near 1 for a weight or a scale, and values near 0 for anything else."""
+    is_multiplier = name.endswith(("weight", "scale", "scalar"))
+    return _VECTOR_NOISE * noise(name, *shape) + (1 if is_multiplier else 0)
 
 
 class FakeWeights:
@@ -71,14 +78,14 @@ class FakeWeights:
             shape = shapes[key]
             fake: Tensor
             if key in stacks:
-                fake = self._make_stack(name, shape, transposed=stacks[key])
-            elif len(shape) == 2 and not is_norm(module):
+                biases = module._parameters.get(f"{key}_bias")
+                fake = self._make_stack(name, shape, biases, transposed=stacks[key])
+            elif len(shape) == 2 and not is_norm(module) and key.removesuffix("_bias") not in stacks:
                 bias = module._parameters.get("bias") if key == "weight" else None
                 transposed = isinstance(module, Conv1D)
                 fake = self._make_matrix((name, None), shape, bias, transposed=transposed)
             else:
-                mean = 1 if key == "weight" else 0
-                fake = (VECTOR_NOISE * noise(name, *shape) + mean).to(self._dtype)
+                fake = fake_vector(name, shape).to(self._dtype)
             module._parameters[key] = fake  # type: ignore[assignment]
 
     def counterpart(self, projection: Projection, expert: int) -> Projection | None:
@@ -90,10 +97,11 @@ class FakeWeights:
         other_name = f"{name[: match.start(1)]}{expert}{name[match.end(1) :]}"
         return self.projections.get((other_name, None))
 
-    def _make_stack(self, name: str, shape: torch.Size, *, transposed: bool) -> PackedStack:
+    def _make_stack(self, name: str, shape: torch.Size, biases: Tensor | None, *, transposed: bool) -> PackedStack:
         matrices = []
         for index in range(shape[0]):
-            matrix = self._make_matrix((name, index), shape[1:], bias=None, transposed=transposed)
+            bias = None if biases is None else biases[index]
+            matrix = self._make_matrix((name, index), shape[1:], bias, transposed=transposed)
             matrices.append(matrix)
         return PackedStack(matrices)
 
@@ -132,6 +140,8 @@ class FakeMatrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         """Record a linear call, and return its fake output."""
+        if isinstance(x, SampledTensor):  # Latent attention multiplies its whole cache.
+            return x.map_sample(self.multiply)
         tracker = self._weights.tracker
         tracker.record_matmul_input(x)
         with tracker.paused():

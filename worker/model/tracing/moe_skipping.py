@@ -77,13 +77,13 @@ class MoESkipper:
 
 
 def _is_whole_feed_forward(block: MoEBlock, layer: nn.Module) -> bool:
-    """Return True if the block has no norm, and only one sibling (the mixer) has matrices."""
+    """Return True if the block has no norm, and no sibling but the mixer has matrices."""
     others_with_matrices = 0
     for child in layer.children():
         has_matrix = any(parameter.dim() > 1 for parameter in child.parameters())
         if has_matrix and child is not block.module:
             others_with_matrices += 1
-    return others_with_matrices == 1 and not any(map(is_norm, block.module.modules()))
+    return others_with_matrices <= 1 and not any(map(is_norm, block.module.modules()))
 
 
 def _cloned(output: object) -> object:

@@ -25,11 +25,13 @@ from worker.model.tracing.code_profile import CodeProfile, profile_code
 from worker.model.tracing.coverage import (
     require_every_parameter_used,
     require_original_context_explained,
+    require_shared_windows_agree,
 )
 from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver
 from worker.model.tracing.expansion import with_skipped_moe_blocks, with_verified_options
 from worker.model.tracing.readers.config_values import ConfigValues
 from worker.model.tracing.readers.decoder import read_decoder
+from worker.model.tracing.readers.positions import query_scale_candidates
 from worker.model.tracing.tracing_model import TracingModel
 from worker.model.tracing.verification import Verifier
 
@@ -102,11 +104,12 @@ def trace_structure(
         float32_profile.require_same_arithmetic(served_profile, served_dtype)
         profiles.append(served_profile)
 
-    shortened = _verify_all_lengths(verifier, shortened, profiles, context, text_config)
+    shortened = _verify_all_lengths(verifier, shortened, profiles, context, config_values)
 
     # Extend the result to all the layers, and check that against the first trace.
     decoder = with_verified_options(decoder, shortened, tracing_model.representative_layers)
     verifier.verify_trace(decoder, trace)
+    require_shared_windows_agree(decoder)
     return with_skipped_moe_blocks(decoder, tracing_model.moe_skipper.skipped)
 
 
@@ -115,18 +118,20 @@ def _verify_all_lengths(
     decoder: Decoder,
     profiles: list[CodeProfile],
     context: int,
-    text_config: PreTrainedConfig,
+    config: ConfigValues,
 ) -> Decoder:
     """Try the spec in long sequences, and require that it explains every length threshold.
 
     The first profile is the one in float32. The result is the spec with its sliding windows.
     """
-    declared = declared_context(text_config)
+    declared = declared_context(config.text_config)
+    query_scales = query_scale_candidates(config)
     long_lengths = range(PROMPT_LENGTH + 1, context)
     thresholds = {rotary.original_context or 0 for rotary in decoder.rotaries}
     thresholds |= {threshold.length - 1 for threshold in profiles[0].python_thresholds}
+    thresholds |= {query_scale.period for query_scale in query_scales}
     thresholds = {length for length in thresholds if length in long_lengths}
-    decoder = verifier.verify_long_context(decoder, context, declared or context, thresholds)
+    decoder = verifier.verify_long_context(decoder, context, declared or context, thresholds, query_scales)
     for profile in profiles:
         profile.require_thresholds_explained(decoder, long_lengths, declared)
     return decoder

@@ -9,7 +9,7 @@ its distance from the end of the sequence. The sample includes the keys around e
 no window is too long to be seen, and its effect is not diluted by a million other keys.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import torch
@@ -108,7 +108,7 @@ class SyntheticKVCache:
         for axis, size in enumerate(states.shape):
             if size != shorter_states.shape[axis]:
                 sample = self.sampled_states(states, axis)
-                return _SampledTensor(self, sample, axis, self._cached_positions, self._num_cached)
+                return SampledTensor(self, sample, axis, self._cached_positions, self._num_cached)
         return self._extend_static_tensor(states, num_tokens)
 
     def _extend_static_tensor(self, states: Tensor, num_tokens: int) -> Tensor:
@@ -123,7 +123,7 @@ class SyntheticKVCache:
             if filled.select(axis, -1).any() and not unfilled.any():
                 new_slots = torch.zeros_like(states.narrow(axis, 0, self.num_new))
                 sample = torch.cat([self.sampled_states(filled, axis), new_slots], axis)
-                return _SampledTensor(self, sample, axis, self.positions, size)
+                return SampledTensor(self, sample, axis, self.positions, size)
         return states.clone()
 
 
@@ -145,7 +145,7 @@ def _sample_positions(length: int, edges: Collection[int]) -> Tensor:
     return torch.tensor(sorted(positions))
 
 
-class _SampledTensor(Tensor):
+class SampledTensor(Tensor):
     """A sampled tensor claims a long axis of keys, but stores only the keys at `positions`.
 
     An operation on it runs on the sample. The result is again a sampled tensor if it still has an
@@ -214,6 +214,11 @@ class _SampledTensor(Tensor):
         result = func(*sample_args, **sample_kwargs)
         return tree_map_only(Tensor, sampled._wrap_result, result)
 
+    def map_sample(self, transform: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a function that treats each key alone, and changes only the last axis."""
+        sample = transform(self.sample)
+        return SampledTensor(self.cache, sample, self.axis, self.positions, self.shape[self.axis])
+
     def _is_key_axis(self, axis: int) -> bool:
         return axis % self.dim() == self.axis
 
@@ -225,7 +230,7 @@ class _SampledTensor(Tensor):
         for tensor in tensors:
             if tensor.numel() == 0:
                 continue
-            if isinstance(tensor, _SampledTensor):
+            if isinstance(tensor, SampledTensor):
                 samples.append(tensor.sample)
                 positions.append(tensor.positions + num_keys)
             else:
@@ -233,7 +238,7 @@ class _SampledTensor(Tensor):
                 positions.append(torch.arange(tensor.shape[self.axis]) + num_keys)
             num_keys += tensor.shape[self.axis]
         sample = torch.cat(samples, self.axis)
-        return _SampledTensor(self.cache, sample, self.axis, torch.cat(positions), num_keys)
+        return SampledTensor(self.cache, sample, self.axis, torch.cat(positions), num_keys)
 
     def _slice_keys(self, keys: slice) -> Tensor:
         """Slice along the axis of keys."""
@@ -252,11 +257,11 @@ class _SampledTensor(Tensor):
         if slice_length <= self.cache.num_new and is_fully_sampled:
             return sample  # These may be the new tokens' slots, which the code is about to write.
         positions = self.positions[first:last] - start
-        return _SampledTensor(self.cache, sample, self.axis, positions, slice_length)
+        return SampledTensor(self.cache, sample, self.axis, positions, slice_length)
 
     def _restrict_to_sample(self, argument: object) -> object:
         """Return an operation's argument in the form that applies to the sample."""
-        if isinstance(argument, _SampledTensor):
+        if isinstance(argument, SampledTensor):
             return argument.sample
         if isinstance(argument, list | tuple):
             return list(map(self._restrict_list_item, argument))
@@ -280,4 +285,4 @@ class _SampledTensor(Tensor):
         if not key_axes:  # The operation has summed over the keys.
             return result
         axis = self.axis if self.axis in key_axes else key_axes[-1]
-        return _SampledTensor(self.cache, result, axis, self.positions, self.shape[self.axis])
+        return SampledTensor(self.cache, result, axis, self.positions, self.shape[self.axis])

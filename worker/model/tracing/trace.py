@@ -33,6 +33,7 @@ class NormCall:
     module: nn.Module
     input: Tensor
     output: Tensor
+    is_gated: bool = False  # The module takes a gate as its second argument.
 
 
 @dataclass(frozen=True, eq=False)

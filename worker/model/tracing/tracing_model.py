@@ -25,13 +25,13 @@ from worker.loading.introspection import (
 )
 from worker.model.dataflow.findings import Observations, Origin
 from worker.model.dataflow.taint import TaintTracker
-from worker.model.spec import UnsupportedError
+from worker.model.spec import UnsupportedError, Vector
 from worker.model.tracing.equivalence import (
     find_moe_blocks,
     find_representative_layers,
-    is_routing_bias,
+    is_weight_buffer,
 )
-from worker.model.tracing.fake_weights import VECTOR_NOISE, FakeWeights, is_norm
+from worker.model.tracing.fake_weights import FakeWeights, fake_vector, is_norm
 from worker.model.tracing.moe_skipping import MoESkipper
 from worker.model.tracing.noise import noise
 from worker.model.tracing.trace import NormCall, Recorder, Routing, Trace
@@ -88,6 +88,16 @@ class TracingModel:
             raise UnsupportedError(observations.violations[0])
         return trace, observations
 
+    def vectors_in(
+        self, module_name: str, *, buffers: bool = True, recurse: bool = False
+    ) -> list[Vector]:
+        """Return a module's parameters that have one axis, and also such buffers if asked."""
+        module = self.model.get_submodule(module_name)
+        tensors: dict[str, Tensor] = dict(module.named_parameters(module_name, recurse))
+        if buffers:
+            tensors.update(module.named_buffers(module_name, recurse))
+        return [Vector(name, values) for name, values in tensors.items() if values.dim() == 1]
+
     def drop_redundant_layers(self) -> int:
         """Delete the layers after the last representative layer, and return how many remain."""
         num_layers = max(self.representative_layers) + 1
@@ -117,8 +127,8 @@ class TracingModel:
         real_buffers = dict(real_model.named_buffers())
         persistent_names = self.model.state_dict().keys()
         for name, buffer in self.model.named_buffers():
-            if is_routing_bias(name, buffer):
-                buffer.copy_(VECTOR_NOISE * noise(name, len(buffer)))
+            if is_weight_buffer(name, buffer):
+                buffer.copy_(fake_vector(name, buffer.shape))
                 continue
             real = real_buffers.get(name)
             if real is None or real.shape != buffer.shape or real.is_meta:
@@ -165,7 +175,7 @@ class TracingModel:
         self.recorder.trace.start_segment()
 
     def _record_norm_call(
-        self, name: str, module: nn.Module, args: tuple[Tensor], output: Tensor
+        self, name: str, module: nn.Module, args: tuple[Tensor, ...], output: Tensor
     ) -> Tensor:
         """Record a norm's call. A norm cancels a high gain, so scale its output up again."""
         trace = self.recorder.trace
@@ -173,6 +183,7 @@ class TracingModel:
             if trace.gain > 1:
                 output = output * trace.gain
             if trace.is_detailed:
-                trace.add(NormCall(name, module, args[0].clone(), output.clone()))
+                is_gated = len(args) == 2 and isinstance(args[1], Tensor)
+                trace.add(NormCall(name, module, args[0].clone(), output.clone(), is_gated))
         self.tracker.mark(output, Origin.ACTIVATIONS)
         return output

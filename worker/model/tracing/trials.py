@@ -10,7 +10,7 @@ from typing import TypedDict
 
 import torch
 
-from worker.model.spec import Decoder, UnsupportedError
+from worker.model.spec import Attention, Decoder, QueryScale, UnsupportedError
 from worker.model.tracing.fitting import relative_error
 from worker.model.tracing.trace import Trace
 
@@ -21,6 +21,7 @@ class AttentionOptions(TypedDict, total=False):
     softcap: float
     clip_qkv: float
     sliding_window: int
+    query_scale: QueryScale | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ def with_best_options(
         deviations_by_candidate.append(_worst_deviations(everywhere, trials))
     best_options = []
     for layer in decoder.layers:
+        if not isinstance(layer.mixer, Attention):
+            best_options.append(candidates[0])
+            continue
         attention_output = _input_of(layer.mixer.out.name)
         ratios = [deviations[attention_output].ratio for deviations in deviations_by_candidate]
         best_options.append(candidates[ratios.index(min(ratios))])
@@ -88,7 +92,10 @@ def with_options(decoder: Decoder, options_by_layer: list[AttentionOptions]) -> 
     """Return the decoder with the given options set on each layer's attention."""
     layers = []
     for layer, options in zip(decoder.layers, options_by_layer, strict=True):
-        layers.append(replace(layer, mixer=replace(layer.mixer, **options)))
+        mixer = layer.mixer
+        if isinstance(mixer, Attention):
+            mixer = replace(mixer, **options)
+        layers.append(replace(layer, mixer=mixer))
     return replace(decoder, layers=tuple(layers))
 
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from worker.errors import summarize_error
-from worker.model.spec import Decoder, MoE, UnsupportedError
+from worker.model.spec import Decoder, LinearAttention, MoE, QueryScale, find_parts, UnsupportedError
 from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver
 from worker.model.tracing.fitting import TOLERANCE
 from worker.model.tracing.reference_tracer import ReferenceTracer
@@ -31,6 +31,8 @@ from worker.model.tracing.trials import (
 _HIGH_GAIN = 8.0
 _EXTREME_GAIN = 3000.0
 _HIGH_GAIN_TOLERANCE = 10 * TOLERANCE
+# Two rules for choosing groups of experts often agree on a few tokens, but not on this many.
+_GROUP_ROUTING_LENGTH = 32
 # A chunked prefill is tried with this many new tokens, beside the single token of a decode.
 _CHUNK_SIZE = 3
 # A threshold is also tried this many tokens later. Just past it, old LongRoPE code drops its cache.
@@ -71,6 +73,8 @@ class Verifier:
         if moes:
             trials.append(self._every_expert_trial(moes, gain=1.0, analysis="taint"))
             trials.append(self._every_expert_trial(moes, self._extreme_gain(), analysis="none"))
+            if any(moe.groups for moe in moes):
+                trials.append(self._prompt_trial(gain=1.0, length=_GROUP_ROUTING_LENGTH))
         else:
             trials.append(self._prompt_trial(gain=1.0))
             trials.append(self._prompt_trial(self._extreme_gain()))
@@ -81,15 +85,19 @@ class Verifier:
                 candidates.append(AttentionOptions(softcap=softcap, clip_qkv=clip_limit))
         decoder = with_best_options(decoder, trials, candidates)
         require_trials_pass(decoder, trials)
+        # A lower limit on Mamba's time step changes too little for a trial to be sure of it.
+        if find_parts(decoder, LinearAttention) and self._constants.clip_limits:
+            limit = min(self._constants.clip_limits)
+            raise UnsupportedError(f"it has recurrent layers, and clamps a value at {limit:g}")
         return decoder
 
     def verify_long_context(
-        self, decoder: Decoder, context: int, declared_context: int, thresholds: Collection[int]
+        self, decoder: Decoder, context: int, declared_context: int, thresholds: Collection[int], query_scales: list[QueryScale]
     ) -> Decoder:
         """Check a spec on steps up to `context` tokens, and return it with its sliding windows.
 
         `thresholds` holds the lengths after which the code may act otherwise. Each one is tried on
-        both sides.
+        both sides. `query_scales` holds the candidates for a scale that depends on the position.
         """
         # This run gives the reference the keys and values that its synthetic KV caches repeat.
         self._reference.run_prompt(decoder, PROMPT_LENGTH, gain=1.0, routing="fixed")
@@ -101,13 +109,15 @@ class Verifier:
         analysis: Analysis = "taint" if thresholds else "none"
         trials = self._step_trials(plan, decoder, declared_context, analysis)
 
-        windows = [0, *sorted(self._window_candidates)]
-        candidates = [AttentionOptions(sliding_window=window) for window in windows]
+        candidates = []
+        for window in [0, *sorted(self._window_candidates)]:
+            for query_scale in [None, *query_scales]:
+                candidates.append(AttentionOptions(sliding_window=window, query_scale=query_scale))
         decoder = with_best_options(decoder, trials, candidates)
         require_trials_pass(decoder, trials)
 
         cache_window = self._driver.cache_window or context
-        has_window = any(layer.mixer.sliding_window for layer in decoder.layers)
+        has_window = any(attention.sliding_window for attention in decoder.attentions)
         if cache_window < context and not has_window:
             raise UnsupportedError("its KV cache has a sliding window, but its masks have none")
         return decoder
@@ -178,7 +188,7 @@ class Verifier:
             # A window makes two edges: at the oldest key that is visible, and at the key before.
             edges = step.cache.observed_edges
             self._window_candidates |= {edge for edge in edges if edge + 1 in edges}
-        trace_spec = partial(self._reference.run_step, cache=step.cache)
+        trace_spec = partial(self._reference.run_step, step=step)
         tolerance = TOLERANCE + min(_DRIFT_PER_POSITION * length, _MAX_DRIFT)
         return Trial(f"at {length} tokens", step.trace, trace_spec, tolerance)
 

@@ -84,6 +84,12 @@ class GenericRunner:
     def lookup_prefix(self, sequence: SequenceInfo, limit: int) -> int:
         return self.prefix_cache.lookup(sequence, limit)
 
+    def commit_drafts(self, num_valid: Mapping[SequenceInfo, int]) -> None:
+        raise NotImplementedError("the generic runner verifies no drafts")
+
+    def copy_state(self, source: int, target: int) -> None:
+        raise NotImplementedError("the generic runner has no state slots")
+
     def copy_page(self, source: int, target: int) -> None:
         raise NotImplementedError("the generic runner's cache is not paged")
 

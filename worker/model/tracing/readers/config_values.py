@@ -19,7 +19,11 @@ class ConfigValues:
         self.is_multimodal = self.text_config is not full_config
         self._fields = dict(vars(self.text_config))
         self._named_numbers: list[tuple[str, float]] = []
-        for name, value in _flatten(self._fields):
+        fields = list(_flatten(self._fields))
+        if self.text_config.is_heterogeneous:
+            for layer_config in self.text_config.per_layer_config:
+                fields += _flatten(vars(layer_config))
+        for name, value in fields:
             if (type(value) is int or type(value) is float) and 0 < value < math.inf:
                 self._named_numbers.append((name, value))
 

@@ -11,6 +11,7 @@ from worker.model.tracing.fitting import LinearFit, best_candidate, fit_linear
 from worker.model.tracing.readers.config_values import ConfigValues
 from worker.model.tracing.readers.layer import LayerReader
 from worker.model.tracing.readers.norm import NormReader
+from worker.model.tracing.readers.per_layer import PerLayerReader
 from worker.model.tracing.readers.scales import SCALE_SNAP_TOLERANCE, read_scales
 from worker.model.tracing.trace import (
     Call,
@@ -42,6 +43,12 @@ class _OutputCalls:
 def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace) -> Decoder:
     """Return a decoder spec that explains a detailed trace, or decline the model."""
     first_segment, *layer_segments, last_segment = trace.segments
+    norm_reader = NormReader(config)
+    per_layer_reader = None
+    match first_segment:
+        case [EmbeddingCall() as tokens, EmbeddingCall() as lookup, LinearCall() as projection, NormCall() as norm]:
+            per_layer_reader = PerLayerReader(config, norm_reader, lookup, projection, norm)
+            first_segment = [tokens]
     inputs = _input_calls(first_segment)
     outputs = _output_calls(last_segment)
     # Item `i` is the residual as it enters layer `i`, and the last item is the residual at the end.
@@ -50,8 +57,7 @@ def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace
     softcaps = tracing_model.tracker.constants.softcaps
     logit_scale, logit_softcap = _read_logits(config, outputs.lm_head, trace.logits, softcaps)
 
-    norm_reader = NormReader(config)
-    layer_reader = LayerReader(tracing_model, config, norm_reader)
+    layer_reader = LayerReader(tracing_model, config, norm_reader, per_layer_reader)
     layers = []
     for index, calls in enumerate(layer_segments):
         layers.append(layer_reader.read(index, calls, residuals[index], residuals[index + 1]))
@@ -72,6 +78,11 @@ def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace
     if outputs.norm is not None:
         [final_scale] = read_scales(config, outputs.lm_head.input, [outputs.norm.output])
 
+    per_layer_embedding = None
+    if per_layer_reader is not None:
+        multipliers = tracing_model.tracker.constants.multipliers
+        per_layer_embedding = per_layer_reader.read_embedding(multipliers)
+
     return Decoder(
         embedding=tokens.table,
         layers=tuple(layers),
@@ -84,6 +95,7 @@ def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace
         final_scale=final_scale,
         logit_scale=logit_scale,
         logit_softcap=logit_softcap,
+        per_layer_embedding=per_layer_embedding,
     )
 
 

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from worker.model import reference
-from worker.model.spec import MLP, MoE, Projection, UnsupportedError, Vector, map_parts
-from worker.model.tracing.fitting import best_candidate, fit_linear, relative_error, same_values
+from worker.model.spec import MLP, ExpertGroups, MoE, MoEBranches, Projection, UnsupportedError, Vector, map_parts
+from worker.model.tracing.fitting import LinearFit, best_candidate, fit_linear, relative_error, same_values
 from worker.model.tracing.readers.config_values import ConfigValues
 from worker.model.tracing.readers.scales import read_scales
-from worker.model.tracing.trace import LinearCall
+from worker.model.tracing.trace import Call, LinearCall, NormCall, calls_of_type
+from worker.model.tracing.readers.mlp import MLPReader
+from worker.model.tracing.readers.norm import NormReader
 from worker.model.tracing.tracing_model import TracingModel
+
+_EXPERT_GROUP_NAMES = "^(n|num|topk|num_expert)_group$"  # Examples are n_group and topk_group.
+_NUM_BRANCH_NORMS = 4
 
 
 @dataclass(frozen=True)
@@ -28,45 +33,87 @@ class FeedForwardReading:
 class FeedForwardReader:
     """This reader explains the linear calls that follow a layer's mixer."""
 
-    def __init__(self, tracing_model: TracingModel, config: ConfigValues) -> None:
-        self._model = tracing_model.model
+    def __init__(
+        self, tracing_model: TracingModel, config: ConfigValues, norm_reader: NormReader
+    ) -> None:
+        self._tracing_model = tracing_model
         self._weights = tracing_model.weights
         self._config = config
+        self._norm_reader = norm_reader
+        self._mlp_reader = MLPReader(tracing_model.tracker.constants)
 
     def read(
-        self, calls: list[LinearCall], total: Tensor, other_terms: list[Tensor]
+        self, all_calls: list[Call], total: Tensor, other_terms: list[Tensor]
     ) -> FeedForwardReading:
         """Return the parts that made the calls, or decline the model.
 
         The trace does not hold the combined output of routed experts. So the caller gives `total`,
         which is a weighted sum of that output and of `other_terms`.
         """
+        calls = calls_of_type(LinearCall, all_calls)
         if all(call.expert is None for call in calls):
-            return FeedForwardReading(_read_mlp(calls), None, calls[-1].output)
+            return FeedForwardReading(self._mlp_reader.read(calls), None, calls[-1].output)
 
         hidden_states = calls[0].input
         moe, shared_calls = self._read_experts(calls)
+        norm_calls = calls_of_type(NormCall, all_calls)
+        if shared_calls and len(norm_calls) == _NUM_BRANCH_NORMS:
+            return self._read_branches(moe, shared_calls, calls, norm_calls)
         shared_expert = None
         shared_terms = []
         if shared_calls:
-            shared_expert = _read_mlp(shared_calls)
+            shared_expert = self._mlp_reader.read(shared_calls)
             shared_terms.append(_gated(shared_calls[-1].output, moe.shared_gate, calls))
         known_terms = other_terms + shared_terms
         moe = self._read_routing(moe, hidden_states, total, known_terms)
 
         # The spec scales the routed experts relative to the shared one, if there is one.
-        routed_output = reference.moe(moe, hidden_states)
+        routed_output = reference.moe(moe, hidden_states, hidden_states)
         scales = read_scales(self._config, total, [*known_terms, routed_output])
         shared_scale = scales[-2] if shared_expert else 1.0
         routed_scale = self._config.snap(scales[-1] / shared_scale, 1)
         output = sum(shared_terms, routed_output * routed_scale)
         return FeedForwardReading(shared_expert, replace(moe, scale=routed_scale), output)
 
+    def _read_branches(
+        self,
+        moe: MoE,
+        shared_calls: list[LinearCall],
+        calls: list[LinearCall],
+        norm_calls: list[NormCall],
+    ) -> FeedForwardReading:
+        """Read a layer whose norms are those of `MoEBranches`, and run in the order of its fields."""
+        shared_post_norm, router_norm, experts_pre_norm, experts_post_norm = norm_calls
+        router_input = next(call.input for call in calls if call.projection is moe.router)
+
+        def fit_router_input(scales: Vector) -> LinearFit:
+            return fit_linear(router_input, [router_norm.output * scales.values])
+
+        router_scales = best_candidate(
+            self._vectors_near_router(moe, moe.router.in_features),
+            lambda scales: fit_router_input(scales).error,
+            f"the input of {moe.router.name}",
+        )
+        [router_scale] = fit_router_input(router_scales).coefficients
+        branches = MoEBranches(
+            shared_post_norm=self._norm_reader.read(shared_post_norm),
+            router_norm=self._norm_reader.read(router_norm),
+            router_scales=router_scales,
+            router_scale=self._config.snap(router_scale, 1),
+            experts_pre_norm=self._norm_reader.read(experts_pre_norm),
+            experts_post_norm=self._norm_reader.read(experts_post_norm),
+        )
+        experts_input = experts_pre_norm.output.view_as(router_input)
+        moe = self._read_routing(moe, experts_input, experts_post_norm.input, known_terms=[])
+        output = shared_post_norm.output + experts_post_norm.output.view_as(shared_post_norm.output)
+        shared_expert = self._mlp_reader.read(shared_calls)
+        return FeedForwardReading(shared_expert, replace(moe, branches=branches), output)
+
     def _read_experts(self, calls: list[LinearCall]) -> tuple[MoE, list[LinearCall]]:
         """Return a MoE whose routing function is not yet read, and the shared expert's calls."""
         routed_calls = [call for call in calls if call.expert is not None]
         first_expert = routed_calls[0].expert
-        example = _read_mlp([call for call in routed_calls if call.expert == first_expert])
+        example = self._mlp_reader.read([call for call in routed_calls if call.expert == first_expert])
         experts = self._all_experts_like(example)
 
         # The router is the last matrix before the experts that has one output for each of them.
@@ -107,58 +154,50 @@ class FeedForwardReader:
         self, moe: MoE, hidden_states: Tensor, total: Tensor, known_terms: list[Tensor]
     ) -> MoE:
         """Return the MoE with the routing for which `total` is a weighted sum of all the terms."""
-        biases = [*self._routing_bias_candidates(moe), None]
-        candidates = []
-        for bias, sigmoid, renormalize in itertools.product(biases, (False, True), (True, False)):
-            candidates.append(replace(moe, bias=bias, sigmoid=sigmoid, renormalize=renormalize))
+        vectors = self._vectors_near_router(moe, len(moe.experts))
+        # A vector with a value for each expert is a bias, or else it scales the experts' weights.
+        forms = [replace(moe, bias=vector) for vector in vectors]
+        forms += [replace(moe, expert_scales=vector) for vector in vectors]
+        forms.append(moe)
+        # Limits on groups come first, since a few tokens may be routed alike without them.
+        choices = itertools.product(
+            [*self._group_candidates(moe), None], forms, (False, True), (True, False)
+        )
+        candidates = [
+            replace(form, groups=groups, sigmoid=sigmoid, renormalize=renormalize)
+            for groups, form, sigmoid, renormalize in choices
+        ]
 
         def error(candidate: MoE) -> float:
-            routed_output = reference.moe(candidate, hidden_states)
+            # A fake router's scores do not depend on its input.
+            routed_output = reference.moe(candidate, hidden_states, router_input=hidden_states)
             return fit_linear(total, [*known_terms, routed_output]).error
 
         return best_candidate(candidates, error, f"the routing of {moe.router.name}")
 
-    def _routing_bias_candidates(self, moe: MoE) -> list[Vector]:
-        """Return the vectors near the router that have one value for each expert."""
+    def _group_candidates(self, moe: MoE) -> list[ExpertGroups]:
+        """Return the limits on groups that the config's numbers allow."""
+        counts = [int(number) for number in self._config.numbers(_EXPERT_GROUP_NAMES)]
+        candidates = []
+        for num_groups, top_groups in itertools.permutations(counts, 2):
+            group_size, remainder = divmod(len(moe.experts), num_groups)
+            if remainder or top_groups > num_groups or top_groups * group_size < moe.top_k:
+                continue
+            # DeepSeek-V3 scores a group by its best two experts, and DeepSeek-V2 by its best one.
+            for scored_experts in (2, 1):
+                if scored_experts <= group_size:
+                    candidates.append(ExpertGroups(num_groups, top_groups, scored_experts))
+        return candidates
+
+    def _vectors_near_router(self, moe: MoE, size: int) -> list[Vector]:
+        """Return the vectors of one size in the module that holds the router."""
         # For the router `model.layers.0.mlp.gate.weight`, the block is `model.layers.0.mlp`.
         block_name = moe.router.name.rsplit(".", 2)[0]
-        block = self._model.get_submodule(block_name)
-        biases = []
-        for name, values in (*block.named_parameters(), *block.named_buffers()):
-            if values.shape == (len(moe.experts),) and values is not moe.router.bias:
-                biases.append(Vector(f"{block_name}.{name}", values))
-        return biases
-
-
-def _read_mlp(calls: list[LinearCall]) -> MLP:
-    """Return the MLP whose down projection is the last call, and whose up projections the rest."""
-    *up_calls, down_call = calls
-    outputs = {call.projection: call.output for call in up_calls}
-    projected = torch.cat(list(outputs.values()), 1) if outputs else down_call.input
-
-    candidates = []
-    has_one_input = all(same_values(call.input, up_calls[0].input) for call in up_calls)
-    if len(up_calls) <= 2 and has_one_input:
-        up = tuple(outputs)
-        down = down_call.projection
-        for activation in reference.ACTIVATIONS:
-            for gate_half in _gate_half_candidates(up, down):
-                candidates.append(MLP(up, down, activation, gate_half))
-
-    def error(candidate: MLP) -> float:
-        return relative_error(down_call.input, reference.activate(candidate, [projected]))
-
-    return best_candidate(candidates, error, f"the input of {down_call.projection.name}")
-
-
-def _gate_half_candidates(up: tuple[Projection, ...], down: Projection) -> list[int | None]:
-    """Return the values of `MLP.gate_half` that the sizes allow. A gated MLP is twice as wide."""
-    up_size = sum(projection.out_features for projection in up)
-    if up_size == down.in_features:
-        return [None]
-    if up_size == 2 * down.in_features:
-        return [0, 1]
-    return []
+        vectors = []
+        for vector in self._tracing_model.vectors_in(block_name, recurse=True):
+            if len(vector.values) == size and vector.values is not moe.router.bias:
+                vectors.append(vector)
+        return vectors
 
 
 def _first_with_outputs(out_features: int, calls: list[LinearCall]) -> LinearCall | None:

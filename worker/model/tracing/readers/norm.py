@@ -1,5 +1,6 @@
 """The norm reader finds which norm a module computes, by calling it on inputs of many sizes."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -7,11 +8,13 @@ from torch import Tensor
 
 from worker.model import reference
 from worker.model.spec import Norm, UnsupportedError
-from worker.model.tracing.fitting import EXACT_TOLERANCE, TOLERANCE, best_candidate, relative_error
+from worker.model.tracing.fitting import EXACT_TOLERANCE, TOLERANCE, best_candidate, relative_error, same_values
 from worker.model.tracing.noise import noise
 from worker.model.tracing.readers.config_values import ConfigValues
 from worker.model.tracing.trace import NormCall
 
+_GROUP_COUNT_NAMES = "groups"  # This regex matches config fields such as mamba_n_groups.
+_NEUTRAL_GATE = 1.2784645427610738  # The SiLU of this number is 1.
 _MAX_EPSILON = 0.1
 _USUAL_EPSILONS = [10.0**-exponent for exponent in range(3, 13)]
 _INPUT_MEAN = 0.5  # A mean other than 0 tells LayerNorm from RMSNorm.
@@ -29,6 +32,7 @@ class NormReader:
     def __init__(self, config: ConfigValues) -> None:
         configured = [number for number in config.numbers() if number < _MAX_EPSILON]
         self._epsilons = configured + _USUAL_EPSILONS
+        self._group_counts = [int(number) for number in config.numbers(_GROUP_COUNT_NAMES)]
         self._previous: Norm | None = None
 
     def read(self, call: NormCall) -> Norm:
@@ -60,12 +64,30 @@ class NormReader:
                 formulas.append(
                     probe.candidate(subtract_mean=subtract_mean, offset=offset, epsilon=0.0)
                 )
+        # Mamba's norm divides its input into groups by itself.
+        for formula, num_groups in itertools.product(list(formulas), self._group_counts):
+            if num_groups > 1 and formula.group_size % num_groups == 0:
+                formulas.append(replace(formula, group_size=formula.group_size // num_groups))
         formula = best_candidate(formulas, lambda norm: probe.error(norm, _LARGE_MAGNITUDES), name)
         norms = [replace(formula, epsilon=epsilon) for epsilon in self._epsilons]
         found = best_candidate(norms, lambda norm: probe.error(norm, _SMALL_MAGNITUDES), name)
         if probe.error(found, _FINAL_CHECK_MAGNITUDES) > TOLERANCE:
             raise UnsupportedError(f"the norm {name} is not supported")
         return found
+
+
+def norm_with_output(output: Tensor, calls: list[NormCall]) -> NormCall | None:
+    for call in calls:
+        if same_values(call.output, output):
+            return call
+    return None
+
+
+def norm_with_input(norm_input: Tensor, calls: list[NormCall]) -> NormCall | None:
+    for call in calls:
+        if same_values(call.input, norm_input):
+            return call
+    return None
 
 
 class _NormProbe:
@@ -105,6 +127,9 @@ class _NormProbe:
     def _module_output(self, magnitude: float) -> Tensor:
         if magnitude not in self._outputs_by_magnitude:
             # Calling `forward` directly bypasses the module's hooks, one of which records calls.
-            output = self._call.module.forward(self._input * magnitude)
+            arguments = [self._input * magnitude]
+            if self._call.is_gated:
+                arguments.append(torch.full_like(self._input, _NEUTRAL_GATE))
+            output = self._call.module.forward(*arguments)
             self._outputs_by_magnitude[magnitude] = output
         return self._outputs_by_magnitude[magnitude]

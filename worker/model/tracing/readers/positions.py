@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worker.loading.introspection import declared_context, original_context, rope_settings
 from worker.model.rope import Rotary, alibi_slopes
-from worker.model.spec import Heads
+from worker.model.spec import Heads, QueryScale
 from worker.model.tracing.readers.config_values import ConfigValues
 
 # These regexes are searched for in the names of the config's numbers.
@@ -17,6 +17,8 @@ _THETA_NAMES = "theta|(rope|rotary).*base|freq"  # Examples are rope_theta and r
 _THETA_MULTIPLIER_NAMES = "rope_ratio"
 _ROTARY_SIZE_NAMES = "rotary|rope_pct|rope_dim"  # Examples are rotary_dim and rotary_pct.
 _ALIBI_BIAS_NAMES = "alibi"  # An example is alibi_bias_max.
+_QUERY_BETA_NAMES = "scaling_beta"  # An example is llama_4_scaling_beta.
+_QUERY_PERIOD_NAMES = "original_max_position"
 
 _DEFAULT_THETA = 1e4
 _MIN_THETA = 10  # A power with a smaller base has some other purpose.
@@ -45,9 +47,7 @@ class PositionCandidates:
     def for_heads(self, heads: Heads) -> Iterator[PositionEncoding]:
         """Yield each kind of RoPE, then no encoding, and then each kind of ALiBi."""
         head_dim = heads.head_dim
-        if head_dim not in self._rotaries_by_head_dim:
-            self._rotaries_by_head_dim[head_dim] = list(self._rotaries(head_dim))
-        for rotary in self._rotaries_by_head_dim[head_dim]:
+        for rotary in self.rotaries(head_dim):
             yield PositionEncoding(rotary=rotary)
         yield PositionEncoding()
         max_biases = [_DEFAULT_ALIBI_MAX_BIAS, *self._config.numbers(_ALIBI_BIAS_NAMES)]
@@ -56,6 +56,12 @@ class PositionCandidates:
             yield PositionEncoding(alibi_slopes=slopes)
             # Some code adds the bias before it scales the scores.
             yield PositionEncoding(alibi_slopes=slopes * head_dim**-0.5)
+
+    def rotaries(self, head_dim: int) -> list[Rotary]:
+        """Return each kind of RoPE for heads of this size."""
+        if head_dim not in self._rotaries_by_head_dim:
+            self._rotaries_by_head_dim[head_dim] = list(self._rotaries(head_dim))
+        return self._rotaries_by_head_dim[head_dim]
 
     def _rotaries(self, head_dim: int) -> Iterator[Rotary]:
         """Yield every combination of a scaling, a theta, a rotary size and a pairing."""
@@ -67,6 +73,8 @@ class PositionCandidates:
         for scaling, theta, dim, interleaved in combinations:
             parameters = {**scaling, "rope_theta": theta, "partial_rotary_factor": 1.0}
             rope_type = parameters["rope_type"]
+            if rope_type == "proportional":  # It rotates all channels, but some by zero.
+                parameters["partial_rotary_factor"] = scaling.get("partial_rotary_factor", 1.0)
             if rope_type == "longrope":
                 parameters["original_max_position_embeddings"] = original
             rotary = Rotary(
@@ -110,6 +118,12 @@ class PositionCandidates:
             if 0 < dim <= head_dim and dim % 2 == 0 and dim not in dims:
                 dims.append(dim)
         return dims
+
+
+def query_scale_candidates(config: ConfigValues) -> list[QueryScale]:
+    """Return the query scales that the config's numbers suggest."""
+    pairs = itertools.product(config.numbers(_QUERY_BETA_NAMES), config.numbers(_QUERY_PERIOD_NAMES))
+    return [QueryScale(beta, int(period)) for beta, period in pairs]
 
 
 def _is_computable(rotary: Rotary) -> bool:

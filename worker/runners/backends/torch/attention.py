@@ -38,7 +38,7 @@ class GatheredAttention:
         for (rows, slots), mask in zip(self._calls, self._masks(attention, queries), strict=True):
             flat_rows = rows.flatten()
             keys = cache[0, slots]
-            values = cache[1, slots]
+            values = cache[-1, slots]  # Latent attention has only keys, which are also its values.
             result = reference.scaled_dot_product(attention, queries[flat_rows], keys, values, mask)
             output.index_copy_(0, flat_rows, result)
         return output

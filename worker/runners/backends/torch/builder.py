@@ -12,11 +12,11 @@ from worker.engine.speculative.planner import max_decode_rows
 from worker.errors import is_out_of_memory
 from worker.kv_cache.page_pool import pages_for
 from worker.kv_cache.spec import KVCacheLayout
-from worker.model.reference import mixer_device
-from worker.model.spec import Decoder, MoE, find_parts
+from worker.model.reference import layer_device
+from worker.model.spec import Decoder, MoE, Recurrent, find_parts
 from worker.runners.backends.torch import cuda_graphs
 from worker.runners.backends.torch.attention import GatheredAttention
-from worker.runners.backends.torch.backend import TorchBackend, with_slopes_on_devices
+from worker.runners.backends.torch.backend import TorchBackend, with_constants_on_devices
 from worker.runners.backends.torch.kernel_selection import SelectedKernels, select_kernels
 from worker.runners.capacity import Capacity, Footprint, MemoryBudget
 from worker.runners.checks import Check
@@ -33,19 +33,21 @@ def build_torch_backend(
     decoder: Decoder, layout: KVCacheLayout, budget: MemoryBudget, make_logits: LogitsFactory
 ) -> tuple[TorchBackend, Capacity, list[Check]]:
     """On CUDA, also select the Triton kernels, profile the memory and capture the graphs."""
-    decoder = with_slopes_on_devices(decoder)
+    decoder = with_constants_on_devices(decoder)
     is_cuda = budget.devices[0].type == "cuda"
     kernels = SelectedKernels()
     checks: list[Check] = []
     if is_cuda:
         kernels, checks = select_kernels(decoder)
         if not budget.fixed_capacity:
-            budget = _profile_memory(TorchBackend(decoder, layout, 0, kernels, make_logits), budget)
+            without_cache = TorchBackend(decoder, layout, 0, 1, kernels, make_logits)
+            budget = _profile_memory(without_cache, budget)
+            del without_cache
         torch.cuda.empty_cache()
 
     capacity = budget.capacity(Footprint.of_layout(layout))
     num_pages = pages_to_allocate(capacity.num_pages, layout)
-    backend = TorchBackend(decoder, layout, num_pages, kernels, make_logits)
+    backend = TorchBackend(decoder, layout, num_pages, capacity.num_state_slots, kernels, make_logits)
     if not is_cuda:
         return backend, capacity, checks
 
@@ -69,7 +71,9 @@ def _obstacle_to_graphs(decoder: Decoder, kernels: SelectedKernels) -> str | Non
         return "plain attention has a shape for each length"
     if find_parts(decoder, MoE):
         return "experts are chosen on the host"
-    devices = {mixer_device(layer.mixer) for layer in decoder.layers}
+    if any(isinstance(layer.mixer, Recurrent) for layer in decoder.layers):
+        return "recurrent layers are not captured"
+    devices = {layer_device(layer) for layer in decoder.layers}
     if devices != {decoder.embedding.weight.device}:
         return "the layers lie on several GPUs"
     return None
@@ -77,7 +81,7 @@ def _obstacle_to_graphs(decoder: Decoder, kernels: SelectedKernels) -> str | Non
 
 def _profile_memory(backend: TorchBackend, budget: MemoryBudget) -> MemoryBudget:
     """Return the budget with the measured peak of a step's activations on each GPU."""
-    most_pages = pages_for(budget.room_beside_weights // backend.layout.bytes_per_slot)
+    most_pages = pages_for(budget.room_beside_weights // max(1, backend.layout.bytes_per_slot))
     longest = backend.layout.longest_sequence(most_pages, budget.context_length)
     try:
         peaks = _activation_peaks(backend, budget, max(2, longest))

@@ -15,7 +15,8 @@ from worker.engine.batch import Chunk, ForwardBatch, page_tables_on
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.kv_cache.spec import CacheGroup
 from worker.model import reference
-from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, find_parts
+from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, Recurrent, find_parts
+from worker.runners.backends.torch.recurrent import RecurrentKernel, RecurrentRun, SequentialRecurrence
 from worker.runners.backends.torch.attention import GatheredAttention
 from worker.runners.backends.torch.device_batch import AttentionMetadata, DeviceBatch, StagedBatch
 from worker.runners.checks import Check, check_fast_path
@@ -33,6 +34,13 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _NUM_ROWS = 3
 # These are three decodes, and a prefill after a cached prefix.
 _ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
+# These are a new prompt, a decode, a draft, and a short chunk after a cached prefix.
+_RECURRENT_RUNS = [
+    RecurrentRun(0, 6, state_slot=2, is_first=True, updates_state=True),
+    RecurrentRun(6, 1, state_slot=0, is_first=False, updates_state=True),
+    RecurrentRun(7, 3, state_slot=3, is_first=False, updates_state=False),
+    RecurrentRun(10, 2, state_slot=1, is_first=False, updates_state=True),
+]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class SelectedKernels:
 
     operations: reference.Operations = reference.TORCH_OPERATIONS
     attention: AttentionKernel = GatheredAttention
+    recurrence: RecurrentKernel = SequentialRecurrence
 
 
 def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
@@ -78,7 +87,10 @@ def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
         ),
     )
     attention = select("attention", "attention.PagedAttention", trials.attention, plain.attention)
-    return SelectedKernels(operations, attention), checks
+    recurrence = plain.recurrence
+    if trials.recurrent_mixers:
+        recurrence = select("recurrence", "recurrent.ParallelRecurrence", trials.recurrence, recurrence)
+    return SelectedKernels(operations, attention, recurrence), checks
 
 
 class KernelTrials:
@@ -87,7 +99,9 @@ class KernelTrials:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._dtype = decoder.embedding.weight.dtype
-        self._attentions = _one_of_each(find_parts(decoder, Attention), _attention_shape)
+        self._attentions = _one_of_each(decoder.attentions, _attention_shape)
+        mixers = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, Recurrent)]
+        self.recurrent_mixers = _one_of_each(mixers, _recurrent_shape)
 
     def add_norm(self, kernel: reference.AddNorm) -> None:
         for norm in _one_of_each(find_parts(self._decoder, Norm), _norm_shape):
@@ -104,7 +118,8 @@ class KernelTrials:
             self._require_close([kernel(mlp, up_outputs)], [reference.activate(mlp, up_outputs)])
 
     def rope_and_store_kv(self, kernel: reference.RopeAndStoreKV) -> None:
-        for attention in self._attentions:
+        storing = [a for a in find_parts(self._decoder, Attention) if a.kv_source is None]
+        for attention in _one_of_each(storing, _attention_shape):
             inputs = self._upload(_random_batch([(17, 17 + _NUM_ROWS)]), attention)
             slots = inputs.attention[0].slots
             angles = reference.layer_angles(self._decoder, attention, inputs.angles)
@@ -133,6 +148,20 @@ class KernelTrials:
                 _poison_unreadable_slots(cache, chunk, metadata.group)
             expected = GatheredAttention(metadata)(attention, queries.float(), cache.float())
             self._require_close([kernel(metadata)(attention, queries, cache)], [expected])
+
+    def recurrence(self, kernel: RecurrentKernel) -> None:
+        for mixer in self.recurrent_mixers:
+            device = reference.mixer_device(mixer)
+            width = sum(projection.out_features for projection in mixer.inputs)
+            last_run = _RECURRENT_RUNS[-1]
+            projected = self._random(device, last_run.first_row + last_run.num_tokens, width)
+            states = torch.randn(len(_RECURRENT_RUNS), mixer.state_size).to(device)
+            outcomes = []
+            for function in (kernel, SequentialRecurrence):
+                new_states = states.clone()
+                results = function(_RECURRENT_RUNS, device)(mixer, projected, new_states)
+                outcomes.append((results, new_states))
+            self._require_close(*outcomes)
 
     def _upload(self, batch: ForwardBatch, attention: Attention) -> DeviceBatch:
         groups = (CacheGroup(attention.sliding_window or None),)
@@ -166,7 +195,12 @@ def _norm_shape(norm: Norm) -> Hashable:
 
 
 def _mlp_shape(mlp: MLP) -> Hashable:
-    return mlp.activation, mlp.gate_half, len(mlp.up), mlp.down.in_features, mlp.down.weight.device
+    gating = (mlp.gate_half, mlp.interleaved, mlp.clamped)
+    return mlp.activation, gating, len(mlp.up), mlp.down.in_features, mlp.down.weight.device
+
+
+def _recurrent_shape(mixer: Recurrent) -> Hashable:
+    return type(mixer), mixer.state_size, mixer.conv.num_channels, reference.mixer_device(mixer)
 
 
 def _attention_shape(attention: Attention) -> Hashable:
@@ -177,6 +211,7 @@ def _attention_shape(attention: Attention) -> Hashable:
         attention.softcap,
         attention.sliding_window,
         attention.alibi_slopes is None,
+        attention.sinks is None,
         len(attention.qkv),
         attention.q_norm is None,
         attention.k_norm is None,

@@ -95,14 +95,16 @@ def _launch(
     _attend[len(runs) * tiles_per_run, heads.num_kv_heads, num_splits](
         queries,
         cache[0],
-        cache[1],
+        cache[-1],
         runs,
         page_tables,
         attention.alibi_slopes,
+        attention.sinks.values if attention.sinks else None,
         out,
         split_outputs,
         split_lse,
         float(attention.scale),
+        slot_stride=cache.stride(1),
         num_heads=heads.num_heads,
         group_size=heads.group_size,
         head_dim=heads.head_dim,
@@ -138,10 +140,12 @@ def _attend(
     runs_ptr: tl.tensor,
     page_tables_ptr: tl.tensor,
     alibi_slopes_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     split_outputs_ptr: tl.tensor,
     split_lse_ptr: tl.tensor,
     scale: tl.tensor,
+    slot_stride: tl.constexpr,
     num_heads: tl.constexpr,
     group_size: tl.constexpr,
     head_dim: tl.constexpr,
@@ -197,13 +201,18 @@ def _attend(
 
     max_score = tl.full([query_block], _MASKED_SCORE, tl.float32)
     weight_sum = tl.zeros([query_block], tl.float32)
+    if sinks_ptr is not None:
+        # A sink counts as one more key of the first split, whose value is zero.
+        sinks = tl.load(sinks_ptr + head).to(tl.float32)
+        max_score = tl.where(split == 0, sinks, max_score)
+        weight_sum = tl.where(split == 0, 1.0, weight_sum)
     output = tl.zeros([query_block, dim_block], tl.float32)
     for block_start in range(key_start, key_end, key_block):
         key_position = block_start + tl.arange(0, key_block)
         page_ptr = page_table_ptr + key_position // _PAGE_SIZE
         page = tl.load(page_ptr, mask=key_position < key_end, other=0).to(tl.int64)
         slot = page * _PAGE_SIZE + key_position % _PAGE_SIZE
-        cache_offsets = (slot * (num_heads // group_size) + kv_head)[:, None] * head_dim + dim
+        cache_offsets = (slot * slot_stride + kv_head * head_dim)[:, None] + dim
         cache_mask = (key_position < key_end)[:, None] & (dim < head_dim)
         keys = tl.load(key_cache_ptr + cache_offsets, mask=cache_mask, other=0.0)
 

@@ -103,6 +103,9 @@ def activate(mlp: MLP, up_outputs: list[Tensor]) -> Tensor:
             gate.stride(0),
             0 if multiplier is None else multiplier.stride(0),
             width=width,
+            column_stride=gate.stride(1),
+            swiglu_alpha=float(mlp.clamped.alpha) if mlp.clamped else 0.0,
+            swiglu_limit=float(mlp.clamped.limit) if mlp.clamped else 0.0,
             activation=_ACTIVATIONS.index(mlp.activation),
             block=_ACTIVATION_BLOCK,
         )
@@ -117,6 +120,9 @@ def _activate(
     gate_stride: tl.tensor,
     multiplier_stride: tl.tensor,
     width: tl.constexpr,
+    column_stride: tl.constexpr,
+    swiglu_alpha: tl.constexpr,
+    swiglu_limit: tl.constexpr,
     activation: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -124,8 +130,12 @@ def _activate(
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * block + tl.arange(0, block)
     mask = column < width
-    x = tl.load(gate_ptr + row * gate_stride + column, mask=mask, other=0.0).to(tl.float32)
-    if activation == _SILU:
+    offsets = column * column_stride
+    x = tl.load(gate_ptr + row * gate_stride + offsets, mask=mask, other=0.0).to(tl.float32)
+    if swiglu_alpha > 0:
+        x = tl.where(x > swiglu_limit, swiglu_limit, x)
+        x *= tl.sigmoid(swiglu_alpha * x)
+    elif activation == _SILU:
         x *= tl.sigmoid(x)
     elif activation == _GELU:
         x *= 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
@@ -138,7 +148,11 @@ def _activate(
             x *= x
     if multiplier_ptr is not None:
         multiplier_row_ptr = multiplier_ptr + row * multiplier_stride
-        x *= tl.load(multiplier_row_ptr + column, mask=mask, other=0.0).to(tl.float32)
+        multiplier = tl.load(multiplier_row_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+        if swiglu_alpha > 0:
+            multiplier = tl.where(multiplier > swiglu_limit, swiglu_limit, multiplier)
+            multiplier = tl.where(multiplier < -swiglu_limit, -swiglu_limit, multiplier) + 1
+        x *= multiplier
     tl.store(out_ptr + row * width + column, x.to(out_ptr.dtype.element_ty), mask=mask)
 
 
@@ -155,7 +169,7 @@ def rope_and_store_kv(
     heads = attention.heads
     rotary = attention.rotary
     rotated_queries = queries.new_empty(len(queries), heads.num_heads, heads.head_dim)
-    if any(tensor.stride(-1) != 1 for tensor in (queries, keys, values)):
+    if heads.q_gap or any(tensor.stride(-1) != 1 for tensor in (queries, keys, values)):
         queries = queries.contiguous()
         keys = keys.contiguous()
         values = values.contiguous()
@@ -173,6 +187,7 @@ def rope_and_store_kv(
             *keys.stride()[:2],
             *values.stride()[:2],
             angles.stride(0),
+            slot_stride=cache.stride(1),
             num_kv_heads=heads.num_kv_heads,
             group_size=heads.group_size,
             head_dim=heads.head_dim,
@@ -201,6 +216,7 @@ def _rope_and_store_kv(
     value_row_stride: tl.tensor,
     value_head_stride: tl.tensor,
     angles_stride: tl.tensor,
+    slot_stride: tl.constexpr,
     num_kv_heads: tl.constexpr,
     group_size: tl.constexpr,
     head_dim: tl.constexpr,
@@ -247,7 +263,7 @@ def _rope_and_store_kv(
     query_index = (row * num_kv_heads + kv_head) * group_size + head_in_group
     out_ptr = rotated_queries_ptr + query_index * head_dim + dim
     tl.store(out_ptr, query.to(rotated_queries_ptr.dtype.element_ty), mask=query_mask)
-    cache_offsets = (tl.load(slots_ptr + row) * num_kv_heads + kv_head) * head_dim + dim
+    cache_offsets = tl.load(slots_ptr + row) * slot_stride + kv_head * head_dim + dim
     tl.store(key_cache_ptr + cache_offsets, key.to(key_cache_ptr.dtype.element_ty), mask=dim_mask)
     value_ptr = values_ptr + row * value_row_stride + kv_head * value_head_stride
     value = tl.load(value_ptr + dim, mask=dim_mask)
