@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from collections.abc import Mapping
 
 import numpy as np
 from transformers import AutoTokenizer
@@ -35,6 +36,12 @@ class _FreeRunner:
         return 0
 
     def copy_page(self, source: int, target: int) -> None:
+        pass
+
+    def copy_state(self, source: int, target: int) -> None:
+        pass
+
+    def commit_drafts(self, num_valid: Mapping[SequenceInfo, int]) -> None:
         pass
 
     def forget(self, sequence: SequenceInfo) -> None:

@@ -46,10 +46,11 @@ class LoadError(TokenwellError):
 class MissingPackageError(LoadError):
     """The checkpoint's remote code imports a package that is not installed."""
 
-    def __init__(self, module: str) -> None:
+    @classmethod
+    def of_module(cls, module: str) -> "MissingPackageError":
         top_level_module = module.partition(".")[0]
         package = _PIP_NAMES.get(top_level_module, top_level_module.replace("_", "-"))
-        super().__init__(
+        return cls(
             f"The checkpoint's code needs the package {package}, which is not installed: "
             f"run `pip install {package}`."
         )
@@ -176,3 +177,12 @@ def is_device_lost(error: BaseException) -> bool:
         return False
     first_line = message.partition("\n")[0]
     return _STICKY_CUDA_ERROR.search(first_line) is not None
+
+
+def find_missing_package(error: BaseException | None) -> Exception | None:
+    """Return the error, or one of those that led to it, that says that a package is missing."""
+    while error is not None:
+        if isinstance(error, MissingPackageError | ModuleNotFoundError):
+            return error
+        error = error.__cause__ or error.__context__
+    return None

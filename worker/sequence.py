@@ -50,7 +50,9 @@ class Sequence:
     page_hashes: list[bytes] = field(default_factory=list)  # These are computed on demand.
     num_published_pages: int = 0
     rope_regime: int = 0  # See RopeRegimes.regime_of.
-    state_slot: int | None = None  # It is set while a model with recurrent layers runs the sequence.
+    state_slot: int | None = (
+        None  # It is set while a model with recurrent layers runs the sequence.
+    )
     snapshot_positions: set[int] = field(default_factory=set)  # A prefill stops at each of these.
 
     @property

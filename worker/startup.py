@@ -6,11 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from worker.engine.engine import Engine
-from worker.errors import LoadError, TokenwellError, is_out_of_memory, summarize_error
+from worker.errors import (
+    LoadError,
+    TokenwellError,
+    find_missing_package,
+    is_out_of_memory,
+    summarize_error,
+)
 from worker.info import Info
 from worker.inputs.factory import InputProcessorFactory
 from worker.inputs.processor import InputProcessor
-from worker.loading.classes import ModelClasses
+from worker.loading.classes import ModelClasses, built_in_namesake
 from worker.loading.hardware import (
     Hardware,
     default_threads,
@@ -72,7 +78,29 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
     sources = ModelSources(options)
-    classes = ModelClasses(sources.base, options.trust_remote_code)
+    trusted = options.trust_remote_code
+    try:
+        return _start_with(ModelClasses(sources.base, trusted), sources, hardware, options)
+    except Exception as error:
+        # Custom code may miss a package as it is imported, in a constructor, or in its forward.
+        missing = find_missing_package(error)
+        class_name = built_in_namesake(sources.base) if missing and trusted else None
+        if class_name is None:
+            raise
+        log.warning(
+            "Using transformers' own %s, because the checkpoint's code cannot run: %s",
+            class_name,
+            str(missing),
+        )
+        del missing  # Its traceback holds any weights that were loaded.
+    release_memory()
+    classes = ModelClasses(sources.base, trusted, prefer_built_in=True)
+    return _start_with(classes, sources, hardware, options)
+
+
+def _start_with(
+    classes: ModelClasses, sources: ModelSources, hardware: Hardware, options: WorkerOptions
+) -> StartedEngine:
     log.info("Loading the tokenizer")
     processor_factory = InputProcessorFactory(classes, sources, options)
     hf_tokenizer = processor_factory.hf_tokenizer

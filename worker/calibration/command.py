@@ -66,7 +66,7 @@ def quantize(
     output = output.expanduser().resolve()
     with staged_folder(output) as folder, _as_load_error(f"Cannot quantize {options.model_path}"):
         sources = ModelSources(options)
-        classes = ModelClasses(sources.base, options.trust_remote_code)
+        classes = ModelClasses(sources.base, options.trust_remote_code, with_towers=True)
         skeleton = build_skeleton(classes)
         _check_quantizable(sources, classes, skeleton)
         _check_memory(skeleton, calibration_tokens)

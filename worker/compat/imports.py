@@ -186,7 +186,7 @@ class CustomCode:
     def _stub_missing_package(self, package_name: str) -> "_MissingPackageStub":
         # An import inside a function runs only when the package is really needed.
         if not self._is_importing() or not self._shims.apply("absent package"):
-            raise MissingPackageError(package_name) from None
+            raise MissingPackageError.of_module(package_name) from None
         return _MissingPackageStub(package_name, self._is_importing)
 
     def _view_of_transformers(
@@ -270,4 +270,4 @@ class _MissingPackageStub:
 
     def _refuse_after_import(self) -> None:
         if not self._is_importing():
-            raise MissingPackageError(self._package_name)
+            raise MissingPackageError.of_module(self._package_name)

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from worker.compat.shims import Shims
-from worker.errors import LoadError, summarize_error
+from worker.errors import MissingPackageError, summarize_error
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class PackageCheckWaiver:
             used_unbound_name = isinstance(error, NameError) or "NoneType" in str(error)
             if self._first_waived_error and used_unbound_name:
                 message = f"It does need a missing package ({self._first_waived_error})."
-                raise LoadError(message) from error
+                raise MissingPackageError(message) from error
             raise
 
 

@@ -143,7 +143,7 @@ def _new_sequence(request: EngineRequest, request_id: int) -> Sequence:
         cache_salt=request.cache_salt + request.adapter.to_bytes(4),
         adapter=request.adapter,
     )
-    sequence = Sequence(info, request_id)
+    sequence = Sequence(info, request_id, request.system_prompt_length)
     if request.score_prompt:
         sequence.prompt_logprobs = request.logprobs or 0
     return sequence

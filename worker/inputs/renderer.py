@@ -19,8 +19,8 @@ from worker.request_types.messages import Conversation, Message
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import HERMES, ReplyFormat
 
-# A client may not set these template variables through `chat_template_kwargs`.
 _SYSTEM_ROLES = ("system", "developer")
+# A client may not set these template variables through `chat_template_kwargs`.
 _RESERVED_VARIABLES = {"messages", "tools", "documents", "conversations", "chat_template", "self"}
 _CALLS_ONLY_INSTRUCTION = "You cannot reply in text. Give even your final response as a tool call."
 # These two rare characters differ in their first byte, and are unlikely to merge with other text.
@@ -173,7 +173,9 @@ class ChatRenderer:
             new_ids = self.encode(new_chat, max_model_len=None)
         except RequestError:  # The request's other fields may not suit a new chat.
             return 0
-        equal_pairs = takewhile(lambda pair: pair[0] == pair[1], zip(prompt_ids, new_ids, strict=False))
+        equal_pairs = takewhile(
+            lambda pair: pair[0] == pair[1], zip(prompt_ids, new_ids, strict=False)
+        )
         return len(list(equal_pairs))
 
     def _load_templates(self, eos_ids: set[int]) -> None:

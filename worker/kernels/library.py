@@ -97,7 +97,9 @@ class Kernels:
             "tw_forward_workspace_bytes", [model, c_int], returns=c_size_t
         )
         self.forward = self._bind("tw_forward", [context, model, POINTER(Batch), address])
-        self.commit_drafts = self._bind("tw_commit_drafts", [context, model, POINTER(Batch), address])
+        self.commit_drafts = self._bind(
+            "tw_commit_drafts", [context, model, POINTER(Batch), address]
+        )
 
     def _detect_instruction_sets(self) -> dict[str, int]:
         """Return the address of each instruction set that this CPU can run, by name, best first."""

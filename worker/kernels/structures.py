@@ -284,4 +284,3 @@ class Batch(_StrictStructure):
         ("first_layer", c_int32),
         ("end_layer", c_int32),
     )
-

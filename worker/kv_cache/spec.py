@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Literal, NamedTuple, assert_never
+from typing import Literal, NamedTuple
 
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 

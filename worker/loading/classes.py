@@ -14,6 +14,8 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
 )
 
@@ -27,6 +29,7 @@ from worker.errors import LoadError
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.config_errors import explaining_config_errors, require_types
 from worker.loading.introspection import CausalModel
+from worker.loading.wrappers import without_towers
 from worker.quantization.scheme import find_scheme
 
 log = logging.getLogger(__name__)
@@ -38,12 +41,22 @@ _OTHER_AUTO_CLASSES = ("AutoModelForSeq2SeqLM", "AutoModel")
 class ModelClasses:
     """This holds a checkpoint's config and model class, from transformers or from custom code.
 
-    Custom code wins over a built-in class if it is `trusted`.
+    Custom code wins over a built-in class if it is `trusted`, unless `prefer_built_in` is set. A
+    multimodal model's class builds no towers, unless `with_towers` is set.
     """
 
-    def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        trusted: bool,
+        *,
+        prefer_built_in: bool = False,
+        with_towers: bool = False,
+    ) -> None:
         self.checkpoint = checkpoint
         self.trusted = trusted
+        self._prefers_custom_code = trusted and not prefer_built_in
+        self._with_towers = with_towers
         self.shims = Shims()
         self.model_code: CustomCode | None = None  # It stays None for a built-in model class.
         self._code_by_folder: dict[Path, CustomCode] = {}
@@ -114,7 +127,7 @@ class ModelClasses:
     def _load_config(self, reference: str | None) -> PreTrainedConfig:
         model_type = self.config_json.get("model_type")
         is_built_in = model_type in CONFIG_MAPPING
-        if reference and (self.trusted or not is_built_in):
+        if reference and (self._prefers_custom_code or not is_built_in):
             config_class, code = self.import_custom_class(reference)
             return build_custom_config(config_class, self.config_json, code, self.shims)
         if not is_built_in:
@@ -133,16 +146,28 @@ class ModelClasses:
         reference = auto_map.get("AutoModelForCausalLM")
         if not reference and not is_built_in:
             reference = self._reference_under_other_auto_class(auto_map)
-        if reference and (self.trusted or not is_built_in):
+        if reference and (self._prefers_custom_code or not is_built_in):
             return self._custom_model_class(reference)
 
+        return self._built_in_model_class()
+
+    def _built_in_model_class(self) -> Any:
+        config_class = type(self.config)
         architectures = self.config_json.get("architectures") or [self.config.model_type]
-        if not is_built_in or self._is_encoder() or "Classification" in architectures[0]:
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+        if model_class is None:
+            model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
+        if model_class is None or self._is_encoder() or "Classification" in architectures[0]:
             raise self._not_causal_error(f"a {architectures[0]}")
-        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        if model_class.config_class == self.config.sub_configs.get("text_config"):
-            self.config = self.config.get_text_config()  # Only a multimodal model's text is served.
-        return model_class
+
+        text_config = self.config.get_text_config()
+        if text_config is self.config:
+            return model_class
+        if model_class.config_class is type(text_config):
+            # transformers itself loads only the language model of this multimodal checkpoint.
+            self.config = text_config
+            return model_class
+        return model_class if self._with_towers else without_towers(model_class)
 
     def _reference_under_other_auto_class(self, auto_map: dict[str, str]) -> str | None:
         for auto_class in _OTHER_AUTO_CLASSES:
@@ -169,3 +194,16 @@ class ModelClasses:
 
     def _not_causal_error(self, description: str) -> LoadError:
         return LoadError(f"{self.checkpoint.name} is {description}, not a causal language model.")
+
+
+def built_in_namesake(checkpoint: Checkpoint) -> str | None:
+    """Return the name of the checkpoint's custom model class, if transformers has that class too.
+
+    The model type alone would not do, because a changed model often keeps its ancestor's type.
+    """
+    config_json = checkpoint.read_json("config.json")
+    reference = (config_json.get("auto_map") or {}).get("AutoModelForCausalLM", "")
+    class_name: str = reference.rpartition(".")[2]
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config_json.get("model_type")) == class_name:
+        return class_name
+    return None

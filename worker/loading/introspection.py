@@ -89,7 +89,16 @@ def parameter_role(module: nn.Module, key: str, lm_head: nn.Module | None) -> Pa
         return ParameterRole.LM_HEAD
     if key == "weight" and is_linear(module):
         return ParameterRole.LINEAR
+    if key == "weight" and _is_per_layer_embedding(module, lm_head):
+        return ParameterRole.PER_LAYER_EMBEDDING
     return ParameterRole.OTHER
+
+
+def _is_per_layer_embedding(module: nn.Module, lm_head: nn.Module | None) -> bool:
+    """True for a table that is far larger than the lm_head, and so than the token embedding."""
+    if not isinstance(module, nn.Embedding) or not isinstance(lm_head, nn.Linear):
+        return False
+    return module.weight.numel() > 2 * lm_head.weight.numel()
 
 
 def tied_weights(model: nn.Module) -> dict[str, str]:
@@ -152,10 +161,22 @@ def is_custom_code(definition: object) -> bool:
     return str(getattr(definition, "__module__", "")).startswith(PACKAGE_PREFIX)
 
 
-def config_value(config: object, *names: str, default: object = None) -> Any:
-    """Return the config's value under the first of several names that it has a value for."""
+def layer_configs(config: Any) -> list[Any]:
+    """Return each layer's config if they differ, as Gemma 4's do, and otherwise just this one."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config]
+
+
+def config_value(config: Any, *names: str, default: object = None) -> Any:
+    """Return the config's value under the first of several names that it has a value for.
+
+    If layers differ in that value, the first layer's is returned.
+    """
+    per_layer_names = getattr(config, "per_layer_attributes", None) or ()
     for name in names:
-        value = getattr(config, name, None)
+        source = config.per_layer_config[0] if name in per_layer_names else config
+        value = getattr(source, name, None)
         if value is not None:
             return value
     return default
@@ -182,7 +203,7 @@ def declared_context(config: object) -> int | None:
 def _largest_length(config: object, keys: Iterable[str]) -> int | None:
     lengths = []
     for key in keys:
-        value = getattr(config, key, None)
+        value = config_value(config, key)
         if isinstance(value, int) and value > 1:
             lengths.append(value)
     return max(lengths, default=None)

@@ -4,6 +4,7 @@ It works on the skeleton, which is the model built on torch's meta device.
 """
 
 import logging
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from worker.loading.introspection import (
     declared_context,
     find_layers,
     find_lm_head,
+    layer_configs,
     parameter_role,
     tied_weights,
 )
@@ -162,8 +164,11 @@ def _first_that_fits(
     policies: list[QuantizationPolicy], skeleton: CausalModel, hardware: Hardware
 ) -> tuple[QuantizationPolicy, dict[str, int]]:
     """Return the first policy that leaves room for a KV cache, or else the last, with its sizes."""
-    context = min(_MIN_CACHE_TOKENS, declared_context(skeleton.config) or _MIN_CACHE_TOKENS)
-    cache_bytes = context * _estimate_kv_bytes_per_token(skeleton.config.get_text_config())
+    config = skeleton.config.get_text_config()
+    context = min(_MIN_CACHE_TOKENS, declared_context(config) or _MIN_CACHE_TOKENS)
+    cache_bytes = context * statistics.mean(
+        map(_estimate_kv_bytes_per_token, layer_configs(config))
+    )
     for policy in policies:
         sizes = _parameter_sizes(skeleton, policy)
         if sum(sizes.values()) + cache_bytes <= sum(hardware.budgets) * USABLE_BUDGET_SHARE:

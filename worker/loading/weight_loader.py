@@ -161,6 +161,10 @@ class WeightLoader:
             if layer.weight is table:
                 packed_table = PackedTensor(packed.matrix, packed.dtype, transposed=False)
             _replace_weight(layer, packed)
+        for name, module in model.named_modules():
+            role = parameter_role(module, "weight", lm_head)
+            if role is ParameterRole.PER_LAYER_EMBEDDING and isinstance(module, nn.Embedding):
+                _replace_weight(module, pack(name, module.weight, role, transposed=False))
 
         if self._policy.backend is MatmulBackend.NATIVE:  # Torch looks rows up in a plain tensor.
             if packed_table is None:

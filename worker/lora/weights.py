@@ -20,6 +20,7 @@ from worker.loading.introspection import (
     tied_weights,
 )
 from worker.loading.weights import read_weights
+from worker.loading.wrappers import removed_towers
 from worker.quantization.linear.tensor import PackedTensor
 
 log = logging.getLogger(__name__)
@@ -161,11 +162,14 @@ class LoRAAdapter:
                 return trained_path
             return paths_by_stem.get(_strip_wrappers(model, trained_path))
 
+        towers = tuple(f"{_strip_wrappers(model, name)}." for name in removed_towers(model))
         tensors_by_module: _TensorsByModule = defaultdict(dict)
         for key, tensor in read_weights(self._files).items():
             if ".original_module." in key:  # This is PEFT's untrained copy of a saved module.
                 continue
             match = _TENSOR_KEY.fullmatch(key.replace(".default", ""))
+            if match and f"{_strip_wrappers(model, match['path'])}.".startswith(towers):
+                continue  # Text never reaches this part of the adapter.
             path = find_path(match["path"]) if match else None
             if not match or not path:
                 raise self._wrong_model_error(f"it has {key}, and this model has no such module")

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from worker.lora.layers import LoRAManager
-from worker.model.spec import Decoder, LatentAttention, Projection, UnsupportedError, find_parts, map_parts
+from worker.model.spec import (
+    Decoder,
+    LatentAttention,
+    Projection,
+    UnsupportedError,
+    find_parts,
+    map_parts,
+)
 
 
 def with_adapters(decoder: Decoder, adapters: LoRAManager) -> Decoder:

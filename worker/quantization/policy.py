@@ -58,6 +58,7 @@ class ParameterRole(Enum):
     LINEAR = auto()  # This is the weight of any linear layer but the LM head.
     EXPERTS = auto()  # This is a stack with one matrix for each expert of an MoE layer.
     LM_HEAD = auto()
+    PER_LAYER_EMBEDDING = auto()  # This table is half of a small Gemma 4's weights.
     ADAPTER_LINEAR = auto()  # An adapter saved this weight whole, to replace the base model's.
     OTHER = auto()  # These are embeddings, norms, biases and the like.
 
@@ -82,8 +83,8 @@ class QuantizationPolicy:
             return self.weight_format
         if role is ParameterRole.LINEAR and not self.prequantized:
             return self.weight_format
-        # The remaining matrices must not be rounded to 4 bits: the LM head, a layer that the
-        # checkpoint's quantizer skipped, and a layer that an adapter trained in floats.
+        # The remaining matrices must not be rounded to 4 bits: the LM head, a per-layer embedding,
+        # a layer that the checkpoint's quantizer skipped, and one that an adapter trained.
         if self.backend is MatmulBackend.BITSANDBYTES:
             return self.float_format
         return WeightFormat.INT8

@@ -66,7 +66,9 @@ class Capacity:
     num_pages: int
     footprint: Footprint
     activation_bytes: int  # This much is left for a prefill's activations.
-    num_snapshots: int = 0  # The fused runner has this many state slots beyond those of a full batch.
+    num_snapshots: int = (
+        0  # The fused runner has this many state slots beyond those of a full batch.
+    )
 
     @property
     def num_state_slots(self) -> int:
@@ -140,7 +142,9 @@ class MemoryBudget:
         context_length = self._context_length(footprint.layout, num_pages, page_bytes)
         if not chunked_prefill:
             context_length = self._within_one_forward(context_length, footprint, activation_bytes)
-        return Capacity(context_length, batch_size, num_pages, footprint, activation_bytes, num_snapshots)
+        return Capacity(
+            context_length, batch_size, num_pages, footprint, activation_bytes, num_snapshots
+        )
 
     def _room_beside(self, reserved: list[int]) -> int:
         """Return the largest cache. Each device holds its layers' share, so the fullest decides."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from worker.runners.state_positions import StatePositions
 from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
@@ -12,8 +11,9 @@ from worker.engine.batch import Chunk, ForwardBatch, ForwardOutput
 from worker.engine.runner import Runner, RunnerTraits
 from worker.errors import GenerationError, TokenwellError, is_out_of_memory
 from worker.kv_cache.spec import KVCacheLayout
-from worker.model.spec import Decoder, Heads, MoE, Projection, find_parts
+from worker.model.spec import Decoder, MoE, Projection, find_parts
 from worker.rope_regime import RopeRegimes
+from worker.runners.state_positions import StatePositions
 from worker.sampling.cpu import NO_LOGITS
 from worker.sampling.metadata import Logits
 from worker.sampling.params import PROMPT_LOGPROBS_ROWS, FloatArray
@@ -95,7 +95,9 @@ class FusedRunner(Generic[HiddenT]):
         for chunk in chunks:
             self._state_positions.invalidate(chunk)
         try:
-            self.backend.commit_drafts([num_valid[chunk.sequence] - chunk.start for chunk in chunks])
+            self.backend.commit_drafts(
+                [num_valid[chunk.sequence] - chunk.start for chunk in chunks]
+            )
         except Exception as error:
             if is_out_of_memory(error):
                 return  # The states are rebuilt before their next use.
@@ -152,7 +154,9 @@ class FusedRunner(Generic[HiddenT]):
         return scorer.result
 
 
-def _traits(decoder: Decoder, layout: KVCacheLayout, attention_cost: float, num_state_slots: int) -> RunnerTraits:
+def _traits(
+    decoder: Decoder, layout: KVCacheLayout, attention_cost: float, num_state_slots: int
+) -> RunnerTraits:
     rope = RopeRegimes()
     for rotary in decoder.rotaries:
         if rotary.original_context:

@@ -8,8 +8,8 @@ from worker.loading.model import LoadedModel
 from worker.model.spec import Decoder
 from worker.runners.backends.native.backend import NativeBackend
 from worker.runners.backends.native.caches import native_cache_specs
-from worker.runners.backends.torch.caches import torch_cache_specs
 from worker.runners.backends.torch.builder import build_torch_backend
+from worker.runners.backends.torch.caches import torch_cache_specs
 from worker.runners.capacity import Capacity, Footprint, MemoryBudget
 from worker.runners.checks import Check
 from worker.runners.fused import FusedRunner
@@ -37,10 +37,14 @@ def build_fused_runner(
     layout = _cache_layout(backend_cache_specs(decoder, loaded), budget)
     if not loaded.kernels:
         backend, capacity, checks = build_torch_backend(decoder, layout, budget, make_logits)
-        return BuiltRunner(FusedRunner(decoder, backend, capacity.num_state_slots), capacity, checks)
+        return BuiltRunner(
+            FusedRunner(decoder, backend, capacity.num_state_slots), capacity, checks
+        )
     capacity = budget.capacity(Footprint.of_layout(layout))
     num_pages = pages_to_allocate(capacity.num_pages, layout)
-    native = NativeBackend(decoder, loaded.kernels, layout, num_pages, capacity.num_state_slots, loaded.plan)
+    native = NativeBackend(
+        decoder, loaded.kernels, layout, num_pages, capacity.num_state_slots, loaded.plan
+    )
     return BuiltRunner(FusedRunner(decoder, native, capacity.num_state_slots), capacity, [])
 
 

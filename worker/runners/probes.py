@@ -86,7 +86,9 @@ class ProbePrompts:
                 if step > 0:
                     starts[index] = len(sequence.tokens)
                     sequence.tokens.append(self._continuations[index][step - 1])
-                chunks.append(Chunk.of(sequence, starts[index], page_tables=tables[index], state_slot=index))
+                chunks.append(
+                    Chunk.of(sequence, starts[index], page_tables=tables[index], state_slot=index)
+                )
             output = runner.run(ForwardBatch(tuple(chunks)))
             if num_cached and step == 0 and output.resumed_from.get(sequences[0]) != num_cached:
                 raise ValueError("the prefix was not kept")

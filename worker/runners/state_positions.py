@@ -27,7 +27,9 @@ class StatePositions:
         for start in range(0, chunk.start, _REBUILD_STEP_TOKENS):
             end = min(start + _REBUILD_STEP_TOKENS, chunk.start)
             token_ids = tuple(chunk.sequence.tokens[start:end])
-            prefill = replace(chunk, start=start, token_ids=token_ids, num_logits=0, is_decode=False)
+            prefill = replace(
+                chunk, start=start, token_ids=token_ids, num_logits=0, is_decode=False
+            )
             yield ForwardBatch((prefill,))
 
     def invalidate(self, chunk: Chunk) -> None:

@@ -5,11 +5,75 @@ may wait for the device or branch on data, except the routing of experts.
 """
 
 from worker.model.reference.activation import activate, split_gate
-from worker.model.reference.attention import attention_mask, expand_latents, gate_values, kv_up_by_head, latent_inputs, layer_angles, mask_of_keys, rope_and_store_kv, rotate, rotated_heads, scale_queries, scaled_dot_product, split_heads, split_queries
+from worker.model.reference.attention import (
+    attention_mask,
+    expand_latents,
+    gate_values,
+    kv_up_by_head,
+    latent_inputs,
+    layer_angles,
+    mask_of_keys,
+    rope_and_store_kv,
+    rotate,
+    rotated_heads,
+    scale_queries,
+    scaled_dot_product,
+    split_heads,
+    split_queries,
+)
 from worker.model.reference.basics import ACTIVATIONS, add_norm, norm, project
 from worker.model.reference.decoder import hidden_states, layer_device, logits, mixer_device
 from worker.model.reference.feed_forward import feed_forward, moe
-from worker.model.reference.operations import TORCH_OPERATIONS, Activate, AddNorm, Operations, RopeAndStoreKV
-from worker.model.reference.recurrent import L2_NORM_EPSILON, apply_gate, conv_inputs, decay_and_strength, recur
+from worker.model.reference.operations import (
+    TORCH_OPERATIONS,
+    Activate,
+    AddNorm,
+    Operations,
+    RopeAndStoreKV,
+)
+from worker.model.reference.recurrent import (
+    L2_NORM_EPSILON,
+    apply_gate,
+    conv_inputs,
+    decay_and_strength,
+    recur,
+)
 
-__all__ = ['activate', 'expand_latents', 'split_gate', 'attention_mask', 'gate_values', 'kv_up_by_head', 'latent_inputs', 'layer_angles', 'mask_of_keys', 'rope_and_store_kv', 'rotate', 'rotated_heads', 'scale_queries', 'scaled_dot_product', 'split_heads', 'split_queries', 'ACTIVATIONS', 'add_norm', 'norm', 'project', 'hidden_states', 'layer_device', 'logits', 'mixer_device', 'feed_forward', 'moe', 'TORCH_OPERATIONS', 'Activate', 'AddNorm', 'Operations', 'RopeAndStoreKV', 'L2_NORM_EPSILON', 'apply_gate', 'conv_inputs', 'decay_and_strength', 'recur']
+__all__ = [
+    "ACTIVATIONS",
+    "L2_NORM_EPSILON",
+    "TORCH_OPERATIONS",
+    "Activate",
+    "AddNorm",
+    "Operations",
+    "RopeAndStoreKV",
+    "activate",
+    "add_norm",
+    "apply_gate",
+    "attention_mask",
+    "conv_inputs",
+    "decay_and_strength",
+    "expand_latents",
+    "feed_forward",
+    "gate_values",
+    "hidden_states",
+    "kv_up_by_head",
+    "latent_inputs",
+    "layer_angles",
+    "layer_device",
+    "logits",
+    "mask_of_keys",
+    "mixer_device",
+    "moe",
+    "norm",
+    "project",
+    "recur",
+    "rope_and_store_kv",
+    "rotate",
+    "rotated_heads",
+    "scale_queries",
+    "scaled_dot_product",
+    "split_gate",
+    "split_heads",
+    "split_queries",
+]

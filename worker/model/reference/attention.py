@@ -15,7 +15,9 @@ def split_queries(
     """Return the queries, as [tokens, KV heads, group, head_dim]."""
     heads = attention.heads
     head_stride = heads.head_dim + heads.q_gap
-    groups = _strided(qkv_outputs, 0, heads.q_stride, heads.group_size * head_stride, heads.num_kv_heads)
+    groups = _strided(
+        qkv_outputs, 0, heads.q_stride, heads.group_size * head_stride, heads.num_kv_heads
+    )
     queries = torch.unflatten(groups, 2, (heads.group_size, head_stride))[..., : heads.head_dim]
     return _clip_and_normalize(attention, queries, attention.q_norm, normalize)
 
@@ -30,11 +32,17 @@ def split_heads(
     heads = attention.heads
 
     def select(offset: int, norm_spec: Norm | None) -> Tensor:
-        selected = _strided(qkv_outputs, offset, heads.kv_stride, heads.head_dim, heads.num_kv_heads)
+        selected = _strided(
+            qkv_outputs, offset, heads.kv_stride, heads.head_dim, heads.num_kv_heads
+        )
         return _clip_and_normalize(attention, selected, norm_spec, normalize)
 
     queries = split_queries(attention, qkv_outputs, normalize)
-    return queries, select(heads.k_offset, attention.k_norm), select(heads.v_offset, attention.v_norm)
+    return (
+        queries,
+        select(heads.k_offset, attention.k_norm),
+        select(heads.v_offset, attention.v_norm),
+    )
 
 
 def _strided(outputs: list[Tensor], offset: int, stride: int, size: int, count: int) -> Tensor:
@@ -117,7 +125,9 @@ def layer_angles(decoder: Decoder, attention: Attention, angles: Tensor) -> Tens
     return angles.narrow(1, decoder.angle_columns[attention.rotary], attention.rotary.dim)
 
 
-def scale_queries(decoder: Decoder, attention: Attention, queries: Tensor, angles: Tensor) -> Tensor:
+def scale_queries(
+    decoder: Decoder, attention: Attention, queries: Tensor, angles: Tensor
+) -> Tensor:
     """Apply any query scale to [tokens, heads, head_dim]. `angles` is all of `Decoder.angles`."""
     if attention.query_scale is None:
         return queries

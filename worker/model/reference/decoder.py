@@ -13,8 +13,19 @@ from worker.model.reference.feed_forward import feed_forward
 from worker.model.reference.operations import TORCH_OPERATIONS, Operations
 from worker.model.reference.recurrent import apply_gate
 from worker.model.spec import (
-    Attention, Decoder, LatentAttention, Layer, LinearAttention, Mixer, PerLayerEmbedding,
-    PerLayerInput, Norm, Residual, Projection, Recurrent, ShortConv,
+    Attention,
+    Decoder,
+    LatentAttention,
+    Layer,
+    LinearAttention,
+    Mixer,
+    Norm,
+    PerLayerEmbedding,
+    PerLayerInput,
+    Projection,
+    Recurrent,
+    Residual,
+    ShortConv,
 )
 
 # Given a layer's index, the input of its feed-forward sublayer and the residual stream, this
@@ -127,7 +138,7 @@ def _per_layer_inputs(
     """Return each layer's part of a per-layer embedding."""
     projected = ops.norm(spec.norm, project(spec.projection, embeds) * spec.projection_scale)
     looked_up = _look_up(spec.table, token_ids) * spec.table_scale
-    return ((projected + looked_up) * spec.scale).split(spec.norm.group_size, 1)
+    return torch.split((projected + looked_up) * spec.scale, spec.norm.group_size, 1)
 
 
 def mixer_device(mixer: Mixer) -> torch.device:

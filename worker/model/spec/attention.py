@@ -1,16 +1,16 @@
 """These parts of a decoder spec describe softmax attention, which keeps a KV cache."""
 
 from collections.abc import Sequence
-from typing import ClassVar
-from worker.rope_regime import PositionSpan
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from worker.model.rope import Rotary
 from worker.model.spec.weights import Norm, Projection, Vector
+from worker.rope_regime import PositionSpan
 from worker.sampling.params import FloatArray
 
 

@@ -43,7 +43,7 @@ def _children(part: object, kind: type) -> dict[str, object]:
     """Return the fields of a part that may hold something of this class."""
     if isinstance(part, _LEAVES) or not is_dataclass(part):
         return {}
-    children = {}
+    children: dict[str, object] = {}
     for field in fields(part):
         value = getattr(part, field.name)
         if isinstance(value, tuple) or is_dataclass(value):

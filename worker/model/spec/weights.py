@@ -50,5 +50,3 @@ class Norm:
     epsilon: float
     subtract_mean: bool
     offset: float = 0.0  # `weight` is the module's own plus this, which is 1 in Gemma.
-
-

@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from worker.model.spec import Attention, Decoder, Norm, Projection, UnsupportedError, Vector, find_parts
+from worker.model.spec import (
+    Attention,
+    Decoder,
+    Norm,
+    Projection,
+    UnsupportedError,
+    Vector,
+    find_parts,
+)
 from worker.model.tracing.tracing_model import TracingModel
 
 

@@ -60,7 +60,9 @@ def find_representative_layers(layers: nn.ModuleList, config: PreTrainedConfig) 
 
 def is_weight_buffer(name: str, buffer: Tensor) -> bool:
     """Return True for a buffer that is really a weight, such as a routing bias or a layer scalar."""
-    return buffer.dim() == 1 and name.endswith(("bias", "layer_scalar")) and buffer.is_floating_point()
+    return (
+        buffer.dim() == 1 and name.endswith(("bias", "layer_scalar")) and buffer.is_floating_point()
+    )
 
 
 def _count_experts(module: nn.Module) -> int:

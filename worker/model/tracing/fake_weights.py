@@ -80,7 +80,9 @@ class FakeWeights:
             if key in stacks:
                 biases = module._parameters.get(f"{key}_bias")
                 fake = self._make_stack(name, shape, biases, transposed=stacks[key])
-            elif len(shape) == 2 and not is_norm(module) and key.removesuffix("_bias") not in stacks:
+            elif (
+                len(shape) == 2 and not is_norm(module) and key.removesuffix("_bias") not in stacks
+            ):
                 bias = module._parameters.get("bias") if key == "weight" else None
                 transposed = isinstance(module, Conv1D)
                 fake = self._make_matrix((name, None), shape, bias, transposed=transposed)
@@ -97,7 +99,9 @@ class FakeWeights:
         other_name = f"{name[: match.start(1)]}{expert}{name[match.end(1) :]}"
         return self.projections.get((other_name, None))
 
-    def _make_stack(self, name: str, shape: torch.Size, biases: Tensor | None, *, transposed: bool) -> PackedStack:
+    def _make_stack(
+        self, name: str, shape: torch.Size, biases: Tensor | None, *, transposed: bool
+    ) -> PackedStack:
         matrices = []
         for index in range(shape[0]):
             bias = None if biases is None else biases[index]

@@ -12,7 +12,6 @@ from torch import Tensor
 from worker.model import reference
 from worker.model.spec import Attention, Decoder, LatentAttention, Norm, Recurrent, map_parts
 from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver, Step
-from worker.model.tracing.synthetic_cache import SyntheticKVCache
 from worker.model.tracing.trace import Routing, SkippedMoECall, Trace
 from worker.model.tracing.tracing_model import TracingModel
 

@@ -131,7 +131,9 @@ def _verify_all_lengths(
     thresholds |= {threshold.length - 1 for threshold in profiles[0].python_thresholds}
     thresholds |= {query_scale.period for query_scale in query_scales}
     thresholds = {length for length in thresholds if length in long_lengths}
-    decoder = verifier.verify_long_context(decoder, context, declared or context, thresholds, query_scales)
+    decoder = verifier.verify_long_context(
+        decoder, context, declared or context, thresholds, query_scales
+    )
     for profile in profiles:
         profile.require_thresholds_explained(decoder, long_lengths, declared)
     return decoder

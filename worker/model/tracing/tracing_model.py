@@ -33,7 +33,6 @@ from worker.model.tracing.equivalence import (
 )
 from worker.model.tracing.fake_weights import FakeWeights, fake_vector, is_norm
 from worker.model.tracing.moe_skipping import MoESkipper
-from worker.model.tracing.noise import noise
 from worker.model.tracing.trace import NormCall, Recorder, Routing, Trace
 
 # This says how closely a forward pass is watched. "none" is much the fastest, and suits a code path

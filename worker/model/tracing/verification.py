@@ -15,7 +15,14 @@ from functools import partial
 from typing import NamedTuple
 
 from worker.errors import summarize_error
-from worker.model.spec import Decoder, LinearAttention, MoE, QueryScale, find_parts, UnsupportedError
+from worker.model.spec import (
+    Decoder,
+    LinearAttention,
+    MoE,
+    QueryScale,
+    UnsupportedError,
+    find_parts,
+)
 from worker.model.tracing.driver import PROMPT_LENGTH, ForwardDriver
 from worker.model.tracing.fitting import TOLERANCE
 from worker.model.tracing.reference_tracer import ReferenceTracer
@@ -92,7 +99,12 @@ class Verifier:
         return decoder
 
     def verify_long_context(
-        self, decoder: Decoder, context: int, declared_context: int, thresholds: Collection[int], query_scales: list[QueryScale]
+        self,
+        decoder: Decoder,
+        context: int,
+        declared_context: int,
+        thresholds: Collection[int],
+        query_scales: list[QueryScale],
     ) -> Decoder:
         """Check a spec on steps up to `context` tokens, and return it with its sliding windows.
 

@@ -1,6 +1,7 @@
 """This module derives each layer's `CacheSpec` from its mixer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import assert_never, cast
 
 import torch
@@ -10,10 +11,18 @@ from worker.kv_cache.spec import (
     CacheDtype,
     CacheSpec,
     FullAttentionSpec,
-    SlidingWindowSpec, SharedCacheSpec, RecurrentSpec,
+    RecurrentSpec,
+    SharedCacheSpec,
+    SlidingWindowSpec,
 )
-from worker.model.spec import Attention, Decoder, LatentAttention, LinearAttention, Recurrent, ShortConv
-from dataclasses import replace
+from worker.model.spec import (
+    Attention,
+    Decoder,
+    LatentAttention,
+    LinearAttention,
+    Recurrent,
+    ShortConv,
+)
 
 
 def cache_dtype(dtype: torch.dtype) -> CacheDtype:
@@ -39,7 +48,9 @@ def cache_specs(
             case Attention():
                 specs.append(SlidingWindowSpec(buffer_of(mixer), mixer.sliding_window))
             case LatentAttention():
-                specs.append(FullAttentionSpec(replace(buffer_of(mixer.absorbed), has_values=False)))
+                specs.append(
+                    FullAttentionSpec(replace(buffer_of(mixer.absorbed), has_values=False))
+                )
             case LinearAttention() | ShortConv():
                 specs.append(RecurrentSpec(state_size_of(mixer)))
             case _:

@@ -1,5 +1,6 @@
 """The generic runner does continuous batching over the model's own forward and cache."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch

@@ -6,7 +6,7 @@ sliding windows do not show in a short trace of small values, so verification ad
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from worker.model import reference
 from worker.model.spec import Attention, Heads, Norm, Projection, Vector
-from worker.model.tracing.readers.head_layouts import layout_candidates
 from worker.model.tracing.fitting import TOLERANCE, best_candidate, fit_linear, relative_error
 from worker.model.tracing.readers.config_values import ConfigValues
+from worker.model.tracing.readers.head_layouts import layout_candidates
 from worker.model.tracing.readers.positions import PositionCandidates
 from worker.model.tracing.trace import LinearCall
 
@@ -36,7 +36,7 @@ class AttentionCalls:
     out: LinearCall
     vectors: list[Vector]  # These belong to the attention module itself.
     # These are the attention layers that were read before, by their indices.
-    earlier_layers: Mapping[int, tuple[Attention, "AttentionCalls"]]
+    earlier_layers: dict[int, tuple[Attention, "AttentionCalls"]]
 
     @cached_property
     def qkv_projections(self) -> list[Projection]:
@@ -202,7 +202,9 @@ class AttentionReader:
                     yield Attention((first,), out, heads, 1.0, q_norm, kv_source=index)
             return
         for head_count in self._config.numbers(_HEAD_COUNT_NAMES):
-            for layout in layout_candidates(int(head_count), calls.qkv_projections, calls.norms, out):
+            for layout in layout_candidates(
+                int(head_count), calls.qkv_projections, calls.norms, out
+            ):
                 yield replace(layout, sinks=calls.sinks_for(layout.heads))
 
     def _read_scale(self, candidate: Attention, calls: AttentionCalls) -> float:

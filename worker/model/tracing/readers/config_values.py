@@ -8,6 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from worker.loading.introspection import layer_configs
+
 
 class ConfigValues:
     """This class searches a copy of a model's text config, without knowing its field names."""
@@ -20,9 +22,8 @@ class ConfigValues:
         self._fields = dict(vars(self.text_config))
         self._named_numbers: list[tuple[str, float]] = []
         fields = list(_flatten(self._fields))
-        if self.text_config.is_heterogeneous:
-            for layer_config in self.text_config.per_layer_config:
-                fields += _flatten(vars(layer_config))
+        for layer_config in layer_configs(self.text_config):
+            fields += _flatten(vars(layer_config))
         for name, value in fields:
             if (type(value) is int or type(value) is float) and 0 < value < math.inf:
                 self._named_numbers.append((name, value))

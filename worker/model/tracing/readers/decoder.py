@@ -46,7 +46,12 @@ def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace
     norm_reader = NormReader(config)
     per_layer_reader = None
     match first_segment:
-        case [EmbeddingCall() as tokens, EmbeddingCall() as lookup, LinearCall() as projection, NormCall() as norm]:
+        case [
+            EmbeddingCall() as tokens,
+            EmbeddingCall() as lookup,
+            LinearCall() as projection,
+            NormCall() as norm,
+        ]:
             per_layer_reader = PerLayerReader(config, norm_reader, lookup, projection, norm)
             first_segment = [tokens]
     inputs = _input_calls(first_segment)

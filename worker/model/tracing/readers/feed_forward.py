@@ -4,17 +4,29 @@ import itertools
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from worker.model import reference
-from worker.model.spec import MLP, ExpertGroups, MoE, MoEBranches, Projection, UnsupportedError, Vector, map_parts
-from worker.model.tracing.fitting import LinearFit, best_candidate, fit_linear, relative_error, same_values
+from worker.model.spec import (
+    MLP,
+    ExpertGroups,
+    MoE,
+    MoEBranches,
+    Projection,
+    UnsupportedError,
+    Vector,
+    map_parts,
+)
+from worker.model.tracing.fitting import (
+    LinearFit,
+    best_candidate,
+    fit_linear,
+)
 from worker.model.tracing.readers.config_values import ConfigValues
-from worker.model.tracing.readers.scales import read_scales
-from worker.model.tracing.trace import Call, LinearCall, NormCall, calls_of_type
 from worker.model.tracing.readers.mlp import MLPReader
 from worker.model.tracing.readers.norm import NormReader
+from worker.model.tracing.readers.scales import read_scales
+from worker.model.tracing.trace import Call, LinearCall, NormCall, calls_of_type
 from worker.model.tracing.tracing_model import TracingModel
 
 _EXPERT_GROUP_NAMES = "^(n|num|topk|num_expert)_group$"  # Examples are n_group and topk_group.
@@ -113,7 +125,9 @@ class FeedForwardReader:
         """Return a MoE whose routing function is not yet read, and the shared expert's calls."""
         routed_calls = [call for call in calls if call.expert is not None]
         first_expert = routed_calls[0].expert
-        example = self._mlp_reader.read([call for call in routed_calls if call.expert == first_expert])
+        example = self._mlp_reader.read(
+            [call for call in routed_calls if call.expert == first_expert]
+        )
         experts = self._all_experts_like(example)
 
         # The router is the last matrix before the experts that has one output for each of them.

@@ -6,8 +6,6 @@ which kind of mixer they form.
 
 from dataclasses import dataclass
 
-from torch import Tensor, nn
-
 from worker.model.spec import Mixer, UnsupportedError
 from worker.model.tracing.fitting import same_values
 from worker.model.tracing.readers.attention import AttentionReader

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from worker.model import reference
 from worker.model.spec import Norm, UnsupportedError
-from worker.model.tracing.fitting import EXACT_TOLERANCE, TOLERANCE, best_candidate, relative_error, same_values
+from worker.model.tracing.fitting import (
+    EXACT_TOLERANCE,
+    TOLERANCE,
+    best_candidate,
+    relative_error,
+    same_values,
+)
 from worker.model.tracing.noise import noise
 from worker.model.tracing.readers.config_values import ConfigValues
 from worker.model.tracing.trace import NormCall

@@ -122,7 +122,9 @@ class PositionCandidates:
 
 def query_scale_candidates(config: ConfigValues) -> list[QueryScale]:
     """Return the query scales that the config's numbers suggest."""
-    pairs = itertools.product(config.numbers(_QUERY_BETA_NAMES), config.numbers(_QUERY_PERIOD_NAMES))
+    pairs = itertools.product(
+        config.numbers(_QUERY_BETA_NAMES), config.numbers(_QUERY_PERIOD_NAMES)
+    )
     return [QueryScale(beta, int(period)) for beta, period in pairs]
 
 

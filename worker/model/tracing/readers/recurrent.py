@@ -14,7 +14,13 @@ from torch import Tensor, nn
 
 from worker.model import reference
 from worker.model.spec import (
-    CausalConv, LinearAttention, Norm, Projection, Recurrent, ShortConv, Vector,
+    CausalConv,
+    LinearAttention,
+    Norm,
+    Projection,
+    Recurrent,
+    ShortConv,
+    Vector,
 )
 from worker.model.tracing.fitting import best_candidate, relative_error
 from worker.model.tracing.trace import LinearCall
@@ -139,7 +145,9 @@ def _mamba_columns(key_size: int, value_size: int, num_heads: int) -> _Columns:
     )
 
 
-def _delta_rule_columns(key_size: int, value_size: int, num_heads: int, num_blocks: int) -> _Columns:
+def _delta_rule_columns(
+    key_size: int, value_size: int, num_heads: int, num_blocks: int
+) -> _Columns:
     """Return the layout `q, k, v, gate` and then `b, a`.
 
     Each of those two is repeated in `num_blocks` blocks. Qwen3-Next has one for each key head.

@@ -83,7 +83,9 @@ class NativeCaches:
             elif placement is None:
                 self.layers.append(None)
             else:
-                memory = self._view(self._buffers[placement.buffer], shapes[layer], placement.offset)
+                memory = self._view(
+                    self._buffers[placement.buffer], shapes[layer], placement.offset
+                )
                 self.layers.append(LayerPages(memory, placement.group))
 
     def copy_page(self, source: int, target: int) -> None:

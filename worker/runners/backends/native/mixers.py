@@ -4,17 +4,24 @@ The kernels trust what they are given, so each of their limits and each cache's 
 """
 
 from dataclasses import asdict
+
+import torch
 from torch import Tensor
 
 from worker.kernels import structures
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model import reference
 from worker.model.spec import (
-    Attention, CausalConv, Decoder, LatentAttention, LinearAttention, Recurrent, UnsupportedError,
+    Attention,
+    CausalConv,
+    Decoder,
+    LatentAttention,
+    LinearAttention,
+    Recurrent,
+    UnsupportedError,
 )
 from worker.runners.backends.native.caches import LayerPages, LayerStates, native_state_size, padded
 from worker.runners.backends.native.weights import NativeWeights
-import torch
 
 
 class MixerBuilder:
@@ -32,7 +39,9 @@ class MixerBuilder:
         weights = self._weights
         heads = attention.heads
         _require_at_most(heads.head_dim, structures.MAX_HEAD_DIM, "a head_dim")
-        page_bytes = vectors_per_token * PAGE_SIZE * padded(heads.head_dim) * self._cache_element_bytes
+        page_bytes = (
+            vectors_per_token * PAGE_SIZE * padded(heads.head_dim) * self._cache_element_bytes
+        )
         num_heads, _, given_page_bytes = pages.memory.shape
         if num_heads < heads.num_kv_heads or given_page_bytes < page_bytes:
             raise ValueError(f"a cache of the shape {pages.memory.shape} is too small")

@@ -10,8 +10,19 @@ import numpy.typing as npt
 from worker.kernels import structures
 from worker.kernels.library import Floats, Kernels
 from worker.model.spec import (
-    MLP, Activation, Attention, Decoder, LatentAttention, Layer, LinearAttention, MoE, MoEBranches,
-    Norm, Residual, ShortConv, UnsupportedError,
+    MLP,
+    Activation,
+    Attention,
+    Decoder,
+    LatentAttention,
+    Layer,
+    LinearAttention,
+    MoE,
+    MoEBranches,
+    Norm,
+    Residual,
+    ShortConv,
+    UnsupportedError,
 )
 from worker.quantization.linear.native import NativeFormat
 from worker.runners.backends.native.caches import LayerCache, LayerPages, LayerStates

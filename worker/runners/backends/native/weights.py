@@ -15,7 +15,11 @@ from worker.quantization.linear.native import NativeFormat, NativeMatrix, low_ra
 from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.scales import int8_scales
 
-_FLOAT_DTYPES = {NativeFormat.F32: torch.float32, NativeFormat.F16: torch.float16, NativeFormat.BF16: torch.bfloat16}
+_FLOAT_DTYPES = {
+    NativeFormat.F32: torch.float32,
+    NativeFormat.F16: torch.float16,
+    NativeFormat.BF16: torch.bfloat16,
+}
 
 
 class NativeWeights:
@@ -83,9 +87,7 @@ class NativeWeights:
             epsilon=norm.epsilon,
         )
 
-    def side_by_side(
-        self, projections: tuple[Projection, ...]
-    ) -> tuple[structures.Matrix, ...]:
+    def side_by_side(self, projections: tuple[Projection, ...]) -> tuple[structures.Matrix, ...]:
         """Return the matrices of projections that read the same input, such as q, k and v.
 
         They may differ in format. Neighbors that agree share one prepared input, but the kernels

@@ -1,23 +1,20 @@
 """The torch backend runs the reference implementation, with whichever kernels were selected."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from worker.engine.batch import ForwardBatch
-from worker.kv_cache.page_pool import PAGE_SIZE
-from worker.kv_cache.spec import BufferSpec, CacheSpec, KVCacheLayout
+from worker.kv_cache.spec import KVCacheLayout
 from worker.model import reference
 from worker.model.spec import Attention, Decoder, LinearAttention, map_parts
-from worker.runners.backends.cache_specs import cache_dtype, cache_specs
-from worker.runners.backends.torch.cuda_graphs import CudaGraphs
-from worker.runners.backends.torch.device_batch import DeviceBatch, StagedBatch
-from worker.runners.backends.torch.kernel_selection import LayerAttention, SelectedKernels
 from worker.runners.backends.torch.caches import TorchCaches
+from worker.runners.backends.torch.cuda_graphs import CudaGraphs
+from worker.runners.backends.torch.device_batch import StagedBatch
 from worker.runners.backends.torch.forward import TorchForward
+from worker.runners.backends.torch.kernel_selection import SelectedKernels
 from worker.sampling.gpu import LogitsFactory, UploadedParams
 from worker.sampling.metadata import Logits
 from worker.sampling.params import FloatArray

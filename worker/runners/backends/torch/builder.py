@@ -47,7 +47,9 @@ def build_torch_backend(
 
     capacity = budget.capacity(Footprint.of_layout(layout))
     num_pages = pages_to_allocate(capacity.num_pages, layout)
-    backend = TorchBackend(decoder, layout, num_pages, capacity.num_state_slots, kernels, make_logits)
+    backend = TorchBackend(
+        decoder, layout, num_pages, capacity.num_state_slots, kernels, make_logits
+    )
     if not is_cuda:
         return backend, capacity, checks
 

@@ -34,7 +34,9 @@ class TorchCaches:
         self.states: dict[int, Tensor] = {}
 
         specs = torch_cache_specs(decoder)
-        for index, (layer, placement) in enumerate(zip(decoder.layers, layout.placements, strict=True)):
+        for index, (layer, placement) in enumerate(
+            zip(decoder.layers, layout.placements, strict=True)
+        ):
             if placement is not None:
                 shape = buffer_spec_of(specs, index)
                 columns = self._buffers[placement.buffer].narrow(2, placement.offset, shape.width)

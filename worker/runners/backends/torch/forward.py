@@ -96,7 +96,9 @@ class TorchForward:
             queries = reference.split_queries(attention, qkv_outputs, ops.norm)
             queries = reference.rotate(attention, queries, angles)
         queries = reference.scale_queries(self._decoder, attention, queries, all_angles)
-        return self._attend_to_cache(layer_index, attention, queries.to(cache.device)).to(layer_device)
+        return self._attend_to_cache(layer_index, attention, queries.to(cache.device)).to(
+            layer_device
+        )
 
     def attend_latent(
         self, layer_index: int, latent: LatentAttention, down_outputs: list[Tensor]

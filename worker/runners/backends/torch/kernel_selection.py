@@ -16,9 +16,13 @@ from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.kv_cache.spec import CacheGroup
 from worker.model import reference
 from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, Recurrent, find_parts
-from worker.runners.backends.torch.recurrent import RecurrentKernel, RecurrentRun, SequentialRecurrence
 from worker.runners.backends.torch.attention import GatheredAttention
 from worker.runners.backends.torch.device_batch import AttentionMetadata, DeviceBatch, StagedBatch
+from worker.runners.backends.torch.recurrent import (
+    RecurrentKernel,
+    RecurrentRun,
+    SequentialRecurrence,
+)
 from worker.runners.checks import Check, check_fast_path
 from worker.sequence import SequenceInfo
 
@@ -89,7 +93,9 @@ def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
     attention = select("attention", "attention.PagedAttention", trials.attention, plain.attention)
     recurrence = plain.recurrence
     if trials.recurrent_mixers:
-        recurrence = select("recurrence", "recurrent.ParallelRecurrence", trials.recurrence, recurrence)
+        recurrence = select(
+            "recurrence", "recurrent.ParallelRecurrence", trials.recurrence, recurrence
+        )
     return SelectedKernels(operations, attention, recurrence), checks
 
 
@@ -200,7 +206,12 @@ def _mlp_shape(mlp: MLP) -> Hashable:
 
 
 def _recurrent_shape(mixer: Recurrent) -> Hashable:
-    return type(mixer), mixer.state_size, mixer.conv.num_channels, reference.mixer_device(mixer)
+    return (
+        type(mixer).__name__,
+        mixer.state_size,
+        mixer.conv.num_channels,
+        reference.mixer_device(mixer),
+    )
 
 
 def _attention_shape(attention: Attention) -> Hashable:
