@@ -8,6 +8,7 @@ import random
 import tempfile
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from streaming import TokenEvent
 from worker import GenerateRequest, LoadError, ModelWorker
 from worker.errors import summarize_error
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 300
 _NEW_TOKENS = 12
 _FIRST_ORDINARY_TOKEN = 3
 _PROMPT_LENGTHS = (100, 5, 33)
@@ -33,7 +34,7 @@ _FAILURES = ("differs", "failed", "timed out")
 class Result:
     """A result says how one architecture was served, and whether its tokens were right."""
 
-    kind: str  # This is the config's `model_type`.
+    kind: str  # This is the config's `model_type`, or a published model's name.
     outcome: str  # This is "exact", "not shrunk", or a description of what went wrong.
     runner: str = ""
     batches: bool = False
@@ -42,29 +43,42 @@ class Result:
 
 
 def examine(model_type: str) -> Result:
-    """Serve three prompts in a batch, then a follow-up, and then one prompt alone, in float32."""
-    batch = [_random_prompt(length) for length in _PROMPT_LENGTHS]
-    follow_up = [*batch[0], 7, 8, 9]
-    alone = batch[1]
+    """Shrink an architecture's default config, and examine that checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             save_shrunk(model_type, Path(folder))
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-            expected = [_generate_greedily(model, prompt) for prompt in [*batch, follow_up]]
-            expected.append(expected[batch.index(alone)])
         except Exception as error:
             return Result(model_type, "not shrunk", detail=summarize_error(error))
-        try:
-            with ModelWorker(
-                folder, "float32", "cpu", threads=1, max_step_tokens=_MAX_STEP_TOKENS
-            ) as worker:
-                batch_replies = _serve_together(worker, batch)
-                [follow_up_reply] = _serve_together(worker, [follow_up])
-                [alone_reply] = _serve_together(worker, [alone])
-        except LoadError as error:
-            return Result(model_type, "refused", detail=summarize_error(error))
-        except Exception as error:
-            return Result(model_type, "failed", detail=summarize_error(error))
+        return examine_checkpoint(model_type, folder, model)
+
+
+def examine_checkpoint(
+    name: str, folder: str, model: transformers.PreTrainedModel, long_prompt_length: int = 0
+) -> Result:
+    """Serve some prompts in a batch, then a follow-up, and then one prompt alone, in float32.
+
+    `model` is the same checkpoint as transformers loads it.
+    """
+    batch = [_random_prompt(length) for length in (*_PROMPT_LENGTHS, long_prompt_length) if length]
+    follow_up = [*batch[0], 7, 8, 9]
+    alone = batch[1]
+    try:
+        expected = [_generate_greedily(model, prompt) for prompt in [*batch, follow_up]]
+        expected.append(expected[batch.index(alone)])
+    except Exception as error:
+        return Result(name, "not shrunk", detail=summarize_error(error))
+    try:
+        with ModelWorker(
+            folder, "float32", "cpu", threads=1, max_step_tokens=_MAX_STEP_TOKENS
+        ) as worker:
+            batch_replies = _serve_together(worker, batch)
+            [follow_up_reply] = _serve_together(worker, [follow_up])
+            [alone_reply] = _serve_together(worker, [alone])
+    except LoadError as error:
+        return Result(name, "refused", detail=summarize_error(error))
+    except Exception as error:
+        return Result(name, "failed", detail=summarize_error(error))
 
     served = [_token_ids(reply) for reply in [*batch_replies, follow_up_reply, alone_reply]]
     prompts_and_outputs = zip([*batch, follow_up, alone], served, strict=True)
@@ -81,7 +95,7 @@ def examine(model_type: str) -> Result:
             detail += f"; {check.name}: {check.detail}"
     usage = follow_up_reply[-1].usage
     return Result(
-        model_type,
+        name,
         outcome,
         runner=worker.info.runner,
         batches=worker.info.batching,
@@ -134,13 +148,13 @@ def _matches_forward(
     return True
 
 
-def _examine_in_subprocess(model_type: str) -> Result:
-    """Use a process for each architecture, so that a crash or a hang ends only that one's run."""
+def _examine_in_subprocess(examine_one: Callable[[str], Result], name: str) -> Result:
+    """Use a process for each model, so that a crash or a hang ends only that one's run."""
     with multiprocessing.Pool(1) as pool:
         try:
-            return pool.apply_async(examine, [model_type]).get(_TIMEOUT_SECONDS)
+            return pool.apply_async(examine_one, [name]).get(_TIMEOUT_SECONDS)
         except multiprocessing.TimeoutError:
-            return Result(model_type, "timed out")
+            return Result(name, "timed out")
 
 
 def _row_label(result: Result) -> str:
@@ -159,28 +173,32 @@ def markdown_table(results: list[Result]) -> str:
     model_types_by_label = defaultdict(list)
     for result in results:
         model_types_by_label[_row_label(result)].append(result.kind)
-    lines = ["| Served | Count | Model types |", "|---|---|---|"]
+    lines = ["| Served | Count | Models |", "|---|---|---|"]
     for label, model_types in sorted(model_types_by_label.items()):
         lines.append(f"| {label} | {len(model_types)} | {', '.join(model_types)} |")
     return "\n".join(lines)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    arguments = parser.parse_args()
+def sweep(examine_one: Callable[[str], Result], names: list[str]) -> None:
+    """Print each model's result and then a table, and exit with an error if any was wrong."""
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     results = []
-    for model_type in arguments.model_types:
-        result = _examine_in_subprocess(model_type)
+    for name in names:
+        result = _examine_in_subprocess(examine_one, name)
         print(json.dumps(asdict(result)), flush=True)
         results.append(result)
     print(markdown_table(results))
     if any(result.outcome in _FAILURES for result in results):
         raise SystemExit(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    sweep(examine, parser.parse_args().model_types)
 
 
 if __name__ == "__main__":

@@ -98,6 +98,10 @@ def model_class_of(folder: Path) -> Any:
     return named or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
+def load_with_transformers(folder: Path) -> PreTrainedModel:
+    return model_class_of(folder).from_pretrained(folder, dtype=torch.float32)
+
+
 def save_random(config: Config, folder: Path) -> None:
     """Save a float32 checkpoint, in which every weight differs enough from its default to matter."""
     config = {**config, "dtype": "float32", "torch_dtype": "float32"}

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 
@@ -14,6 +15,7 @@ import torch
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from bench import published_shapes
 from tests import support
 from tests.old_code import recipes
 from worker import ModelWorker
@@ -57,6 +59,20 @@ def tiny_llama(tmp_path_factory):
 def small_llama(tmp_path_factory):
     """Return a random model with 384 tokens. It loads much faster than `tiny_llama`."""
     return support.save_tiny(tmp_path_factory.mktemp("small"), "llama")[0]
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Return a function that gives a small checkpoint of a published config, by its hub id."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp("published")
+        config = published_shapes.shrunk_config(name, short_contexts=True)
+        published_shapes.save_random(config, folder)
+        return folder
+
+    return build
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ class TracingModel:
         config = copy.deepcopy(config)
         config.dtype = self._dtype
         config.get_text_config().dtype = self._dtype
-        config._attn_implementation = real_model.config._attn_implementation
+        config._attn_implementation = _attention_implementations(real_model.config)
         config._experts_implementation = "eager"
         with (
             torch.random.fork_rng([]),
@@ -186,3 +186,11 @@ class TracingModel:
                 trace.add(NormCall(name, module, args[0].clone(), output.clone(), is_gated))
         self.tracker.mark(output, Origin.ACTIVATIONS)
         return output
+
+
+def _attention_implementations(config: PreTrainedConfig) -> dict[str, str | None]:
+    """Return the implementation that a model has chosen, and that of each of its parts by name."""
+    implementations = {"": config._attn_implementation}
+    for name in config.sub_configs:
+        implementations[name] = getattr(getattr(config, name), "_attn_implementation", None)
+    return implementations
