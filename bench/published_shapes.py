@@ -24,6 +24,7 @@ Config = dict[str, Any]
 _MIN_LAYERS = 6
 _NUM_HEADS = 4
 _HIDDEN_SIZE = 128
+_BIAS_NOISE = 0.02
 # A field whose whole name matches a pattern is reduced to at most that pattern's number.
 _LIMITS = {
     r"vocab_size.*": VOCABULARY,
@@ -112,13 +113,24 @@ def save_random(config: Config, folder: Path) -> None:
     model: PreTrainedModel = model_class_of(folder)._from_config(
         AutoConfig.from_pretrained(folder), dtype=torch.float32
     )
-    for weight in model.state_dict().values():
-        if weight.is_floating_point() and weight.dim() > 0:
-            weight += torch.randn_like(weight) * min(0.1, weight.shape[-1] ** -0.5)
+    _randomize(model)
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     config_file.write_text(json.dumps(config))  # Saving has rewritten it in today's form.
     save_byte_tokenizer(folder)
+
+
+def _randomize(model: PreTrainedModel) -> None:
+    for name, weight in model.state_dict().items():
+        if not weight.is_floating_point() or weight.dim() == 0:
+            continue
+        noise_scale = _BIAS_NOISE if name.endswith("bias") else min(0.1, weight.shape[-1] ** -0.5)
+        weight += torch.randn_like(weight) * noise_scale
+        if name.endswith("q_norm.weight"):
+            weight *= 0.2  # Gemma 4 leaves the softmax scale to this norm.
+        if re.search(r"model\.(norm|norm_f|embedding_norm)\.weight$", name):
+            # Otherwise a model with a tied lm_head would only ever repeat its last token.
+            weight.normal_(std=2)
 
 
 def _shrink_layers(text: Config) -> None:

@@ -90,7 +90,7 @@ def record_calling_threads(monkeypatch, owner, name):
         (
             COMPLETIONS,
             {"prompt": "a", **with_schema(schema_with_optional_properties(2001))},
-            "the limit is 2000",
+            "The limit is 2000",
         ),
         (COMPLETIONS, {"prompt": "a", "regex": "a?" * 5001}, "the limit is 5000"),
         (

@@ -238,7 +238,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (
             "/v1/responses",
             {"tools": [NAMESPACE, {**RESPONSES_TOOL, "name": "sky__weather"}]},
-            "one name",
+            "both named sky__weather",
         ),
     ],
 )

@@ -40,15 +40,15 @@ FAMILIES = {
     "LiquidAI/LFM2-8B-A1B": ["short convolution", "experts"],
     "nvidia/Nemotron-H-8B-Base-8K": ["Mamba-2"],
 }
-ONE_OF_EACH_KIND = list(FAMILIES)[:6]
 
 
 @functools.cache
-def continuations(folder):
+def reference_results(folder):
+    """Return what `generate` writes after each prompt, and the logits of the longest prompt."""
     model = published_shapes.load_with_transformers(folder)
     outputs = [reference_ids(model, prompt, LONGEST_OUTPUT) for prompt in PROMPTS]
     assert len(set(outputs[0])) > 5, "a model that only repeats itself would hide mistakes"
-    return outputs
+    return outputs, reference_logits(model, PROMPTS[2:3])
 
 
 def draft_with_errors(patch, sequences):
@@ -77,7 +77,7 @@ def test_greedy_ids_are_those_of_transformers(load, published, monkeypatch, name
     assert worker.info.runner == "fused", worker.info.runner_reason
     for part in FAMILIES[name]:
         assert part in worker.info.runner_reason
-    expected = continuations(folder)
+    expected, expected_logits = reference_results(folder)
     assert_generates(worker, PROMPTS, expected)
 
     history = PROMPTS[2] + expected[2][:20]
@@ -91,6 +91,7 @@ def test_greedy_ids_are_those_of_transformers(load, published, monkeypatch, name
     assert support.run_with_preemption(worker, PROMPTS, LONGEST_OUTPUT) == expected
     proposed, accepted = map(sum, zip(*drafts, strict=True))
     assert 0 < accepted < proposed
+    assert mean_kl(expected_logits, served_logits(worker, PROMPTS[2:3])) < 1e-8
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
@@ -108,13 +109,3 @@ def test_logits_are_bit_identical_whatever_runs_beside(load, published, monkeypa
         replies = staggered(crowded, PROMPTS, COUNTS, **options)
         for reply, expected_reply in zip(replies, expected, strict=True):
             assert [event.score for event in reply] == [event.score for event in expected_reply]
-
-
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
-@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-@pytest.mark.sweep(every=3)
-def test_every_position_has_transformers_logits(load, published, name, kernels):
-    folder = published(name)
-    expected = reference_logits(published_shapes.load_with_transformers(folder), [PROMPTS[2]])
-    actual = served_logits(load(folder, runner="fused", kernels=kernels), [PROMPTS[2]])
-    assert mean_kl(expected, actual) < 1e-8

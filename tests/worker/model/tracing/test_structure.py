@@ -225,7 +225,7 @@ def test_code_that_needs_its_weights_is_declined_in_plain_words(load, tmp_path):
     code = hook("on_mlp(model, lambda y: y + 0 // divisor(model))")
     code += "def divisor(model): return isinstance(model.model.norm.weight, torch.nn.Parameter)"
     folder, _, _ = save_look_alike(tmp_path, code)
-    assert "its forward cannot be traced without its weights" in load(folder).info.runner_reason
+    assert "its forward cannot be traced with fake weights" in load(folder).info.runner_reason
 
 
 @pytest.mark.slow

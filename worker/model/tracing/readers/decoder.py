@@ -76,12 +76,14 @@ def read_decoder(tracing_model: TracingModel, config: ConfigValues, trace: Trace
         embedding_terms.append(positions.output)
         position_embedding = positions.table
         first_position = int(positions.ids[0])
-    embedding_scale = read_scales(config, embedded, embedding_terms)[0]
+    embedding_scale = read_scales(config, embedded, embedding_terms, "the first layer's input")[0]
     embedding_norm = norm_reader.read_optional(inputs.norm)
 
     final_scale = 1.0
     if outputs.norm is not None:
-        [final_scale] = read_scales(config, outputs.lm_head.input, [outputs.norm.output])
+        [final_scale] = read_scales(
+            config, outputs.lm_head.input, [outputs.norm.output], "the lm_head's input"
+        )
 
     per_layer_embedding = None
     if per_layer_reader is not None:

@@ -81,7 +81,9 @@ class FeedForwardReader:
 
         # The spec scales the routed experts relative to the shared one, if there is one.
         routed_output = reference.moe(moe, hidden_states, hidden_states)
-        scales = read_scales(self._config, total, [*known_terms, routed_output])
+        scales = read_scales(
+            self._config, total, [*known_terms, routed_output], f"the sum after {moe.router.name}"
+        )
         shared_scale = scales[-2] if shared_expert else 1.0
         routed_scale = self._config.snap(scales[-1] / shared_scale, 1)
         output = sum(shared_terms, routed_output * routed_scale)

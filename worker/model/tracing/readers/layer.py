@@ -113,7 +113,9 @@ class LayerReader:
             raise UnsupportedError(f"its layer {layer_index} has no matmul")
 
         outputs = [branch.output for branch in branches.values()]
-        scales = read_scales(self._config, residual_change, outputs, layer_index)
+        scales = read_scales(
+            self._config, residual_change, outputs, f"the sum in layer {layer_index}"
+        )
         residuals = {}
         for (name, branch), scale in zip(branches.items(), scales, strict=True):
             residuals[name] = Residual(

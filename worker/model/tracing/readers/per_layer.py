@@ -69,7 +69,9 @@ class PerLayerReader:
         assert self._fit is not None
         scale, lookup_coefficient = self._fit.coefficients
         norm = self._norm_reader.read(self._norm)
-        [projection_scale] = read_scales(self._config, self._norm.input, [self._projection.output])
+        [projection_scale] = read_scales(
+            self._config, self._norm.input, [self._projection.output], f"the input of {norm.name}"
+        )
         return PerLayerEmbedding(
             table=self._lookup.table,
             table_scale=self._config.snap(lookup_coefficient / scale, 1, norm.group_size**0.5),

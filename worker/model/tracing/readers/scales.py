@@ -12,11 +12,13 @@ _SUM_TOLERANCE = 10 * TOLERANCE
 
 
 def read_scales(
-    config: ConfigValues, total: Tensor, terms: list[Tensor], layer_index: int | None = None
+    config: ConfigValues, total: Tensor, terms: list[Tensor], subject: str
 ) -> list[float]:
-    """Return the scale of each term, or decline the model if `total` is no weighted sum of them."""
+    """Return the scale of each term, or decline the model if `total` is no weighted sum of them.
+
+    `subject` names the total, for the reason.
+    """
     fit = fit_linear(total, terms)
     if fit.error > _SUM_TOLERANCE:
-        where = "outside its layers" if layer_index is None else f"in layer {layer_index}"
-        raise UnsupportedError(f"the way that it adds results {where} is not supported")
+        raise UnsupportedError(f"no supported part computes {subject}")
     return [config.snap(scale, 1, tolerance=SCALE_SNAP_TOLERANCE) for scale in fit.coefficients]
