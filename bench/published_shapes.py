@@ -6,6 +6,7 @@ the kinds of layer and the wrapper class stay as they were published, and so doe
 
 import itertools
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ _BIAS_NOISE = 0.02
 _LIMITS = {
     r"vocab_size.*": VOCABULARY,
     r"(pad|bos|eos)_token_id": 1,
-    r".*_token_(id|index)": 2,
+    r".*_token_(id|index)": VOCABULARY,  # No model can then generate a placeholder.
     r"(.*_)?intermediate_size(_mlp)?|block_ff_dim": 128,
     r"(num|n)_(local_|routed_)?experts": 16,
     r"num_experts_per_tok|experts_per_token|top_k_experts": 3,
@@ -86,9 +87,9 @@ def longest_threshold(config: Config) -> int:
     for key, value in config.items():
         if isinstance(value, dict):
             lengths.append(longest_threshold(value))
-        elif isinstance(value, int) and any(re.fullmatch(p, key) for p in _SHORT_CONTEXT_LIMITS):
-            if value < config.get("max_position_embeddings", value + 1):
-                lengths.append(value)
+        elif isinstance(value, int) and _limit_for(key, _SHORT_CONTEXT_LIMITS) is not None:
+            is_within_context = value < config.get("max_position_embeddings", math.inf)
+            lengths.append(value if is_within_context else 0)
     return max(lengths)
 
 
@@ -104,7 +105,7 @@ def load_with_transformers(folder: Path) -> PreTrainedModel:
 
 
 def save_random(config: Config, folder: Path) -> None:
-    """Save a float32 checkpoint, in which every weight differs enough from its default to matter."""
+    """Save a float32 checkpoint, in which every weight is random enough to matter."""
     config = {**config, "dtype": "float32", "torch_dtype": "float32"}
     folder.mkdir(parents=True, exist_ok=True)
     config_file = folder / "config.json"
@@ -169,9 +170,16 @@ def _shrink_heads(text: Config) -> None:
         text["mamba_n_heads"] = text["mamba_expand"] * hidden_size // text["mamba_d_head"]
 
 
+def _limit_for(key: str, limits: dict[str, int]) -> int | None:
+    for pattern, limit in limits.items():
+        if re.fullmatch(pattern, key):
+            return limit
+    return None
+
+
 def _apply_limits(config: Config, limits: dict[str, int]) -> None:
     for key, value in config.items():
-        limit = next((size for pattern, size in limits.items() if re.fullmatch(pattern, key)), None)
+        limit = _limit_for(key, limits)
         if isinstance(value, dict):
             _apply_limits(value, limits)
         elif limit is not None and type(value) is int:

@@ -164,7 +164,7 @@ class ChatRenderer:
         return encode_messages(messages)
 
     def system_prompt_length(self, conversation: Conversation, prompt_ids: list[int]) -> int:
-        """Return how many ids a prompt shares with a new chat that has its system prompt and tools."""
+        """Return how many ids a prompt shares with a new chat that has the same system prompt."""
         messages = conversation.messages or []
         system_messages = takewhile(lambda message: message.role in _SYSTEM_ROLES, messages)
         new_messages = [*system_messages, Message(role="user", content="?")]

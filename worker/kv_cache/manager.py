@@ -1,6 +1,7 @@
 """The scheduler asks a KV cache manager what fits, and what has been computed already.
 
-`paged.py` and `hybrid.py` implement this for the fused runner, and `padded.py` for the generic runner.
+`paged.py` and `hybrid.py` implement this for the fused runner, and `padded.py` for the generic
+runner.
 """
 
 from abc import ABC, abstractmethod

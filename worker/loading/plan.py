@@ -49,9 +49,8 @@ class LoadPlan:
     policy: QuantizationPolicy
     nf4_compute_dtype: torch.dtype  # The NF4 matmuls of bitsandbytes compute in this type.
     weight_bytes_per_device: tuple[int, ...]  # The weights take so many bytes on each device.
-    layer_shares: tuple[
-        float, ...
-    ]  # Each device has this share of the layers, and so of the KV cache.
+    # Each device has this share of the layers, and so of the KV cache.
+    layer_shares: tuple[float, ...]
     device_map: dict[str, str]  # It maps module names to devices. The name "" is the default.
 
     @property

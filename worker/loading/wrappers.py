@@ -29,7 +29,7 @@ def without_towers(wrapper_class: Any) -> type:
                 parent_name, _, child_name = name.rpartition(".")
                 setattr(self.get_submodule(parent_name), child_name, None)
             self._keys_to_ignore_on_load_unexpected = {
-                *(self._keys_to_ignore_on_load_unexpected or ()),
+                *(getattr(self, "_keys_to_ignore_on_load_unexpected", None) or ()),
                 *(rf"^{re.escape(name)}\." for name in self.removed_towers),
             }
 

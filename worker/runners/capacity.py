@@ -66,9 +66,8 @@ class Capacity:
     num_pages: int
     footprint: Footprint
     activation_bytes: int  # This much is left for a prefill's activations.
-    num_snapshots: int = (
-        0  # The fused runner has this many state slots beyond those of a full batch.
-    )
+    # The fused runner has this many state slots beyond those of a full batch.
+    num_snapshots: int = 0
 
     @property
     def num_state_slots(self) -> int:

@@ -120,7 +120,7 @@ class FusedRunner(Generic[HiddenT]):
         self._state_positions.copy(source, target)
 
     def forget(self, sequence: SequenceInfo) -> None:
-        """Do nothing. A sequence has only its pages and its state slot, which the manager takes back."""
+        """Do nothing, since the manager takes back a sequence's pages and its state slot."""
 
     def _hidden_states(self, batch: ForwardBatch) -> HiddenT:
         positions = self._state_positions

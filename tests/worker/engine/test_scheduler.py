@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from worker.engine.runner import RunnerTraits
 from worker.engine.scheduler import Scheduler
+from worker.kv_cache.hybrid import HybridCacheManager
 from worker.kv_cache.padded import PaddedCacheManager
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.kv_cache.paged import PagedCacheManager
@@ -18,7 +19,9 @@ from worker.sequence import Sequence, SequenceInfo
 STEP_TOKENS = 24
 FULL = KVCacheLayout()
 SLIDING = KVCacheLayout((CacheGroup(9, STEP_TOKENS),))
-HYBRID = KVCacheLayout((CacheGroup(20, STEP_TOKENS), CacheGroup(), CacheGroup(1, STEP_TOKENS)))
+MIXED = KVCacheLayout((CacheGroup(20, STEP_TOKENS), CacheGroup(), CacheGroup(1, STEP_TOKENS)))
+RECURRENT = KVCacheLayout(state_bytes=1)
+SNAPSHOTS = 2
 
 # An added sequence has a first token, a prompt length and a number of new tokens.
 ADD = st.tuples(st.just("add"), st.integers(0, 2), st.integers(1, 120), st.integers(1, 40))
@@ -27,14 +30,27 @@ ACTIONS = st.lists(st.one_of(ADD, CANCEL, st.just(("step",))))
 LONGEST = 160
 
 
+def copy_nothing(source, target):
+    pass
+
+
 def new_scheduler(
-    num_pages, max_batch_size, step_tokens, layout=FULL, boundary=None, copy_page=None
+    num_pages,
+    max_batch_size,
+    step_tokens,
+    layout=FULL,
+    boundary=None,
+    copy_page=copy_nothing,
+    copy_state=copy_nothing,
 ):
     rope = RopeRegimes(boundary)
     if layout is None:
         cache = PaddedCacheManager(num_pages, rope, lookup_prefix=None)
+    elif layout.state_bytes:
+        num_slots = max_batch_size + SNAPSHOTS
+        cache = HybridCacheManager(num_pages, num_slots, layout, rope, copy_page, copy_state)
     else:
-        cache = PagedCacheManager(num_pages, layout, rope, copy_page or (lambda *_: None))
+        cache = PagedCacheManager(num_pages, layout, rope, copy_page)
     traits = RunnerTraits(layout, rope, chunked_prefill=layout is not None)
     return Scheduler(cache, traits, max_batch_size, step_tokens)
 
@@ -58,10 +74,17 @@ class Simulation:
     def __init__(self, layout, boundary, num_pages, random):
         self.layout = layout
         self.random = random
-        self.scheduler = new_scheduler(num_pages, 4, STEP_TOKENS, layout, boundary, self.copy_page)
+        self.scheduler = new_scheduler(
+            num_pages, 4, STEP_TOKENS, layout, boundary, self.copy_page, self.copy_state
+        )
         self.cache = self.scheduler.cache
         self.final_lengths = {}
         self.slots = {}
+        self.states = {}  # Each state slot records the tokens that it has taken in.
+
+    def copy_state(self, source, target):
+        assert self.cache.state_slots.ref_count(target) == 1
+        self.states[target] = self.states[source]
 
     def copy_page(self, source, target):
         assert self.cache.pool.ref_count(target) == 1
@@ -90,9 +113,18 @@ class Simulation:
                 self.compute(chunk)
             num_rejected = len(chunk.draft) if 9 in chunk.draft else 0
             sequence.tokens.extend([0] * (chunk.num_logits - num_rejected))
+            if self.layout is RECURRENT:
+                self.advance_state(sequence, chunk.start, chunk.end - num_rejected)
             self.cache.record(sequence, chunk.end - num_rejected)
             if len(sequence.tokens) == self.final_lengths[sequence]:
                 self.remove(sequence)
+
+    def advance_state(self, sequence, start, end):
+        assert self.cache.state_slots.ref_count(sequence.state_slot) == 1
+        if start > 0:
+            expected = (sequence.tokens[:start], sequence.rope_regime)
+            assert self.states[sequence.state_slot] == expected
+        self.states[sequence.state_slot] = (sequence.tokens[:end], sequence.rope_regime)
 
     def compute(self, scheduled):
         """Write the chunk's slots, and check every slot that its queries can see."""
@@ -122,12 +154,32 @@ class Simulation:
             references.update(self.cache.held_pages(sequence))
         assert all(pool.ref_count(page) == references[page] for page in range(pool.num_pages))
         assert len(references) + pool.num_free == pool.num_pages
+        if self.layout is RECURRENT:
+            assert self.cache.state_slots.num_used == len(scheduler.running)
 
 
 @pytest.mark.parametrize(
     ("layout", "boundary"),
-    [(FULL, None), (FULL, 40), (None, None), (SLIDING, None), (HYBRID, None), (HYBRID, 40)],
-    ids=["full", "longrope", "padded", "sliding", "hybrid", "hybrid longrope"],
+    [
+        (FULL, None),
+        (FULL, 40),
+        (None, None),
+        (SLIDING, None),
+        (MIXED, None),
+        (MIXED, 40),
+        (RECURRENT, None),
+        (RECURRENT, 40),
+    ],
+    ids=[
+        "full",
+        "longrope",
+        "padded",
+        "sliding",
+        "mixed",
+        "mixed longrope",
+        "recurrent",
+        "recurrent longrope",
+    ],
 )
 @settings(max_examples=60)
 @given(ACTIONS, st.integers(0, 9), st.randoms(use_true_random=False))
@@ -191,7 +243,7 @@ def test_many_decodes_do_not_starve_a_prefill():
     assert step(scheduler, lambda _: 0)[-1].size == 4
 
 
-@pytest.mark.parametrize("layout", [FULL, SLIDING, HYBRID], ids=["full", "sliding", "hybrid"])
+@pytest.mark.parametrize("layout", [FULL, SLIDING, MIXED], ids=["full", "sliding", "mixed"])
 @pytest.mark.parametrize(("num_shared", "num_own"), [(100, 0), (96, 0), (5, 0), (100, 30)])
 def test_what_sequences_share_is_computed_once(layout, num_shared, num_own):
     scheduler = new_scheduler(1000, max_batch_size=8, step_tokens=STEP_TOKENS, layout=layout)

@@ -8,10 +8,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tests.worker.gpu.parts import random_decoder
+from tests.worker.gpu.parts import RECURRENT_KINDS, random_decoder, random_recurrent_decoder
 from worker.runners.backends.torch.kernel_selection import KernelTrials
 from worker.runners.backends.triton import attention as triton_attention
 from worker.runners.backends.triton import elementwise as triton_rows
+from worker.runners.backends.triton import recurrent as triton_recurrent
 
 # Of a block, in bytes. Code for sm_80 is the same on sm_86 and sm_89, which have the least.
 SHARED_MEMORY = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}
@@ -53,12 +54,32 @@ def main(capability):
         assert len(compiled) == before
     for seed in (3, 4):
         KernelTrials(random_decoder(seed, half, "cpu")).activate(triton_rows.activate)
+    clamped = random_decoder(0, half, "cpu", activated=0, clamped=True)
+    KernelTrials(clamped).activate(triton_rows.activate)
+    # These are the heads of Gemma 4's full attention, and those of DeepSeek's latent attention.
+    for dim in (512, 576):
+        wide = random_decoder(0, half, "cpu", **PLAIN, kv=1, group=16, dim=dim)
+        KernelTrials(wide).attention(triton_attention.PagedAttention)
+    for kind in RECURRENT_KINDS:
+        hybrid = random_recurrent_decoder(0, half, "cpu", kind, key_dim=128, value_dim=128)
+        KernelTrials(hybrid).recurrence(triton_recurrent.ParallelRecurrence)
 
     names = {kernel.name for kernel in compiled.values()}
-    assert names == {"_add_norm", "_activate", "_rope_and_store_kv", "_attend", "_merge"}
+    assert names == {
+        "_add_norm",
+        "_activate",
+        "_rope_and_store_kv",
+        "_attend",
+        "_merge",
+        "_convolve",
+        "_scan",
+    }
     for kernel in compiled.values():
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        assert kernel.metadata.shared <= SHARED_MEMORY[capability], (
+            kernel.name,
+            kernel.metadata.shared,
+        )
 
 
 if __name__ == "__main__":

@@ -14,12 +14,14 @@ from safetensors.torch import save_file
 
 from bench import gpu as benchmark
 from bench.glm_shape import write_checkpoint
+from bench.published_shapes import load_with_transformers
 from tests.old_code import recipes
 from tests.oracles import load_reference, reference_logits, with_exact_nf4
 from tests.quantizers import gptq, quantize_checkpoint
 from tests.served_logits import served_logits
 from tests.support import ROOT, Tap, ids_of, reference_ids, save_tiny, staggered, start
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
+from tests.worker.runners.test_published import FAMILIES
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
 from worker.engine.speculative.planner import DraftPlanner
@@ -116,6 +118,17 @@ def test_float32_matches_generate(load, gpus, tmp_path, name):
     assert_exact(worker, model, 5)
     if name in FUSED and not failed(worker):
         assert_plain_step(worker, gpus, [[7], [8], [9]])
+
+
+@pytest.mark.parametrize("name", FAMILIES if REAL else list(FAMILIES)[:6])
+@pytest.mark.sweep(every=3)
+def test_published_families_match_generate(load, published, name):
+    worker = load(published(name), device=GPU, runner="fused", **{**SMALL, "max_batch_size": 4})
+    reason = worker.info.runner_reason
+    is_recurrent = any(part in reason for part in ("delta rule", "Mamba", "convolution"))
+    assert ("Triton recurrence = torch" in {c.name for c in worker.info.checks}) == is_recurrent
+    assert failed(worker) == ([GRAPHS] if is_recurrent or "experts" in reason else [])
+    assert_exact(worker, load_with_transformers(published(name)), 3)
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8"])

@@ -10,12 +10,13 @@ import torch
 
 from tests.support import ROOT
 from tests.worker.gpu.conftest import GPU
-from tests.worker.gpu.parts import random_decoder
+from tests.worker.gpu.parts import RECURRENT_KINDS, random_decoder, random_recurrent_decoder
 from worker.runners.backends.torch.kernel_selection import KernelTrials
 
 pytest.importorskip("triton")
 from worker.runners.backends.triton import attention as triton_attention
 from worker.runners.backends.triton import elementwise as triton_rows
+from worker.runners.backends.triton import recurrent as triton_recurrent
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,15 @@ def test_attention(seed, monkeypatch):
     spans += [(dice.randrange(20), 90)] * (seed % 8 == 0)
     trials = KernelTrials(random_decoder(seed, DTYPES[seed % 3], GPU))
     trials.attention(triton_attention.PagedAttention, spans)
+
+
+@pytest.mark.parametrize("kind", RECURRENT_KINDS)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sweep(every=2)
+def test_recurrence(seed, kind):
+    trials = KernelTrials(random_recurrent_decoder(seed, DTYPES[seed % 3], GPU, kind))
+    assert trials.recurrent_mixers
+    trials.recurrence(triton_recurrent.ParallelRecurrence)
 
 
 @pytest.mark.parametrize("capability", [75, 80, 90])

@@ -17,6 +17,8 @@ from worker.kernels.library import Kernels, library_path
 SOURCES = ROOT / "worker/kernels/csrc"
 DRIVER = ROOT / "tests/worker/kernels/driver.c"
 COMMON_FLAGS = ["-std=gnu11", "-ffp-contract=off", "-Wall", "-Werror", "-pthread"]
+# This matches between two words of a name such as KVCache, but not within MoE or LoRA.
+WORD_START = re.compile(r"(?<=.)(?=[A-Z][a-z]{2})")
 COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 # This matches the start of a definition such as `size_t tw_matrix_bytes(const tw_matrix *m) {`.
 EXPORTED_FUNCTION = re.compile(r"^(?!static)\w[\w *]*?\b(tw_\w+)\([^;{]*\{", re.MULTILINE)
@@ -117,7 +119,7 @@ def test_the_structures_mirror_the_header(tmp_path):
     for name, structure in vars(structures).items():
         if not hasattr(structure, "_fields_"):
             continue
-        c_type = f"tw_{name.lower()}"
+        c_type = "tw_" + WORD_START.sub("_", name).lower()
         expected[f"sizeof({c_type})"] = ctypes.sizeof(structure)
         for field, field_type in structure._fields_:
             member = f"(({c_type} *)0)->{field}"

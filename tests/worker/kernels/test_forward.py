@@ -6,10 +6,12 @@ import torch
 
 from tests.worker.kernels.test_matmul import INSTRUCTION_SETS, pack
 from worker.kernels.library import Kernels, library_path
+from worker.kernels.structures import NO_DRAFT
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.model.spec import MLP, Attention, Decoder, Heads, Layer, MoE, Projection, Residual
 from worker.quantization.linear.tensor import PackedTensor
-from worker.runners.backends.native.model import LayerCache, NativeModel
+from worker.runners.backends.native.caches import LayerPages
+from worker.runners.backends.native.model import NativeBatch, NativeModel
 
 HIDDEN_SIZE = 64
 # There is one head, and it is as wide as the model.
@@ -48,15 +50,15 @@ def random_decoder(kernels, formats=FLOATS, windows=(0,)):
 def cache_of_nans(num_pages, group=0):
     """Return a cache that is large enough for float32, and reads as NaN in float16 too."""
     page_bytes = 2 * PAGE_SIZE * HIDDEN_SIZE * 4
-    return LayerCache(np.full((1, num_pages, page_bytes), 0xFF, np.uint8), num_pages, group)
+    return LayerPages(np.full((1, num_pages, page_bytes), 0xFF, np.uint8), group)
 
 
 def forward(model, embeddings, first_position, page_tables):
     """Run one chunk, and return its hidden states."""
     hidden = embeddings.copy()
     no_angles = np.empty((len(hidden), 0), np.float32)
-    chunk_table = np.array([[0, len(hidden), first_position, 0, 0]], np.int32)
-    model.forward(hidden, no_angles, chunk_table, np.array(page_tables, np.int32))
+    chunk_table = np.array([[0, len(hidden), first_position, 0, 0, 0, NO_DRAFT]], np.int32)
+    model.forward(NativeBatch(hidden, no_angles, chunk_table, np.array(page_tables, np.int32)))
     return hidden
 
 
@@ -104,7 +106,7 @@ def test_projections_of_one_input_may_differ_in_format(isa, formats):
     x = torch.from_numpy(embeddings)
 
     def project(projection, inputs=x):
-        return model.packed(projection).multiply(inputs)
+        return model.weights.packed(projection).multiply(inputs)
 
     def run_mlp(mlp):
         gate, up = map(project, mlp.up)
@@ -124,6 +126,6 @@ def test_projections_of_one_input_may_differ_in_format(isa, formats):
 
 def test_a_cache_that_is_too_small_is_refused(isa):
     kernels = Kernels(library_path(), isa)
-    cache = LayerCache(cache_of_nans(1).memory, num_pages=2, group=0)
-    with pytest.raises(ValueError, match="cannot hold 2 pages"):
+    cache = LayerPages(cache_of_nans(1).memory[..., :-1], group=0)
+    with pytest.raises(ValueError, match="is too small"):
         NativeModel(random_decoder(kernels), kernels, [cache], "float32")

@@ -2,7 +2,14 @@
 
 import pytest
 
-from worker.kv_cache.spec import BufferSpec, FullAttentionSpec, SlidingWindowSpec, plan_layout
+from worker.kv_cache.spec import (
+    BufferSpec,
+    FullAttentionSpec,
+    RecurrentSpec,
+    SharedCacheSpec,
+    SlidingWindowSpec,
+    plan_layout,
+)
 
 BUFFER = BufferSpec(num_kv_heads=4, head_dim=256, dtype="float16")
 
@@ -36,10 +43,29 @@ def test_each_layer_gets_a_place_of_its_own_with_its_window(layers, num_groups, 
 
 
 def test_layers_that_cannot_share_buffers_keep_every_position():
-    wider = FullAttentionSpec(BufferSpec(4, 512, "float16"))
+    wider = FullAttentionSpec(BufferSpec(3, 512, "float16"))
     layout = plan_layout([SlidingWindowSpec(BUFFER, 64), wider], context=4096, max_step_tokens=512)
     assert [group.window for group in layout.groups] == [None]
     assert layout.buffers == (BUFFER, wider.buffer)
+
+
+def test_gemma_4_e2b_packs_narrow_layers_and_shares_the_last_ones():
+    window = SlidingWindowSpec(BufferSpec(1, 256, "float16"), 512)
+    full = FullAttentionSpec(BufferSpec(1, 512, "float16"))
+    shared = [SharedCacheSpec(13)] * 4 + [SharedCacheSpec(14)]
+    layout = plan_layout([*[window] * 4, full] * 3 + shared * 4, 131072, max_step_tokens=512)
+    assert [group.window for group in layout.groups] == [512, 512, None]
+    assert layout.buffers == (full.buffer,) * 3
+    assert len(set(layout.placements[:15])) == 15
+    assert set(layout.placements[15:]) == set(layout.placements[13:15])
+
+
+def test_recurrent_layers_take_a_state_slot_and_no_pages():
+    layers = [RecurrentSpec(1000), None, FullAttentionSpec(BUFFER), RecurrentSpec(24)]
+    layout = plan_layout(layers, context=4096, max_step_tokens=512)
+    assert layout.state_bytes == 4096
+    assert layout.bytes_per_slot == BUFFER.bytes_per_token
+    assert [placement is not None for placement in layout.placements] == [False, False, True, False]
 
 
 def test_a_window_as_long_as_the_context_is_full_attention():

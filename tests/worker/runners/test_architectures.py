@@ -4,8 +4,8 @@ import pytest
 
 from bench.architectures import examine
 
-FUSED = "gpt2 gpt_bigcode gpt_neo gemma3 nemotron persimmon qwen3_moe smollm3 starcoder2"
-GENERIC = "deepseek_v3 falcon_h1 gpt_oss gemma4_text mamba2 qwen3_next"
+FUSED = "gpt2 gpt_bigcode mamba2 gpt_neo gemma3 nemotron persimmon qwen3_moe smollm3 starcoder2"
+GENERIC = "falcon_h1 jamba recurrent_gemma"
 
 
 @pytest.mark.parametrize("kind", f"{FUSED} {GENERIC}".split())

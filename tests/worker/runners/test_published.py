@@ -47,7 +47,9 @@ def reference_results(folder):
     """Return what `generate` writes after each prompt, and the logits of the longest prompt."""
     model = published_shapes.load_with_transformers(folder)
     outputs = [reference_ids(model, prompt, LONGEST_OUTPUT) for prompt in PROMPTS]
-    assert len(set(outputs[0])) > 5, "a model that only repeats itself would hide mistakes"
+    assert len(set(itertools.chain(*outputs))) > 15, (
+        "a model that only repeats itself would hide mistakes"
+    )
     return outputs, reference_logits(model, PROMPTS[2:3])
 
 

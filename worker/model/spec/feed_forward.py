@@ -43,7 +43,7 @@ class ExpertGroups:
 
 @dataclass(frozen=True, eq=False)
 class MoEBranches:
-    """These norms make a layer's shared expert, router and experts separate branches, as in Gemma 4.
+    """These norms make the shared expert, router and experts separate branches, as in Gemma 4.
 
     The router and the experts then start from the residual stream, and not from the sublayer's
     normalized input.

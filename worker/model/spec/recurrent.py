@@ -30,7 +30,7 @@ class CausalConv:
 
 @dataclass(frozen=True, eq=False)
 class ShortConv:
-    """This is LFM2's gated short convolution. Given the input's B, C and x, it is `C * conv(B * x)`."""
+    """This is LFM2's gated short convolution, which computes `C * conv(B * x)`."""
 
     inputs: tuple[Projection, ...]  # Their concatenated output is B, C and x, in that order.
     conv: CausalConv

@@ -59,7 +59,7 @@ def find_representative_layers(layers: nn.ModuleList, config: PreTrainedConfig) 
 
 
 def is_weight_buffer(name: str, buffer: Tensor) -> bool:
-    """Return True for a buffer that is really a weight, such as a routing bias or a layer scalar."""
+    """Return True for a buffer that is really a weight: a routing bias or a layer scalar."""
     return (
         buffer.dim() == 1 and name.endswith(("bias", "layer_scalar")) and buffer.is_floating_point()
     )

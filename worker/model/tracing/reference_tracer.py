@@ -16,8 +16,8 @@ from worker.model.tracing.trace import Routing, SkippedMoECall, Trace
 from worker.model.tracing.tracing_model import TracingModel
 
 # This maps a layer's index to what the layer caches. Attention has its keys and values, each as
-# [tokens, KV heads, head_dim]. Latent attention has its cached vectors before those two. A recurrent
-# layer has its state.
+# [tokens, KV heads, head_dim]. Latent attention has its cached vectors before those two. A
+# recurrent layer has its state.
 _LayerStates = dict[int, tuple[Tensor, ...]]
 
 
@@ -41,7 +41,7 @@ class ReferenceTracer:
         return trace
 
     def run_step(self, decoder: Decoder, step: Step) -> Trace:
-        """Repeat a step of the model's own code, with a synthetic KV cache of the last kept prompt."""
+        """Repeat a step of the model's own code, after a synthetic cache of the kept prompt."""
         cache = step.cache
         token_ids = self._driver.token_ids(cache.length - cache.num_new, cache.length)
         forward = _Forward(self._tracing_model, decoder, token_ids, step, self._prompt_states)

@@ -34,7 +34,7 @@ def cache_specs(
     buffer_of: Callable[[Attention], BufferSpec],
     state_size_of: Callable[[Recurrent], int],
 ) -> list[CacheSpec]:
-    """Return a spec for each layer. The two functions say how the backend stores a layer's cache."""
+    """Return a spec for each layer. The two functions say how the backend stores a cache."""
     specs: list[CacheSpec] = []
     for layer in decoder.layers:
         mixer = layer.mixer

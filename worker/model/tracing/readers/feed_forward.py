@@ -96,7 +96,7 @@ class FeedForwardReader:
         calls: list[LinearCall],
         norm_calls: list[NormCall],
     ) -> FeedForwardReading:
-        """Read a layer whose norms are those of `MoEBranches`, and run in the order of its fields."""
+        """Read a layer that runs the norms of `MoEBranches`, in the order of its fields."""
         shared_post_norm, router_norm, experts_pre_norm, experts_post_norm = norm_calls
         router_input = next(call.input for call in calls if call.projection is moe.router)
 

@@ -1,4 +1,4 @@
-"""This module lists the ways in which heads, gates and norms may lie in a layer's QKV projections."""
+"""This module lists the ways in which heads, gates and norms may lie in the QKV projections."""
 
 import itertools
 from collections.abc import Iterator
@@ -62,7 +62,7 @@ def _plain_layouts(num_heads: int, head_dim: int, sizes: list[int]) -> list[Head
 def _gated_layouts(
     num_heads: int, head_dim: int, sizes: list[int]
 ) -> Iterator[tuple[Heads, OutputGate]]:
-    """Yield the layouts in which a gate follows each query, or has the last projection to itself."""
+    """Yield the layouts in which a gate follows each query, or has a projection of its own."""
     if len(sizes) < 3:
         return
     q_size = num_heads * head_dim
@@ -105,7 +105,7 @@ def _contiguous(num_heads: int, head_dim: int, kv_size: int) -> Heads | None:
 
 
 def _norm_roles(norms: list[Norm]) -> list[_NormRoles]:
-    """Return the ways to assign the norms. The queries and the keys both have one, or neither does."""
+    """Return the ways to assign the norms. The keys have one only if the queries do."""
     if not norms:
         return [(None, None, None)]
     if len(norms) == 2:

@@ -1,4 +1,4 @@
-"""The latent reader finds multi-head latent attention. The matrices' sizes give all of its shape."""
+"""The latent reader finds multi-head latent attention. The matrices' sizes give its shape."""
 
 import itertools
 from collections.abc import Collection

@@ -86,7 +86,7 @@ def _norms_between(first: LinearCall, last: LinearCall, calls: list[Call]) -> li
 
 
 def _first_with_another_input(calls: list[LinearCall]) -> int:
-    """Return the index of the first call whose input differs from the first's, or else the count."""
+    """Return the index of the first call that has another input, or else the count."""
     for index, call in enumerate(calls):
         if not same_values(call.input, calls[0].input):
             return index

@@ -1,6 +1,6 @@
 """This module translates a layer's mixer into the C kernels' structures.
 
-The kernels trust what they are given, so each of their limits and each cache's size is checked here.
+The kernels trust what they are given, so their limits and the caches' sizes are checked here.
 """
 
 from dataclasses import asdict

@@ -21,7 +21,7 @@ from worker.sampling.params import FloatArray
 
 
 def with_constants_on_devices(decoder: Decoder) -> Decoder:
-    """Copy the spec's own tensors, which are ALiBi's slopes and column indices, to their devices."""
+    """Copy the spec's own tensors, such as ALiBi's slopes, to their layers' devices."""
 
     @functools.cache  # Layers share an attention mask only if they share their slopes.
     def copy_to(values: Tensor, device: torch.device) -> Tensor:

@@ -31,7 +31,7 @@ class TorchForward:
                 halves = reference.kv_up_by_head(layer.mixer)
                 self._kv_up[index] = [half.to(caches.kv[index].dtype) for half in halves]
 
-        # The rest belongs to the current step. Each device gets its inputs when it first needs them.
+        # The rest belongs to the current step. Each device gets its inputs at their first use.
         self._inputs_by_device: dict[torch.device, DeviceBatch] = {}
         self._attentions: dict[tuple[torch.device, int], LayerAttention] = {}
         self._recurrences: dict[torch.device, LayerRecurrence] = {}
