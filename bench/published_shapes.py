@@ -28,9 +28,7 @@ _HIDDEN_SIZE = 128
 _BIAS_NOISE = 0.02
 # A field whose whole name matches a pattern is reduced to at most that pattern's number.
 _LIMITS = {
-    r"vocab_size.*": VOCABULARY,
     r"(pad|bos|eos)_token_id": 1,
-    r".*_token_(id|index)": VOCABULARY,  # No model can then generate a placeholder.
     r"(.*_)?intermediate_size(_mlp)?|block_ff_dim": 128,
     r"(num|n)_(local_|routed_)?experts": 16,
     r"num_experts_per_tok|experts_per_token|top_k_experts": 3,
@@ -66,13 +64,16 @@ def published_config(name: str) -> Config:
     return config
 
 
-def shrunk_config(name: str, *, short_contexts: bool = False) -> Config:
+def shrunk_config(
+    name: str, *, short_contexts: bool = False, vocab_size: int = VOCABULARY
+) -> Config:
     """Return a small config. With `short_contexts`, windows and original contexts shrink too."""
     config = published_config(name)
     text = config.get("text_config", config)
     _shrink_layers(text)
     _shrink_heads(text)
-    _apply_limits(config, _LIMITS)
+    # Placeholder tokens come to lie just outside the vocabulary, so no reply contains one.
+    _apply_limits(config, {**_LIMITS, r"vocab_size.*|.*_token_(id|index)": vocab_size})
     if short_contexts:
         _apply_limits(text, _SHORT_CONTEXT_LIMITS)
     for key in ("vision_config", "audio_config"):

@@ -6,15 +6,18 @@ among clients that disconnect.
 
 import json
 import random
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
+from bench.published_shapes import save_random, shrunk_config
 from tests.live import connect, serving
-from tests.support import input_processor_of, wait_for
+from tests.support import SMOL, input_processor_of, wait_for
 from tests.templates import CALL_TEMPLATES
-from tests.worker.lora.test_lora import ALL_LINEAR, train
+from tests.worker.lora.test_lora import train
 from worker.engine.speculative.planner import DraftPlanner
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -22,6 +25,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning"
 ROUTE = "/v1/chat/completions"
 STEP_TOKENS = 24
 CONTEXT = 320
+LIMITS = {"max_model_len": CONTEXT, "max_step_tokens": STEP_TOKENS}
+SMOL_VOCABULARY = 49152
 TOKEN_BYTES = 512  # of the tiny model's KV cache
 REQUESTS = 24
 LEAVERS = 4
@@ -119,45 +124,70 @@ def leave_early(live, body):
             received += data
 
 
-@pytest.fixture(scope="module")
-def files(tiny_llama, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixed")
-    train(tiny_llama, folder / "adapter", **ALL_LINEAR)
+def adapter_and_template(model, folder, target_modules):
+    """Write these two files for a model, and return the flags that serve them."""
+    train(model, folder / "adapter", target_modules=target_modules)
     opening = "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
     (folder / "chat.jinja").write_text(CALL_TEMPLATES["markers"] + opening)
     return {"lora": [f"tuned={folder / 'adapter'}"], "chat_template": str(folder / "chat.jinja")}
 
 
 @pytest.mark.parametrize(("runner", "seed"), [("fused", 0), ("generic", 1)])
-def test_each_answer_is_that_of_the_request_alone(tiny_llama, files, monkeypatch, runner, seed):
-    limits = {"max_model_len": CONTEXT, "max_step_tokens": STEP_TOKENS}
+def test_each_answer_is_that_of_the_request_alone(tiny_llama, tmp_path, monkeypatch, runner, seed):
+    files = adapter_and_template(tiny_llama, tmp_path, "all-linear")
     cache = {"kv_cache_size": 2 * CONTEXT * TOKEN_BYTES}
-    with serving(tiny_llama, runner=runner, **files, **limits, **cache) as live:
-        if runner == "generic":
-            live.tap.after = without_rounding()
-        bodies = mixed_requests(
-            seed, input_processor_of(live.worker).tokenizer.encode(FAVOURED, False)
-        )
-        monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: [0] * len(each))
-        alone = [answer(live, {**b, "cache_salt": f"alone {i}"}) for i, b in enumerate(bodies)]
+    with serving(tiny_llama, runner=runner, **files, **LIMITS, **cache) as live:
+        assert_answers_are_independent(live, monkeypatch, seed)
 
-        monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
-        engine, drafts, preemptions, reused, steps = live.worker.engine, [], [], [], []
-        engine.stat_logger.drafted = lambda *counts: drafts.append(counts)
-        engine.stat_logger.preempted = lambda: preemptions.append(1)
-        engine.stat_logger.started = lambda _, __, cached: reused.append(cached)
-        count_prompt_tokens(live, steps)
-        live.tap.hold()
-        with ThreadPoolExecutor(REQUESTS + LEAVERS) as clients:
-            leavers = [clients.submit(leave_early, live, body) for body in bodies[:LEAVERS]]
-            together = clients.map(lambda body: answer(live, body), bodies)
-            wait_for(lambda: live.server.state.open_requests == REQUESTS + LEAVERS)
-            live.tap.release()
-            assert list(together) == alone
-            for leaver in leavers:
-                leaver.result()
-        live.wait_until_idle()
 
+@pytest.mark.parametrize(
+    ("name", "target_modules"),
+    [
+        ("Qwen/Qwen3.5-0.8B", ["in_proj_qkv", "out_proj", "q_proj", "down_proj"]),
+        ("ibm-granite/granite-4.0-h-350m", ["in_proj", "v_proj", "output_linear"]),
+        ("google/gemma-4-E2B-it", r".*language_model.*\.(q_proj|v_proj|per_layer_input_gate)"),
+        ("zai-org/GLM-4.7-Flash", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
+    ],
+    ids=["delta rule", "Mamba-2", "Gemma 4", "latent attention"],
+)
+def test_so_it_is_with_other_mixers(tmp_path, monkeypatch, name, target_modules):
+    model = tmp_path / "model"
+    save_random(shrunk_config(name, short_contexts=True, vocab_size=SMOL_VOCABULARY), model)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(model)
+    files = adapter_and_template(model, tmp_path, target_modules)
+    with serving(model, runner="fused", dtype="int8", **files, **LIMITS) as live:
+        engine = live.worker.engine
+        num_pages = 2 * engine.runner.traits.cache_layout.peak_pages(CONTEXT)
+        engine.scheduler.cache = engine._make_cache_manager(num_pages)
+        assert_answers_are_independent(live, monkeypatch, seed=0)
+
+
+def assert_answers_are_independent(live, monkeypatch, seed):
+    runner = live.worker.info.runner
+    differing_rows = []
+    live.tap.after = without_rounding() if runner == "generic" else compare_bits(differing_rows)
+    bodies = mixed_requests(seed, input_processor_of(live.worker).tokenizer.encode(FAVOURED, False))
+    monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: [0] * len(each))
+    alone = [answer(live, {**b, "cache_salt": f"alone {i}"}) for i, b in enumerate(bodies)]
+
+    monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
+    engine, drafts, preemptions, reused, steps = live.worker.engine, [], [], [], []
+    engine.stat_logger.drafted = lambda *counts: drafts.append(counts)
+    engine.stat_logger.preempted = lambda: preemptions.append(1)
+    engine.stat_logger.started = lambda _, __, cached: reused.append(cached)
+    count_prompt_tokens(live, steps)
+    live.tap.hold()
+    with ThreadPoolExecutor(REQUESTS + LEAVERS) as clients:
+        leavers = [clients.submit(leave_early, live, body) for body in bodies[:LEAVERS]]
+        together = clients.map(lambda body: answer(live, body), bodies)
+        wait_for(lambda: live.server.state.open_requests == REQUESTS + LEAVERS)
+        live.tap.release()
+        assert list(together) == alone
+        for leaver in leavers:
+            leaver.result()
+    live.wait_until_idle()
+
+    assert differing_rows == []
     assert STEP_TOKENS // 2 < max(steps) <= STEP_TOKENS
     assert preemptions and any(reused)
     if runner == "fused":
@@ -168,6 +198,19 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, files, monkeypatch
     assert any(choice["calls"] for choice in choices)
     assert any(choice["reasoning"] for choice in choices)
     assert any(not choice["content"].isascii() for choice in choices)
+
+
+def compare_bits(differing_rows):
+    """Note each row of logits that is not exactly the first that its tokens got."""
+    first = {}
+
+    def compare(chunk, logits):
+        key = (chunk.sequence.adapter, *chunk.sequence.tokens[: chunk.start], *chunk.token_ids)
+        checksum = zlib.crc32(logits)
+        if first.setdefault(key, checksum) != checksum:
+            differing_rows.append(key)
+
+    return compare
 
 
 def without_rounding():

@@ -70,7 +70,7 @@ def test_a_released_page_is_never_read(load, checkpoint, kernels):
     runner = worker.engine.runner
     groups = runner.traits.cache_layout.groups
     nan_page = worker.engine.scheduler.cache.pool.allocate()
-    for buffer in runner.backend._buffers:
+    for buffer in runner.backend._caches._buffers:
         if kernels == "torch":
             buffer.view(2, -1, PAGE_SIZE, *buffer.shape[2:]).numpy()[:, nan_page] = np.nan
         else:
