@@ -26,6 +26,15 @@ _MIN_LAYERS = 6
 _NUM_HEADS = 4
 _HIDDEN_SIZE = 128
 _BIAS_NOISE = 0.02
+_FINAL_NORM_WEIGHT = re.compile(r"model\.(norm|norm_f|embedding_norm)\.weight$")
+# These weights are made small, or a random model would amplify rounding as no trained one does.
+_DAMPED_WEIGHT = re.compile(
+    r"""
+    q_norm | q_proj                               # Attention is less sharp.
+    | experts\.(down_proj|output) | layernorm_2   # It matters less which experts win a near tie.
+    """,
+    re.VERBOSE,
+)
 # A field whose whole name matches a pattern is reduced to at most that pattern's number.
 _LIMITS = {
     r"(pad|bos|eos)_token_id": 1,
@@ -128,11 +137,11 @@ def _randomize(model: PreTrainedModel) -> None:
             continue
         noise_scale = _BIAS_NOISE if name.endswith("bias") else min(0.1, weight.shape[-1] ** -0.5)
         weight += torch.randn_like(weight) * noise_scale
-        if name.endswith("q_norm.weight"):
-            weight *= 0.2  # Gemma 4 leaves the softmax scale to this norm.
-        if re.search(r"model\.(norm|norm_f|embedding_norm)\.weight$", name):
+        if _DAMPED_WEIGHT.search(name):
+            weight *= 0.2
+        if _FINAL_NORM_WEIGHT.search(name):
             # Otherwise a model with a tied lm_head would only ever repeat its last token.
-            weight.normal_(std=2)
+            weight.normal_(std=1.5)
 
 
 def _shrink_layers(text: Config) -> None:

@@ -126,7 +126,8 @@ def require_bounded_size(operation: Operation) -> None:
 
     A square mask for a million tokens must be an error, and must not get the process killed.
     """
-    if operation.name not in _FILLED_ALLOCATIONS:
+    is_on_meta = operation.kwargs.get("device") == torch.device("meta")
+    if operation.name not in _FILLED_ALLOCATIONS or is_on_meta:
         return
     shape = operation.args[0]
     if math.prod(shape) > _MAX_ALLOCATED_ELEMENTS:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Literal
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
@@ -32,6 +31,7 @@ from worker.model.tracing.equivalence import (
     is_weight_buffer,
 )
 from worker.model.tracing.fake_weights import FakeWeights, fake_vector, is_norm
+from worker.model.tracing.meta_parameters import parameters_on_meta
 from worker.model.tracing.moe_skipping import MoESkipper
 from worker.model.tracing.trace import NormCall, Recorder, Routing, Trace
 
@@ -114,7 +114,7 @@ class TracingModel:
             torch.random.fork_rng([]),
             warnings.catch_warnings(action="ignore"),  # The real model has already given them.
             initialization.no_init_weights(),
-            init_empty_weights(include_buffers=False),
+            parameters_on_meta(),
             self.tracker.observing(),  # Constructors compute RoPE frequencies and tables.
         ):
             model: CausalModel = type(real_model)(config).eval()

@@ -42,6 +42,7 @@ _HIGH_GAIN_TOLERANCE = 10 * TOLERANCE
 _GROUP_ROUTING_LENGTH = 32
 # A chunked prefill is tried with this many new tokens, beside the single token of a decode.
 _CHUNK_SIZE = 3
+_SHORT_STEP_LENGTH = 14
 # A threshold is also tried this many tokens later. Just past it, old LongRoPE code drops its cache.
 _DISTANCE_PAST_THRESHOLD = 64
 # RoPE angles in float32 may drift by this much for each position, if their frequencies differ in
@@ -210,6 +211,8 @@ def _plan_steps(
 ) -> list[_PlannedStep]:
     """Return the steps to try, shortest first. `step_sizes` lists the numbers of new tokens."""
     steps = {_PlannedStep(context, 1), _PlannedStep(min(declared_context, context), 1)}
+    # In a short sequence, the new token's own key and value have the most weight.
+    steps.add(_PlannedStep(min(_SHORT_STEP_LENGTH, context), 1))
     for threshold in thresholds:
         for length in (threshold, threshold + _DISTANCE_PAST_THRESHOLD):
             steps.add(_PlannedStep(min(length, context), 1))
