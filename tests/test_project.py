@@ -61,13 +61,14 @@ def test_uvicorn_has_an_upper_bound_because_its_internals_are_subclassed():
     assert "<" in declared_requirements()["uvicorn"]
 
 
-def test_sub_packages_import_nothing_except_the_api():
+def test_only_the_facades_among_the_sub_packages_import_anything():
     sub_packages_with_imports = set()
     for path, _ in imports():
         is_top_level = path.parent.parent == ROOT
         if path.name == "__init__.py" and not is_top_level:
             sub_packages_with_imports.add(path.parent)
-    assert sub_packages_with_imports == {ROOT / "worker/api"}
+    facades = {ROOT / "worker/api", ROOT / "worker/model/spec", ROOT / "worker/model/reference"}
+    assert sub_packages_with_imports == facades
 
 
 def test_no_assertion_hides_its_value_in_a_tuple():

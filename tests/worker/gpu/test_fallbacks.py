@@ -122,7 +122,7 @@ def test_sequences_that_run_again_alone_keep_their_own_settings(load, tiny):
 
 @pretend_only
 def test_a_wait_inside_the_forward_is_noticed(load, tiny, monkeypatch):
-    spoil(monkeypatch, reference, "project", lambda f, p, x: (x.sum().item(), f(p, x))[1])
+    spoil(monkeypatch, reference.decoder, "project", lambda f, p, x: (x.sum().item(), f(p, x))[1])
     assert failed(load(tiny[0], device=GPU, **SMALL)) == [GRAPHS]
 
 
@@ -135,6 +135,6 @@ def test_a_second_copy_is_noticed(load, gpus, tiny, monkeypatch):
 
 @pretend_only
 def test_a_tensor_left_on_the_other_gpu_is_noticed(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "_to_device", lambda _, x, result: (x, result))
+    monkeypatch.setattr(reference.decoder._ResidualStream, "move_to", lambda stream, device: None)
     with pytest.raises(LoadError, match=r"one device|pointer"):
         load(save_tiny(tmp_path, "llama", **NARROW)[0], device="cuda:0,cuda:1", **SMALL)

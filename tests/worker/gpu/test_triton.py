@@ -44,6 +44,14 @@ def test_attention(seed, monkeypatch):
     trials.attention(triton_attention.PagedAttention, spans)
 
 
+@pytest.mark.parametrize("cores", [1, 16])
+@pytest.mark.parametrize("dim", [512, 576])
+def test_attention_over_heads_that_are_cut_into_slices(dim, cores, monkeypatch):
+    monkeypatch.setattr(triton_attention, "_cores", lambda _: cores)
+    decoder = random_decoder(0, torch.float32, GPU, kv=2, group=2, dim=dim, window=0)
+    KernelTrials(decoder).attention(triton_attention.PagedAttention, [(140, 141), (17, 20)])
+
+
 @pytest.mark.parametrize("kind", RECURRENT_KINDS)
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.sweep(every=2)

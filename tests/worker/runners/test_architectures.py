@@ -5,7 +5,7 @@ import pytest
 from bench.architectures import examine
 
 FUSED = "gpt2 gpt_bigcode mamba2 gpt_neo gemma3 nemotron persimmon qwen3_moe smollm3 starcoder2"
-GENERIC = "falcon_h1 jamba recurrent_gemma"
+GENERIC = "falcon_h1 jamba mamba"
 
 
 @pytest.mark.parametrize("kind", f"{FUSED} {GENERIC}".split())

@@ -4,6 +4,9 @@ A run is consecutive tokens of one sequence. Its queries to one KV head are numb
 and, within a token, over the heads of the group. One program takes one tile of those queries and
 one split of the keys that they see. If there are several splits, a second kernel merges them.
 
+A wide head does not fit in shared memory, so it is cut into slices. Each program then sums the
+scores over all the slices, and computes the output of only one.
+
 Lengths are read on the device, so a launch depends only on the number of runs. That lets a CUDA
 graph replay it.
 """
@@ -26,6 +29,7 @@ _MAX_KV_SPLITS = 64
 _PROGRAMS_PER_CORE = 4
 _MIN_BLOCK = 16  # `tl.dot` needs at least this size in each dimension.
 _MAX_BLOCK = 64
+_MAX_DIM_BLOCK = 256
 # A tile of keys, one of values and one of queries must all fit in a T4's shared memory.
 _TILE_BYTES = 8192
 
@@ -72,7 +76,9 @@ def _launch(
 ) -> None:
     """Compute attention for runs of at most `tokens_per_run` tokens, into their rows of `out`."""
     heads = attention.heads
-    dim_block = max(_MIN_BLOCK, triton.next_power_of_2(heads.head_dim))
+    padded_dim = max(_MIN_BLOCK, triton.next_power_of_2(heads.head_dim))
+    dim_block = min(padded_dim, _MAX_DIM_BLOCK)
+    num_slices = triton.cdiv(heads.head_dim, dim_block)
     vectors_that_fit = _TILE_BYTES // (dim_block * queries.element_size())
     key_block = min(_MAX_BLOCK, max(_MIN_BLOCK, vectors_that_fit))
     if tokens_per_run == 1:
@@ -83,7 +89,7 @@ def _launch(
         query_block = key_block
         busy_runs = len(runs)
     tiles_per_run = triton.cdiv(tokens_per_run * heads.group_size, query_block)
-    busy_programs = tiles_per_run * heads.num_kv_heads * busy_runs
+    busy_programs = tiles_per_run * heads.num_kv_heads * num_slices * busy_runs
     wanted_programs = _PROGRAMS_PER_CORE * _cores(queries.device)
     num_splits = min(_MAX_KV_SPLITS, triton.cdiv(wanted_programs, busy_programs))
 
@@ -92,7 +98,7 @@ def _launch(
     num_queries = len(runs) * tokens_per_run * heads.num_heads if num_splits > 1 else 1
     split_outputs = queries.new_empty(num_queries, num_splits, heads.head_dim, dtype=torch.float32)
     split_lse = queries.new_empty(num_queries, num_splits, dtype=torch.float32)
-    _attend[len(runs) * tiles_per_run, heads.num_kv_heads, num_splits](
+    _attend[len(runs) * tiles_per_run, heads.num_kv_heads * num_slices, num_splits](
         queries,
         cache[0],
         cache[-1],
@@ -115,6 +121,7 @@ def _launch(
         tiles_per_run=tiles_per_run,
         key_block=key_block,
         dim_block=dim_block,
+        num_slices=num_slices,
         num_stages=2,
     )
     if num_splits > 1:
@@ -128,7 +135,7 @@ def _launch(
             head_dim=heads.head_dim,
             tokens_per_run=tokens_per_run,
             split_block=_MAX_KV_SPLITS,
-            dim_block=dim_block,
+            dim_block=padded_dim,
         )
 
 
@@ -156,11 +163,12 @@ def _attend(
     tiles_per_run: tl.constexpr,
     key_block: tl.constexpr,
     dim_block: tl.constexpr,
+    num_slices: tl.constexpr,
 ) -> None:
-    """Compute attention for one tile of queries, one KV head and one KV split."""
+    """Compute attention for one tile of queries, one slice of a KV head and one KV split."""
     run = tl.program_id(0) // tiles_per_run
     first_query = tl.program_id(0) % tiles_per_run * query_block
-    kv_head = tl.program_id(1)
+    kv_head = tl.program_id(1) // num_slices
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
     run_ptr = runs_ptr + _RUN_COLUMNS * run
@@ -192,9 +200,9 @@ def _attend(
 
     dim = tl.arange(0, dim_block)[None, :]
     row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
-    tile_offsets = (row * num_heads + head)[:, None] * head_dim + dim
-    tile_mask = query_mask[:, None] & (dim < head_dim)
-    queries = tl.load(queries_ptr + tile_offsets, mask=tile_mask, other=0.0)
+    query_offsets = (row * num_heads + head)[:, None] * head_dim
+    queries = _load_slice(queries_ptr + query_offsets, query_mask, dim, head_dim)
+    output_dim = tl.program_id(1) % num_slices * dim_block + dim
     page_table_ptr = page_tables_ptr + tl.load(run_ptr + _TABLE_OFFSET)
     if alibi_slopes_ptr is not None:
         alibi_slope = tl.load(alibi_slopes_ptr + head).to(tl.float32)[:, None]
@@ -212,18 +220,24 @@ def _attend(
         page_ptr = page_table_ptr + key_position // _PAGE_SIZE
         page = tl.load(page_ptr, mask=key_position < key_end, other=0).to(tl.int64)
         slot = page * _PAGE_SIZE + key_position % _PAGE_SIZE
-        cache_offsets = (slot * slot_stride + kv_head * head_dim)[:, None] + dim
-        cache_mask = (key_position < key_end)[:, None] & (dim < head_dim)
-        keys = tl.load(key_cache_ptr + cache_offsets, mask=cache_mask, other=0.0)
+        cache_offsets = (slot * slot_stride + kv_head * head_dim)[:, None]
+        key_mask = key_position < key_end
+        keys = _load_slice(key_cache_ptr + cache_offsets, key_mask, dim, head_dim)
 
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        for later_slice in range(1, num_slices):
+            later_dim = later_slice * dim_block + dim
+            more_queries = _load_slice(queries_ptr + query_offsets, query_mask, later_dim, head_dim)
+            more_keys = _load_slice(key_cache_ptr + cache_offsets, key_mask, later_dim, head_dim)
+            scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee")
+        scores *= scale
         if softcap > 0:
             # This is softcap * tanh(scores / softcap).
             scores = softcap * (2 * tl.sigmoid(2 / softcap * scores) - 1)
         distance = (first_position + token)[:, None] - key_position[None, :]
         if alibi_slopes_ptr is not None:
             scores -= alibi_slope * distance
-        visible = (distance >= 0) & (key_position < key_end)[None, :]
+        visible = (distance >= 0) & key_mask[None, :]
         if sliding_window > 0:
             visible = visible & (distance < sliding_window)
         scores = tl.where(visible, scores, _MASKED_SCORE)
@@ -231,7 +245,7 @@ def _attend(
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         weights = tl.where(visible, tl.exp(scores - new_max_score[:, None]), 0.0)
         rescale = tl.exp(max_score - new_max_score)
-        values = tl.load(value_cache_ptr + cache_offsets, mask=cache_mask, other=0.0)
+        values = _load_slice(value_cache_ptr + cache_offsets, key_mask, output_dim, head_dim)
         block_output = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         max_score = new_max_score
         weight_sum = weight_sum * rescale + tl.sum(weights, 1)
@@ -240,11 +254,22 @@ def _attend(
     # A query that sees no key of this split has a sum of zero.
     weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
     output /= weight_sum[:, None]
+    output_mask = query_mask[:, None] & (output_dim < head_dim)
     if num_splits == 1:
-        tl.store(out_ptr + tile_offsets, output.to(out_ptr.dtype.element_ty), mask=tile_mask)
+        tile_ptr = out_ptr + query_offsets + output_dim
+        tl.store(tile_ptr, output.to(out_ptr.dtype.element_ty), mask=output_mask)
     else:
-        tl.store(split_outputs_ptr + split_index[:, None] * head_dim + dim, output, mask=tile_mask)
+        split_tile_ptr = split_outputs_ptr + split_index[:, None] * head_dim + output_dim
+        tl.store(split_tile_ptr, output, mask=output_mask)
         tl.store(split_lse_ptr + split_index, max_score + tl.log(weight_sum), mask=query_mask)
+
+
+@triton.jit
+def _load_slice(
+    heads_ptr: tl.tensor, row_mask: tl.tensor, dim: tl.tensor, head_dim: tl.constexpr
+) -> tl.tensor:
+    """Load some dimensions of a head for each row of a tile, with zeros past the head's end."""
+    return tl.load(heads_ptr + dim, mask=row_mask[:, None] & (dim < head_dim), other=0.0)
 
 
 # Specializing on the number of splits could make a request wait for a compilation.

@@ -107,11 +107,11 @@ def _convolve(
     """Convolve one block of channels of one run, and then keep its last inputs as the state."""
     run_ptr = runs_ptr + _RUN_COLUMNS * tl.program_id(0)
     num_tokens = tl.load(run_ptr + _NUM_TOKENS)
-    has_past = tl.load(run_ptr + _IS_FIRST) == 0
     channel = tl.program_id(1) * block + tl.arange(0, block)
     mask = channel < num_channels
-    first_offsets = tl.load(run_ptr + _FIRST_ROW).to(tl.int64) * num_channels + channel
-    past_ptr = states_ptr + tl.load(run_ptr + _STATE_SLOT).to(tl.int64) * state_size + channel
+    past_mask = channel < tl.where(tl.load(run_ptr + _IS_FIRST) == 0, num_channels, 0)
+    run_offset = tl.load(run_ptr + _FIRST_ROW).to(tl.int64) * num_channels
+    past_ptr = states_ptr + tl.load(run_ptr + _STATE_SLOT).to(tl.int64) * state_size
     # This is where the input of token 0 would lie, if the past inputs went on.
     past_end_ptr = past_ptr + (kernel_size - 1) * num_channels
 
@@ -120,20 +120,20 @@ def _convolve(
         if bias_ptr is not None:
             total += tl.load(bias_ptr + channel, mask=mask, other=0.0).to(tl.float32)
         for tap in tl.static_range(kernel_size):
-            offset = (token + tap + 1 - kernel_size) * num_channels
-            x = _conv_input(inputs_ptr + first_offsets, past_end_ptr, offset, has_past, mask)
+            offset = (token + tap + 1 - kernel_size) * num_channels + channel
+            x = _conv_input(inputs_ptr + run_offset, past_end_ptr, offset, mask, past_mask)
             weight = tl.load(weight_ptr + channel * kernel_size + tap, mask=mask, other=0.0)
             total += x * weight.to(tl.float32)
         if silu:
             total *= tl.sigmoid(total)
-        tl.store(out_ptr + first_offsets + token * num_channels, total, mask=mask)
+        tl.store(out_ptr + run_offset + token * num_channels + channel, total, mask=mask)
 
     if tl.load(run_ptr + _UPDATES_STATE) != 0:
         for past in tl.static_range(kernel_size - 1):
-            offset = (num_tokens + past + 1 - kernel_size) * num_channels
-            x = _conv_input(inputs_ptr + first_offsets, past_end_ptr, offset, has_past, mask)
+            offset = (num_tokens + past + 1 - kernel_size) * num_channels + channel
+            x = _conv_input(inputs_ptr + run_offset, past_end_ptr, offset, mask, past_mask)
             tl.debug_barrier()  # No thread may still be reading the input that is overwritten.
-            tl.store(past_ptr + past * num_channels, x, mask=mask)
+            tl.store(past_ptr + past * num_channels + channel, x, mask=mask)
 
 
 @triton.jit
@@ -141,12 +141,12 @@ def _conv_input(
     inputs_ptr: tl.tensor,
     past_end_ptr: tl.tensor,
     offset: tl.tensor,
-    has_past: tl.tensor,
     mask: tl.tensor,
+    past_mask: tl.tensor,
 ) -> tl.tensor:
     """Load one token's input. It comes from the state if its offset is negative."""
     new = tl.load(inputs_ptr + offset, mask=mask & (offset >= 0), other=0.0).to(tl.float32)
-    return new + tl.load(past_end_ptr + offset, mask=mask & (offset < 0) & has_past, other=0.0)
+    return new + tl.load(past_end_ptr + offset, mask=past_mask & (offset < 0), other=0.0)
 
 
 @triton.jit
@@ -187,8 +187,9 @@ def _scan(
     state_offsets = (head * key_dim + key_index)[:, None] * value_dim + value_index[None, :]
     state_ptr = slot_ptr + matrices_offset + state_offsets
     state_mask = key_mask[:, None] & value_mask[None, :]
-    has_past = tl.load(run_ptr + _IS_FIRST) == 0
-    state = tl.load(state_ptr, mask=state_mask & has_past, other=0.0)
+    state = tl.zeros([key_block, value_block], tl.float32)
+    if tl.load(run_ptr + _IS_FIRST) == 0:
+        state = tl.load(state_ptr, mask=state_mask, other=0.0)
 
     first_row = tl.load(run_ptr + _FIRST_ROW).to(tl.int64)
     for token in range(tl.load(run_ptr + _NUM_TOKENS)):
