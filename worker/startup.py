@@ -33,6 +33,7 @@ from worker.options import WorkerOptions, format_size
 from worker.runners.capacity import MemoryBudget
 from worker.runners.checks import Check
 from worker.runners.draft_loader import DraftModelLoader
+from worker.runners.kernel_warnings import holding_kernel_warnings
 from worker.runners.probes import ProbePrompts
 from worker.runners.selection import RunnerSelector
 from worker.sources import ModelSources
@@ -133,9 +134,12 @@ def _start_with(
     )
     forward = HfForward(loaded.model, classes.cache_factory(loaded.model), adapters)
     probes = _probe_prompts(loaded, tokenizer)
-    with torch.inference_mode():
+    with torch.inference_mode(), holding_kernel_warnings() as kernel_warnings:
         selected = RunnerSelector(loaded, forward, probes, budget).select()
         draft_model = draft.attach(selected, budget, tokenizer.vocab_size) if draft else None
+    if selected.runner.name == "generic" and hardware.kind == "cuda":
+        for warning in kernel_warnings:
+            log.warning("%s", warning)
     capacity = selected.capacity
     options = options.model_copy(update={"max_batch_size": capacity.max_batch_size})
 
