@@ -58,10 +58,15 @@ class Codes(_StrictStructure):
         ("data", c_void_p),
         ("row_at", c_void_p),
         ("col_at", c_void_p),
+        ("high_col_at", c_void_p),
         ("scales", c_void_p),
-        ("zeros", c_void_p),
+        ("mins", c_void_p),
+        ("sub_scales", c_void_p),
+        ("sub_mins", c_void_p),
         ("bits", c_int32),
+        ("high_bits", c_int32),
         ("flip", c_int32),
+        ("code_xor", c_int32),
     )
 
 

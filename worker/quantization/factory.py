@@ -10,8 +10,10 @@ from worker.kernels.library import Kernels
 from worker.quantization import scales
 from worker.quantization.linear.base import Matrix
 from worker.quantization.linear.bnb import Int8Matrix, Nf4Matrix
-from worker.quantization.linear.codes import CodedMatrix, Codes
-from worker.quantization.linear.native import NativeMatrix, native_format
+from worker.quantization.linear.codes import Codes
+from worker.quantization.linear.native import NativeMatrix
+from worker.quantization.linear.native_codes import native_format
+from worker.quantization.linear.torch_codes import CodedMatrix
 from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 from worker.quantization.policy import WeightFormat
 from worker.quantization.saved import saved_matrix

@@ -6,8 +6,6 @@
  */
 #include "random_layers.h"
 
-enum { NUM_FORMATS = 6 };
-
 /* An output is what a trial computed. */
 typedef struct {
     const float *values;
@@ -25,9 +23,9 @@ static float *linear(const tw_context *context, const tw_matrix *matrix, const f
 
 /* Multiplies random inputs by a random matrix. The first input is the matrix's own last row. */
 static output linear_trial(const tw_context *context, int format) {
-    int num_rows = 1 + random_below(110);
+    int num_rows = random_below(4) ? 1 + random_below(110) : 1;
     int outputs = 1 + random_below(150);
-    int cols = 1 + random_below(200);
+    int cols = 1 + random_below(300);
     tw_matrix matrix = random_matrix(context, format, outputs, cols);
     float *x = random_floats((size_t)num_rows * cols, 0, 2);
     int64_t last_row = outputs - 1;
@@ -179,11 +177,11 @@ static double tolerance(const char *isa_name, int format) {
     return 5e-3;
 }
 
-/* Computes a trial's matmul or forward pass. Each 12 trials have both in every format. */
+/* Computes a trial's matmul or forward pass. Two rounds of the formats have both in each. */
 static output compute(const tw_context *context, int trial) {
-    const int format = trial % NUM_FORMATS;
+    const int format = trial % TW_NUM_FORMATS;
     random_state = (uint32_t)trial;
-    if ((trial + trial / NUM_FORMATS) % 2 == 0) {
+    if ((trial + trial / TW_NUM_FORMATS) % 2 == 0) {
         return linear_trial(context, format);
     }
     return forward_trial(context, format, (trial / 2 + trial / 12) % NUM_MIXER_KINDS);
@@ -192,8 +190,8 @@ static output compute(const tw_context *context, int trial) {
 /* Runs one trial, and returns whether it passed. If it did not, this prints why. */
 static bool run_trial(const tw_context *tested, const tw_context *portable, int trial) {
     const char *isa_name = tw_isa_name(tested->isa);
-    const int format = trial % NUM_FORMATS;
-    const int round = trial / NUM_FORMATS;
+    const int format = trial % TW_NUM_FORMATS;
+    const int round = trial / TW_NUM_FORMATS;
     output expected = compute(portable, trial);
     output actual = compute(tested, trial);
     double error = relative_error(actual, expected);
@@ -201,7 +199,7 @@ static bool run_trial(const tw_context *tested, const tw_context *portable, int 
         printf("%s differs by %g in trial %d\n", isa_name, error, trial);
         return false;
     }
-    const int v_format = TW_AFFINE - round % NUM_FORMATS;
+    const int v_format = (7 * trial + round + TW_AFFINE) % TW_NUM_FORMATS;
     /* Two AFFINE matrices can also differ in span and order, so that pair is tried every time. */
     if (!formats_can_be_mixed(tested, format, v_format) ||
         !formats_can_be_mixed(tested, TW_AFFINE, TW_AFFINE)) {

@@ -7,8 +7,8 @@ enum { NUM_PAGES = 8, NUM_STATE_SLOTS = 2, MAX_HEAD_DIM = 80 };
 static void add_random_lora(tw_matrix *matrix) {
     tw_lora *loras = allocate(2 * sizeof *loras);
     int rank = 1 + random_below(20);
-    size_t a_count = (size_t)ROUND_UP(rank, TW_TILE) * ROUND_UP(matrix->cols, 2);
-    size_t b_count = (size_t)ROUND_UP(matrix->rows, TW_TILE) * ROUND_UP(rank, 2);
+    size_t a_count = (size_t)TW_ROUND_UP(rank, TW_TILE) * TW_ROUND_UP(matrix->cols, 2);
+    size_t b_count = (size_t)TW_ROUND_UP(matrix->rows, TW_TILE) * TW_ROUND_UP(rank, 2);
     loras[1].format = TW_F32;
     loras[1].rank = rank;
     loras[1].a = (uint8_t *)random_floats(a_count, 0, 0.1f);
@@ -97,7 +97,7 @@ static void *allocate_nans(size_t bytes) {
 /* Returns a KV cache that holds this many vectors for each token and KV head. */
 static tw_kv_cache new_cache(int num_kv_heads, int head_dim, int num_vectors, int format) {
     size_t element_bytes = format == TW_F32 ? 4 : 2;
-    size_t page_bytes = num_vectors * TW_PAGE * ROUND_UP(head_dim, 16) * element_bytes;
+    size_t page_bytes = num_vectors * TW_PAGE * TW_ROUND_UP(head_dim, 16) * element_bytes;
     tw_kv_cache cache = {.data = allocate_nans(num_kv_heads * NUM_PAGES * page_bytes),
                          .head_stride = NUM_PAGES * page_bytes,
                          .page_stride = page_bytes};
@@ -269,7 +269,7 @@ static tw_recurrent random_linear_attention(const tw_context *context, int forma
         recurrent.skip = random_floats(num_heads, 1, 0.5f);
         recurrent.gate_before_norm = true;
     }
-    recurrent.slot_stride = num_heads * key_dim * ROUND_UP(value_dim, 16) +
+    recurrent.slot_stride = num_heads * key_dim * TW_ROUND_UP(value_dim, 16) +
                             (recurrent.conv.kernel_size - 1) * num_channels;
     recurrent.states = allocate_nans(NUM_STATE_SLOTS * recurrent.slot_stride * sizeof(float));
     return recurrent;

@@ -5,10 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tokenwell.h"
-
-#define CEIL_DIV(value, divisor) (((value) + (divisor) - 1) / (divisor))
-#define ROUND_UP(value, multiple) (CEIL_DIV(value, multiple) * (multiple))
+#include "layout.h"
 
 static uint32_t random_state;
 static void *allocations[16384];
@@ -61,45 +58,88 @@ static void fill_16_bit_floats(tw_matrix *matrix) {
     }
 }
 
-/* Fills an AFFINE matrix with random codes. Half of such matrices take their inputs in reverse. */
-static void fill_affine(const tw_context *context, tw_matrix *matrix) {
+/* Returns bytes that are uniform in [first, first + count). */
+static uint8_t *random_bytes(size_t size, int first, int count) {
+    uint8_t *bytes = allocate(size);
+    for (size_t i = 0; i < size; i++) {
+        bytes[i] = (uint8_t)(first + random_below(count));
+    }
+    return bytes;
+}
+
+/* Returns float16 values that lie within a quarter above the one with these bits. */
+static uint16_t *random_halves(size_t count, int lowest_bits) {
+    uint16_t *values = allocate(count * sizeof *values);
+    for (size_t i = 0; i < count; i++) {
+        values[i] = (uint16_t)(lowest_bits + random_below(256));
+    }
+    return values;
+}
+
+/* Returns sub-scales of the given type, all of which are near 2. */
+static uint8_t *random_sub_scales(size_t count, int type) {
+    if (type == TW_E4M3) {
+        return random_bytes(count, 0x38, 16);
+    }
+    return random_bytes(count, type == TW_EXPONENT ? 0 : 1, 3);
+}
+
+/* Fills a block format with random codes, so that its weights are about as large as those of the
+ * other formats. Half of such matrices take their inputs in reverse. */
+static void fill_block_format(const tw_context *context, tw_matrix *matrix) {
+    const tw_block_format format = tw_block_format_of(matrix->format);
     const int rows = matrix->rows;
     const int cols = matrix->cols;
-    const size_t num_scales = (size_t)rows * CEIL_DIV(ROUND_UP(cols, TW_BLOCK), matrix->span);
-    uint16_t *scales = allocate(num_scales * sizeof *scales);
-    uint8_t *zeros = allocate(num_scales);
+    const size_t num_spans = (size_t)rows * TW_CEIL_DIV(cols, matrix->span);
+    const size_t num_strips = (size_t)rows * TW_CEIL_DIV(cols, TW_STRIP);
     int64_t *row_bits = allocate(rows * sizeof *row_bits);
     int64_t *col_bits = allocate(cols * sizeof *col_bits);
+    int64_t *high_col_bits = allocate(cols * sizeof *high_col_bits);
     int32_t *order = allocate(cols * sizeof *order);
-    uint8_t *data = allocate((size_t)rows * cols);
-    for (size_t i = 0; i < num_scales; i++) {
-        scales[i] = (uint16_t)(0x4800 + random_below(1024)); /* This is a float16 from 8 to 16. */
-        zeros[i] = (uint8_t)(6 + random_below(4));
-    }
     for (int row = 0; row < rows; row++) {
         row_bits[row] = 8 * row * cols;
     }
     for (int col = 0; col < cols; col++) {
         col_bits[col] = 8 * col;
+        high_col_bits[col] = 8 * col + 4;
         order[col] = cols - 1 - col;
     }
-    for (int i = 0; i < rows * cols; i++) {
-        data[i] = (uint8_t)random_below(256);
+    const int largest_level = format.center == TW_WIDE ? 127 : TW_MAX(format.center, 8);
+    for (int i = 0; i < 16; i++) {
+        matrix->codebook[i] = (int8_t)(i * 2 * largest_level / 15 - largest_level);
     }
-    tw_codes codes = {.data = data,
-                      .row_at = row_bits,
-                      .col_at = col_bits,
-                      .scales = scales,
-                      .zeros = zeros,
-                      .bits = 4,
-                      .flip = 4};
+    matrix->scale = (format.num_sub_scales > 0 ? 0.04f : 0.08f) / (float)largest_level;
+
+    uint8_t *data = random_bytes((size_t)rows * cols, 0, 256);
+    tw_codes codes = {
+        .data = data,
+        .row_at = row_bits,
+        .col_at = col_bits,
+        .high_col_at = high_col_bits,
+        .scales = random_halves(num_spans, 0x3c00),
+        /* A zero point is near 8. A min of about 2 times its scale centers the weights too. */
+        .mins = random_halves(num_spans, format.bits == 5 ? 0x4c00 : 0x4800),
+        .sub_scales = random_sub_scales(num_strips * format.num_sub_scales, format.sub_scale_type),
+        .sub_mins = random_bytes(num_strips, 1, 3),
+        .bits = format.bits == 8 ? 8 : 4,
+        .high_bits = format.bits == 8 ? 0 : format.bits - 4,
+    };
+    if (matrix->format == TW_FP8) {
+        for (int i = 0; i < rows * cols; i++) {
+            data[i] &= 0xbf; /* The magnitude is then below 2, and so is never a NaN. */
+        }
+        matrix->scale = 1;
+        codes.scales = random_floats(num_spans, 0.1f, 0.02f);
+    } else if (format.scale_bytes == sizeof(float)) {
+        codes.scales = random_floats(num_spans, 1, 0.2f);
+    }
     tw_pack_codes(context, matrix, &codes);
-    matrix->order = coin_flip() ? order : NULL;
+    matrix->order = matrix->format != TW_FP8 && coin_flip() ? order : NULL;
 }
 
 /* Fills an INT8 or NIBBLE matrix by quantizing random weights. */
 static void fill_quantized(const tw_context *context, tw_matrix *matrix) {
-    const size_t num_blocks = (size_t)matrix->rows * CEIL_DIV(matrix->cols, TW_BLOCK);
+    const size_t num_blocks = (size_t)matrix->rows * TW_CEIL_DIV(matrix->cols, TW_BLOCK);
     float midpoints[15];
     uint16_t *scales = allocate(num_blocks * sizeof *scales);
     for (int i = 0; i < 16; i++) {
@@ -122,15 +162,15 @@ static tw_matrix random_matrix(const tw_context *context, int format, int rows, 
     if (coin_flip()) {
         matrix.bias = random_floats(rows, 0, 0.1f);
     }
-    matrix.span = coin_flip() ? 32 : TW_BLOCK * (1 + random_below(3));
+    matrix.span = format > TW_NIBBLE ? TW_STRIP * (1 + random_below(5)) : TW_BLOCK;
     size_t bytes = tw_matrix_bytes(&matrix);
     matrix.data = allocate(bytes);
     if (format == TW_F32) {
         memcpy(matrix.data, random_floats(bytes / sizeof(float), 0, 0.1f), bytes);
     } else if (format == TW_F16 || format == TW_BF16) {
         fill_16_bit_floats(&matrix);
-    } else if (format == TW_AFFINE) {
-        fill_affine(context, &matrix);
+    } else if (format > TW_NIBBLE) {
+        fill_block_format(context, &matrix);
     } else {
         fill_quantized(context, &matrix);
     }

@@ -6,8 +6,9 @@ import torch
 from tests.quantizers import awq, chatglm, gptq
 from worker.kernels.library import Kernels, library_path
 from worker.quantization.layouts import take_matrix
-from worker.quantization.linear.codes import CodedMatrix
-from worker.quantization.linear.native import NativeMatrix, native_format
+from worker.quantization.linear.native import NativeMatrix
+from worker.quantization.linear.native_codes import native_format
+from worker.quantization.linear.torch_codes import CodedMatrix
 from worker.quantization.scheme import Scheme
 
 METHODS = {gptq: "GPTQ", awq: "AWQ", chatglm: "ChatGLM"}
@@ -23,6 +24,7 @@ METHODS = {gptq: "GPTQ", awq: "AWQ", chatglm: "ChatGLM"}
         (gptq, {"checkpoint_format": "gptq_v2", "group_size": 96}),
         (gptq, {"group_size": 16}),
         (gptq, {"bits": 8}),
+        (gptq, {"bits": 8, "sym": True}),
         (gptq, {"bits": 2, "group_size": 64}),
         (awq, {"group_size": 32}),
         (chatglm, {}),

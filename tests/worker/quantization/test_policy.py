@@ -9,7 +9,7 @@ from worker.loading.classes import ModelClasses
 from worker.loading.hardware import find_hardware
 from worker.loading.model import load_model
 from worker.options import WorkerOptions
-from worker.quantization.linear.native import NativeFormat
+from worker.quantization.linear.formats import NativeFormat
 from worker.quantization.policy import (
     MatmulBackend,
     ParameterRole,

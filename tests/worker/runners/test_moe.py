@@ -6,7 +6,8 @@ import torch
 from tests.oracles import reference_logits
 from tests.served_logits import served_logits
 from tests.support import ids_of, save_tiny, start
-from worker.quantization.linear.native import NativeFormat, NativeMatrix
+from worker.quantization.linear.formats import NativeFormat
+from worker.quantization.linear.native import NativeMatrix
 from worker.quantization.scales import rounded_to_nf4
 from worker.runners.checks import mean_kl
 

@@ -2,6 +2,7 @@
  * isa_portable.c says what each operation means. */
 
 #define QUANT_ROWS 8
+#define INT8_WEIGHT_OFFSET 128
 #define VECTORS_PER_ROW(rows) 4
 
 typedef __m512 f32x16;
@@ -40,9 +41,17 @@ TW_INLINE f32x16 vec_load_bf16_odd(const void *address) {
         _mm512_and_si512(_mm512_loadu_si512(address), _mm512_set1_epi32(~0xffff)));
 }
 
-/* Loads 16 unsigned bytes as floats. */
-TW_INLINE f32x16 vec_load_u8(const uint8_t *address) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)address)));
+/* Loads 16 signed bytes as floats. */
+TW_INLINE f32x16 vec_load_i8(const uint8_t *address) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)address)));
+}
+
+/* Loads 16 E4M3 numbers, divided by TW_E4M3_FACTOR. */
+TW_INLINE f32x16 vec_load_e4m3(const uint8_t *address) {
+    __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)address));
+    /* The shift leaves a second copy of the sign in bit 14. */
+    __m256i halves = _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16(~0x4000));
+    return _mm512_cvtph_ps(halves);
 }
 
 /* Stores 16 floats. */
@@ -120,12 +129,12 @@ TW_INLINE i8x64 to_unsigned(i8x64 weights) {
     return _mm512_xor_si512(weights, _mm512_set1_epi8(-128));
 }
 
-/* Loads the 16 values of a NIBBLE codebook. */
+/* Loads the 16 values of a codebook. */
 TW_INLINE codebook_table codebook_load(const int8_t *codebook) {
     return to_unsigned(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)codebook)));
 }
 
-/* Loads a line of INT8 weights. */
+/* Loads a line of 8-bit weights. */
 TW_INLINE i8x64 weights_load(const uint8_t *address) {
     return to_unsigned(_mm512_loadu_si512(address));
 }
@@ -137,6 +146,19 @@ TW_INLINE i8x64 weights_load_nibbles(const uint8_t *address, int high) {
         bytes = _mm512_srli_epi16(bytes, 4);
     }
     return _mm512_and_si512(bytes, _mm512_set1_epi8(15));
+}
+
+/* Puts `count` bits of each byte of a line, from `first_bit` on, above the nibbles. */
+TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, const int first_bit,
+                                      const int count) {
+    __m512i bytes = _mm512_loadu_si512(address);
+    if (first_bit > 4) {
+        bytes = _mm512_srli_epi16(bytes, first_bit - 4);
+    } else {
+        bytes = _mm512_slli_epi16(bytes, 4 - first_bit);
+    }
+    const __m512i mask = _mm512_set1_epi8((char)(((1 << count) - 1) << 4));
+    return _mm512_or_si512(nibbles, _mm512_and_si512(bytes, mask));
 }
 
 /* Replaces each code by its value in the codebook. */
@@ -151,9 +173,9 @@ TW_INLINE __m512i broadcast_word(const void *address) {
     return _mm512_set1_epi32(word);
 }
 
-/* Returns the value at which the dot products with an input block start. */
-TW_INLINE i32x16 dot_start(const tw_input_block *inputs) {
-    return _mm512_set1_epi32(inputs->offset);
+/* Returns dot products that start at a correction. */
+TW_INLINE i32x16 dot_start(const int32_t *correction) {
+    return _mm512_set1_epi32(*correction);
 }
 
 /* Adds, in each lane, the dot product of the lane's four weights with the same four inputs. */

@@ -44,6 +44,9 @@
 #define TW_CEIL_DIV(value, divisor) (((value) + (divisor) - 1) / (divisor))
 #define TW_ROUND_UP(value, multiple) (TW_CEIL_DIV(value, multiple) * (multiple))
 
+/* The bits of an E4M3 number, moved into a float16, give its value divided by this. */
+#define TW_E4M3_FACTOR 256.0f
+
 enum {
     TW_LANES = 16, /* A vector has this many floats, on every instruction set. */
     TW_LINE = 64   /* A CPU cache line has this many bytes. */

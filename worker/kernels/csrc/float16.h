@@ -1,8 +1,9 @@
-/* This header converts between float32 and the 16-bit floats, in plain C.
+/* This header converts between float32 and the narrower floats, in plain C.
  *
  *   float32   | sign | 8 exponent bits, bias 127 | 23 fraction bits |
  *   bfloat16  | sign | 8 exponent bits, bias 127 |  7 fraction bits |
  *   float16   | sign | 5 exponent bits, bias  15 | 10 fraction bits |
+ *   E4M3      | sign | 4 exponent bits, bias   7 |  3 fraction bits |
  */
 #ifndef TW_FLOAT16_H
 #define TW_FLOAT16_H
@@ -53,6 +54,11 @@ static inline float float_from_f16(uint32_t bits) {
     uint32_t magnitude = float_to_bits(shifted * 0x1p112f);
     uint32_t not_finite = (bits & F16_INFINITY) == F16_INFINITY ? F32_INFINITY : 0;
     return float_from_bits(magnitude | not_finite | (bits & F16_SIGN) << 16);
+}
+
+/* Returns the value of the FP8 (E4M3) number that has these bits, which must not be a NaN's. */
+static inline float float_from_e4m3(uint32_t bits) {
+    return float_from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * TW_E4M3_FACTOR;
 }
 
 /* Returns the bits of the nearest float16. A tie goes to the even one. */

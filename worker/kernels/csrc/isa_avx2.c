@@ -63,10 +63,20 @@ TW_INLINE f32x16 vec_load_bf16_odd(const void *address) {
     RETURN_HALVES(f32x16, _mm256_castsi256_ps(_mm256_and_si256(LOAD_BYTES(address), high_halves)));
 }
 
-/* Loads 16 unsigned bytes as floats. */
-TW_INLINE f32x16 vec_load_u8(const uint8_t *address) {
-    RETURN_HALVES(f32x16, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(
+/* Loads 16 signed bytes as floats. */
+TW_INLINE f32x16 vec_load_i8(const uint8_t *address) {
+    RETURN_HALVES(f32x16, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(
                               _mm_loadl_epi64((const __m128i *)(address + 8 * i)))));
+}
+
+/* Loads 16 E4M3 numbers, divided by TW_E4M3_FACTOR. */
+TW_INLINE f32x16 vec_load_e4m3(const uint8_t *address) {
+    __m256i words = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)address));
+    /* The shift leaves a second copy of the sign in bit 14. */
+    __m256i halves = _mm256_and_si256(_mm256_slli_epi16(words, 7), _mm256_set1_epi16(~0x4000));
+    f32x16 result = {{_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                      _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))}};
+    return result;
 }
 
 /* Stores 16 floats. */
@@ -153,6 +163,7 @@ TW_INLINE float vec_reduce_max(f32x16 a) {
     RETURN_REDUCED(_mm256_max_ps, _mm_max_ps);
 }
 
+#include "avx2_dot.h"
 #include "kernels.h"
 
 #if defined(__clang__)

@@ -15,6 +15,8 @@
 
 /* This many input rows share one pass over a quantized tile. */
 #define QUANT_ROWS 4
+/* weights_load and codebook_load add this to each weight, where a CPU wants them unsigned. */
+#define INT8_WEIGHT_OFFSET 0
 /* A pass over `rows` input rows keeps this many vectors of sums for each: 1, 2 or 4. */
 #define VECTORS_PER_ROW(rows) 1
 
@@ -33,7 +35,10 @@ typedef struct {
     int8_t v[64];
 } i8x64;
 
-typedef const int8_t *codebook_table;
+/* These are the 16 values of a codebook. */
+typedef struct {
+    int8_t v[16];
+} codebook_table;
 
 /* This returns a vector whose lane i holds `value`, an expression in i. */
 #define RETURN_LANES(type, value)  \
@@ -75,9 +80,14 @@ TW_INLINE f32x16 vec_load_bf16_odd(const void *address) {
     RETURN_LANES(f32x16, float_from_bf16(load_uint16(address, 2 * i + 1)));
 }
 
-/* Loads 16 unsigned bytes as floats. */
-TW_INLINE f32x16 vec_load_u8(const uint8_t *address) {
-    RETURN_LANES(f32x16, address[i]);
+/* Loads 16 signed bytes as floats. */
+TW_INLINE f32x16 vec_load_i8(const uint8_t *address) {
+    RETURN_LANES(f32x16, (int8_t)address[i]);
+}
+
+/* Loads 16 E4M3 numbers, divided by TW_E4M3_FACTOR. */
+TW_INLINE f32x16 vec_load_e4m3(const uint8_t *address) {
+    RETURN_LANES(f32x16, float_from_e4m3(address[i]) / TW_E4M3_FACTOR);
 }
 
 /* Stores 16 floats. */
@@ -161,12 +171,12 @@ TW_INLINE float vec_reduce_max(f32x16 a) {
     return a.v[0];
 }
 
-/* Loads the 16 values of a NIBBLE codebook. */
+/* Loads the 16 values of a codebook. */
 TW_INLINE codebook_table codebook_load(const int8_t *codebook) {
-    return codebook;
+    RETURN_LANES(codebook_table, codebook[i]);
 }
 
-/* Loads a line of INT8 weights. */
+/* Loads a line of 8-bit weights. */
 TW_INLINE i8x64 weights_load(const uint8_t *address) {
     i8x64 result;
     memcpy(&result, address, sizeof result);
@@ -182,18 +192,26 @@ TW_INLINE i8x64 weights_load_nibbles(const uint8_t *address, int high) {
     return result;
 }
 
+/* Puts `count` bits of each byte of a line, from `first_bit` on, above the nibbles. */
+TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, const int first_bit,
+                                      const int count) {
+    for (int i = 0; i < 64; i++) {
+        nibbles.v[i] |= (int8_t)((address[i] >> first_bit & ((1 << count) - 1)) << 4);
+    }
+    return nibbles;
+}
+
 /* Replaces each code by its value in the codebook. */
 TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
     for (int i = 0; i < 64; i++) {
-        codes.v[i] = table[codes.v[i]];
+        codes.v[i] = table.v[codes.v[i]];
     }
     return codes;
 }
 
-/* Returns the value at which the dot products with an input block start. */
-TW_INLINE i32x16 dot_start(const tw_input_block *inputs) {
-    (void)inputs;
-    RETURN_LANES(i32x16, 0);
+/* Returns dot products that start at a correction. */
+TW_INLINE i32x16 dot_start(const int32_t *correction) {
+    RETURN_LANES(i32x16, *correction);
 }
 
 /* Adds, in each lane, the dot product of the lane's four weights with the same four inputs. */

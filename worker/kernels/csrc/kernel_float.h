@@ -1,7 +1,9 @@
 /* This is the matmul for float weights. It reads a tile two columns at a time:
  *
- *   F32, F16  | w(0,k) ... w(15,k) | w(0,k+1) ... w(15,k+1) |       a column pair
- *   BF16      | w(0,k) w(0,k+1) | ... | w(15,k) w(15,k+1) |
+ *   F32, F16, FP8  | w(0,k) ... w(15,k) | w(0,k+1) ... w(15,k+1) |       a column pair
+ *   BF16           | w(0,k) w(0,k+1) | ... | w(15,k) w(15,k+1) |
+ *
+ * Each span of FP8 starts with its 16 scales, in float32.
  */
 
 /* Copies an input row and pads it with zeros to whole blocks. Where the CPU multiplies bfloat16,
@@ -22,13 +24,16 @@ TW_INLINE void prepare_float_row(const tw_matrix *matrix, const float *x, float 
 
 /* Returns the size of one column pair of a tile. */
 TW_INLINE int column_pair_bytes(const int format) {
-    return tw_block_bytes(format) / (TW_BLOCK / 2);
+    return format == TW_FP8 ? 2 * TW_TILE : tw_block_bytes(format) / (TW_BLOCK / 2);
 }
 
 /* Loads column 0 or 1 of a column pair. */
 TW_INLINE f32x16 load_column(const uint8_t *pair, const int format, int column) {
     if (format == TW_F32) {
         return vec_load(pair + 4 * TW_TILE * column);
+    }
+    if (format == TW_FP8) {
+        return vec_load_e4m3(pair + TW_TILE * column);
     }
     if (format == TW_F16) {
         return vec_load_f16(pair + 2 * TW_TILE * column);
@@ -42,7 +47,7 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
     const int tiles = VECTORS_PER_ROW(rows);
     const int pair_bytes = column_pair_bytes(format);
     const size_t cols = TW_ROUND_UP(task->matrix->cols, TW_BLOCK);
-    const size_t tile_bytes = cols / 2 * pair_bytes;
+    const size_t tile_bytes = tw_tile_bytes(task->matrix);
     const float *x = (const float *)task->inputs + first_row * cols;
     const int first_tile = panel * TW_TILES_PER_PANEL;
 
@@ -50,6 +55,8 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
         const uint8_t *pair = task->matrix->data + tile * tile_bytes;
         f32x16 sums[MAX_ROWS][MAX_VECTORS];
         f32x16 weights[MAX_VECTORS];
+        f32x16 scales[MAX_VECTORS] = {0};
+        size_t span_end = 0;
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
             TW_UNROLL
@@ -58,6 +65,15 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
             }
         }
         for (size_t col = 0; col < cols; col += 2) {
+            if (format == TW_FP8 && col == span_end) {
+                TW_UNROLL
+                for (int t = 0; t < tiles; t++) {
+                    scales[t] =
+                        vec_mul(vec_load(pair + t * tile_bytes), vec_broadcast(TW_E4M3_FACTOR));
+                }
+                pair += TW_TILE * sizeof(float);
+                span_end += task->matrix->span;
+            }
             /* The tiles that come next are prefetched in order of address, not side by side. */
             TW_UNROLL
             for (int offset = 0; offset < tiles * pair_bytes; offset += TW_LINE) {
@@ -87,6 +103,9 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
                 TW_UNROLL
                 for (int t = 0; t < tiles; t++) {
                     weights[t] = load_column(pair + t * tile_bytes, format, column);
+                    if (format == TW_FP8) {
+                        weights[t] = vec_mul(weights[t], scales[t]);
+                    }
                 }
                 TW_UNROLL
                 for (int r = 0; r < rows; r++) {
@@ -111,7 +130,7 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
     }
 }
 
-/* Runs a matmul task on F32, F16 or BF16 weights. */
+/* Runs a matmul task on F32, F16, BF16 or FP8 weights. */
 TW_INLINE void float_matmul(const tw_matmul_task *task, const int format) {
     for (int panel = task->first_panel; panel < task->end_panel; panel++) {
         for (int row = task->first_row; row < task->end_row; row += FLOAT_ROWS) {

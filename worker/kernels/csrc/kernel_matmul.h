@@ -30,8 +30,8 @@ TW_INLINE int end_of_tiles(const tw_matmul_task *task) {
     return TW_MIN(task->end_panel * TW_TILES_PER_PANEL, TW_CEIL_DIV(task->matrix->rows, TW_TILE));
 }
 
-/* Returns the index of a row's first quantized input block. Its later blocks follow at intervals of
- * TW_ROW_GROUP, as the diagram in layout.h shows. */
+/* Returns the index of a row's first quantized input block or strip. Its later ones follow at
+ * intervals of TW_ROW_GROUP, as the diagram in layout.h shows. */
 TW_INLINE size_t first_input_block(int row, int num_blocks) {
     return (size_t)(row / TW_ROW_GROUP) * num_blocks * TW_ROW_GROUP + row % TW_ROW_GROUP;
 }
@@ -42,22 +42,22 @@ TW_INLINE size_t first_input_block(int row, int num_blocks) {
 #else
 #include "kernel_quant.h"
 #endif
-#include "kernel_affine.h"
+#include "kernel_blocks.h"
 
 /* Converts one input row to the form that `matmul` reads for this matrix, and stores it as row
  * `row` of `inputs`. See layout.h for those forms. */
 static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *inputs) {
     const int cols = matrix->cols;
-    if (matrix->format < TW_INT8) {
+    if (matrix->format < TW_INT8 || matrix->format == TW_FP8) {
         prepare_float_row(matrix, x, (float *)inputs + (size_t)row * TW_ROUND_UP(cols, TW_BLOCK));
+        return;
+    }
+    if (matrix->format > TW_NIBBLE) {
+        prepare_block_row(matrix, x, row, inputs);
         return;
     }
     tw_input_block *block =
         (tw_input_block *)inputs + first_input_block(row, TW_CEIL_DIV(cols, TW_BLOCK));
-    if (matrix->format == TW_AFFINE) {
-        prepare_affine_row(matrix, x, block);
-        return;
-    }
     for (int col = 0; col < cols; col += TW_BLOCK) {
         /* Passing a constant size lets the compiler specialize the call for whole blocks. */
         if (cols - col >= TW_BLOCK) {
@@ -72,8 +72,8 @@ static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *
 /* Runs a matmul task, with the kernel for its matrix's format. */
 static void matmul(const tw_matmul_task *task) {
     switch (task->matrix->format) {
-    case TW_AFFINE:
-        affine_matmul(task);
+    case TW_FP8:
+        float_matmul(task, TW_FP8);
         break;
     case TW_NIBBLE:
         quant_matmul(task, TW_NIBBLE);
@@ -90,5 +90,7 @@ static void matmul(const tw_matmul_task *task) {
     case TW_F32:
         float_matmul(task, TW_F32);
         break;
+    default:
+        block_matmul(task);
     }
 }

@@ -11,8 +11,14 @@
 
 enum { VECTORS_PER_BLOCK = TW_BLOCK / TW_LANES };
 
-/* Quantizes up to one block of inputs to int8, and returns the sum of the quantized values. */
-TW_INLINE float quantize_input_block(const float *x, int count, tw_input_block *block) {
+/* Returns the start of a dot product with these inputs, for weights that carry an offset. The inputs
+ * are whole numbers. */
+TW_INLINE int32_t dot_correction(f32x16 inputs, const int weight_offset) {
+    return -weight_offset * (int32_t)vec_reduce_sum(inputs);
+}
+
+/* Quantizes up to one block of inputs to int8. */
+TW_INLINE void quantize_input_block(const float *x, int count, tw_input_block *block) {
     f32x16 values[VECTORS_PER_BLOCK];
     f32x16 largest = vec_broadcast(1e-30f); /* A block of zeros must not divide by zero. */
     f32x16 sum = vec_broadcast(0);
@@ -31,8 +37,7 @@ TW_INLINE float quantize_input_block(const float *x, int count, tw_input_block *
     /* An input that is not finite must spoil the result, and not vanish into an integer. */
     float total = vec_reduce_sum(sum);
     block->scale = isnan(total) ? total : range / 127;
-    block->offset = isnan(total) ? 0 : -128 * (int32_t)total;
-    return total;
+    block->correction = isnan(total) ? 0 : dot_correction(sum, INT8_WEIGHT_OFFSET);
 }
 
 /* Multiplies `rows` input rows by one tile. Within a block, the sums are exact integers. */
@@ -57,7 +62,7 @@ TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, c
         i32x16 sums[MAX_ROWS];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
-            sums[r] = dot_start(inputs + r);
+            sums[r] = dot_start(&inputs[r].correction);
         }
         prefetch_ahead(packed, PREFETCH_BYTES);
         for (int col = 0; col < TW_BLOCK; col += 8) {
@@ -105,34 +110,5 @@ TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
             WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, task->end_row - row), QUANT_ROWS, CALL);
 #undef CALL
         }
-    }
-}
-
-/* Computes, for each of `rows` input blocks, the dot products of `num_cols` columns of plain
- * nibbles (0 to 15) with the block's values from `first_value` on. The AFFINE matmul uses this. */
-TW_INLINE void dot_nibbles(const int rows, const int num_cols, const uint8_t *codes,
-                           const tw_input_block *inputs, int first_value, f32x16 *out) {
-    static const tw_input_block no_offset; /* Plain nibbles carry no +128 to cancel. */
-    i32x16 sums[MAX_ROWS];
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        sums[r] = dot_start(&no_offset);
-    }
-    for (int col = 0; col < num_cols; col += 8) {
-        const uint8_t *line = codes + TW_NIBBLE_COLUMN_BYTES * col;
-        prefetch_ahead(line, PREFETCH_BYTES);
-        TW_UNROLL
-        for (int half = 0; half < 2; half++) {
-            i8x64 weights = weights_load_nibbles(line, half);
-            TW_UNROLL
-            for (int r = 0; r < rows; r++) {
-                sums[r] =
-                    dot_add(sums[r], weights, inputs[r].values + first_value + col + 4 * half);
-            }
-        }
-    }
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        out[r] = dot_to_float(sums[r]);
     }
 }

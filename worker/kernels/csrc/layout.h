@@ -14,7 +14,7 @@ enum {
     TW_ROW_GROUP = 8 /* The quantized blocks of this many input rows are interleaved. */
 };
 
-/* Returns the size of one block of one tile, in any format but AFFINE. */
+/* Returns the size of one block of one tile, in a format up to NIBBLE. */
 static inline int tw_block_bytes(int format) {
     switch (format) {
     case TW_NIBBLE:
@@ -28,34 +28,79 @@ static inline int tw_block_bytes(int format) {
     }
 }
 
-/* Returns the number of columns in a span. In every format but AFFINE, a span is one block. */
-static inline int tw_span_cols(const tw_matrix *matrix) {
-    return matrix->format == TW_AFFINE ? matrix->span : TW_BLOCK;
+/* These are the ways in which a format shifts its weights. */
+enum { TW_NO_MIN, TW_ZERO_POINT, TW_SUB_MINS };
+/* A sub-scale is a byte: a signed integer, the exponent of a power of two, or an FP8 number. */
+enum { TW_INTEGER, TW_EXPONENT, TW_E4M3 };
+enum { TW_WIDE = -1 };
+
+/* This describes a format that holds codes. */
+typedef struct {
+    int bits;
+    /* The kernels multiply by the levels less this, and by a codebook's levels as they are. None of
+     * those exceeds it in magnitude, unless it is 0. TW_WIDE stands for all of int8's range. */
+    int center;
+    bool has_codebook;
+    int scale_bytes;    /* A span's scale is a float16 or a float32. */
+    int num_sub_scales; /* A strip has up to two. */
+    int sub_scale_type;
+    int min;
+} tw_block_format;
+
+/* Returns the description of a format from INT8 on. */
+TW_INLINE tw_block_format tw_block_format_of(int format) {
+    static const tw_block_format formats[TW_NUM_FORMATS] = {
+        [TW_INT8] = {8, TW_WIDE, false, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_NIBBLE] = {4, TW_WIDE, true, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_AFFINE] = {4, 0, false, 2, 0, TW_INTEGER, TW_ZERO_POINT},
+        [TW_W8] = {8, TW_WIDE, false, 4, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_FP8] = {8, TW_WIDE, false, 4, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_Q4_0] = {4, 8, false, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_Q5_0] = {5, 16, false, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_Q8_0] = {8, TW_WIDE, false, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_Q4_K] = {4, 0, false, 2, 1, TW_INTEGER, TW_SUB_MINS},
+        [TW_Q5_K] = {5, 16, false, 2, 1, TW_INTEGER, TW_SUB_MINS},
+        [TW_Q6_K] = {6, 32, false, 2, 2, TW_INTEGER, TW_NO_MIN},
+        [TW_IQ4_NL] = {4, TW_WIDE, true, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_IQ4_XS] = {4, TW_WIDE, true, 2, 1, TW_INTEGER, TW_NO_MIN},
+        [TW_MXFP4] = {4, 12, true, 4, 1, TW_EXPONENT, TW_NO_MIN},
+        [TW_NVFP4] = {4, 12, true, 4, 2, TW_E4M3, TW_NO_MIN},
+    };
+    return formats[format];
 }
 
-/* Returns the number of spans in a tile. */
-static inline int tw_num_spans(const tw_matrix *matrix) {
-    return TW_CEIL_DIV(TW_ROUND_UP(matrix->cols, TW_BLOCK), tw_span_cols(matrix));
+/* Returns the size of the scales that come before a span's strips. */
+TW_INLINE int tw_span_header_bytes(const tw_block_format format) {
+    return TW_TILE * format.scale_bytes + (format.min == TW_NO_MIN ? 0 : TW_SCALE_BYTES);
 }
 
-/* Returns the size of the scales and zero points that come before a quantized span's codes. */
-static inline int tw_span_header_bytes(const tw_matrix *matrix) {
-    return matrix->format == TW_AFFINE ? TW_SCALE_BYTES + TW_TILE : TW_SCALE_BYTES;
+/* Returns the size of the sub-scales and mins that come before a strip's codes. */
+TW_INLINE int tw_strip_header_bytes(const tw_block_format format) {
+    return TW_TILE * (format.num_sub_scales + (format.min == TW_SUB_MINS ? 1 : 0));
 }
 
-/* Returns the size of one whole span of one tile. */
-static inline size_t tw_span_bytes(const tw_matrix *matrix) {
-    if (matrix->format == TW_AFFINE) {
-        return tw_span_header_bytes(matrix) + TW_TILE * matrix->span / 2;
+/* Returns the size of one strip of one tile. */
+TW_INLINE int tw_strip_bytes(const tw_block_format format) {
+    return tw_strip_header_bytes(format) + TW_TILE * TW_STRIP * format.bits / 8;
+}
+
+/* Returns where an 8-bit code lies among the lines of its strip. */
+static inline int tw_byte_code_offset(int format, int lane, int col) {
+    if (format == TW_FP8) {
+        return col * TW_TILE + lane;
     }
-    return tw_block_bytes(matrix->format);
+    return col / 4 * TW_LINE + lane * TW_LANE_BYTES + col % 4;
 }
 
-/* Returns the size of one tile. The last span of an AFFINE tile may be short. */
+/* Returns the size of one tile. */
 static inline size_t tw_tile_bytes(const tw_matrix *matrix) {
-    int missing_cols =
-        tw_num_spans(matrix) * tw_span_cols(matrix) - TW_ROUND_UP(matrix->cols, TW_BLOCK);
-    return tw_num_spans(matrix) * tw_span_bytes(matrix) - TW_TILE * missing_cols / 2;
+    const size_t cols = TW_ROUND_UP(matrix->cols, TW_BLOCK);
+    if (matrix->format <= TW_NIBBLE) {
+        return cols / TW_BLOCK * tw_block_bytes(matrix->format);
+    }
+    const tw_block_format format = tw_block_format_of(matrix->format);
+    return TW_CEIL_DIV(cols, matrix->span) * tw_span_header_bytes(format) +
+           cols / TW_STRIP * tw_strip_bytes(format);
 }
 
 /* Returns the address of a tile. */
@@ -65,7 +110,7 @@ static inline uint8_t *tw_tile_data(const tw_matrix *matrix, size_t tile) {
 
 /* Before a matmul, its input rows are "prepared": converted to the form that the weights' format
  * needs. For float weights, that is rows of floats, padded with zeros to whole blocks. For
- * quantized weights, each block of each row is quantized to int8, and eight rows are interleaved:
+ * INT8 and NIBBLE, each block of each row is quantized to int8, and eight rows are interleaved:
  *
  *   | rows 0..7 of block 0 | rows 0..7 of block 1 | ... | rows 8..15 of block 0 | ...
  *
@@ -73,19 +118,22 @@ static inline uint8_t *tw_tile_data(const tw_matrix *matrix, size_t tile) {
 typedef struct {
     int8_t values[TW_BLOCK];
     float scale;
-    union {
-        /* x86's dot products take unsigned weights, so the weights carry +128. To cancel that, a
-         * sum starts at -128 times the sum of its inputs. avx2_quant.h keeps eight such sums. */
+    /* x86's dot products take unsigned weights, so the weights carry +128. To cancel that, a sum
+     * starts at -128 times the sum of its inputs. On AVX2, each run of 16 inputs has its own. */
 #if defined(TW_AVX2_QUANT)
-        int16_t lane_offsets[4][2];
+    int32_t corrections[4];
 #else
-        int32_t offset;
+    int32_t correction;
 #endif
-        /* AFFINE's zero points need the sum of the values, which is sums[0]. For spans of 32,
-         * sums[0] covers only the second half of the block, and sums[1] covers the first. */
-        float sums[2];
-    };
 } tw_input_block;
+
+/* An input strip is the same for the block formats, whose inputs are quantized strip by strip. */
+typedef struct {
+    int8_t values[TW_STRIP];
+    float scale;
+    float minus_sum;        /* The weights' mins are multiplied by this. */
+    int32_t corrections[2]; /* The second is used if each half of the strip is summed alone. */
+} tw_input_strip;
 
 /* Returns a size that holds the prepared inputs of a matmul in any format. */
 static inline size_t tw_prepared_bytes(int cols, int num_rows) {

@@ -3,6 +3,7 @@
 #include <arm_neon.h>
 
 #define QUANT_ROWS 4
+#define INT8_WEIGHT_OFFSET 0
 #define VECTORS_PER_ROW(rows) ((rows) <= 2 ? 2 : 1)
 
 typedef struct {
@@ -69,11 +70,25 @@ TW_INLINE f32x16 vec_load_bf16_odd(const void *address) {
                                                     vdupq_n_u32(0xffff0000u))));
 }
 
-/* Loads 16 unsigned bytes as floats. */
-TW_INLINE f32x16 vec_load_u8(const uint8_t *address) {
-    uint16x8_t wide[2] = {vmovl_u8(vld1_u8(address)), vmovl_u8(vld1_u8(address + 8))};
-    RETURN_QUARTERS(f32x16, vcvtq_f32_u32(vmovl_u16(i % 2 ? vget_high_u16(wide[i / 2])
-                                                          : vget_low_u16(wide[i / 2]))));
+/* Loads 16 signed bytes as floats. */
+TW_INLINE f32x16 vec_load_i8(const uint8_t *address) {
+    const int8_t *bytes = (const int8_t *)address;
+    int16x8_t wide[2] = {vmovl_s8(vld1_s8(bytes)), vmovl_s8(vld1_s8(bytes + 8))};
+    RETURN_QUARTERS(f32x16, vcvtq_f32_s32(vmovl_s16(i % 2 ? vget_high_s16(wide[i / 2])
+                                                          : vget_low_s16(wide[i / 2]))));
+}
+
+/* Loads 16 E4M3 numbers, divided by TW_E4M3_FACTOR. */
+TW_INLINE f32x16 vec_load_e4m3(const uint8_t *address) {
+    int16x8_t halves[2];
+    TW_UNROLL
+    for (int i = 0; i < 2; i++) {
+        /* The shift leaves a second copy of the sign in bit 14. */
+        int16x8_t shifted = vshll_n_s8(vld1_s8((const int8_t *)address + 8 * i), 7);
+        halves[i] = vbicq_s16(shifted, vdupq_n_s16(0x4000));
+    }
+    RETURN_QUARTERS(f32x16, vcvt_f32_f16(vreinterpret_f16_s16(
+                                i % 2 ? vget_high_s16(halves[i / 2]) : vget_low_s16(halves[i / 2]))));
 }
 
 /* Stores 16 floats. */
@@ -158,12 +173,12 @@ TW_INLINE float vec_reduce_max(f32x16 a) {
     return vmaxvq_f32(vmaxq_f32(vmaxq_f32(a.v[0], a.v[1]), vmaxq_f32(a.v[2], a.v[3])));
 }
 
-/* Loads the 16 values of a NIBBLE codebook. */
+/* Loads the 16 values of a codebook. */
 TW_INLINE codebook_table codebook_load(const int8_t *codebook) {
     return vld1q_s8(codebook);
 }
 
-/* Loads a line of INT8 weights. */
+/* Loads a line of 8-bit weights. */
 TW_INLINE i8x64 weights_load(const uint8_t *address) {
     RETURN_QUARTERS(i8x64, vreinterpretq_s8_u8(LOAD_BYTES(address)));
 }
@@ -175,15 +190,23 @@ TW_INLINE i8x64 weights_load_nibbles(const uint8_t *address, int high) {
                                              : vandq_u8(LOAD_BYTES(address), vdupq_n_u8(15))));
 }
 
+/* Puts `count` bits of each byte of a line, from `first_bit` on, above the nibbles. */
+TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, const int first_bit,
+                                      const int count) {
+    const uint8x16_t mask = vdupq_n_u8((uint8_t)(((1 << count) - 1) << 4));
+    const int8x16_t shift = vdupq_n_s8((int8_t)(4 - first_bit)); /* A negative one goes right. */
+    RETURN_QUARTERS(i8x64, vbslq_s8(mask, vreinterpretq_s8_u8(vshlq_u8(LOAD_BYTES(address), shift)),
+                                    nibbles.v[i]));
+}
+
 /* Replaces each code by its value in the codebook. */
 TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
     RETURN_QUARTERS(i8x64, vqtbl1q_s8(table, vreinterpretq_u8_s8(codes.v[i])));
 }
 
-/* Returns the value at which the dot products with an input block start. */
-TW_INLINE i32x16 dot_start(const tw_input_block *inputs) {
-    (void)inputs;
-    RETURN_QUARTERS(i32x16, vdupq_n_s32(0));
+/* Returns dot products that start at a correction. */
+TW_INLINE i32x16 dot_start(const int32_t *correction) {
+    RETURN_QUARTERS(i32x16, vdupq_n_s32(*correction));
 }
 
 /* Adds, in each lane, the dot product of the lane's four weights with the same four inputs. */
@@ -194,7 +217,7 @@ TW_INLINE i32x16 dot_add(i32x16 sum, i8x64 weights, const int8_t *inputs) {
 #if defined(HAS_INT8_DOT)
     RETURN_QUARTERS(i32x16, vdotq_s32(sum.v[i], weights.v[i], four_inputs));
 #else
-    /* Both sides lie within +-127, so a sum of two products fits 16 bits. */
+    /* The inputs lie within +-127, so a sum of two products fits 16 bits. */
     RETURN_QUARTERS(i32x16,
                     vpadalq_s16(sum.v[i], vpaddq_s16(vmull_s8(vget_low_s8(weights.v[i]),
                                                               vget_low_s8(four_inputs)),

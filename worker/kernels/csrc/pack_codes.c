@@ -1,105 +1,102 @@
 /* This file repacks a quantized checkpoint's codes into the formats that tokenwell.h defines. */
 #include "threads.h"
 
-/* Codes are copied in strips of this many columns, which is the shortest span. */
-enum { STRIP_COLS = 32 };
-
 /* A pack job holds the arguments of tw_pack_codes. */
 typedef struct {
     const tw_matrix *matrix;
     const tw_codes *codes;
 } pack_job;
 
-/* Copies one row's strip, code by code. `out` is the row's place in the strip's first line. */
-static void pack_strip(const tw_matrix *matrix, const tw_codes *codes, int row, int first_col,
-                       uint8_t *out) {
+/* Reads one row's codes from `first_col` on, each into a byte of `strip`. */
+static void read_codes(const tw_codes *codes, int row, int first_col, int num_cols,
+                       uint8_t *strip) {
     const uint8_t *data = codes->data;
     const int64_t row_bit = codes->row_at[row];
-    const int64_t *col_bits = codes->col_at + first_col;
     const int64_t flip = codes->flip;
-    const uint8_t mask = (uint8_t)((1 << codes->bits) - 1);
-    const int num_cols = TW_MIN(STRIP_COLS, matrix->cols - first_col);
-    uint8_t strip[STRIP_COLS] = {0};
+    const int mask = (1 << codes->bits) - 1;
     for (int col = 0; col < num_cols; col++) {
-        int64_t bit = (row_bit + col_bits[col]) ^ flip;
-        strip[col] = data[bit >> 3] >> (bit & 7) & mask;
+        int64_t bit = (row_bit + codes->col_at[first_col + col]) ^ flip;
+        strip[col] = (uint8_t)((data[bit >> 3] >> (bit & 7) & mask) ^ codes->code_xor);
     }
-
-    if (matrix->format == TW_INT8) {
-        /* The kernels' range ends at -127, so -128 becomes that. */
-        for (int col = 0; col < STRIP_COLS; col++) {
-            strip[col] = strip[col] == (uint8_t)-128 ? (uint8_t)-127 : strip[col];
-        }
-        for (int col = 0; col < STRIP_COLS; col += TW_LANE_BYTES) {
-            memcpy(out + col * TW_INT8_COLUMN_BYTES, strip + col, TW_LANE_BYTES);
-        }
-    } else {
-        for (int col = 0; col < STRIP_COLS; col += 8) {
-            uint8_t *bytes = out + col * TW_NIBBLE_COLUMN_BYTES;
-            for (int i = 0; i < TW_LANE_BYTES; i++) {
-                bytes[i] = (uint8_t)(strip[col + i] | strip[col + 4 + i] << 4);
-            }
-        }
+    if (codes->high_bits == 0) {
+        return;
+    }
+    const int high_mask = (1 << codes->high_bits) - 1;
+    for (int col = 0; col < num_cols; col++) {
+        int64_t bit = row_bit + codes->high_col_at[first_col + col];
+        strip[col] |= (uint8_t)((data[bit >> 3] >> (bit & 7) & high_mask) << 4);
     }
 }
 
-/* Copies a strip of nibbles that are contiguous and start on a byte, eight at a time. This is the
- * fast path of pack_strip. With `flip`, the two nibbles of each byte are in the other order. */
-static void pack_contiguous_nibbles(const uint8_t *data, int flip, uint8_t *out) {
-    for (int col = 0; col < STRIP_COLS; col += 8) {
-        uint32_t word;
-        memcpy(&word, data + col / 2, sizeof word);
-        if (flip) {
-            word = (word & 0x0f0f0f0fu) << 4 | (word >> 4 & 0x0f0f0f0fu);
+/* Writes codes of 4 to 6 bits. `out` is the row's place in the strip's first line. */
+static void write_nibbles(const uint8_t *strip, int bits, uint8_t *out) {
+    const uint32_t low_nibbles = 0x0f0f0f0fu;
+    uint32_t quads[TW_STRIP / 4];
+    memcpy(quads, strip, sizeof quads);
+    for (int line = 0; line < TW_STRIP / 8; line++) {
+        uint32_t word = (quads[2 * line] & low_nibbles) | (quads[2 * line + 1] & low_nibbles) << 4;
+        memcpy(out + line * TW_LINE, &word, sizeof word);
+    }
+    const int high_bits = bits - 4;
+    for (int line = 0; line < high_bits; line++) {
+        const int quads_per_line = 8 / high_bits;
+        uint32_t word = 0;
+        for (int i = 0; i < quads_per_line; i++) {
+            word |= (quads[line * quads_per_line + i] >> 4 & low_nibbles) << (i * high_bits);
         }
-        /* Nibbles 0 1 2 3 4 5 6 7 become 0 1 4 5 2 3 6 7, and then 0 4 1 5 2 6 3 7. */
-        word = (word & 0xff0000ffu) | (word & 0x0000ff00u) << 8 | (word >> 8 & 0x0000ff00u);
-        word = (word & 0xf00ff00fu) | (word & 0x00f000f0u) << 4 | (word >> 4 & 0x00f000f0u);
-        memcpy(out + col * TW_NIBBLE_COLUMN_BYTES, &word, sizeof word);
+        memcpy(out + (TW_STRIP / 8 + line) * TW_LINE, &word, sizeof word);
     }
 }
 
-/* Returns whether the strip from `first_col` is whole, and is nibbles that follow one another. */
-static bool has_contiguous_nibbles(const tw_matrix *matrix, const tw_codes *codes, int first_col) {
-    if (codes->bits != 4 || first_col + STRIP_COLS > matrix->cols) {
-        return false;
+/* Writes one row's codes into a strip, whose first line starts at `lines`. */
+static void write_codes(int format, const uint8_t *strip, int lane, uint8_t *lines) {
+    const int bits = tw_block_format_of(format).bits;
+    if (bits < 8) {
+        write_nibbles(strip, bits, lines + lane * TW_LANE_BYTES);
+        return;
     }
-    for (int col = 1; col < STRIP_COLS; col++) {
-        if (codes->col_at[first_col + col] != codes->col_at[first_col] + 4 * col) {
-            return false;
+    for (int col = 0; col < TW_STRIP; col++) {
+        uint8_t code = strip[col];
+        if (format == TW_INT8 && code == (uint8_t)-128) {
+            code = (uint8_t)-127; /* That format's range ends there. */
         }
+        lines[tw_byte_code_offset(format, lane, col)] = code;
     }
-    return true;
 }
 
-/* Copies the codes, scales and zero points of one tile. */
-static void pack_tile(const tw_matrix *matrix, const tw_codes *codes, int tile) {
-    const int span_cols = tw_span_cols(matrix);
-    const int num_spans = tw_num_spans(matrix);
-    const int num_lanes = TW_MIN(TW_TILE, matrix->rows - tile * TW_TILE);
-    const int column_bytes =
-        matrix->format == TW_INT8 ? TW_INT8_COLUMN_BYTES : TW_NIBBLE_COLUMN_BYTES;
-    for (int first_col = 0; first_col < matrix->cols; first_col += STRIP_COLS) {
-        const int span = first_col / span_cols;
-        const bool contiguous = has_contiguous_nibbles(matrix, codes, first_col);
-        uint8_t *header = tw_tile_data(matrix, tile) + span * tw_span_bytes(matrix);
-        uint8_t *first_line =
-            header + tw_span_header_bytes(matrix) + first_col % span_cols * column_bytes;
-        for (int lane = 0; lane < num_lanes; lane++) {
-            const int row = tile * TW_TILE + lane;
-            const size_t scale_index = (size_t)row * num_spans + span;
-            memcpy(header + lane * sizeof(uint16_t), &codes->scales[scale_index], sizeof(uint16_t));
-            if (matrix->format == TW_AFFINE) {
-                header[TW_SCALE_BYTES + lane] = codes->zeros[scale_index];
+/* Copies one row's entry of an array of scales into its lane. */
+static void copy_scale(uint8_t *lanes, int lane, const void *scales, size_t index, int bytes) {
+    memcpy(lanes + lane * bytes, (const uint8_t *)scales + index * bytes, bytes);
+}
+
+/* Copies the codes and scales of one row. */
+static void pack_row(const tw_matrix *matrix, const tw_codes *codes, int row) {
+    const tw_block_format format = tw_block_format_of(matrix->format);
+    const int lane = row % TW_TILE;
+    size_t span_index = (size_t)row * TW_CEIL_DIV(matrix->cols, matrix->span);
+    size_t strip_index = (size_t)row * TW_CEIL_DIV(matrix->cols, TW_STRIP);
+    uint8_t *out = tw_tile_data(matrix, row / TW_TILE);
+    for (int first_col = 0; first_col < matrix->cols; first_col += TW_STRIP) {
+        if (first_col % matrix->span == 0) {
+            copy_scale(out, lane, codes->scales, span_index, format.scale_bytes);
+            if (format.min != TW_NO_MIN) {
+                copy_scale(out + TW_SCALE_BYTES, lane, codes->mins, span_index, 2);
             }
-            const int64_t first_bit = codes->row_at[row] + codes->col_at[first_col];
-            uint8_t *out = first_line + lane * TW_LANE_BYTES;
-            if (contiguous && first_bit % 8 == 0) {
-                pack_contiguous_nibbles(codes->data + first_bit / 8, codes->flip, out);
-            } else {
-                pack_strip(matrix, codes, row, first_col, out);
-            }
+            out += tw_span_header_bytes(format);
+            span_index++;
         }
+        for (int i = 0; i < format.num_sub_scales; i++) {
+            size_t index = strip_index * format.num_sub_scales + i;
+            copy_scale(out + i * TW_TILE, lane, codes->sub_scales, index, 1);
+        }
+        if (format.min == TW_SUB_MINS) {
+            copy_scale(out + TW_TILE, lane, codes->sub_mins, strip_index, 1);
+        }
+        uint8_t strip[TW_STRIP] = {0};
+        read_codes(codes, row, first_col, TW_MIN(TW_STRIP, matrix->cols - first_col), strip);
+        write_codes(matrix->format, strip, lane, out + tw_strip_header_bytes(format));
+        out += tw_strip_bytes(format);
+        strip_index++;
     }
 }
 
@@ -107,7 +104,10 @@ static void pack_tile(const tw_matrix *matrix, const tw_codes *codes, int tile) 
 static void run_pack_job(tw_thread *thread, const void *arg) {
     const pack_job *job = arg;
     TW_FOR_EACH_TASK(thread, tile, TW_CEIL_DIV(job->matrix->rows, TW_TILE)) {
-        pack_tile(job->matrix, job->codes, tile);
+        int end_row = TW_MIN((tile + 1) * TW_TILE, job->matrix->rows);
+        for (int row = tile * TW_TILE; row < end_row; row++) {
+            pack_row(job->matrix, job->codes, row);
+        }
     }
 }
 

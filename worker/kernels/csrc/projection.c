@@ -23,15 +23,7 @@ static bool can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *oth
     if (has_int8_values(prepared_for)) {
         return has_int8_values(other);
     }
-    if (prepared_for->format != other->format) {
-        return false;
-    }
-    if (prepared_for->format != TW_AFFINE) {
-        return true;
-    }
-    /* AFFINE inputs are permuted by `order`, and carry sums of whole blocks or of half blocks. */
-    bool same_sums = (prepared_for->span < TW_BLOCK) == (other->span < TW_BLOCK);
-    return same_sums && prepared_for->order == other->order;
+    return prepared_for->format == other->format && prepared_for->order == other->order;
 }
 
 /* Adds each row's LoRA adapter to the outputs of the matrices. Experts have no adapters, so the

@@ -20,6 +20,7 @@ enum {
     TW_TILE = 16,  /* A tile is this many weight rows, stored side by side, one per vector lane. */
     TW_PANEL = 64, /* A matrix's rows are padded to a multiple of this: a panel of four tiles. */
     TW_BLOCK = 64, /* A block is this many columns. A matrix is padded to whole blocks. */
+    TW_STRIP = 32, /* A strip is this many columns, which are unpacked together. */
     TW_PAGE = 16,  /* A page of the KV cache holds this many tokens. */
     TW_MAX_HEAD_DIM = 576,
     TW_MAX_INPUT_MATRICES = 4, /* A mixer multiplies its input by at most this many matrices. */
@@ -46,15 +47,42 @@ enum {
  *
  * An INT8 or NIBBLE weight is its int8 value * its block's scale * the matrix's scale.
  *
- * AFFINE is 4-bit quantization with zero points (as for GPTQ and AWQ). Its tile is stored span
- * after span. A span is a quantization group: 32 columns, or a multiple of 64. The last span may
- * be shorter. One span holds:
+ * The remaining formats are block formats, which hold a checkpoint's own codes and scales. Their
+ * tile is stored span after span, and a span strip after strip. A span is a quantization group, or
+ * in llama.cpp's K-quants a super-block. It has a multiple of 32 columns, and the last may be
+ * shorter. Each field has one value for each of the tile's 16 rows:
  *
- *   AFFINE    | 16 float16 scales | 16 uint8 zero points | lines of nibbles, as above |
+ *   span      | scales | zero points or scales of the mins | strip | strip | ...
+ *   strip     | sub-scales | more sub-scales or the mins | lines of codes | lines of high bits |
  *
- * An AFFINE weight is (nibble - zero point) * its span's scale * the matrix's scale.
+ * Lines of 8-bit and 4-bit codes are as above, but FP8 has its codes in the order of F16. A code of
+ * 5 or 6 bits has its low nibble there, and the rest in one or two lines of high bits. In those, the
+ * byte j of a row has the bits of columns j, 4 + j, 8 + j ... from its lowest bit up. layout.h has a
+ * table of each format's fields. A weight is:
+ *
+ *   ((level - zero point) * scale * sub-scale - min * scale of the mins) * the matrix's scale
  */
-enum { TW_F32, TW_F16, TW_BF16, TW_INT8, TW_NIBBLE, TW_AFFINE };
+enum {
+    TW_F32,
+    TW_F16,
+    TW_BF16,
+    TW_INT8,
+    TW_NIBBLE,
+    TW_AFFINE, /* This has 4 bits and zero points, as GPTQ and AWQ do. */
+    TW_W8,     /* This is int8 with float32 scales. */
+    TW_FP8,    /* This is E4M3. Its inputs stay floats. It has no `order`, and no matrix scale. */
+    TW_Q4_0,
+    TW_Q5_0,
+    TW_Q8_0,
+    TW_Q4_K,
+    TW_Q5_K,
+    TW_Q6_K,
+    TW_IQ4_NL,
+    TW_IQ4_XS,
+    TW_MXFP4,
+    TW_NVFP4,
+    TW_NUM_FORMATS
+};
 
 /* A LoRA adapter adds x @ a.T @ b.T to the result of a matmul. Both matrices are stored as F32 or
  * F16 tiles. Their rows are padded only to a multiple of 16, and their columns to one of 2. */
@@ -73,22 +101,28 @@ typedef struct {
     int32_t rows;
     int32_t cols;
     float scale;
-    int8_t codebook[16];  /* The codebook gives the int8 value of each NIBBLE index. */
-    const int32_t *order; /* If not NULL, AFFINE column k multiplies input order[k] (act-order). */
+    int8_t codebook[16];  /* The codebook gives the int8 value of each 4-bit index. */
+    const int32_t *order; /* If not NULL, a block format's column k multiplies input order[k]. */
     const tw_lora *loras; /* If not NULL, this is indexed by adapter. Only tw_forward reads it. */
-    int32_t span;         /* An AFFINE span has this many columns. */
+    int32_t span;         /* A span has this many columns. For INT8 and NIBBLE, it is a block. */
 } tw_matrix;
 
 /* Codes are quantized weights as a checkpoint holds them. The code of row r and column k starts at
- * bit (row_at[r] + col_at[k]) ^ flip of `data`, and lies within one byte. */
+ * bit (row_at[r] + col_at[k]) ^ flip of `data`, and lies within one byte. Any high bits start at
+ * bit row_at[r] + high_col_at[k]. The scales have the types that the matrix's format stores. */
 typedef struct {
     const uint8_t *data;
     const int64_t *row_at;
     const int64_t *col_at;
-    const uint16_t *scales; /* The scales are float16, shaped [rows][blocks or spans]. */
-    const uint8_t *zeros;   /* The zero points have the same shape. Only AFFINE reads them. */
+    const int64_t *high_col_at;
+    const void *scales;        /* The shape is [rows][spans]. */
+    const uint16_t *mins;      /* These are the zero points, or the scales of the mins. */
+    const uint8_t *sub_scales; /* The shape is [rows][strips][sub-scales of a strip]. */
+    const uint8_t *sub_mins;   /* The shape is [rows][strips]. */
     int32_t bits;
+    int32_t high_bits;
     int32_t flip;
+    int32_t code_xor; /* This is 128 to turn 8-bit codes with that zero point into int8. */
 } tw_codes;
 
 /* A launcher runs `body` on a team of threads and waits for it. GOMP_parallel is one. */
@@ -361,7 +395,7 @@ TW_API void tw_quantize(const tw_context *context, const tw_matrix *matrix, int 
                         int num_rows, const float *weights, const float *ranges,
                         const uint16_t *scales, const float *midpoints);
 
-/* Repacks a checkpoint's codes into a zeroed INT8, NIBBLE or AFFINE matrix. */
+/* Repacks a checkpoint's codes into a zeroed matrix of any format from INT8 on. */
 TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix,
                           const tw_codes *codes);
 

@@ -3,57 +3,104 @@
 #include "float16.h"
 #include "layout.h"
 
-/* Returns a NIBBLE or AFFINE code. `codes` points at the row's bytes in the span's first line. */
-static int read_nibble(const uint8_t *codes, int col) {
-    uint8_t byte = codes[col / 8 * TW_LINE + col % 4];
-    int shift = col & 4; /* The last four of each eight columns are in the high nibbles. */
-    return byte >> shift & 15;
+/* Reads one row of an F32, F16 or BF16 matrix. */
+static void unpack_floats(const tw_matrix *matrix, const uint8_t *tile, int lane, float *row) {
+    for (int col = 0; col < matrix->cols; col++) {
+        if (matrix->format == TW_F32) {
+            memcpy(&row[col], tile + sizeof(float) * (col * TW_TILE + lane), sizeof(float));
+        } else if (matrix->format == TW_F16) {
+            row[col] = float_from_f16(load_uint16(tile, col * TW_TILE + lane));
+        } else {
+            row[col] = float_from_bf16(load_uint16(tile, 2 * (col / 2 * TW_TILE + lane) + col % 2));
+        }
+    }
 }
 
-/* Dequantizes one row's weights in the span that starts at `first_col`, into their places in
- * `row`. */
-static void unpack_span(const tw_matrix *matrix, const uint8_t *span, int lane, int first_col,
-                        float *row) {
-    /* The float formats have no codes, scale or zero point, and ignore these three. */
-    const uint8_t *codes = span + tw_span_header_bytes(matrix) + TW_LANE_BYTES * lane;
-    const float scale = float_from_f16(load_uint16(span, lane)) * matrix->scale;
-    const float zero_point = span[TW_SCALE_BYTES + lane];
+/* Returns the value that one code of a strip stands for, before any scale. */
+static float read_level(const tw_matrix *matrix, const tw_block_format *format,
+                        const uint8_t *lines, int lane, int col) {
+    if (format->bits == 8) {
+        uint8_t code = lines[tw_byte_code_offset(matrix->format, lane, col)];
+        return matrix->format == TW_FP8 ? float_from_e4m3(code) : (int8_t)code;
+    }
+    const uint8_t *bytes = lines + lane * TW_LANE_BYTES + col % 4;
+    const int quad = col / 4;
+    int code = bytes[quad / 2 * TW_LINE] >> (quad % 2 * 4) & 15;
+    if (format->has_codebook) {
+        return matrix->codebook[code];
+    }
+    const int high_bits = format->bits - 4;
+    if (high_bits > 0) {
+        uint8_t byte = bytes[(TW_STRIP / 8 + quad * high_bits / 8) * TW_LINE];
+        code |= (byte >> (quad * high_bits % 8) & ((1 << high_bits) - 1)) << 4;
+    }
+    return (float)(format->min == TW_NO_MIN ? code - format->center : code);
+}
 
-    const int num_cols = TW_MIN(tw_span_cols(matrix), matrix->cols - first_col);
-    for (int col = 0; col < num_cols; col++) {
+/* Returns the sub-scale of one column of a strip, or 1 if the format has none. */
+static float read_sub_scale(const tw_block_format *format, const uint8_t *strip, int lane,
+                            int col) {
+    if (format->num_sub_scales == 0) {
+        return 1;
+    }
+    uint8_t byte = strip[col * format->num_sub_scales / TW_STRIP * TW_TILE + lane];
+    if (format->sub_scale_type == TW_E4M3) {
+        return float_from_e4m3(byte);
+    }
+    return format->sub_scale_type == TW_EXPONENT ? ldexpf(1, (int8_t)byte) : (int8_t)byte;
+}
+
+/* Dequantizes one row's weights in the strip that starts at `first_col`, into their places in
+ * `row`. `span` is the header of the strip's span. */
+static void unpack_strip(const tw_matrix *matrix, const uint8_t *span, const uint8_t *strip,
+                         int lane, int first_col, float *row) {
+    const tw_block_format format = tw_block_format_of(matrix->format);
+    float scale = float_from_f16(load_uint16(span, lane));
+    if (format.scale_bytes == sizeof(float)) {
+        memcpy(&scale, span + lane * sizeof(float), sizeof(float));
+    }
+    scale *= matrix->scale;
+    float zero_point = 0;
+    float min = 0;
+    if (format.min == TW_ZERO_POINT) {
+        zero_point = float_from_f16(load_uint16(span + TW_SCALE_BYTES, lane));
+    } else if (format.min == TW_SUB_MINS) {
+        min = float_from_f16(load_uint16(span + TW_SCALE_BYTES, lane)) * matrix->scale;
+        min *= (int8_t)strip[TW_TILE + lane];
+    }
+
+    const uint8_t *lines = strip + tw_strip_header_bytes(format);
+    for (int col = 0; col < TW_MIN(TW_STRIP, matrix->cols - first_col); col++) {
         int input = matrix->order ? matrix->order[first_col + col] : first_col + col;
-        float *out = &row[input];
-        switch (matrix->format) {
-        case TW_F32:
-            memcpy(out, span + sizeof(float) * (col * TW_TILE + lane), sizeof(float));
-            break;
-        case TW_F16:
-            *out = float_from_f16(load_uint16(span, col * TW_TILE + lane));
-            break;
-        case TW_BF16:
-            *out = float_from_bf16(load_uint16(span, 2 * (col / 2 * TW_TILE + lane) + col % 2));
-            break;
-        case TW_INT8:
-            *out = scale * (int8_t)codes[col / 4 * TW_LINE + col % 4];
-            break;
-        case TW_NIBBLE:
-            *out = scale * matrix->codebook[read_nibble(codes, col)];
-            break;
-        case TW_AFFINE:
-            *out = scale * (read_nibble(codes, col) - zero_point);
-            break;
+        float level = read_level(matrix, &format, lines, lane, col) - zero_point;
+        row[input] = scale * read_sub_scale(&format, strip, lane, col) * level - min;
+    }
+}
+
+/* Dequantizes one row of a matrix that holds codes. */
+static void unpack_codes(const tw_matrix *matrix, const uint8_t *tile, int lane, float *row) {
+    const tw_block_format format = tw_block_format_of(matrix->format);
+    const uint8_t *span = tile;
+    const uint8_t *next = tile;
+    for (int first_col = 0; first_col < matrix->cols; first_col += TW_STRIP) {
+        if (first_col % matrix->span == 0) {
+            span = next;
+            next += tw_span_header_bytes(format);
         }
+        unpack_strip(matrix, span, next, lane, first_col, row);
+        next += tw_strip_bytes(format);
     }
 }
 
 void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows, float *out) {
     for (int i = 0; i < num_rows; i++) {
-        const uint8_t *span = tw_tile_data(matrix, (size_t)(row_ids[i] / TW_TILE));
+        const uint8_t *tile = tw_tile_data(matrix, (size_t)(row_ids[i] / TW_TILE));
         int lane = (int)(row_ids[i] % TW_TILE);
         float *row = out + (size_t)i * matrix->cols;
-        for (int first_col = 0; first_col < matrix->cols; first_col += tw_span_cols(matrix)) {
-            unpack_span(matrix, span, lane, first_col, row);
-            span += tw_span_bytes(matrix);
+        if (matrix->format < TW_INT8) {
+            unpack_floats(matrix, tile, lane, row);
+        } else {
+            unpack_codes(matrix, tile, lane, row);
         }
     }
 }

@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from enum import IntEnum
 
 import numpy as np
 import torch
@@ -12,6 +11,13 @@ from worker.kernels import structures
 from worker.kernels.library import Floats, Kernels
 from worker.quantization.linear.base import SAVED_CODES_ARE_READ_ONLY
 from worker.quantization.linear.codes import Codes
+from worker.quantization.linear.formats import NativeFormat
+from worker.quantization.linear.native_codes import (
+    LARGEST_STORED_SCALE,
+    StoredScales,
+    block_format_scales,
+    native_format,
+)
 from worker.quantization.scales import (
     BLOCK_SIZE,
     INT8_MAX,
@@ -22,41 +28,12 @@ from worker.quantization.scales import (
 )
 
 _TILE = 16  # So many rows are stored side by side, one for each vector lane.
-_HALF_BLOCK = BLOCK_SIZE // 2  # This is the shortest span of inputs that an affine scale can cover.
-_LARGEST_STORED_SCALE = 32768  # This is the largest power of two that float16 holds.
-
-
-class NativeFormat(IntEnum):
-    """A native format is a memory layout that the C kernels read. It mirrors their enum."""
-
-    F32 = 0
-    F16 = 1
-    BF16 = 2
-    INT8 = 3
-    NIBBLE = 4  # Each 4-bit code is an index into a codebook, as in NF4.
-    AFFINE = 5  # Each 4-bit code has a zero point subtracted, as in GPTQ and AWQ.
-
 
 _FLOAT_FORMATS = {
     torch.float32: NativeFormat.F32,
     torch.float16: NativeFormat.F16,
     torch.bfloat16: NativeFormat.BF16,
 }
-
-
-def native_format(codes: Codes) -> NativeFormat | None:
-    """Return the layout that can hold saved codes unchanged, or None if there is none."""
-    has_one_group_per_row = codes.group_size >= codes.shape[1]
-    if codes.levels is None:
-        groups_fit = has_one_group_per_row or codes.group_size % _HALF_BLOCK == 0
-        if codes.bits <= 4 and groups_fit:
-            return NativeFormat.AFFINE
-        return None
-    if not has_one_group_per_row and codes.group_size % BLOCK_SIZE != 0:
-        return None
-    if codes.bits == 8:  # The only levels that 8-bit codes have are those of int8.
-        return NativeFormat.INT8
-    return NativeFormat.NIBBLE
 
 
 class NativeMatrix:
@@ -86,16 +63,6 @@ class NativeMatrix:
             self._allocate(NativeFormat.INT8 if self._levels is None else NativeFormat.NIBBLE)
             self._quantize(weight, quantization)
 
-    @property
-    def inputs_key(self) -> object:
-        """Return a key that is equal for matrices that can share one prepared copy of an input."""
-        input_format = self.format
-        if input_format == NativeFormat.NIBBLE:
-            input_format = NativeFormat.INT8
-        if self._input_order is None:
-            return input_format, None
-        return input_format, self._input_order.numpy().tobytes()
-
     def multiply(self, x: Tensor) -> Tensor:
         # A step of the generic runner makes hundreds of these calls, so this avoids numpy.
         *batch_shape, width = x.shape
@@ -114,7 +81,7 @@ class NativeMatrix:
     def assign(self, weight: Tensor) -> None:
         if self.format in _FLOAT_FORMATS.values():
             self._copy_floats(weight)
-        elif self.format == NativeFormat.AFFINE:
+        elif self.format.is_block_format:
             raise NotImplementedError(SAVED_CODES_ARE_READ_ONLY)
         else:
             absmax = block_absmax(weight)
@@ -196,39 +163,49 @@ class NativeMatrix:
         """Rearrange saved codes into tiles, without rounding them again."""
         layout = native_format(codes)
         assert layout is not None
-        padded_width = math.ceil(self.shape[1] / BLOCK_SIZE) * BLOCK_SIZE
-        group_size = padded_width if codes.group_size >= self.shape[1] else codes.group_size
-        span = _span_for(layout, group_size)
-        self._allocate(layout, span)
-
-        # A group that is longer than a span has its scale repeated for each span.
-        num_groups = codes.scales.shape[1]
-        group_of_span = torch.arange(0, padded_width, span) // group_size
-        groups: Tensor | slice = slice(None)
-        if len(group_of_span) != num_groups:
-            groups = group_of_span.clamp(max=num_groups - 1)
-
-        levels = None
-        if layout == NativeFormat.NIBBLE and codes.levels is not None:
-            levels = codes.levels
-            self._levels = levels.sort().values
-        span_scales = self._split_scales(codes.scales[:, groups].float(), levels)
-        span_zeros = span_scales  # Only the affine layout reads zero points.
-        if codes.zeros is not None:
-            span_zeros = codes.zeros[:, groups].byte().contiguous()
+        if layout.is_block_format:
+            stored = self._allocate_block_format(layout, codes)
+        else:
+            stored = self._allocate_for_levels(layout, codes)
         if codes.input_order is not None:
             self._store_input_order(codes.input_order)
 
+        has_zero_point_128 = codes.bits == 8 and codes.levels is None
         source = structures.Codes(
             data=codes.data.data_ptr(),
             row_at=codes.row_offsets.data_ptr(),
             col_at=codes.column_offsets.data_ptr(),
-            scales=span_scales.data_ptr(),
-            zeros=span_zeros.data_ptr(),
+            high_col_at=_address(codes.high_offsets),
+            scales=stored.scales.data_ptr(),
+            mins=_address(stored.mins),
+            sub_scales=_address(stored.sub_scales),
+            sub_mins=_address(stored.sub_mins),
             bits=codes.bits,
+            high_bits=codes.high_bits,
             flip=codes.offset_xor,
+            code_xor=128 if has_zero_point_128 else 0,
         )
         self.kernels.pack_codes(self.kernels.context, self.struct, source)
+
+    def _allocate_block_format(self, layout: NativeFormat, codes: Codes) -> StoredScales:
+        """Reserve a matrix whose spans are the groups of the codes, and return their scales."""
+        columns = self.shape[1]
+        padded_width = math.ceil(columns / BLOCK_SIZE) * BLOCK_SIZE
+        self._allocate(layout, padded_width if codes.group_size >= columns else codes.group_size)
+        stored = block_format_scales(codes, layout)
+        self.struct.scale = stored.common_factor
+        if codes.bits == 4 and codes.levels is not None:
+            self.struct.codebook[:] = codes.levels.int().tolist()
+        return stored
+
+    def _allocate_for_levels(self, layout: NativeFormat, codes: Codes) -> StoredScales:
+        """Reserve an INT8 or NIBBLE matrix, and return the scale of each of its blocks."""
+        self._allocate(layout)
+        levels = codes.levels if layout == NativeFormat.NIBBLE else None
+        if levels is not None:
+            self._levels = levels.sort().values
+        group_of_block = torch.arange(0, self.shape[1], BLOCK_SIZE) // codes.group_size
+        return StoredScales(self._split_scales(codes.scales[:, group_of_block].float(), levels))
 
     def _store_input_order(self, input_order: Tensor) -> None:
         memory = torch.from_numpy(self.kernels.allocate(torch.int32.itemsize * len(input_order)))
@@ -240,25 +217,18 @@ class NativeMatrix:
 
         Block scales are float16, in which small ones would underflow without a common factor.
         """
-        common_factor = max(float(scales.abs().max()), TINY_SCALE) / _LARGEST_STORED_SCALE
+        common_factor = max(float(scales.abs().max()), TINY_SCALE) / LARGEST_STORED_SCALE
         if levels is not None:
             code_of_one = _best_codebook_multiplier(levels)
             self.struct.codebook[:] = (levels * code_of_one).round().int().tolist()
-        elif self.format == NativeFormat.AFFINE:
-            code_of_one = 1.0
         else:
             code_of_one = INT8_MAX
         self.struct.scale = common_factor / code_of_one
         return (scales / common_factor).half().contiguous()
 
 
-def _span_for(layout: NativeFormat, group_size: int) -> int:
-    """Return how many inputs share one stored scale, for codes in groups of the given size."""
-    if layout != NativeFormat.AFFINE:
-        return BLOCK_SIZE
-    if group_size % BLOCK_SIZE == 0:
-        return group_size
-    return _HALF_BLOCK
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def _best_codebook_multiplier(levels: Tensor) -> float:

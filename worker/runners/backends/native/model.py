@@ -24,7 +24,7 @@ from worker.model.spec import (
     ShortConv,
     UnsupportedError,
 )
-from worker.quantization.linear.native import NativeFormat
+from worker.quantization.linear.formats import NativeFormat
 from worker.runners.backends.native.caches import LayerCache, LayerPages, LayerStates
 from worker.runners.backends.native.mixers import MixerBuilder
 from worker.runners.backends.native.weights import NativeWeights

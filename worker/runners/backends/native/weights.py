@@ -11,7 +11,8 @@ from worker.kernels.library import Kernels
 from worker.lora.layers import LoRALayer, LoRAManager
 from worker.lora.weights import LoRAWeights
 from worker.model.spec import Norm, Projection, UnsupportedError, Vector
-from worker.quantization.linear.native import NativeFormat, NativeMatrix, low_rank_tiles
+from worker.quantization.linear.formats import NativeFormat
+from worker.quantization.linear.native import NativeMatrix, low_rank_tiles
 from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.scales import int8_scales
 

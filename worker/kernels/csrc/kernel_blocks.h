@@ -1,0 +1,400 @@
+/* This is the matmul for the block formats, which hold a checkpoint's own integer codes and scales.
+ * tokenwell.h shows their layout.
+ *
+ * The inputs are quantized to int8, with one scale for each strip of 32. A strip's dot products are
+ * exact integers, and are then scaled in floats. A single input row is multiplied by the weights as
+ * they are decoded. For more rows, a few strips are decoded into a buffer first. Both ways do the
+ * same arithmetic, so they give the same bits.
+ */
+
+enum {
+    QUADS_PER_STRIP = TW_STRIP / 4, /* A quad is four columns, which one dot_add takes. */
+    BUFFERED_STRIPS = 8,
+    GATHER_COLS = 16 * TW_STRIP /* Permuting so many inputs at once avoids store-forwarding stalls. */
+};
+
+/* These are the ways in which a strip's dot products are scaled. */
+enum { ONE_SCALE, SCALE_AND_MIN, SCALE_FOR_EACH_HALF };
+
+/* These are the scales of a strip or a span. A weight is its decoded integer * scale - min. */
+typedef struct {
+    f32x16 scale;
+    f32x16 second; /* This is the min, or the scale of the strip's second half. */
+} block_scales;
+
+/* A decoded strip is what the buffer holds. */
+typedef struct {
+    i8x64 weights[QUADS_PER_STRIP];
+    block_scales scales;
+} decoded_strip;
+
+/* Returns whether a format's weights may take all of int8's range. */
+TW_INLINE bool has_wide_weights(const tw_block_format format) {
+    return format.center == TW_WIDE;
+}
+
+/* Returns what the decoded weights carry, and dot_correction has to cancel. */
+TW_INLINE int weight_offset(const tw_block_format format) {
+    return has_wide_weights(format) ? INT8_WEIGHT_OFFSET : format.center;
+}
+
+/* Returns how a format's dot products are scaled. */
+TW_INLINE int scaling_of(const tw_block_format format) {
+#if defined(TW_AVX2_QUANT)
+    if (has_wide_weights(format)) {
+        return SCALE_FOR_EACH_HALF; /* The scales are equal, but 16 bits hold only half a strip. */
+    }
+#endif
+    if (format.num_sub_scales == 2) {
+        return SCALE_FOR_EACH_HALF;
+    }
+    return format.min == TW_NO_MIN ? ONE_SCALE : SCALE_AND_MIN;
+}
+
+/* Returns a vector whose largest lane may become 127 when these inputs are quantized. */
+TW_INLINE f32x16 input_range(const tw_block_format format, f32x16 inputs) {
+#if defined(TW_AVX2_QUANT)
+    if (has_wide_weights(format)) {
+        return range_for_16_bit_sums(inputs, 128);
+    }
+#endif
+    (void)format;
+    return vec_abs(inputs);
+}
+
+/* Quantizes up to one strip of inputs to int8. */
+TW_INLINE void quantize_input_strip(const tw_block_format format, const float *x, int count,
+                                    tw_input_strip *strip) {
+    f32x16 first = vec_load_partial(x, count);
+    f32x16 second = vec_load_partial(x + TW_MIN(TW_LANES, count), count - TW_LANES);
+    f32x16 largest = vec_max(input_range(format, first), input_range(format, second));
+    /* A strip of zeros must not divide by zero. */
+    float range = vec_reduce_max(vec_max(vec_broadcast(1e-30f), largest));
+    first = vec_round(vec_mul(first, vec_broadcast(127 / range)));
+    second = vec_round(vec_mul(second, vec_broadcast(127 / range)));
+    vec_store_i8(strip->values, first);
+    vec_store_i8(strip->values + TW_LANES, second);
+
+    /* An input that is not finite must spoil the result, and not vanish into an integer. */
+    float sum = vec_reduce_sum(vec_add(first, second));
+    if (isnan(sum)) {
+        range = sum;
+        first = vec_broadcast(0);
+        second = first;
+    }
+    strip->scale = range / 127;
+    strip->minus_sum = -sum * strip->scale;
+    if (scaling_of(format) == SCALE_FOR_EACH_HALF) {
+        strip->corrections[0] = dot_correction(first, weight_offset(format));
+        strip->corrections[1] = dot_correction(second, weight_offset(format));
+    } else {
+        strip->corrections[0] = dot_correction(vec_add(first, second), weight_offset(format));
+    }
+}
+
+/* Permutes and quantizes one input row, into its place among the prepared inputs. */
+TW_NOINLINE void prepare_block_row(const tw_matrix *matrix, const float *x, int row, void *inputs) {
+    const tw_block_format format = tw_block_format_of(matrix->format);
+    const int32_t *order = matrix->order;
+    tw_input_strip *strip = inputs;
+    strip += first_input_block(row, TW_CEIL_DIV(matrix->cols, TW_STRIP));
+    float gathered[GATHER_COLS];
+    if (order) {
+        /* The permutation is cold: it was last read a whole forward pass ago. */
+        for (int col = 0; col < matrix->cols; col += TW_LINE / (int)sizeof *order) {
+            prefetch(order + col);
+        }
+    }
+    for (int first_col = 0; first_col < matrix->cols; first_col += TW_STRIP) {
+        int remaining = matrix->cols - first_col;
+        if (order && first_col % GATHER_COLS == 0) {
+            int num_gathered = TW_MIN(GATHER_COLS, remaining);
+            for (int i = 0; i < num_gathered; i++) {
+                gathered[i] = x[order[first_col + i]];
+            }
+        }
+        const float *values = order ? gathered + first_col % GATHER_COLS : x + first_col;
+        /* Passing a constant size lets the compiler specialize the call for whole strips. */
+        if (remaining < TW_STRIP) {
+            quantize_input_strip(format, values, remaining, strip);
+        } else {
+            quantize_input_strip(format, values, TW_STRIP, strip);
+        }
+        strip += TW_ROW_GROUP;
+    }
+}
+
+/* A tile reader goes through the strips of one tile in order. */
+typedef struct {
+    block_scales span;
+    codebook_table codebook;
+    const uint8_t *next;
+    int strips_per_span;
+    int strips_left_in_span;
+} tile_reader;
+
+/* Returns a reader that is before the first strip of a tile. */
+TW_INLINE tile_reader start_reading(const tw_block_format format, const tw_matrix *matrix,
+                                    int tile) {
+    int8_t codebook[16];
+    for (int i = 0; i < 16; i++) {
+        /* codebook_load adds the offset of wide weights, and narrow ones need another. */
+        codebook[i] = (int8_t)(matrix->codebook[i] + weight_offset(format) - INT8_WEIGHT_OFFSET);
+    }
+    tile_reader reader = {
+        .span = {vec_broadcast(0), vec_broadcast(0)},
+        .codebook = codebook_load(codebook),
+        .next = tw_tile_data(matrix, tile),
+        .strips_per_span = matrix->span / TW_STRIP,
+    };
+    return reader;
+}
+
+/* Reads the scales of the next span. */
+TW_INLINE void read_span_header(const tw_block_format format, tile_reader *reader) {
+    const uint8_t *header = reader->next;
+    reader->span.scale = format.scale_bytes == 4 ? vec_load(header) : vec_load_f16(header);
+    if (format.min == TW_ZERO_POINT) {
+        reader->span.second = vec_mul(reader->span.scale, vec_load_f16(header + TW_SCALE_BYTES));
+    } else if (format.min == TW_SUB_MINS) {
+        reader->span.second = vec_load_f16(header + TW_SCALE_BYTES);
+    }
+    reader->next += tw_span_header_bytes(format);
+    reader->strips_left_in_span = reader->strips_per_span;
+}
+
+/* Loads the 16 rows' sub-scales. */
+TW_INLINE f32x16 load_sub_scales(const tw_block_format format, const uint8_t *address) {
+    if (format.sub_scale_type == TW_E4M3) {
+        return vec_mul(vec_load_e4m3(address), vec_broadcast(TW_E4M3_FACTOR));
+    }
+    f32x16 integers = vec_load_i8(address);
+    return format.sub_scale_type == TW_EXPONENT ? vec_pow2(integers) : integers;
+}
+
+/* Moves on by one strip. It returns the address of that strip's codes, and gives its scales. */
+TW_INLINE const uint8_t *read_strip(const tw_block_format format, tile_reader *reader,
+                                    block_scales *scales) {
+    if (reader->strips_left_in_span == 0) {
+        read_span_header(format, reader);
+    }
+    const uint8_t *strip = reader->next;
+    reader->next += tw_strip_bytes(format);
+    reader->strips_left_in_span--;
+    TW_UNROLL
+    for (int offset = 0; offset <= tw_strip_bytes(format); offset += TW_LINE) {
+        prefetch_ahead(strip, PREFETCH_BYTES + offset);
+    }
+
+    *scales = reader->span;
+    if (format.num_sub_scales > 0) {
+        scales->scale = vec_mul(reader->span.scale, load_sub_scales(format, strip));
+    }
+    if (format.num_sub_scales == 2) {
+        scales->second = vec_mul(reader->span.scale, load_sub_scales(format, strip + TW_TILE));
+    } else if (format.min == TW_SUB_MINS) {
+        scales->second = vec_mul(reader->span.second, vec_load_i8(strip + TW_TILE));
+        if (format.center != 0) { /* The dot products are those of the codes less their center. */
+            scales->second = vec_fma(scales->scale, vec_broadcast(-format.center), scales->second);
+        }
+    } else if (format.min == TW_NO_MIN) {
+        scales->second = scales->scale;
+    }
+    return strip + tw_strip_header_bytes(format);
+}
+
+/* Returns one quad of a strip's weights. */
+TW_INLINE i8x64 decode_quad(const tw_block_format format, const uint8_t *codes,
+                            codebook_table codebook, const int quad) {
+    if (format.bits == 8) {
+        return weights_load(codes + quad * TW_LINE);
+    }
+    i8x64 nibbles = weights_load_nibbles(codes + quad / 2 * TW_LINE, quad % 2);
+    if (format.has_codebook) {
+        return codebook_look_up(codebook, nibbles);
+    }
+    if (format.bits == 4) {
+        return nibbles;
+    }
+    const int count = format.bits - 4;
+    const uint8_t *high_bits = codes + TW_STRIP * TW_NIBBLE_COLUMN_BYTES;
+    return weights_add_high_bits(nibbles, high_bits + quad * count / 8 * TW_LINE, quad * count % 8,
+                                 count);
+}
+
+/* Returns `total` plus a strip's scaled dot products. `second_dots` are those of its second half,
+ * if that has a scale of its own. */
+TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, f32x16 dots, f32x16 second_dots,
+                            const block_scales *scales, const tw_input_strip *inputs) {
+    f32x16 product = vec_mul(dots, scales->scale);
+    if (scaling == SCALE_FOR_EACH_HALF) {
+        product = vec_fma(second_dots, scales->second, product);
+    }
+    total = vec_fma(product, vec_broadcast(inputs->scale), total);
+    if (scaling == SCALE_AND_MIN) {
+        total = vec_fma(scales->second, vec_broadcast(inputs->minus_sum), total);
+    }
+    return total;
+}
+
+/* Returns the number of quads whose dot products are summed as integers. */
+TW_INLINE int quads_per_sum(const int scaling) {
+    return scaling == SCALE_FOR_EACH_HALF ? QUADS_PER_STRIP / 2 : QUADS_PER_STRIP;
+}
+
+/* Multiplies one input row by one tile. */
+TW_INLINE f32x16 multiply_one_row(const tw_block_format format, tile_reader reader,
+                                  const tw_input_strip *inputs, int num_strips) {
+    const int scaling = scaling_of(format);
+    const int num_quads = quads_per_sum(scaling);
+    f32x16 total = vec_broadcast(0);
+    for (int strip = 0; strip < num_strips; strip++) {
+        block_scales scales;
+        const uint8_t *codes = read_strip(format, &reader, &scales);
+        f32x16 dots[2] = {total, total};
+        TW_UNROLL
+        for (int half = 0; half < QUADS_PER_STRIP / num_quads; half++) {
+            i32x16 sums = dot_start(&inputs->corrections[half]);
+            TW_UNROLL
+            for (int i = 0; i < num_quads; i++) {
+                const int quad = half * num_quads + i;
+                i8x64 weights = decode_quad(format, codes, reader.codebook, quad);
+                sums = dot_add(sums, weights, inputs->values + 4 * quad);
+            }
+            dots[half] = dot_to_float(sums);
+        }
+        total = add_scaled(scaling, total, dots[0], dots[1], &scales, inputs);
+        inputs += TW_ROW_GROUP;
+    }
+    return total;
+}
+
+/* Multiplies `rows` input rows by decoded strips, and adds that to their totals. */
+TW_INLINE void multiply_decoded(const int scaling, const int rows, const decoded_strip *strips,
+                                int num_strips, const tw_input_strip *inputs, f32x16 *totals) {
+    const int num_quads = quads_per_sum(scaling);
+    for (const decoded_strip *strip = strips; strip < strips + num_strips; strip++) {
+        f32x16 first_dots[MAX_ROWS];
+        TW_UNROLL
+        for (int half = 0; half < QUADS_PER_STRIP / num_quads; half++) {
+            i32x16 sums[MAX_ROWS];
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                sums[r] = dot_start(&inputs[r].corrections[half]);
+            }
+            TW_UNROLL
+            for (int i = 0; i < num_quads; i++) {
+                const int quad = half * num_quads + i;
+                const i8x64 weights = strip->weights[quad];
+                TW_UNROLL
+                for (int r = 0; r < rows; r++) {
+                    sums[r] = dot_add(sums[r], weights, inputs[r].values + 4 * quad);
+                }
+            }
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                f32x16 dots = dot_to_float(sums[r]);
+                if (half == 0) {
+                    first_dots[r] = dots;
+                }
+                if ((half + 1) * num_quads == QUADS_PER_STRIP) {
+                    totals[r] = add_scaled(scaling, totals[r], first_dots[r], dots, &strip->scales,
+                                           inputs + r);
+                }
+            }
+        }
+        inputs += TW_ROW_GROUP;
+    }
+}
+
+/* Multiplies all of a task's input rows by decoded strips. Every format shares this code. `inputs`
+ * is the first row's input for the first of these strips. */
+TW_NOINLINE void multiply_rows(int scaling, const tw_matmul_task *task, const decoded_strip *strips,
+                               int num_strips, const tw_input_strip *inputs, f32x16 *totals) {
+    const int num_rows = task->end_row - task->first_row;
+    const int strips_per_row = TW_CEIL_DIV(task->matrix->cols, TW_STRIP);
+    for (int row = 0; row < num_rows; row += QUANT_ROWS) {
+        const tw_input_strip *x = inputs + first_input_block(row, strips_per_row);
+#define CALL(rows)                                                                        \
+    if (scaling == ONE_SCALE) {                                                           \
+        multiply_decoded(ONE_SCALE, rows, strips, num_strips, x, totals + row);           \
+    } else if (scaling == SCALE_AND_MIN) {                                                \
+        multiply_decoded(SCALE_AND_MIN, rows, strips, num_strips, x, totals + row);       \
+    } else {                                                                              \
+        multiply_decoded(SCALE_FOR_EACH_HALF, rows, strips, num_strips, x, totals + row); \
+    }
+        WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, num_rows - row), QUANT_ROWS, CALL);
+#undef CALL
+    }
+}
+
+/* Multiplies all of a task's input rows by one tile, and writes the sums to `totals`. */
+TW_INLINE void multiply_many_rows(const tw_block_format format, const tw_matmul_task *task,
+                                  tile_reader reader, const tw_input_strip *inputs,
+                                  f32x16 *totals) {
+    const int num_strips = TW_CEIL_DIV(task->matrix->cols, TW_STRIP);
+    for (int row = 0; row < task->end_row - task->first_row; row++) {
+        totals[row] = vec_broadcast(0);
+    }
+    decoded_strip buffer[BUFFERED_STRIPS];
+    for (int first = 0; first < num_strips; first += BUFFERED_STRIPS) {
+        const int count = TW_MIN(BUFFERED_STRIPS, num_strips - first);
+        for (int i = 0; i < count; i++) {
+            const uint8_t *codes = read_strip(format, &reader, &buffer[i].scales);
+            TW_UNROLL
+            for (int quad = 0; quad < QUADS_PER_STRIP; quad++) {
+                buffer[i].weights[quad] = decode_quad(format, codes, reader.codebook, quad);
+            }
+        }
+        multiply_rows(scaling_of(format), task, buffer, count, inputs + first * TW_ROW_GROUP,
+                      totals);
+    }
+}
+
+/* Runs a matmul task on weights of one block format. */
+TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_task *task) {
+    const tw_matrix *matrix = task->matrix;
+    const int num_strips = TW_CEIL_DIV(matrix->cols, TW_STRIP);
+    const int num_rows = task->end_row - task->first_row;
+    const int end_tile = end_of_tiles(task);
+    /* A task always starts at the first row of a row group. */
+    const tw_input_strip *inputs = task->inputs;
+    inputs += first_input_block(task->first_row, num_strips);
+
+    for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
+        tile_reader reader = start_reading(format, matrix, tile);
+        f32x16 totals[TW_MAX_TASK_ROWS];
+        if (num_rows == 1) {
+            totals[0] = multiply_one_row(format, reader, inputs, num_strips);
+        } else {
+            multiply_many_rows(format, task, reader, inputs, totals);
+        }
+        for (int row = 0; row < num_rows; row++) {
+            totals[row] = vec_mul(totals[row], vec_broadcast(matrix->scale));
+        }
+        write_outputs(task, task->first_row, num_rows, tile, 1, (const float *)totals);
+    }
+}
+
+/* Runs a matmul task on weights of any block format but FP8. Each gets its own copy of the code. */
+TW_NOINLINE void block_matmul(const tw_matmul_task *task) {
+#define CASE(format)                                       \
+    case format:                                           \
+        block_matmul_as(tw_block_format_of(format), task); \
+        break
+    switch (task->matrix->format) {
+        CASE(TW_AFFINE);
+        CASE(TW_W8);
+        CASE(TW_Q4_0);
+        CASE(TW_Q5_0);
+        CASE(TW_Q8_0);
+        CASE(TW_Q4_K);
+        CASE(TW_Q5_K);
+        CASE(TW_Q6_K);
+        CASE(TW_IQ4_NL);
+        CASE(TW_IQ4_XS);
+        CASE(TW_MXFP4);
+        CASE(TW_NVFP4);
+    }
+#undef CASE
+}
