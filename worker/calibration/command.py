@@ -113,6 +113,8 @@ def _check_quantizable(
     name = sources.requested.name
     if sources.adapters:
         raise LoadError(f"{name} is an adapter: quantize its base, or the model merged with it.")
+    if sources.base.gguf:
+        raise LoadError(f"{name} is a GGUF file: quantize the checkpoint that it was made from.")
     if classes.scheme:
         raise LoadError(f"{name} is quantized already, by {classes.scheme.method}.")
 

@@ -23,14 +23,20 @@ from huggingface_hub.errors import (
 )
 
 from worker.errors import LoadError, summarize_error
-from worker.loading.format_hints import GGUF_ADVICE, hint_for_folder
-from worker.loading.hub import Repository, download, main_snapshot
+from worker.loading.format_hints import hint_for_folder
+from worker.loading.gguf.files import GgufModel, list_of_files, model_files, open_model
+from worker.loading.gguf.header import has_magic
+from worker.loading.gguf.hub import TAGGED_NAME, fetch_model, find_cached
+from worker.loading.hub import (
+    HUB_TIMEOUT,
+    HUB_TIMEOUT_IF_CACHED,
+    Repository,
+    download,
+    main_snapshot,
+)
 
 log = logging.getLogger(__name__)
 
-# The hub may take so many seconds for its first answer.
-_HUB_TIMEOUT = 30
-_HUB_TIMEOUT_IF_CACHED = 5
 _MAX_SMALL_FILE_BYTES = 100_000_000  # No tokenizer has a larger file.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -41,12 +47,16 @@ _OLLAMA_NAME = re.compile(r"[\w./-]{2,}:[\w.-]+")  # An example is llama3.2:3b.
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint is a folder with a model, an adapter or a tokenizer in Hugging Face's format."""
+    """A checkpoint is a folder with a model, an adapter or a tokenizer in Hugging Face's format.
+
+    It may also be a GGUF model. `folder` is then that model's first file, and so holds no others.
+    """
 
     name: str  # This is the hub id or the path, as the user gave it.
     folder: Path
     commit: str | None = None  # Only a checkpoint from the hub has one.
     for_adapter: bool = False  # The adapter's weights are wanted, whatever else the folder holds.
+    gguf: GgufModel | None = None
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, weights: bool = True) -> "Checkpoint":
@@ -56,13 +66,30 @@ class Checkpoint:
         """
         path = Path(name).expanduser()
         if path.is_dir():
-            folder = main_snapshot(path) or path
-            return cls(name, folder.resolve())
-        if path.suffix.lower() == ".gguf":
-            raise LoadError(f"{name} is in {GGUF_ADVICE}")
+            folder = (main_snapshot(path) or path).resolve()
+            gguf_file = _only_gguf_file(name, folder) if weights else None
+            return cls._of_gguf(name, gguf_file) if gguf_file else cls(name, folder)
+        if has_magic(path) or (path.exists() and path.suffix.lower() == ".gguf"):
+            require_not_lfs_pointer(path)
+            return cls._of_gguf(name, path.absolute())  # A link's target has another name.
         if path.exists():
             raise LoadError(f"{name} is a file: give the folder that holds config.json.")
+        if tagged := TAGGED_NAME.fullmatch(name):
+            try:
+                file, commit = fetch_model(tagged["id"], tagged["tag"], revision)
+            except LoadError:
+                raise
+            except Exception as error:
+                raise _not_found_error(name, revision, error) from error
+            return cls._of_gguf(name, file, commit)
+        if path.suffix.lower() == ".gguf":
+            raise LoadError(f"There is no file {name}. On the hub, name one as OWNER/MODEL:Q4_K_M.")
         return cls._find_on_hub(name, revision, needs_weights=weights)
+
+    @classmethod
+    def _of_gguf(cls, name: str, file: Path, commit: str | None = None) -> "Checkpoint":
+        model = open_model(file)
+        return cls(name, model.path, commit, gguf=model)
 
     @classmethod
     def _find_on_hub(cls, name: str, revision: str | None, *, needs_weights: bool) -> "Checkpoint":
@@ -74,13 +101,18 @@ class Checkpoint:
             raise _not_found_error(name, revision, error) from None
         cached = [cls(name, folder, commit=folder.name) for folder in snapshots]
         complete = next(filter(cls._is_complete, cached), None)
-        timeout = _HUB_TIMEOUT_IF_CACHED if cached else _HUB_TIMEOUT
+        timeout = HUB_TIMEOUT_IF_CACHED if cached else HUB_TIMEOUT
         try:
-            folder = repository.fetch_small_files(timeout)
+            commit, files = repository.list_files(timeout)
+            if needs_weights:
+                _require_not_only_gguf(name, files)
+            folder = repository.fetch_small_files(commit, files)
             newest = cls(name, folder, commit=folder.name)
             if complete and needs_weights:
                 newest.fetch_weights()  # An update counts only once all of it is on disk.
         except Exception as error:
+            if isinstance(error, LoadError) and not complete:
+                raise
             if not cached or isinstance(error, RevisionNotFoundError):
                 raise _not_found_error(name, revision, error) from error
             fallback = complete or cached[0]
@@ -95,7 +127,10 @@ class Checkpoint:
     def require(cls, name: str, revision: str | None = None) -> None:
         """Raise as `find` would, but without asking the hub about a model that is in its cache."""
         with contextlib.suppress(HFValidationError):  # The name is a path, or a mistake.
-            if Repository(name, revision).cached_snapshots():
+            if tagged := TAGGED_NAME.fullmatch(name):
+                if find_cached(Repository(tagged["id"], revision), tagged["tag"]):
+                    return
+            elif Repository(name, revision).cached_snapshots():
                 return
         cls.find(name, revision)
 
@@ -154,7 +189,7 @@ class Checkpoint:
     def missing_file_error(self, problem: str) -> LoadError:
         """Return the error for a missing file, with a hint from what the folder does hold."""
         message = f"{self.name} {problem}."
-        hint = hint_for_folder(self.name, self.folder)
+        hint = hint_for_folder(self.folder)
         return LoadError(f"{message} {hint}" if hint else message)
 
     def fetch_weights(self) -> list[Path]:
@@ -245,6 +280,29 @@ def require_not_lfs_pointer(path: Path) -> None:
         raise LoadError(f"{path.name} is only a Git LFS pointer: run `git lfs pull` there.")
 
 
+def _gguf_models_alone(files: list[str]) -> list[str]:
+    """Return the GGUF models among some files, unless there are weights in another format too."""
+    if any(file.endswith((".safetensors", ".bin")) for file in files):
+        return []
+    return model_files(files)
+
+
+def _only_gguf_file(name: str, folder: Path) -> Path | None:
+    """Return the GGUF model that a folder holds in place of a checkpoint, if it holds one."""
+    models = _gguf_models_alone([file.name for file in folder.iterdir()])
+    if len(models) > 1:
+        raise LoadError(f"{name} holds several GGUF models. Give one: {list_of_files(models)}.")
+    return folder / models[0] if models else None
+
+
+def _require_not_only_gguf(name: str, files: list[str]) -> None:
+    if models := _gguf_models_alone(files):
+        raise LoadError(
+            f"{name} holds GGUF files. Choose one by the end of its name, as in {name}:Q4_K_M. "
+            f"It has {list_of_files(models)}."
+        )
+
+
 def _convert_to_utf8(files: list[Path]) -> dict[str, bytes]:
     """Return the content in UTF-8 of each JSON or Jinja file that has another encoding, by name."""
     converted = {}
@@ -263,7 +321,8 @@ def _not_found_error(name: str, revision: str | None, error: Exception) -> LoadE
     if isinstance(error, HFValidationError):
         message = f"There is no folder {name}, and that is not a hub id either."
         if _OLLAMA_NAME.fullmatch(name):
-            message += " It looks like an Ollama name: give the Hugging Face id, as OWNER/MODEL."
+            message += " It looks like an Ollama name: give the Hugging Face id, as OWNER/MODEL, "
+            message += "or the path that `ollama show --modelfile` prints after FROM."
         return LoadError(message)
     if isinstance(error, RevisionNotFoundError):
         return LoadError(f"{name} has no revision {revision}.")

@@ -3,6 +3,7 @@
 All of a checkpoint's custom code ("remote code") is imported through here.
 """
 
+import copy
 import logging
 from collections.abc import Callable
 from functools import cache, partial
@@ -28,6 +29,7 @@ from worker.compat.shims import Shims
 from worker.errors import LoadError
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.config_errors import explaining_config_errors, require_types
+from worker.loading.gguf.config import read_config, read_scheme
 from worker.loading.introspection import CausalModel
 from worker.loading.wrappers import without_towers
 from worker.quantization.scheme import find_scheme
@@ -62,11 +64,11 @@ class ModelClasses:
         self._code_by_folder: dict[Path, CustomCode] = {}
         self._find_repository = cache(Checkpoint.find)
 
-        self.config_json = checkpoint.read_json("config.json")
+        self.config_json = _read_config_json(checkpoint)
         if not self.config_json:
             raise checkpoint.missing_file_error("has no config.json, so it is not a checkpoint")
         require_types(checkpoint.name, self.config_json)
-        self.scheme = find_scheme(checkpoint)
+        self.scheme = read_scheme(checkpoint.gguf) if checkpoint.gguf else find_scheme(checkpoint)
         if self.config_json.get("quantization_bit"):
             # Otherwise ChatGLM's code would build its own quantized layers, which need CUDA.
             self.config_json["quantization_bit"] = 0
@@ -135,6 +137,8 @@ class ModelClasses:
                 f"transformers {transformers.__version__} does not know the model type "
                 f"{model_type!r}, and {self.checkpoint.name} brings no code for it."
             )
+        if self.checkpoint.gguf:
+            return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(self.config_json))
         return transformers.AutoConfig.from_pretrained(
             self.checkpoint.utf8_folder, trust_remote_code=False
         )
@@ -194,6 +198,12 @@ class ModelClasses:
 
     def _not_causal_error(self, description: str) -> LoadError:
         return LoadError(f"{self.checkpoint.name} is {description}, not a causal language model.")
+
+
+def _read_config_json(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.gguf:
+        return read_config(checkpoint.gguf)
+    return checkpoint.read_json("config.json")
 
 
 def built_in_namesake(checkpoint: Checkpoint) -> str | None:

@@ -3,12 +3,8 @@
 from pathlib import Path
 
 # Each piece of advice completes a sentence such as "It holds ...".
-GGUF_ADVICE = (
-    "llama.cpp's GGUF format, which Tokenwell does not read: serve the checkpoint that it was "
-    "made from, with --dtype int4."
-)
 _ADVICE_BY_PATTERN = {
-    "*.gguf": GGUF_ADVICE,
+    "*.gguf": "a GGUF file: give the path of that file.",
     "global_step*": "DeepSpeed's shards: run the zero_to_fp32.py beside them.",
     "*/*.distcp": "FSDP's shards: join them with `accelerate merge-weights`.",
     "consolidated*": "the trainer's own format: fetch the Hugging Face version of the model.",
@@ -26,13 +22,11 @@ _NESTED_CONFIG_PATTERNS = (
 _WEIGHT_FILE_PATTERNS = ("*.safetensors", "*.pt", "*.pth", "*.ckpt")
 
 
-def hint_for_folder(name: str, folder: Path) -> str | None:
+def hint_for_folder(folder: Path) -> str | None:
     """Return a sentence that follows the error about a missing file, if there is a hint to give."""
     for pattern, advice in _ADVICE_BY_PATTERN.items():
         if any(folder.glob(pattern)):
             return f"It holds {advice}"
-    if "gguf" in Path(name).name.lower():  # GGUF files are never downloaded from the hub.
-        return f"By its name, it holds {GGUF_ADVICE}"
 
     nested_configs = files_matching(folder, _NESTED_CONFIG_PATTERNS)
     if nested_configs:

@@ -16,6 +16,10 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+# The hub may take so many seconds for its first answer.
+HUB_TIMEOUT = 30
+HUB_TIMEOUT_IF_CACHED = 5
+
 _SMALL_FILE_PATTERNS = (
     "*.json",
     "*.py",
@@ -43,7 +47,14 @@ class Repository:
         self._snapshots = root / "snapshots"
         self._refs = root / "refs"
 
+    def snapshot(self, commit: str) -> Path:
+        return self._snapshots / commit
+
     def cached_snapshots(self) -> list[Path]:
+        """Return those of the candidate snapshots that have all their essential small files."""
+        return list(filter(self._has_essential_files, self.candidate_snapshots()))
+
+    def candidate_snapshots(self) -> list[Path]:
         """Return the snapshots that may be of this revision, the likeliest first.
 
         Any of them may lack files.
@@ -56,15 +67,15 @@ class Repository:
         if self._revision == constants.DEFAULT_REVISION:
             # Other programs move the ref before they download, so an earlier commit may be needed.
             candidates += self._snapshots_without_ref()
-        return [path for path in candidates if path.is_dir() and self._has_essential_files(path)]
+        return [path for path in candidates if path.is_dir()]
 
-    def fetch_small_files(self, timeout: float) -> Path:
-        """Download the newest commit's config, code and tokenizer, and return its snapshot.
-
-        The hub may take `timeout` seconds to say which commit that is.
-        """
+    def list_files(self, timeout: float) -> tuple[str, list[str]]:
+        """Return the newest commit and its files. The hub may take `timeout` seconds to answer."""
         info = HfApi().model_info(self._name, revision=self._revision, timeout=timeout)
-        files = [sibling.rfilename for sibling in info.siblings or []]
+        return str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
+
+    def fetch_small_files(self, commit: str, files: list[str]) -> Path:
+        """Download the config, code and tokenizer among a commit's files. Return its snapshot."""
         wanted = list(filter(_is_small_file, files))
         if "adapter_config.json" in files:
             # Only the presence of a whole model's weights shows that the adapter is not to be used.
@@ -72,7 +83,6 @@ class Repository:
                 if weights in files:
                     wanted.append(weights)
                     break
-        commit = str(info.sha)
         download(self._name, commit, wanted)
         return self._snapshots / commit
 

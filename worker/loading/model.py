@@ -15,6 +15,7 @@ from worker.errors import LoadError
 from worker.kernels.library import Kernels, library_path
 from worker.loading.classes import ModelClasses
 from worker.loading.config_errors import explaining_config_errors
+from worker.loading.gguf.weights import read_gguf_weights
 from worker.loading.hardware import Hardware
 from worker.loading.hooks import with_loading_hooks
 from worker.loading.introspection import CausalModel, declared_context
@@ -30,7 +31,7 @@ from worker.loading.weights import (
 from worker.options import WorkerOptions, format_size
 from worker.quantization.linear.tensor import PackedStack, PackedTensor, packed_tensors
 from worker.quantization.policy import MatmulBackend, WeightFormat
-from worker.quantization.saved import saved_matrix
+from worker.quantization.saved import SavedStack, saved_matrix
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,10 @@ def build_skeleton(classes: ModelClasses) -> CausalModel:
     return skeleton
 
 
-def read_model_weights(classes: ModelClasses, skeleton: nn.Module) -> Weights:
+def read_model_weights(classes: ModelClasses, skeleton: CausalModel) -> Weights:
     """Return the checkpoint's tensors, mapped from disk, under the model's names for them."""
+    if classes.checkpoint.gguf:
+        return read_gguf_weights(classes.checkpoint.gguf, skeleton)
     weights = read_weights(classes.checkpoint.fetch_weights())
     return adapt_to_model(weights, skeleton, classes.scheme)
 
@@ -172,29 +175,41 @@ def _plan_and_read_weights(
             "trained for another, give it with --max-model-len."
         )
 
-    def plan_for(float_type: str) -> LoadPlan:
+    def plan_for(float_type: str, weights: Weights) -> LoadPlan:
         return make_plan(
             skeleton,
             hardware,
             backend,
             requested=options.dtype,
             stored_floats=WeightFormat(float_type),
-            saved_format=classes.scheme.weight_format if classes.scheme else None,
+            scheme=classes.scheme,
+            saved_sizes=_saved_sizes(weights),
         )
 
     declared_type = _declared_float_type(classes)
-    plan = plan_for(declared_type) if declared_type else None
+    plan = plan_for(declared_type, {}) if declared_type else None
 
     log.info("Loading the weights of %s", classes.checkpoint.name)
     weights = read_model_weights(classes, skeleton)
-    if classes.scheme and not any(map(saved_matrix, weights.values())):
+    if classes.scheme and not _saved_sizes(weights):
         log.warning("Ignoring the quantizer's settings, because no weight is quantized")
         classes.scheme = None
         plan = None
     actual_type = stored_float_type(weights) or declared_type or "float32"
-    if plan is None or actual_type != declared_type:
-        plan = plan_for(actual_type)
+    if plan is None or classes.scheme or actual_type != declared_type:
+        plan = plan_for(actual_type, weights)
     return plan, weights
+
+
+def _saved_sizes(weights: Weights) -> dict[str, int]:
+    """Return the bytes of each weight that was saved quantized, by its name."""
+    sizes = {}
+    for name, weight in weights.items():
+        if isinstance(weight, SavedStack):
+            sizes[name] = sum(expert.matrix.nbytes for expert in weight.experts)
+        elif matrix := saved_matrix(weight):
+            sizes[name] = matrix.nbytes
+    return sizes
 
 
 def _declared_float_type(classes: ModelClasses) -> str | None:

@@ -30,6 +30,7 @@ from worker.quantization.policy import (
     QuantizationPolicy,
     WeightFormat,
 )
+from worker.quantization.scheme import Scheme
 
 log = logging.getLogger(__name__)
 
@@ -95,22 +96,31 @@ def make_plan(
     *,
     requested: str,
     stored_floats: WeightFormat,
-    saved_format: WeightFormat | None = None,
+    scheme: Scheme | None = None,
+    saved_sizes: dict[str, int] | None = None,
 ) -> LoadPlan:
     """Choose the weight format and the devices, or raise LoadError if the model does not fit.
 
     `requested` is the value of `--dtype`. `stored_floats` is the format of the checkpoint's float
-    tensors, and `saved_format` is that of its quantized matrices, if it has any.
+    tensors. `saved_sizes` has the bytes of its quantized matrices, if those have been found yet.
     """
+    saved_format = scheme.weight_format if scheme else None
     policies = []
     for weight_format in _candidate_formats(hardware, requested, stored_floats, saved_format):
         float_format = _float_format_beside(weight_format, hardware, stored_floats)
         policies.append(
             QuantizationPolicy(
-                weight_format, float_format, backend, prequantized=saved_format is not None
+                weight_format,
+                float_format,
+                backend,
+                prequantized=scheme is not None,
+                keeps_floats=scheme is not None and scheme.keeps_floats,
             )
         )
     policy, sizes = _first_that_fits(policies, skeleton, hardware)
+    for name, size in (saved_sizes or {}).items():
+        if name in sizes:  # transformers renames some weights, and those keep their estimates.
+            sizes[name] = size
     _require_total_fits(sum(sizes.values()), policy, hardware)
     if requested == "auto":
         _log_choice(policy.weight_format, policies[0].weight_format, hardware)

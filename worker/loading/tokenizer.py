@@ -12,6 +12,7 @@ from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.loading.checkpoint import Checkpoint, require_not_lfs_pointer
 from worker.loading.classes import ModelClasses
 from worker.loading.format_hints import files_matching
+from worker.loading.gguf.tokenizer import build_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def load_tokenizer(
         raise
     except Exception as error:
         _require_intact_files(source)
-        if has_tokenizer(source):
+        if source.gguf or has_tokenizer(source):
             problem = f"The tokenizer cannot be built: {summarize_error(error).rstrip('.')}"
         else:
             problem = f"{source.name} has no tokenizer files"
@@ -82,6 +83,8 @@ def _require_intact_files(source: Checkpoint) -> None:
 
 
 def _build(classes: ModelClasses, source: Checkpoint) -> PreTrainedTokenizerBase:
+    if source.gguf:
+        return build_tokenizer(source.gguf)
     tokenizer_config = source.read_json("tokenizer_config.json")
     references = _custom_class_references(tokenizer_config, classes.config_json)
     if references and classes.trusted:

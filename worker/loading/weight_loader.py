@@ -155,7 +155,9 @@ class WeightLoader:
         linear_layers = {name: layer for name, layer in model.named_modules() if is_linear(layer)}
 
         packed_table = None
-        for name, layer in tqdm(linear_layers.items(), desc="Packing weights"):
+        # The largest goes first, while there is most room for it to be in memory twice.
+        by_size = sorted(linear_layers.items(), key=lambda item: -item[1].weight.numel())
+        for name, layer in tqdm(by_size, desc="Packing weights"):
             role = parameter_role(layer, "weight", lm_head)
             packed = pack(name, layer.weight, role, transposed=isinstance(layer, Conv1D))
             if layer.weight is table:
@@ -166,7 +168,8 @@ class WeightLoader:
             if role is ParameterRole.PER_LAYER_EMBEDDING and isinstance(module, nn.Embedding):
                 _replace_weight(module, pack(name, module.weight, role, transposed=False))
 
-        if self._policy.backend is MatmulBackend.NATIVE:  # Torch looks rows up in a plain tensor.
+        # Torch looks rows up in a plain tensor, if that is what the checkpoint has.
+        if self._policy.backend is MatmulBackend.NATIVE or saved_matrix(table) is not None:
             if packed_table is None:
                 packed_table = pack("embedding", table, ParameterRole.OTHER, transposed=False)
             _replace_weight(embedding, packed_table)

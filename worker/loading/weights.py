@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError, is_out_of_memory, summarize_error
 from worker.quantization.layouts import ModuleTensors, take_matrix
-from worker.quantization.saved import SavedMatrix, SavedTensor, unreadable_matrix_error
+from worker.quantization.saved import SavedMatrix, SavedStack, SavedTensor, unreadable_matrix_error
 from worker.quantization.scheme import Scheme
 
 Weights = dict[str, Tensor]
@@ -77,7 +77,7 @@ def stored_float_type(weights: Weights) -> str | None:
     """Return the name of the float type that holds the most bytes, quantized matrices aside."""
     bytes_by_type: Counter[str] = Counter()
     for tensor in weights.values():
-        if tensor.dtype in FLOAT_NAMES and not isinstance(tensor, SavedTensor):
+        if tensor.dtype in FLOAT_NAMES and not isinstance(tensor, SavedTensor | SavedStack):
             bytes_by_type[FLOAT_NAMES[tensor.dtype]] += tensor.nbytes
     return max(bytes_by_type, key=bytes_by_type.__getitem__, default=None)
 
@@ -191,7 +191,7 @@ def _fold_module(
         raise unreadable_matrix_error(name, error) from error
     if stored is None:
         return
-    matrix = SavedMatrix(name, stored.shape, stored.read)
+    matrix = SavedMatrix(name, stored.shape, stored.read, stored.nbytes)
     transposed = any(isinstance(module, Conv1D) for module in similar_modules)
     tensors["weight"] = SavedTensor(matrix, torch.float32, transposed)
 

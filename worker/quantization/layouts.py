@@ -35,6 +35,10 @@ class StoredMatrix:
     tensors: ModuleTensors
     reader: Callable[[ModuleTensors], Codes]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def read(self) -> Codes:
         """Describe the matrix as `Codes`, with its small tensors copied out of the mapped file.
 

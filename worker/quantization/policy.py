@@ -74,10 +74,11 @@ class QuantizationPolicy:
     float_format: WeightFormat  # Parameters that are not quantized have this format.
     backend: MatmulBackend
     prequantized: bool = False  # The checkpoint was saved quantized, in `weight_format`.
+    keeps_floats: bool = False  # Such a checkpoint's float matrices are not rounded.
 
     def format_of(self, role: ParameterRole) -> WeightFormat:
         """Return the format for a parameter that the checkpoint holds in floats."""
-        if role is ParameterRole.OTHER or not self.weight_format.is_quantized:
+        if role is ParameterRole.OTHER or self.keeps_floats or not self.weight_format.is_quantized:
             return self.float_format
         if role is ParameterRole.EXPERTS:
             return self.weight_format

@@ -91,6 +91,10 @@ class SavedStack(PackedStack):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.__getitem__ and args[1] is Ellipsis:
+            return args[0]
+        if func is Tensor.to and "dtype" in (kwargs or {}):
+            return cls([expert.to(dtype=kwargs["dtype"]) for expert in args[0].experts])
         if func is not torch.cat or not _joins_only(cls, args, kwargs or {}, dim=1):
             return super().__torch_function__(func, types, args, kwargs)
         stacks = args[0]

@@ -37,6 +37,11 @@ class Scheme:
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one.
 
     @property
+    def keeps_floats(self) -> bool:
+        """True for GGUF, where each tensor's type is a choice. Only routers and such are floats."""
+        return self.method == "GGUF"
+
+    @property
     def weight_format(self) -> WeightFormat:
         return WeightFormat.INT4 if self.bits <= 4 else WeightFormat.INT8
 

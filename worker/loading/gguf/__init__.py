@@ -1,0 +1,1 @@
+"""This package reads llama.cpp's GGUF files: their config, their tokenizer and their weights."""

@@ -1,0 +1,100 @@
+"""This module makes from a GGUF file's metadata what a checkpoint has in config.json."""
+
+import math
+
+import numpy as np
+from gguf import TokenType
+
+from worker.errors import LoadError, summarize_error
+from worker.loading.gguf.architectures import ARCHITECTURES, Architecture, Config, common_config
+from worker.loading.gguf.files import GgufModel
+from worker.loading.gguf.hyperparameters import Hyperparameters
+from worker.loading.gguf.rows import FLOAT_DTYPES
+from worker.quantization.scheme import Scheme
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# A file names at most three tokens that end a reply. llama.cpp knows the others by their text.
+_END_TOKENS = frozenset(
+    {
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|im_end|>",
+        "<|call|>",
+        "<|return|>",
+        "<|observation|>",
+        "<eos>",
+        "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
+    }
+)
+_MAX_BITS_OF_INT4 = 7  # A file with fewer bits for each weight is reported as int4.
+
+
+def find_architecture(model: GgufModel) -> Architecture:
+    name = Hyperparameters(model).architecture
+    if name not in ARCHITECTURES:
+        raise LoadError(
+            f"{model.path} has the architecture {name!r}, which Tokenwell does not read from GGUF. "
+            f"It reads {', '.join(ARCHITECTURES)}. Serve the original checkpoint instead."
+        )
+    return ARCHITECTURES[name]
+
+
+def read_config(model: GgufModel) -> Config:
+    """Return the model's config, together with its settings for generation."""
+    architecture = find_architecture(model)
+    file = Hyperparameters(model)
+    try:
+        config = common_config(file)
+        config |= architecture.config(file, config)
+        config |= _generation_config(model)
+    except KeyError as error:
+        raise LoadError(f"{model.path} lacks {error}.") from error
+    except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+        raise LoadError(
+            f"{model.path} does not describe a model that Tokenwell can build: "
+            f"{summarize_error(error).rstrip('.')}."
+        ) from error
+    file.require_all_read()
+    return config
+
+
+def read_scheme(model: GgufModel) -> Scheme | None:
+    """Return None if the file holds only floats."""
+    tensors = model.tensors.values()
+    if all(tensor.type in FLOAT_DTYPES for tensor in tensors):
+        return None
+    quantized = [tensor for tensor in tensors if tensor.type not in FLOAT_DTYPES]
+    num_weights = sum(math.prod(tensor.shape) for tensor in quantized)
+    bits = 8 * sum(tensor.nbytes for tensor in quantized) / num_weights
+    return Scheme("GGUF", bits=4 if bits < _MAX_BITS_OF_INT4 else 8)
+
+
+def _generation_config(model: GgufModel) -> Config:
+    metadata = model.metadata
+    config: Config = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": _end_ids(model)}
+    for key, name in _SAMPLING_KEYS.items():
+        value = metadata.get(f"general.sampling.{key}")
+        if value is not None:
+            config[name] = round(value, 6)  # The file has 0.7 as 0.699999988.
+    return config
+
+
+def _end_ids(model: GgufModel) -> list[int] | None:
+    metadata = model.metadata
+    ids = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")}
+    if "tokenizer.ggml.token_type" in metadata:
+        tokens = metadata["tokenizer.ggml.tokens"].tolist()
+        types = metadata["tokenizer.ggml.token_type"]
+        is_added = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))
+        ids.update(i for i in np.flatnonzero(is_added).tolist() if tokens[i] in _END_TOKENS)
+    return sorted(token_id for token_id in ids if token_id is not None) or None
