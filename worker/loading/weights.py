@@ -10,9 +10,12 @@ from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from worker.errors import LoadError, is_out_of_memory, summarize_error
-from worker.quantization.layouts import ModuleTensors, take_matrix
+from worker.loading.introspection import expert_stacks
+from worker.quantization.layouts import take_matrix
 from worker.quantization.saved import SavedMatrix, SavedStack, SavedTensor, unreadable_matrix_error
+from worker.quantization.scaled_layouts import take_expert_stacks
 from worker.quantization.scheme import Scheme
+from worker.quantization.stored import ModuleTensors, StoredMatrix
 
 Weights = dict[str, Tensor]
 
@@ -28,7 +31,18 @@ _WRAPPER_COMPONENT = re.compile(
     re.VERBOSE,
 )
 # This matches the last component of a name that only a quantizer writes, such as "weight_scale".
-_QUANTIZER_TENSOR = re.compile(r"qweight|qzeros|scales|SCB|weight[._](scale|packed|absmax).*")
+_QUANTIZER_TENSOR = re.compile(
+    r"""
+    qweight | qzeros | scales | SCB | pre_quant_scale
+    | weight[._](scale|packed|absmax).*
+    | .*_proj_(blocks|scales?|scale_inv|weight_scale.*)  # These belong to a stack of experts.
+    """,
+    re.VERBOSE,
+)
+# These tensors let an engine round activations or the KV cache, and Tokenwell ignores them.
+_ACTIVATION_SCALE = re.compile(
+    r"(.*_)?(input|output|activation)_(global_)?(scale|zero_point)|[qkv]_(scale|zero_point)"
+)
 # A trainer's file holds the weights under one of these keys, beside its step count and such.
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "module", "model")
 # A prefix is taken for a wrapper's if this share of all names has it, and if removing it turns at
@@ -109,12 +123,19 @@ def _require_no_quantizer_tensors(
     model_keys = {_last_component(name) for name in model_names}
     for name in weights:
         key = _last_component(name)
-        if key not in model_keys and _QUANTIZER_TENSOR.fullmatch(key):
+        lacks_its_scale = scheme is not None and _holds_raw_codes(weights[name])
+        if lacks_its_scale or (key not in model_keys and _QUANTIZER_TENSOR.fullmatch(key)):
             what = f"{scheme.method} with it" if scheme else "a quantizer that config.json omits"
             raise LoadError(
                 f"The checkpoint has {name}, and Tokenwell cannot read {what}. Serve the original "
                 "checkpoint with --dtype int4."
             )
+
+
+def _holds_raw_codes(tensor: Tensor) -> bool:
+    """True for a matrix of FP8 or int8 codes, which transformers would take for its values."""
+    is_code_type = tensor.dtype.itemsize == 1 and tensor.dtype not in (torch.bool, torch.uint8)
+    return is_code_type and tensor.dim() > 1
 
 
 def _last_component(name: str) -> str:
@@ -162,7 +183,9 @@ def _fold_quantized_matrices(weights: Weights, skeleton: nn.Module, scheme: Sche
         similar_modules = modules_by_suffix[_name_suffix(prefix.removesuffix("."))]
         _fold_module(prefix, tensors, similar_modules, scheme)
         for key, tensor in tensors.items():
-            folded[prefix + key] = tensor
+            is_models_own = any(hasattr(module, key) for module in similar_modules)
+            if is_models_own or not _ACTIVATION_SCALE.fullmatch(key):
+                folded[prefix + key] = tensor
     return folded
 
 
@@ -187,13 +210,19 @@ def _fold_module(
     name = f"{prefix}weight"
     try:
         stored = take_matrix(scheme, tensors)
+        stacks = dict(take_expert_stacks(scheme, tensors))
     except (ValueError, KeyError, IndexError) as error:
         raise unreadable_matrix_error(name, error) from error
+    for key, experts in stacks.items():
+        # MXFP4's blocks always run along the inputs. Other stacks have the parameter's shape.
+        transposed = scheme.method == "MXFP4" and any(
+            expert_stacks(module).get(key) for module in similar_modules
+        )
+        tensors[key] = SavedStack([_saved(prefix + key, expert, transposed) for expert in experts])
     if stored is None:
         return
-    matrix = SavedMatrix(name, stored.shape, stored.read, stored.nbytes)
     transposed = any(isinstance(module, Conv1D) for module in similar_modules)
-    tensors["weight"] = SavedTensor(matrix, torch.float32, transposed)
+    tensors["weight"] = _saved(name, stored, transposed)
 
     model_has_bias = any(getattr(module, "bias", None) is not None for module in similar_modules)
     if "bias" not in tensors or model_has_bias:
@@ -202,3 +231,8 @@ def _fold_module(
         del tensors["bias"]
     elif similar_modules:
         raise LoadError(f"The checkpoint has {prefix}bias, and the model has none.")
+
+
+def _saved(name: str, stored: StoredMatrix, transposed: bool) -> SavedTensor:
+    matrix = SavedMatrix(name, stored.shape, stored.read, stored.nbytes)
+    return SavedTensor(matrix, torch.float32, transposed)

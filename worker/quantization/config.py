@@ -13,13 +13,15 @@ _STORAGE = (
     "quant_method method checkpoint_format format is_marlin_format pack_dtype scale_dtype "
     "bits w_bit group_size q_group_size sym zero_point desc_act static_groups "
     "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit "
-    "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage"
+    "bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage "
+    "weight_block_size scale_fmt weight_per_tensor quant_algo quantized_layers quantization_status"
 )
 # These say which modules were quantized, which the tensors' names show too.
 _MODULES = (
     "lm_head modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize "
     "module_name_preceding_first_block quant_block_list to_quant_block_names ignored_layers "
-    "llm_int8_skip_modules dynamic_bits allow_mix_bits"
+    "llm_int8_skip_modules dynamic_bits allow_mix_bits modules_to_convert ignore exclude_modules "
+    "targets"
 )
 # These say how the codes were chosen: by GPTQ in the first lines, and by AutoRound after them.
 _CALIBRATION = (
@@ -34,23 +36,40 @@ _CALIBRATION = (
 _KERNELS = (
     "backend use_cuda_fp16 use_exllama disable_exllama disable_exllamav2 exllama_config "
     "max_input_length do_fuse fuse_max_seq_len modules_to_fuse bnb_4bit_compute_dtype "
-    "llm_int8_threshold llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight"
+    "llm_int8_threshold llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight dequantize"
 )
 # These say where the checkpoint came from. GPTQModel reserves `meta` for what inference ignores.
 _PROVENANCE = (
     "meta provider autoround_version model_name_or_path base_model_name_or_path name_or_path "
-    "model_file_base_name"
+    "model_file_base_name producer global_compression_ratio"
 )
 # These have no effect unless `act_bits` asks for quantized activations.
 _ACTIVATIONS = "act_data_type act_dynamic act_group_size act_sym"
+# These let an engine round activations or the KV cache to save time. The model that they
+# approximate is the one without that rounding, so nothing is lost by ignoring them.
+_OPTIONAL_ROUNDING = (
+    "activation_scheme activation_scale_ub act_per_tensor input_activations output_activations "
+    "kv_cache_scheme kv_cache_quant_algo"
+)
+# These describe the weights of one group of modules in compressed-tensors.
+_WEIGHT_ARGUMENTS = (
+    "num_bits type symmetric group_size strategy block_structure dynamic actorder scale_dtype "
+    "zp_dtype observer observer_kwargs"
+)
 
 _HARMLESS_KEYS = frozenset(
-    f"{_STORAGE} {_MODULES} {_CALIBRATION} {_KERNELS} {_PROVENANCE} {_ACTIVATIONS}".split()
+    f"{_STORAGE} {_MODULES} {_CALIBRATION} {_KERNELS} {_PROVENANCE} {_ACTIVATIONS} "
+    f"{_OPTIONAL_ROUNDING}".split()
 )
+_METHODS_WITH_VERSION = ("awq", "compressed-tensors")
 # These are harmless only with one of the listed values.
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "act_bits": (16, 32),
     "data_type": ("int",),
+    "fmt": ("e4m3",),
+    "expert_dtype": ("fp8",),
+    "has_zero_point": (False,),
+    "pre_quant_scale": (False,),
 }
 # One layout serves the whole checkpoint, so a rule for some modules must not change these.
 _LAYOUT_KEYS = ("quant_method", "method", "checkpoint_format", "format")
@@ -66,10 +85,24 @@ def unsupported_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, objec
     for key, value in without_unset(config).items():
         if key == "dynamic" and isinstance(value, dict):
             yield from _unsupported_overrides(value, config)
-        elif key == "version" and str(config.get("quant_method")).lower() == "awq":
-            continue  # This is AWQ's name for the layout, which has been checked already.
+        elif key == "config_groups":
+            yield from _unsupported_in_groups(value)
+        elif key == "sparsity_config" and value.get("format") == "dense":
+            continue  # The pruned weights are stored as plain zeros.
+        elif key == "version" and str(config.get("quant_method")).lower() in _METHODS_WITH_VERSION:
+            continue  # For AWQ this names the layout, which has been checked already.
         elif key not in _HARMLESS_KEYS and value not in _HARMLESS_VALUES.get(key, ()):
             yield key, value
+
+
+def _unsupported_in_groups(groups: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """Check compressed-tensors' `config_groups`, which gives modules their own settings."""
+    for group in groups.values():
+        settings = dict(group)
+        for key, value in without_unset(settings.pop("weights", None) or {}).items():
+            if key not in _WEIGHT_ARGUMENTS.split():
+                yield f"weights.{key}", value
+        yield from unsupported_settings(settings)
 
 
 def _unsupported_overrides(

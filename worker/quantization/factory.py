@@ -16,7 +16,7 @@ from worker.quantization.linear.native_codes import native_format
 from worker.quantization.linear.torch_codes import CodedMatrix
 from worker.quantization.linear.torch_int8 import TorchInt8Matrix
 from worker.quantization.policy import WeightFormat
-from worker.quantization.saved import saved_matrix
+from worker.quantization.saved import SavedTensor, saved_matrix
 
 _CPU = torch.device("cpu")
 
@@ -39,8 +39,10 @@ class MatrixFactory(ABC):
         `name` is for error messages.
         """
         saved = saved_matrix(weight)
-        if saved is not None:
-            return self._from_codes(name, saved.codes(), device)
+        if saved is not None and isinstance(weight, SavedTensor):
+            if weight.transposed == transposed:
+                return self._from_codes(name, saved.codes(), device)
+            weight = weight.unpack()  # Its groups run along the outputs, which no kernel reads.
         values = weight.detach().to(device)
         if transposed:
             values = values.T

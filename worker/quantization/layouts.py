@@ -1,4 +1,4 @@
-"""This module knows where each quantizer stores a matrix's codes, scales and zero points.
+"""This module knows where GPTQ, AWQ, bitsandbytes and ChatGLM store a matrix's codes and scales.
 
 Each layout has two functions. The first recognizes a module's tensors and finds the matrix's
 shape. The second runs only when the matrix is needed, and describes it as `Codes`.
@@ -6,49 +6,27 @@ shape. The second runs only when the matrix is needed, and describes it as `Code
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from worker.quantization.linear.codes import Codes
+from worker.quantization.scaled_layouts import take_scaled_matrix
 from worker.quantization.scales import INT8_MAX, bitsandbytes_functions
 from worker.quantization.scheme import GPTQ_BITS, Scheme
+from worker.quantization.stored import (
+    WORD_BITS,
+    ModuleTensors,
+    StoredMatrix,
+    as_bytes,
+    order_by_group,
+    take,
+    unpack_words,
+)
 
-# This holds the tensors of one module, by their names within it, such as "qweight".
-ModuleTensors = dict[str, Tensor]
-
-_WORD_BITS = 32  # GPTQ and AWQ pack their codes into words of int32.
 _AWQ_CODES_PER_WORD = 8
 _AWQ_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 _HIGH_NIBBLE_FIRST = 4  # This is the value of `Codes.offset_xor` that swaps a byte's nibbles.
-_CODE_TENSORS = ("qweight", "weight")
-
-
-@dataclass(frozen=True)
-class StoredMatrix:
-    """This is a quantized matrix that has been found in a checkpoint, but not yet read."""
-
-    shape: tuple[int, int]  # The order is [outputs, inputs].
-    tensors: ModuleTensors
-    reader: Callable[[ModuleTensors], Codes]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
-
-    def read(self) -> Codes:
-        """Describe the matrix as `Codes`, with its small tensors copied out of the mapped file.
-
-        A `Matrix` may keep its scales just as they are given to it, but always copies the codes.
-        """
-        tensors = dict(self.tensors)
-        for name, tensor in self.tensors.items():
-            if name not in _CODE_TENSORS:
-                tensors[name] = tensor.clone()
-        return self.reader(tensors)
 
 
 def take_matrix(scheme: Scheme, tensors: ModuleTensors) -> StoredMatrix | None:
@@ -65,41 +43,25 @@ def take_matrix(scheme: Scheme, tensors: ModuleTensors) -> StoredMatrix | None:
             return _take_bitsandbytes_4bit(tensors, state_name=name)
     if "SCB" in tensors or ("weight_scale" in tensors and scheme.method == "ChatGLM"):
         return _take_signed_rows(tensors, scheme.bits)
-    return None
-
-
-def _take(tensors: ModuleTensors, *names: str) -> ModuleTensors:
-    """Remove and return those of the named tensors that are present."""
-    return {name: tensors.pop(name) for name in names if name in tensors}
+    return take_scaled_matrix(scheme, tensors)
 
 
 def _take_int32_words(tensors: ModuleTensors) -> ModuleTensors:
     """Remove and return the tensors of a GPTQ or AWQ matrix, which have the same names."""
-    taken = _take(tensors, "qweight", "qzeros", "scales", "g_idx")
+    taken = take(tensors, "qweight", "qzeros", "scales", "g_idx")
     if {taken["qweight"].dtype, taken["qzeros"].dtype} != {torch.int32}:
         raise ValueError("its codes are not packed in int32")
     return taken
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().flatten().view(torch.uint8)
-
-
-def _unpack_words(words: Tensor, bits: int) -> Tensor:
-    """Split each word of each row into its fields, from the lowest bits up."""
-    shifts = torch.arange(0, _WORD_BITS, bits)
-    fields = (words[..., None] >> shifts) & (2**bits - 1)
-    return torch.flatten(fields, 1)
 
 
 def _take_gptq(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
     taken = _take_int32_words(tensors)
     rows = taken["scales"].shape[1]
     # The number of bits may differ from module to module, so the config cannot give it.
-    bits = taken["qzeros"].shape[1] * _WORD_BITS // rows
+    bits = taken["qzeros"].shape[1] * WORD_BITS // rows
     if bits not in GPTQ_BITS:
         raise ValueError(f"it has {bits} bits")
-    columns = len(taken["qweight"]) * _WORD_BITS // bits
+    columns = len(taken["qweight"]) * WORD_BITS // bits
     return StoredMatrix((rows, columns), taken, partial(_read_gptq, bits=bits, scheme=scheme))
 
 
@@ -109,30 +71,28 @@ def _read_gptq(tensors: ModuleTensors, *, bits: int, scheme: Scheme) -> Codes:
     `g_idx` gives the group of each input. The columns are sorted by it, so that groups are runs.
     """
     words_per_row, rows = tensors["qweight"].shape
-    codes_per_word = _WORD_BITS // bits
+    codes_per_word = WORD_BITS // bits
     inputs = torch.arange(words_per_row * codes_per_word)
     declared_group_size = scheme.group_size if scheme.group_size > 0 else len(inputs)
     group_of_input = tensors.get("g_idx", inputs // declared_group_size)
-    input_order = group_of_input.argsort(stable=True)
     group_size = int((group_of_input == 0).sum())
-    if group_size == 0 or not torch.equal(group_of_input[input_order].long(), inputs // group_size):
-        raise ValueError("its groups differ in size")
+    input_order = order_by_group(group_of_input, group_size)
 
     zero_words = tensors["qzeros"].long()
     if scheme.zeros_less_one:
         # The first format subtracts one from all fields of a word at once, borrowing if need be.
-        zero_words = zero_words + sum(1 << shift for shift in range(0, _WORD_BITS, bits))
+        zero_words = zero_words + sum(1 << shift for shift in range(0, WORD_BITS, bits))
 
-    word_offsets = input_order // codes_per_word * rows * _WORD_BITS
+    word_offsets = input_order // codes_per_word * rows * WORD_BITS
     offsets_in_word = input_order % codes_per_word * bits
     return Codes(
-        data=_as_bytes(tensors["qweight"]),
+        data=as_bytes(tensors["qweight"]),
         bits=bits,
-        row_offsets=torch.arange(rows) * _WORD_BITS,
+        row_offsets=torch.arange(rows) * WORD_BITS,
         column_offsets=word_offsets + offsets_in_word,
         group_size=group_size,
         scales=tensors["scales"].T,
-        zeros=_unpack_words(zero_words, bits).T,
+        zeros=unpack_words(zero_words, bits).T,
         input_order=None if torch.equal(input_order, inputs) else input_order,
     )
 
@@ -154,20 +114,20 @@ def _read_awq(tensors: ModuleTensors) -> Codes:
     index_in_word = outputs % _AWQ_CODES_PER_WORD
     nibbles = outputs - index_in_word + torch.tensor(_AWQ_NIBBLE_OF_OUTPUT)[index_in_word]
     return Codes(
-        data=_as_bytes(tensors["qweight"]),
+        data=as_bytes(tensors["qweight"]),
         bits=4,
         row_offsets=nibbles * 4,
         column_offsets=torch.arange(columns) * rows * 4,
         group_size=columns // num_groups,
         scales=tensors["scales"].T,
-        zeros=_unpack_words(tensors["qzeros"], bits=4).T[nibbles],
+        zeros=unpack_words(tensors["qzeros"], bits=4).T[nibbles],
     )
 
 
 def _take_bitsandbytes_4bit(tensors: ModuleTensors, state_name: str) -> StoredMatrix:
     rows, columns = json.loads(tensors[state_name].numpy().tobytes())["shape"]
     names = [name for name in tensors if name.startswith("weight")]
-    return StoredMatrix((rows, columns), _take(tensors, *names), _read_bitsandbytes_4bit)
+    return StoredMatrix((rows, columns), take(tensors, *names), _read_bitsandbytes_4bit)
 
 
 def _read_bitsandbytes_4bit(tensors: ModuleTensors) -> Codes:
@@ -187,7 +147,7 @@ def _read_bitsandbytes_4bit(tensors: ModuleTensors) -> Codes:
     groups_per_block = state.blocksize // group_size
     group_scales = block_scales.float()[:, None].expand(-1, groups_per_block).flatten()
     return Codes(
-        data=_as_bytes(tensors["weight"]),
+        data=as_bytes(tensors["weight"]),
         bits=4,
         row_offsets=torch.arange(rows) * columns * 4,
         column_offsets=torch.arange(columns) * 4,
@@ -200,7 +160,7 @@ def _read_bitsandbytes_4bit(tensors: ModuleTensors) -> Codes:
 
 
 def _take_signed_rows(tensors: ModuleTensors, bits: int) -> StoredMatrix:
-    taken = _take(tensors, "weight", "SCB", "weight_scale", "weight_format")
+    taken = take(tensors, "weight", "SCB", "weight_scale", "weight_format")
     # A `weight_format` other than zero means that bitsandbytes tiled the codes for one GPU.
     if taken["weight"].dtype != torch.int8 or taken.get("weight_format"):
         raise ValueError("its codes are not rows of int8")
@@ -221,7 +181,7 @@ def _read_signed_rows(tensors: ModuleTensors, *, bits: int) -> Codes:
     sign_bit = 2 ** (bits - 1)
     signed_values = (torch.arange(2**bits) ^ sign_bit) - sign_bit
     return Codes(
-        data=_as_bytes(tensors["weight"]),
+        data=as_bytes(tensors["weight"]),
         bits=bits,
         row_offsets=torch.arange(rows) * columns * bits,
         column_offsets=torch.arange(columns) * bits,

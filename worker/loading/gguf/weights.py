@@ -50,6 +50,15 @@ _SOURCES_BY_ENDING = {
     "sinks": ["attn_sinks.weight"],
     "layer_scalar": ["layer_output_scale.weight"],
 }
+# A file may have these parameters as the first or the last rows of a larger tensor.
+_FIRST_ROWS_OF = {
+    "in_proj_qkv.weight": "attn_qkv_gate.weight",
+    "in_proj_b.weight": "ssm_beta_alpha.weight",
+}
+_LAST_ROWS_OF = {
+    "in_proj_z.weight": "attn_qkv_gate.weight",
+    "in_proj_a.weight": "ssm_beta_alpha.weight",
+}
 _QKV_PART = re.compile(r"self_attn\.(?P<part>[qkv])_proj\.(?P<kind>weight|bias)")
 # The config has taken the RoPE's tensors, and text never reaches the towers for images and sound.
 _UNUSED_TENSOR = re.compile(r"rope_(freqs|factors_\w+)\.weight|(v|a|mm)\..*")
@@ -97,7 +106,8 @@ class _WeightReader:
             if "experts." in name and key.endswith("_bias"):
                 biases = [self._joined(sources, i).floats() for i in range(len(parameter))]
                 return torch.stack(biases).reshape(parameter.shape)
-            rows = self._in_model_order(name, self._joined(sources))
+            rows = _part_of_merged(name, self._joined(sources), len(parameter))
+            rows = self._in_model_order(name, rows)
             if key == "weight" and (is_linear(module) or isinstance(module, torch.nn.Embedding)):
                 return self._matrix(rows, self._input_order(name), transposed=False)
             return self._restore_values(name, rows.floats()).reshape(parameter.shape)
@@ -146,6 +156,9 @@ class _WeightReader:
             ways.append([usual_name])
         if match and (qkv_part := _QKV_PART.fullmatch(match["name"])):
             ways.append([f"blk.{match['layer']}.attn_qkv.{qkv_part['kind']}"])
+        for ending, merged in (_FIRST_ROWS_OF | _LAST_ROWS_OF).items():
+            if match and name.endswith(ending):
+                ways.append([f"blk.{match['layer']}.{merged}"])
 
         tensors = self._model.tensors
         for way in ways:
@@ -276,3 +289,14 @@ class _WeightReader:
         if is_plain_norm and self._architecture.adds_one_to_norms:
             return values - 1
         return values
+
+
+def _part_of_merged(name: str, rows: Rows, count: int) -> Rows:
+    """Return a parameter's `count` rows, if the file has merged them with another parameter's."""
+    ending = ".".join(name.split(".")[-2:])
+    indices = torch.arange(rows.shape[0])
+    if ending in _FIRST_ROWS_OF and rows.name.endswith(_FIRST_ROWS_OF[ending]):
+        return rows.select(indices[:count])
+    if ending in _LAST_ROWS_OF and rows.name.endswith(_LAST_ROWS_OF[ending]):
+        return rows.select(indices[-count:])
+    return rows
