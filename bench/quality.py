@@ -4,13 +4,19 @@ The text is the start of Python's language reference, as `pydoc` ships it.
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from tests.oracles import TOPICS, load_reference, passages, reference_logits, with_exact_nf4
+from tests.oracles import (
+    TOPICS,
+    dequantized_model,
+    load_reference,
+    passages,
+    reference_logits,
+    with_exact_nf4,
+)
 from tests.served_logits import served_logits
 from worker import ModelWorker
 from worker.options import DEFAULT_MODEL
@@ -29,16 +35,13 @@ def perplexity(logits: Tensor, texts: list[list[int]]) -> float:
 
 def _quantized_logits(path: str, original: str, texts: list[list[int]]) -> dict[str, Tensor]:
     """Return the logits of a quantized checkpoint, by the name of whatever computed them."""
-    file = Path(path)
-    if file.suffix == ".gguf":  # This needs the gguf package.
-        model = AutoModelForCausalLM.from_pretrained(
-            file.parent, gguf_file=file.name, dtype=torch.float32
-        )
-        return {"its dequantized weights": reference_logits(model, texts)}
     with ModelWorker(path, "int4", "cpu") as worker:
         ours = served_logits(worker, texts)
+    model: torch.nn.Module
     if path == original:
         model = load_reference(path, "int4", "cpu")
+    elif path.endswith(".gguf"):
+        model = dequantized_model(path)
     else:
         model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     return {"Tokenwell": ours, "transformers": reference_logits(model, texts)}

@@ -1,14 +1,19 @@
-"""These functions compute what the server should give, with transformers alone.
+"""These functions compute what the server should give, with transformers' own code.
 
 The benchmarks measure against them too.
 """
 
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedModel
 
+from worker.loading.checkpoint import Checkpoint
+from worker.loading.classes import ModelClasses
+from worker.loading.model import build_model, build_skeleton, read_model_weights
+from worker.quantization.saved import SavedStack, SavedTensor
 from worker.quantization.scales import bitsandbytes_functions, rounded_to_nf4
 
 TOPICS = ("objects", "execmodel", "exceptions", "naming", "truth", "assignment", "import", "class")
@@ -36,6 +41,16 @@ def load_reference(path: str, dtype: str, device: str) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(
         path, device_map=device, dtype=torch.bfloat16, quantization_config=config
     )
+
+
+def dequantized_model(file: Path | str) -> nn.Module:
+    """Return the transformers model that a GGUF file stands for, in float32."""
+    classes = ModelClasses(Checkpoint.find(str(file)), trusted=False)
+    weights = read_model_weights(classes, build_skeleton(classes))
+    for name, weight in weights.items():
+        if isinstance(weight, SavedTensor | SavedStack):
+            weights[name] = weight.unpack()
+    return build_model(classes, torch.float32, weights, lambda _: None)
 
 
 @torch.inference_mode()

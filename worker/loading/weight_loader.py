@@ -39,7 +39,7 @@ from worker.quantization.factory import (
 )
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
 from worker.quantization.policy import MatmulBackend, ParameterRole
-from worker.quantization.saved import saved_matrix
+from worker.quantization.saved import SavedStack, saved_matrix
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class WeightLoader:
         device = self._plan.device_of(f"{module_name}.{key}")
         role = parameter_role(module, key, lm_head)
         should_pack = self._factory.packs(self._policy.format_of(role))
-        if should_pack and role is ParameterRole.EXPERTS:
+        if role is ParameterRole.EXPERTS and (should_pack or isinstance(tensor, SavedStack)):
             transposed = expert_stacks(module)[key]
             experts = []
             for index in range(len(tensor)):

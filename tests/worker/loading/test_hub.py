@@ -101,8 +101,8 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_hub_that_never_answers(load, hub, monkeypatch):
     load(NAME)
-    monkeypatch.setattr(checkpoint, "_HUB_TIMEOUT_IF_CACHED", 0.2)
-    monkeypatch.setattr(checkpoint, "_HUB_TIMEOUT", 2 * PATIENCE)
+    monkeypatch.setattr(checkpoint, "HUB_TIMEOUT_IF_CACHED", 0.2)
+    monkeypatch.setattr(checkpoint, "HUB_TIMEOUT", 2 * PATIENCE)
     hub.silent = True
     assert load(NAME).info.revision == FIRST_COMMIT
     assert not hub.waited_out

@@ -125,7 +125,7 @@ def test_a_tokenizer_too_large_for_the_model_causes_a_warning(load, small_llama,
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        ("model.Q4_0.gguf", "GGUF.*--dtype int4"),
+        ("model.Q4_0.gguf", "is not a GGUF file"),
         ("checkpoint-500/config.json", "Did you mean .*checkpoint-500"),
         ("global_step9/x", "zero_to_fp32"),
         ("pytorch_model_fsdp_0/__0_0.distcp", "merge-weights"),

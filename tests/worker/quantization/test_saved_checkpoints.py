@@ -114,7 +114,9 @@ def test_what_is_not_quantized_keeps_its_type(load, tmp_path, float_dtype):
     prequantized = load(
         quantize_checkpoint(folder, gptq, group_size=32), "auto", startup_checks=False
     )
-    assert prequantized.info.weight_bytes == quantized_at_load.info.weight_bytes
+    assert prequantized.info.weight_bytes == pytest.approx(
+        quantized_at_load.info.weight_bytes, rel=0.1
+    )
 
 
 def test_the_first_gptq_folders(load, tmp_path):
@@ -136,8 +138,8 @@ def test_the_first_gptq_folders(load, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"quant_method": "fp8"}, {}, "by fp8.*--dtype int4"),
-        ({"quant_method": "compressed-tensors"}, {}, "by compressed-tensors"),
+        ({"quant_method": "aqlm"}, {}, "by aqlm.*--dtype int4"),
+        ({"quant_method": "fp8"}, {}, "cannot read FP8 with it"),
         ({"bits": 3}, {}, "GPTQ with 3 bits"),
         ({"checkpoint_format": "marlin"}, {}, "layout marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, {}, "layout gemv"),

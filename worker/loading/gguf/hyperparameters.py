@@ -50,12 +50,13 @@ class Hyperparameters:
     def num_layers(self) -> int:
         """Return the number of decoder layers, without any for multi-token prediction."""
         count = self["block_count"]
+        count -= self.get("nextn_predict_layers", 0)
         num_tensors = len(self.model.tensors)
         if not isinstance(count, int) or not 0 < count <= num_tensors:
             raise LoadError(
                 f"{self.model.path} claims {count} layers, but has {num_tensors} tensors."
             )
-        return int(count - self.get("nextn_predict_layers", 0))
+        return count
 
     def has_tensor(self, name: str) -> bool:
         return name in self.model.tensors
