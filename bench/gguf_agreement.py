@@ -49,7 +49,7 @@ def compare_ids(worker: ModelWorker, peer: httpx.Client) -> list[list[int]]:
         body = {"content": text, "add_special": add_special, "parse_special": True}
         return list(peer.post("/tokenize", json=body).raise_for_status().json()["tokens"])
 
-    processor = next(iter(worker.client.input_processors.values()))
+    processor = worker.client._input_processor
     encode = processor.tokenizer.hf_tokenizer.encode
     equal_texts = sum(encode(text) == peer_ids(text, add_special=True) for text in _TEXTS)
     equal_chats = 0
