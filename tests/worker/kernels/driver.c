@@ -110,13 +110,15 @@ static bool formats_can_be_mixed(const tw_context *context, int qk_format, int v
     return memcmp(cached, alone, HEAD_DIM * sizeof(float)) == 0;
 }
 
-/* Runs some rows of one sequence through a model that has no attention, and returns their states. */
-static float *forward_rows(const tw_context *context, const tw_model *model, const float *embeddings,
-                           tw_chunk chunk, float *draft_log) {
+/* Runs some rows of one sequence through a model that has no attention, and returns their states.
+ */
+static float *forward_rows(const tw_context *context, const tw_model *model,
+                           const float *embeddings, tw_chunk chunk, float *draft_log) {
     const size_t row_bytes = model->hidden_size * sizeof(float);
     const float *first = embeddings + chunk.first_position * model->hidden_size;
     tw_batch batch = {
-        .hidden = memcpy(allocate(chunk.num_tokens * row_bytes), first, chunk.num_tokens * row_bytes),
+        .hidden =
+            memcpy(allocate(chunk.num_tokens * row_bytes), first, chunk.num_tokens * row_bytes),
         .draft_log = draft_log,
         .chunks = &chunk,
         .num_rows = chunk.num_tokens,

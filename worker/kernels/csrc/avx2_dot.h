@@ -51,8 +51,9 @@ TW_INLINE __m256 lane_sums(__m256 low, __m256 high) {
     return pair_sums(_mm256_add_ps(sum, _mm256_permute2f128_ps(sum, sum, 1)));
 }
 
-/* Returns a vector whose largest lane may become 127 when these 16 inputs are quantized, for weights
- * of up to the given magnitude. It covers each input, each pair's sum, and each lane's sum. */
+/* Returns a vector whose largest lane may become 127 when these 16 inputs are quantized, for
+ * weights of up to the given magnitude. It covers each input, each pair's sum, and each lane's sum.
+ */
 TW_INLINE f32x16 range_for_16_bit_sums(f32x16 inputs, const int max_weight) {
     /* The magnitudes of a lane's 8 inputs may add up to this. Rounding can add a half to each. */
     const int max_lane_magnitude = 32767 / max_weight - 4;
@@ -115,9 +116,10 @@ TW_INLINE __m256i shift_to_bit_4(__m256i bytes, const int first_bit) {
 TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, const int first_bit,
                                       const int count) {
     const __m256i mask = _mm256_set1_epi8((char)(((1 << count) - 1) << 4));
-    RETURN_HALVES(i8x64, _mm256_or_si256(
-                             nibbles.v[i],
-                             _mm256_and_si256(shift_to_bit_4(LOAD_BYTES(address), first_bit), mask)));
+    RETURN_HALVES(
+        i8x64,
+        _mm256_or_si256(nibbles.v[i],
+                        _mm256_and_si256(shift_to_bit_4(LOAD_BYTES(address), first_bit), mask)));
 }
 
 /* Replaces each code by its value in the codebook. */

@@ -1,5 +1,6 @@
 /* This file implements tw_forward, which is the loop over a decoder's layers with their norms and
- * residual connections, and tw_commit_drafts. worker/model/reference/ computes the same in torch. */
+ * residual connections, and tw_commit_drafts. worker/model/reference/ computes the same in torch.
+ */
 #include "forward_state.h"
 
 /* Normalizes the residual stream in place, if the model has this norm. */

@@ -69,8 +69,8 @@ static void add_expert(tw_thread *thread, const tw_forward_state *state, const t
     }
 }
 
-/* Adds each row's routed experts to `out`. The experts run in the order of their indices, so a row's
- * sum is the same in any batch. */
+/* Adds each row's routed experts to `out`. The experts run in the order of their indices, so a
+ * row's sum is the same in any batch. */
 static void add_routed_experts(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
                                const int32_t *expert_starts, tw_buffer out) {
     for (int expert = 0; expert < moe->router.rows; expert++) {

@@ -2,15 +2,17 @@
  * tokenwell.h shows their layout.
  *
  * The inputs are quantized to int8, with one scale for each strip of 32. A strip's dot products are
- * exact integers, and are then scaled in floats. A single input row is multiplied by the weights as
+ * exact integers, and are then scaled in floats. A few input rows are multiplied by the weights as
  * they are decoded. For more rows, a few strips are decoded into a buffer first. Both ways do the
  * same arithmetic, so they give the same bits.
  */
 
 enum {
     QUADS_PER_STRIP = TW_STRIP / 4, /* A quad is four columns, which one dot_add takes. */
+    MAX_UNBUFFERED_ROWS = 4,
     BUFFERED_STRIPS = 8,
-    GATHER_COLS = 16 * TW_STRIP /* Permuting so many inputs at once avoids store-forwarding stalls. */
+    GATHER_COLS = 16 *
+        TW_STRIP /* Permuting so many inputs at once avoids store-forwarding stalls. */
 };
 
 /* These are the ways in which a strip's dot products are scaled. */
@@ -222,13 +224,17 @@ TW_INLINE i8x64 decode_quad(const tw_block_format format, const uint8_t *codes,
                                  count);
 }
 
-/* Returns `total` plus a strip's scaled dot products. `second_dots` are those of its second half,
- * if that has a scale of its own. */
-TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, f32x16 dots, f32x16 second_dots,
+/* Returns the number of separate sums that a strip's dot products make. */
+TW_INLINE int sums_per_strip(const int scaling) {
+    return scaling == SCALE_FOR_EACH_HALF ? 2 : 1;
+}
+
+/* Returns `total` plus a strip's scaled sums. */
+TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, const i32x16 *sums,
                             const block_scales *scales, const tw_input_strip *inputs) {
-    f32x16 product = vec_mul(dots, scales->scale);
+    f32x16 product = vec_mul(dot_to_float(sums[0]), scales->scale);
     if (scaling == SCALE_FOR_EACH_HALF) {
-        product = vec_fma(second_dots, scales->second, product);
+        product = vec_fma(dot_to_float(sums[1]), scales->second, product);
     }
     total = vec_fma(product, vec_broadcast(inputs->scale), total);
     if (scaling == SCALE_AND_MIN) {
@@ -237,73 +243,80 @@ TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, f32x16 dots, f32x16
     return total;
 }
 
-/* Returns the number of quads whose dot products are summed as integers. */
-TW_INLINE int quads_per_sum(const int scaling) {
-    return scaling == SCALE_FOR_EACH_HALF ? QUADS_PER_STRIP / 2 : QUADS_PER_STRIP;
-}
+/* This sets sums[r][half] to the dot products of `rows` input strips with one strip of weights.
+ * WEIGHTS is an expression for the weights of the quad with the index `quad`. */
+#define SUM_STRIP(sums, scaling, rows, inputs, WEIGHTS)                                \
+    TW_UNROLL                                                                          \
+    for (int half = 0; half < sums_per_strip(scaling); half++) {                       \
+        const int num_quads = QUADS_PER_STRIP / sums_per_strip(scaling);               \
+        i32x16 running[MAX_ROWS];                                                      \
+        TW_UNROLL                                                                      \
+        for (int r = 0; r < (rows); r++) {                                             \
+            running[r] = dot_start(&(inputs)[r].corrections[half]);                    \
+        }                                                                              \
+        TW_UNROLL                                                                      \
+        for (int quad = half * num_quads; quad < (half + 1) * num_quads; quad++) {     \
+            const i8x64 weights = WEIGHTS;                                             \
+            TW_UNROLL                                                                  \
+            for (int r = 0; r < (rows); r++) {                                         \
+                running[r] = dot_add(running[r], weights, (inputs)[r].values + 4 * quad); \
+            }                                                                          \
+        }                                                                              \
+        TW_UNROLL                                                                      \
+        for (int r = 0; r < (rows); r++) {                                             \
+            (sums)[r][half] = running[r];                                              \
+        }                                                                              \
+    }
 
-/* Multiplies one input row by one tile. */
-TW_INLINE f32x16 multiply_one_row(const tw_block_format format, tile_reader reader,
-                                  const tw_input_strip *inputs, int num_strips) {
+/* Multiplies `rows` input rows by one tile, whose weights it decodes on the way. */
+TW_INLINE void multiply_few_rows(const tw_block_format format, const int rows, tile_reader reader,
+                                 const tw_input_strip *inputs, int num_strips, f32x16 *out) {
     const int scaling = scaling_of(format);
-    const int num_quads = quads_per_sum(scaling);
-    f32x16 total = vec_broadcast(0);
+    f32x16 totals[MAX_UNBUFFERED_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = vec_broadcast(0);
+    }
     for (int strip = 0; strip < num_strips; strip++) {
         block_scales scales;
         const uint8_t *codes = read_strip(format, &reader, &scales);
-        f32x16 dots[2] = {total, total};
+        i32x16 sums[MAX_UNBUFFERED_ROWS][2];
+        SUM_STRIP(sums, scaling, rows, inputs, decode_quad(format, codes, reader.codebook, quad))
         TW_UNROLL
-        for (int half = 0; half < QUADS_PER_STRIP / num_quads; half++) {
-            i32x16 sums = dot_start(&inputs->corrections[half]);
-            TW_UNROLL
-            for (int i = 0; i < num_quads; i++) {
-                const int quad = half * num_quads + i;
-                i8x64 weights = decode_quad(format, codes, reader.codebook, quad);
-                sums = dot_add(sums, weights, inputs->values + 4 * quad);
-            }
-            dots[half] = dot_to_float(sums);
+        for (int r = 0; r < rows; r++) {
+            totals[r] = add_scaled(scaling, totals[r], sums[r], &scales, inputs + r);
         }
-        total = add_scaled(scaling, total, dots[0], dots[1], &scales, inputs);
         inputs += TW_ROW_GROUP;
     }
-    return total;
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        out[r] = totals[r];
+    }
 }
 
-/* Multiplies `rows` input rows by decoded strips, and adds that to their totals. */
+/* Multiplies `rows` input rows by decoded strips, and adds that to their totals. All the sums come
+ * first and their scaling second, so that its long latency holds up no dot product. */
 TW_INLINE void multiply_decoded(const int scaling, const int rows, const decoded_strip *strips,
-                                int num_strips, const tw_input_strip *inputs, f32x16 *totals) {
-    const int num_quads = quads_per_sum(scaling);
-    for (const decoded_strip *strip = strips; strip < strips + num_strips; strip++) {
-        f32x16 first_dots[MAX_ROWS];
+                                int num_strips, const tw_input_strip *inputs, f32x16 *out) {
+    i32x16 sums[BUFFERED_STRIPS][QUANT_ROWS][2];
+    for (int i = 0; i < num_strips; i++) {
+        SUM_STRIP(sums[i], scaling, rows, inputs + i * TW_ROW_GROUP, strips[i].weights[quad])
+    }
+    f32x16 totals[QUANT_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = out[r];
+    }
+    for (int i = 0; i < num_strips; i++) {
         TW_UNROLL
-        for (int half = 0; half < QUADS_PER_STRIP / num_quads; half++) {
-            i32x16 sums[MAX_ROWS];
-            TW_UNROLL
-            for (int r = 0; r < rows; r++) {
-                sums[r] = dot_start(&inputs[r].corrections[half]);
-            }
-            TW_UNROLL
-            for (int i = 0; i < num_quads; i++) {
-                const int quad = half * num_quads + i;
-                const i8x64 weights = strip->weights[quad];
-                TW_UNROLL
-                for (int r = 0; r < rows; r++) {
-                    sums[r] = dot_add(sums[r], weights, inputs[r].values + 4 * quad);
-                }
-            }
-            TW_UNROLL
-            for (int r = 0; r < rows; r++) {
-                f32x16 dots = dot_to_float(sums[r]);
-                if (half == 0) {
-                    first_dots[r] = dots;
-                }
-                if ((half + 1) * num_quads == QUADS_PER_STRIP) {
-                    totals[r] = add_scaled(scaling, totals[r], first_dots[r], dots, &strip->scales,
-                                           inputs + r);
-                }
-            }
+        for (int r = 0; r < rows; r++) {
+            const tw_input_strip *input = inputs + i * TW_ROW_GROUP + r;
+            totals[r] = add_scaled(scaling, totals[r], sums[i][r], &strips[i].scales, input);
         }
-        inputs += TW_ROW_GROUP;
+    }
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        out[r] = totals[r];
     }
 }
 
@@ -364,8 +377,10 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
     for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
         tile_reader reader = start_reading(format, matrix, tile);
         f32x16 totals[TW_MAX_TASK_ROWS];
-        if (num_rows == 1) {
-            totals[0] = multiply_one_row(format, reader, inputs, num_strips);
+        if (num_rows <= MAX_UNBUFFERED_ROWS) {
+#define CALL(rows) multiply_few_rows(format, rows, reader, inputs, num_strips, totals)
+            WITH_CONSTANT_ROWS(num_rows, MAX_UNBUFFERED_ROWS, CALL);
+#undef CALL
         } else {
             multiply_many_rows(format, task, reader, inputs, totals);
         }

@@ -11,8 +11,8 @@
 
 enum { VECTORS_PER_BLOCK = TW_BLOCK / TW_LANES };
 
-/* Returns the start of a dot product with these inputs, for weights that carry an offset. The inputs
- * are whole numbers. */
+/* Returns the start of a dot product with these inputs, for weights that carry an offset. The
+ * inputs are whole numbers. */
 TW_INLINE int32_t dot_correction(f32x16 inputs, const int weight_offset) {
     return -weight_offset * (int32_t)vec_reduce_sum(inputs);
 }

@@ -1,7 +1,7 @@
 /* These are the causal convolution and the scan of linear attention.
  *
- * Both take one token after another, and do the same operations for each. So a token's result is the
- * same bits in a prefill chunk of any size, in a decode step, and after a restored snapshot.
+ * Both take one token after another, and do the same operations for each. So a token's result is
+ * the same bits in a prefill chunk of any size, in a decode step, and after a restored snapshot.
  */
 
 #define L2_NORM_EPSILON 1e-6f

@@ -1,8 +1,8 @@
 /* This file runs multi-head latent attention (MLA) in its absorbed form.
  *
- * Each query is multiplied by its head's key matrix, so that it can meet the cached latents directly.
- * Each result is then multiplied by its head's value matrix. Prefills take the same path as decodes,
- * which keeps their results the same bits.
+ * Each query is multiplied by its head's key matrix, so that it can meet the cached latents
+ * directly. Each result is then multiplied by its head's value matrix. Prefills take the same path
+ * as decodes, which keeps their results the same bits.
  *
  * A row of `intermediate` holds the absorbed queries, and then the output of any q_up.
  */

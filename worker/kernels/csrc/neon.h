@@ -87,8 +87,9 @@ TW_INLINE f32x16 vec_load_e4m3(const uint8_t *address) {
         int16x8_t shifted = vshll_n_s8(vld1_s8((const int8_t *)address + 8 * i), 7);
         halves[i] = vbicq_s16(shifted, vdupq_n_s16(0x4000));
     }
-    RETURN_QUARTERS(f32x16, vcvt_f32_f16(vreinterpret_f16_s16(
-                                i % 2 ? vget_high_s16(halves[i / 2]) : vget_low_s16(halves[i / 2]))));
+    RETURN_QUARTERS(f32x16,
+                    vcvt_f32_f16(vreinterpret_f16_s16(i % 2 ? vget_high_s16(halves[i / 2])
+                                                            : vget_low_s16(halves[i / 2]))));
 }
 
 /* Stores 16 floats. */

@@ -1,8 +1,8 @@
 /* This file chooses each row's experts, and sorts the routes by expert. */
 #include "forward_state.h"
 
-/* This replaces the score of an expert that has been chosen, or whose group has been ruled out. Real
- * scores are never negative. */
+/* This replaces the score of an expert that has been chosen, or whose group has been ruled out.
+ * Real scores are never negative. */
 #define UNAVAILABLE (-1.0f)
 
 /* Replaces logits by their softmax. */

@@ -56,9 +56,9 @@ enum {
  *   strip     | sub-scales | more sub-scales or the mins | lines of codes | lines of high bits |
  *
  * Lines of 8-bit and 4-bit codes are as above, but FP8 has its codes in the order of F16. A code of
- * 5 or 6 bits has its low nibble there, and the rest in one or two lines of high bits. In those, the
- * byte j of a row has the bits of columns j, 4 + j, 8 + j ... from its lowest bit up. layout.h has a
- * table of each format's fields. A weight is:
+ * 5 or 6 bits has its low nibble there, and the rest in one or two lines of high bits. In those,
+ * the byte j of a row has the bits of columns j, 4 + j, 8 + j ... from its lowest bit up. layout.h
+ * has a table of each format's fields. A weight is:
  *
  *   ((level - zero point) * scale * sub-scale - min * scale of the mins) * the matrix's scale
  */
@@ -345,8 +345,8 @@ typedef struct {
     int32_t table_offset; /* The sequence's page table starts here in each row of page_tables. */
     int32_t adapter;      /* This indexes tw_matrix.loras. Zero means no adapter. */
     int32_t state_slot;   /* A chunk at position 0 ignores what its slot holds. */
-    /* A chunk with draft tokens leaves its state as it is, and fills the draft log from this row on.
-     * Any other chunk has TW_NO_DRAFT here, and advances its state. */
+    /* A chunk with draft tokens leaves its state as it is, and fills the draft log from this row
+     * on. Any other chunk has TW_NO_DRAFT here, and advances its state. */
     int32_t draft_row;
 } tw_chunk;
 
@@ -417,8 +417,8 @@ TW_API size_t tw_forward_workspace_bytes(const tw_model *model, int num_rows);
 TW_API void tw_forward(const tw_context *context, const tw_model *model, const tw_batch *batch,
                        void *workspace);
 
-/* Advances recurrent states over tokens of the draft log. Here, a chunk's rows are rows of that log,
- * and the batch needs no other array. The workspace is that of tw_forward. */
+/* Advances recurrent states over tokens of the draft log. Here, a chunk's rows are rows of that
+ * log, and the batch needs no other array. The workspace is that of tw_forward. */
 TW_API void tw_commit_drafts(const tw_context *context, const tw_model *model,
                              const tw_batch *batch, void *workspace);
 
