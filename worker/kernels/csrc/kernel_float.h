@@ -27,13 +27,10 @@ TW_INLINE int column_pair_bytes(const int format) {
     return format == TW_FP8 ? 2 * TW_TILE : tw_block_bytes(format) / (TW_BLOCK / 2);
 }
 
-/* Loads column 0 or 1 of a column pair. Only FP8 has scales. */
-TW_INLINE f32x16 load_column(const uint8_t *pair, const int format, int column, f32x16 scales) {
+/* Loads column 0 or 1 of a column pair, in any float format but FP8. */
+TW_INLINE f32x16 load_column(const uint8_t *pair, const int format, int column) {
     if (format == TW_F32) {
         return vec_load(pair + 4 * TW_TILE * column);
-    }
-    if (format == TW_FP8) {
-        return vec_mul(vec_load_e4m3(pair + TW_TILE * column), scales);
     }
     if (format == TW_F16) {
         return vec_load_f16(pair + 2 * TW_TILE * column);
@@ -102,7 +99,12 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
             for (int column = 0; column < 2; column++) {
                 TW_UNROLL
                 for (int t = 0; t < tiles; t++) {
-                    weights[t] = load_column(pair + t * tile_bytes, format, column, scales[t]);
+                    const uint8_t *own_pair = pair + t * tile_bytes;
+                    if (format == TW_FP8) {
+                        weights[t] = vec_mul(vec_load_e4m3(own_pair + TW_TILE * column), scales[t]);
+                    } else {
+                        weights[t] = load_column(own_pair, format, column);
+                    }
                 }
                 TW_UNROLL
                 for (int r = 0; r < rows; r++) {
