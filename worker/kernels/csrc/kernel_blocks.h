@@ -16,7 +16,12 @@ enum {
 };
 
 /* These are the ways in which a strip's dot products are scaled. */
-enum { ONE_SCALE, SCALE_AND_MIN, SCALE_FOR_EACH_HALF };
+enum {
+    ONE_SCALE,
+    SCALE_AND_MIN,
+    SCALE_AND_MIN_UNCENTERED, /* The dot products need no correction, which saves an addition. */
+    SCALE_FOR_EACH_HALF
+};
 
 /* These are the scales of a strip or a span. A weight is its decoded integer * scale - min. */
 typedef struct {
@@ -50,7 +55,10 @@ TW_INLINE int scaling_of(const tw_block_format format) {
     if (format.num_sub_scales == 2) {
         return SCALE_FOR_EACH_HALF;
     }
-    return format.min == TW_NO_MIN ? ONE_SCALE : SCALE_AND_MIN;
+    if (format.min == TW_NO_MIN) {
+        return ONE_SCALE;
+    }
+    return format.center == 0 ? SCALE_AND_MIN_UNCENTERED : SCALE_AND_MIN;
 }
 
 /* Returns a vector whose largest lane may become 127 when these inputs are quantized. */
@@ -237,10 +245,16 @@ TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, const i32x16 *sums,
         product = vec_fma(dot_to_float(sums[1]), scales->second, product);
     }
     total = vec_fma(product, vec_broadcast(inputs->scale), total);
-    if (scaling == SCALE_AND_MIN) {
+    if (scaling == SCALE_AND_MIN || scaling == SCALE_AND_MIN_UNCENTERED) {
         total = vec_fma(scales->second, vec_broadcast(inputs->minus_sum), total);
     }
     return total;
+}
+
+/* Returns the dot products of one sum of a strip, before its first quad. */
+TW_INLINE i32x16 start_sum(const int scaling, const tw_input_strip *inputs, int half) {
+    static const int32_t zero = 0;
+    return dot_start(scaling == SCALE_AND_MIN_UNCENTERED ? &zero : &inputs->corrections[half]);
 }
 
 /* This sets sums[r][half] to the dot products of `rows` input strips with one strip of weights.
@@ -252,7 +266,7 @@ TW_INLINE f32x16 add_scaled(const int scaling, f32x16 total, const i32x16 *sums,
         i32x16 running[MAX_ROWS];                                                      \
         TW_UNROLL                                                                      \
         for (int r = 0; r < (rows); r++) {                                             \
-            running[r] = dot_start(&(inputs)[r].corrections[half]);                    \
+            running[r] = start_sum(scaling, (inputs) + r, half);                       \
         }                                                                              \
         TW_UNROLL                                                                      \
         for (int quad = half * num_quads; quad < (half + 1) * num_quads; quad++) {     \
@@ -328,16 +342,20 @@ TW_NOINLINE void multiply_rows(int scaling, const tw_matmul_task *task, const de
     const int strips_per_row = TW_CEIL_DIV(task->matrix->cols, TW_STRIP);
     for (int row = 0; row < num_rows; row += QUANT_ROWS) {
         const tw_input_strip *x = inputs + first_input_block(row, strips_per_row);
-#define CALL(rows)                                                                        \
-    if (scaling == ONE_SCALE) {                                                           \
-        multiply_decoded(ONE_SCALE, rows, strips, num_strips, x, totals + row);           \
-    } else if (scaling == SCALE_AND_MIN) {                                                \
-        multiply_decoded(SCALE_AND_MIN, rows, strips, num_strips, x, totals + row);       \
-    } else {                                                                              \
-        multiply_decoded(SCALE_FOR_EACH_HALF, rows, strips, num_strips, x, totals + row); \
+#define MULTIPLY(scaling, rows) multiply_decoded(scaling, rows, strips, num_strips, x, totals + row)
+#define CALL(rows)                                    \
+    if (scaling == ONE_SCALE) {                       \
+        MULTIPLY(ONE_SCALE, rows);                    \
+    } else if (scaling == SCALE_AND_MIN) {            \
+        MULTIPLY(SCALE_AND_MIN, rows);                \
+    } else if (scaling == SCALE_AND_MIN_UNCENTERED) { \
+        MULTIPLY(SCALE_AND_MIN_UNCENTERED, rows);     \
+    } else {                                          \
+        MULTIPLY(SCALE_FOR_EACH_HALF, rows);          \
     }
         WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, num_rows - row), QUANT_ROWS, CALL);
 #undef CALL
+#undef MULTIPLY
     }
 }
 
