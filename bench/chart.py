@@ -9,8 +9,8 @@ _SECTION_HEADING = "## Throughput against llama.cpp"
 _TABLE_ROW = re.compile(r"^\| (.+) \| [\d.]+ \| [\d.]+ \| ([\d.]+) \|$", re.MULTILINE)
 
 # These sizes are in pixels.
-_CHART_WIDTH = 730
-_BARS_LEFT = 290
+_CHART_WIDTH = 770
+_BARS_LEFT = 330
 _BARS_TOP = 34
 _BOTTOM_MARGIN = 16
 _ROW_HEIGHT = 24
