@@ -132,7 +132,7 @@ class WorkerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     model_path: Annotated[str, BeforeValidator(str)] = Field(
-        DEFAULT_MODEL, description="Hub id or folder of the checkpoint, or of an adapter."
+        DEFAULT_MODEL, description="Hub id or folder of a checkpoint or an adapter, or a GGUF file."
     )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub id.")
     tokenizer: Annotated[str, BeforeValidator(str)] | None = Field(

@@ -122,7 +122,7 @@ def make_plan(
         if name in sizes:  # transformers renames some weights, and those keep their estimates.
             sizes[name] = size
     _require_total_fits(sum(sizes.values()), policy, hardware)
-    if requested == "auto":
+    if requested == "auto" and scheme is None:
         _log_choice(policy.weight_format, policies[0].weight_format, hardware)
 
     plan = _place_layers(skeleton, policy, sizes, hardware)

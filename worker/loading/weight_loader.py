@@ -147,7 +147,10 @@ class WeightLoader:
 
     def _pack_linear_layers_and_embedding(self, model: CausalModel) -> None:
         """Pack the weights one at a time, so that each original is freed once it has been read."""
-        log.info("Packing the weights as %s", self._plan.weight_format.value)
+        if self._policy.prequantized:
+            log.info("Packing the quantized weights")
+        else:
+            log.info("Packing the weights as %s", self._plan.weight_format.value)
         lm_head = find_lm_head(model)
         embedding = find_embedding(model)
         table = embedding.weight

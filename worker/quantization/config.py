@@ -41,7 +41,7 @@ _KERNELS = (
 # These say where the checkpoint came from. GPTQModel reserves `meta` for what inference ignores.
 _PROVENANCE = (
     "meta provider autoround_version model_name_or_path base_model_name_or_path name_or_path "
-    "model_file_base_name producer global_compression_ratio"
+    "model_file_base_name quant_library producer global_compression_ratio"
 )
 # These have no effect unless `act_bits` asks for quantized activations.
 _ACTIVATIONS = "act_data_type act_dynamic act_group_size act_sym"
@@ -66,7 +66,7 @@ _METHODS_WITH_VERSION = ("awq", "compressed-tensors")
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "act_bits": (16, 32),
     "data_type": ("int",),
-    "fmt": ("e4m3",),
+    "fmt": ("e4m3", "float8_e4m3fn"),
     "expert_dtype": ("fp8",),
     "has_zero_point": (False,),
     "pre_quant_scale": (False,),

@@ -92,6 +92,7 @@ def _read_quantization_config(
     """
     text_config = model_config.get("text_config") or {}
     declared = model_config.get("quantization_config") or text_config.get("quantization_config")
+    declared = declared or model_config.get("compression_config")  # compressed-tensors' old key.
     if declared and not isinstance(declared, dict):
         raise LoadError(
             f"quantization_config in config.json of {checkpoint.name} is not a JSON object."
@@ -110,7 +111,7 @@ def _read_quantization_config(
 
 
 def _method_of(settings: dict[str, Any]) -> str:
-    return str(settings.get("quant_method")).lower()
+    return str(settings.get("quant_method") or settings.get("quant_library")).lower()
 
 
 def _parse_scheme(name: str, model_config: dict[str, Any], settings: dict[str, Any]) -> Scheme:

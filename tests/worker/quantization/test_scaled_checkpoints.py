@@ -261,6 +261,17 @@ def test_gpt_oss_as_it_is_published(load, published, tmp_path, created_matrices)
     assert formats.count(NativeFormat.MXFP4) == 6 * 16 * 2
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
+        {"quant_library": "modelopt", "quant_algo": "FP8"},
+    ],
+)
+def test_other_spellings_of_fp8(settings):
+    assert scheme_of(settings).bits == 8
+
+
 def group(**weights):
     return {"config_groups": {"group_0": {"weights": {"num_bits": 4, "type": "int", **weights}}}}
 

@@ -75,7 +75,8 @@ def _rope_scaling(file: Hyperparameters) -> Config:
         long = file.vector("rope_factors_long.weight")
         return _long_rope(short, long, original_context, file["rope.scaling.attn_factor"])
     if scaling_type == "none":
-        return {}
+        old_factor = file.get("rope.scale_linear", 1)  # Files from 2023 have only this key.
+        return {} if old_factor == 1 else {"rope_type": "linear", "factor": old_factor}
     if scaling_type not in ("linear", "yarn"):
         raise ValueError(f"it has the RoPE scaling {scaling_type!r}")
 
@@ -292,7 +293,9 @@ def _phi3(file: Hyperparameters, common: Config) -> Config:
     return {
         "model_type": "phi3",
         "rope_parameters": _rope(file, common, may_be_partial=True),
-        "original_max_position_embeddings": file["rope.scaling.original_context_length"],
+        "original_max_position_embeddings": file.get(
+            "rope.scaling.original_context_length", file["context_length"]
+        ),
         "sliding_window": file.get("attention.sliding_window") or None,
     }
 

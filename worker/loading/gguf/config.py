@@ -2,14 +2,12 @@
 
 import math
 
-import numpy as np
-from gguf import TokenType
-
 from worker.errors import LoadError, summarize_error
 from worker.loading.gguf.architectures import ARCHITECTURES, Architecture, Config, common_config
 from worker.loading.gguf.files import GgufModel
 from worker.loading.gguf.hyperparameters import Hyperparameters
 from worker.loading.gguf.rows import FLOAT_DTYPES
+from worker.loading.gguf.tokenizer import end_ids
 from worker.quantization.scheme import Scheme
 
 _SAMPLING_KEYS = {
@@ -19,23 +17,6 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-# A file names at most three tokens that end a reply. llama.cpp knows the others by their text.
-_END_TOKENS = frozenset(
-    {
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|call|>",
-        "<|return|>",
-        "<|observation|>",
-        "<eos>",
-        "<end_of_turn>",
-        "<turn|>",
-        "<|tool_response>",
-    }
-)
 _MAX_BITS_OF_INT4 = 7  # A file with fewer bits for each weight is reported as int4.
 
 
@@ -81,20 +62,9 @@ def read_scheme(model: GgufModel) -> Scheme | None:
 
 def _generation_config(model: GgufModel) -> Config:
     metadata = model.metadata
-    config: Config = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": _end_ids(model)}
+    config: Config = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": end_ids(model)}
     for key, name in _SAMPLING_KEYS.items():
         value = metadata.get(f"general.sampling.{key}")
         if value is not None:
             config[name] = round(value, 6)  # The file has 0.7 as 0.699999988.
     return config
-
-
-def _end_ids(model: GgufModel) -> list[int] | None:
-    metadata = model.metadata
-    ids = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")}
-    if "tokenizer.ggml.token_type" in metadata:
-        tokens = metadata["tokenizer.ggml.tokens"].tolist()
-        types = metadata["tokenizer.ggml.token_type"]
-        is_added = np.isin(types, (TokenType.CONTROL, TokenType.USER_DEFINED))
-        ids.update(i for i in np.flatnonzero(is_added).tolist() if tokens[i] in _END_TOKENS)
-    return sorted(token_id for token_id in ids if token_id is not None) or None

@@ -8,6 +8,7 @@ from typing import Any
 
 from worker.errors import LoadError
 from worker.loading.gguf.header import TensorInfo, read_header
+from worker.loading.gguf.ollama import in_llama_cpp_terms
 
 _SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")  # An example is -00001-of-00003.gguf.
 # These files lie beside a model, and hold its vision tower, a draft head or calibration data.
@@ -38,8 +39,8 @@ def open_model(path: Path) -> GgufModel:
             "A LoRA adapter must be in PEFT's format."
         )
 
-    num_shards = max(1, metadata.get("split.count", 1))
-    if num_shards != len(paths):
+    num_shards = metadata.get("split.count")
+    if isinstance(num_shards, int) and max(1, num_shards) != len(paths):
         raise LoadError(
             f"{path} is one of {num_shards} shards, whose names must end as in "
             f"-00001-of-{num_shards:05}.gguf."
@@ -47,7 +48,7 @@ def open_model(path: Path) -> GgufModel:
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
     if len(tensors) != metadata.get("split.tensors.count", len(headers[0].tensors)):
         raise LoadError(f"{path} repeats a tensor, or its shards are not from the same model.")
-    return GgufModel(paths[0], metadata, tensors)
+    return GgufModel(paths[0], in_llama_cpp_terms(path, metadata, tensors), tensors)
 
 
 def shard_names(name: str) -> list[str]:
@@ -77,11 +78,12 @@ def files_with_tag(names: Iterable[str], tag: str) -> list[str]:
     stem = re.escape(_SHARD_SUFFIX.sub("", tag).removesuffix(".gguf"))
     pattern = re.compile(rf"(^|[-_./]){stem}(\.gguf$|{_SHARD_SUFFIX.pattern})", re.IGNORECASE)
     matches = [name for name in model_files(names) if pattern.search(name)]
-    for name in matches:
-        prefix = pattern.split(name)[0]
-        if all(other.startswith(prefix) for other in matches):
-            return [name]
-    return matches
+    if not matches:
+        return []
+    shortest = min(matches, key=len)
+    model_name = pattern.split(shortest)[0]
+    are_variants_of_it = all(name.startswith(model_name) for name in matches)
+    return [shortest] if are_variants_of_it else matches
 
 
 def list_of_files(names: list[str]) -> str:

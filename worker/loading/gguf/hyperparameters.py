@@ -75,7 +75,8 @@ class Hyperparameters:
         for full_key in self.model.metadata:
             key = full_key.removeprefix(self._prefix)
             is_known = key in self._read_keys or key.startswith(_HARMLESS_PREFIXES)
-            if (key != full_key and not is_known) or key.startswith(_UNSUPPORTED_PREFIXES):
+            is_architectures_own = full_key.startswith(self._prefix)
+            if (is_architectures_own and not is_known) or key.startswith(_UNSUPPORTED_PREFIXES):
                 unread.append(repr(full_key))
         if unread:
             raise LoadError(

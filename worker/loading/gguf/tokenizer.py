@@ -28,10 +28,30 @@ _SPLIT_RULES: dict[str, tuple[str, ...]] = {
     "stablelm2": (GGUF_PRE_TOKENIZER_SPLITS["qwen2"],),
     "pixtral": (GGUF_PRE_TOKENIZER_SPLITS["tekken"],),
 }
-# Under these rules, a word that is in the vocabulary is one token, whatever the merges would give.
 _LLAMA3_RULES = {"llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0", "lfm2"}
+# Under these rules, a word that is in the vocabulary is one token, whatever the merges would give.
+_WHOLE_WORD_RULES = {*_LLAMA3_RULES, "jina-v5-nano", "tekken", "pixtral", "glm4"}
+# Under these, a prompt starts with the BOS token unless the file says otherwise.
 _RULES_THAT_ADD_BOS = {*_LLAMA3_RULES, "jina-v5-nano", "tekken", "pixtral"}
-_WHOLE_WORD_RULES = {*_RULES_THAT_ADD_BOS, "glm4"}
+
+# A file's keys name only some of the tokens that end a reply. llama.cpp knows the others by text.
+_END_TOKENS = {
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|call|>",
+    "<|return|>",
+    "<|observation|>",
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+}
+_PHI3_END_TOKEN = "<|end|>"  # In gpt-oss, the same text ends only a part of a reply.
+# Some exporters give these the type of ordinary tokens, and they would then be spelled in pieces.
+_ALWAYS_CONTROL_TOKENS = {*_END_TOKENS, "<start_of_turn>", "<|im_start|>"}
 
 _SPECIAL_TOKEN_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _PHI3_TOKENS_THAT_KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
@@ -46,8 +66,11 @@ def build_tokenizer(model: GgufModel) -> TokenizersBackend:
     kind = settings.get("model")
     if kind not in _BUILDERS or "tokens" not in settings:
         raise ValueError(f"the file's tokenizer is of the unknown kind {kind!r}")
+    if kind == "gemma4":  # Published files get these two wrong, or leave them out.
+        settings |= {"add_bos_token": True, "add_space_prefix": False}
     tokens = settings["tokens"].tolist()
     backend = _BUILDERS[kind](settings, tokens)
+    _add_normalizer(backend, settings)
     _add_whole_tokens(backend, model, tokens)
 
     special_tokens = {}
@@ -64,6 +87,35 @@ def build_tokenizer(model: GgufModel) -> TokenizersBackend:
     if "eos_token" in special_tokens:
         tokenizer.add_eos_token = bool(settings.get("add_eos_token"))
     return tokenizer
+
+
+def end_ids(model: GgufModel) -> list[int] | None:
+    """Return the ids of all the tokens that end a reply."""
+    metadata = model.metadata
+    ids = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")}
+    if "tokenizer.ggml.eos_token_ids" in metadata:  # Ollama writes this list.
+        ids.update(metadata["tokenizer.ggml.eos_token_ids"].tolist())
+    end_tokens = _END_TOKENS
+    if metadata["general.architecture"] == "phi3":
+        end_tokens = {*_END_TOKENS, _PHI3_END_TOKEN}
+    if "tokenizer.ggml.tokens" in metadata:
+        tokens = metadata["tokenizer.ggml.tokens"].tolist()
+        ids.update(token_id for token_id, token in enumerate(tokens) if token in end_tokens)
+    return sorted(token_id for token_id in ids if token_id is not None) or None
+
+
+def _add_normalizer(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """Add Unicode's NFC if the file asks for it, and refuse any other change to the text."""
+    for key, value in settings.items():
+        changes_text = key.startswith(("normalizer.", "metaspace.")) and value not in (
+            False,
+            "never",
+        )
+        if changes_text and key != "normalizer.nfc":
+            raise ValueError(f"the file sets tokenizer.ggml.{key}")
+    if settings.get("normalizer.nfc"):
+        later_steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *later_steps])
 
 
 def _byte_level(settings: dict[str, Any], tokens: list[str]) -> Tokenizer:
@@ -88,7 +140,8 @@ def _sentencepiece(settings: dict[str, Any], tokens: list[str]) -> Tokenizer:
     ):
         if token_type == TokenType.NORMAL:
             scores[token] = score
-    if len(set(scores.values())) < 2:
+    in_order_of_ids = list(scores.values())
+    if in_order_of_ids == sorted(in_order_of_ids):  # Converters fill in a constant, or the ids.
         raise ValueError("the file's tokens have no scores, so the order of their merges is lost")
     merges = generate_merges(_ids_of(list(scores)), scores)
     return _with_spaces_escaped(settings, tokens, merges)
@@ -136,6 +189,8 @@ def _add_whole_tokens(tokenizer: Tokenizer, model: GgufModel, tokens: list[str])
     for token, token_type in zip(
         tokens, model.metadata["tokenizer.ggml.token_type"].tolist(), strict=True
     ):
+        if token_type == TokenType.NORMAL and token in _ALWAYS_CONTROL_TOKENS:
+            token_type = TokenType.CONTROL
         is_special = token_type in (TokenType.CONTROL, TokenType.UNKNOWN)
         if is_special or token_type == TokenType.USER_DEFINED:
             strips = is_phi3 and token not in _PHI3_TOKENS_THAT_KEEP_SPACES

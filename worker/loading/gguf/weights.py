@@ -19,6 +19,7 @@ from worker.loading.gguf.config import find_architecture, read_scheme
 from worker.loading.gguf.files import GgufModel
 from worker.loading.gguf.header import TensorInfo
 from worker.loading.gguf.hyperparameters import Hyperparameters
+from worker.loading.gguf.ollama import TOWER_PREFIXES
 from worker.loading.gguf.rows import FLOAT_DTYPES, Rows, can_dequantize
 from worker.loading.introspection import CausalModel, expert_stacks, is_linear, tied_weights
 from worker.loading.weights import Weights
@@ -40,7 +41,7 @@ _SOURCES_BY_ENDING = {
     "block_sparse_moe.router.weight": ["ffn_gate_inp.weight"],
     "e_score_correction_bias": ["exp_probs_b.bias"],
     "router.scale": ["ffn_gate_inp.scale"],
-    "router.per_expert_scale": ["ffn_down_exps.scale"],
+    "router.per_expert_scale": ["ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"],
     "shared_mlp.input_linear.weight": [
         "ffn_gate_shexp.weight ffn_up_shexp.weight",
         "ffn_gate.weight ffn_up.weight",
@@ -60,8 +61,7 @@ _LAST_ROWS_OF = {
     "in_proj_a.weight": "ssm_beta_alpha.weight",
 }
 _QKV_PART = re.compile(r"self_attn\.(?P<part>[qkv])_proj\.(?P<kind>weight|bias)")
-# The config has taken the RoPE's tensors, and text never reaches the towers for images and sound.
-_UNUSED_TENSOR = re.compile(r"rope_(freqs|factors_\w+)\.weight|(v|a|mm)\..*")
+_ROPE_TENSOR = re.compile(r"rope_(freqs|factors_\w+)\.weight")  # The config has taken these.
 _KV_TENSOR = re.compile(r"attn_(k|v|k_norm)\.weight")
 
 
@@ -137,7 +137,7 @@ class _WeightReader:
     def _may_be_unused(self, name: str) -> bool:
         match = re.fullmatch(r"blk\.(\d+)\.(.*)", name)
         if match is None:
-            return _UNUSED_TENSOR.fullmatch(name) is not None
+            return name.startswith(TOWER_PREFIXES) or _ROPE_TENSOR.fullmatch(name) is not None
         layers_after = self._config.num_hidden_layers - 1 - int(match[1])
         if layers_after < 0:  # Only the layers for multi-token prediction may lie there.
             return int(match[1]) < int(Hyperparameters(self._model)["block_count"])
@@ -146,19 +146,10 @@ class _WeightReader:
 
     def _find_sources(self, name: str) -> list[TensorInfo]:
         """Return the tensors whose rows make up a parameter."""
-        ways = []
-        if match := _LAYER_PARAMETER.fullmatch(name):
-            prefix = f"blk.{match['layer']}."
-            for ending, sources in _SOURCES_BY_ENDING.items():
-                if name.endswith(f".{ending}"):
-                    ways += [[prefix + part for part in way.split()] for way in sources]
+        ways = _special_sources(name)
         if usual_name := self._names.get_name(name, try_suffixes=(".weight", ".bias")):
             ways.append([usual_name])
-        if match and (qkv_part := _QKV_PART.fullmatch(match["name"])):
-            ways.append([f"blk.{match['layer']}.attn_qkv.{qkv_part['kind']}"])
-        for ending, merged in (_FIRST_ROWS_OF | _LAST_ROWS_OF).items():
-            if match and name.endswith(ending):
-                ways.append([f"blk.{match['layer']}.{merged}"])
+        ways += _merged_sources(name)
 
         tensors = self._model.tensors
         for way in ways:
@@ -289,6 +280,30 @@ class _WeightReader:
         if is_plain_norm and self._architecture.adds_one_to_norms:
             return values - 1
         return values
+
+
+def _special_sources(name: str) -> list[list[str]]:
+    """Return the ways to hold a parameter that the `gguf` package's table does not know."""
+    match = _LAYER_PARAMETER.fullmatch(name)
+    ways = []
+    for ending, sources in _SOURCES_BY_ENDING.items():
+        if match and name.endswith(f".{ending}"):
+            for way in sources:
+                ways.append([f"blk.{match['layer']}.{part}" for part in way.split()])
+    return ways
+
+
+def _merged_sources(name: str) -> list[list[str]]:
+    """Return the larger tensor of which a parameter may be a part, if there is one."""
+    match = _LAYER_PARAMETER.fullmatch(name)
+    if match is None:
+        return []
+    if qkv_part := _QKV_PART.fullmatch(match["name"]):
+        return [[f"blk.{match['layer']}.attn_qkv.{qkv_part['kind']}"]]
+    for ending, merged in (_FIRST_ROWS_OF | _LAST_ROWS_OF).items():
+        if name.endswith(ending):
+            return [[f"blk.{match['layer']}.{merged}"]]
+    return []
 
 
 def _part_of_merged(name: str, rows: Rows, count: int) -> Rows:

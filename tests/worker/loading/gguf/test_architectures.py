@@ -69,6 +69,18 @@ def test_a_quantized_file_gives_the_logits_of_its_values(load, tmp_path, name, o
     assert mean_kl(expected, served_logits(worker, [PROMPT])) < rounding_error / 5
 
 
+def test_ollamas_gemma_3_gets_the_settings_that_it_leaves_out(tmp_path):
+    left_out = (
+        "attention.layer_norm_rms_epsilon rope.freq_base rope.scaling.type rope.scaling.factor"
+    )
+    keys = {f"gemma3.{key}": None for key in left_out.split()}
+    tower = {"v.patch_embedding.weight": np.ones((4, 4), "f")}
+    file = rewrite("gemma3", tmp_path / "blob", keys=keys, tensors=tower)
+    logits = reference_logits(dequantized_model(file), [PROMPT])
+    expected = torch.from_numpy(np.load(FILES / "gemma3.npy"))
+    torch.testing.assert_close(logits[RECORDED_POSITIONS], expected, rtol=0, atol=2e-5)
+
+
 def test_a_file_of_floats_takes_any_dtype(load):
     assert load(FILES / "qwen2.gguf", "auto").info.dtype == "bfloat16"
     worker = load(FILES / "qwen2.gguf", "int8")
@@ -126,12 +138,12 @@ def test_the_files_sampling_settings_and_end_tokens_are_the_defaults(tmp_path):
         "general.sampling.temp": 0.7,
         "tokenizer.ggml.eos_token_id": 9,
         "tokenizer.ggml.tokens": ["<|call|>", "<|start|>", *tokens[2:]],
-        "tokenizer.ggml.token_type": [3, 3] + [1] * 254,
+        "tokenizer.ggml.eos_token_ids": [9, 12],
     }
     file = rewrite("qwen2", tmp_path / "model.gguf", keys=keys)
     config = ModelClasses(Checkpoint.find(str(file)), trusted=False).config_json
     assert config["temperature"] == 0.7
-    assert config["eos_token_id"] == [0, 9]
+    assert config["eos_token_id"] == [0, 9, 12]
 
 
 @pytest.mark.parametrize(
@@ -151,6 +163,7 @@ def test_the_files_sampling_settings_and_end_tokens_are_the_defaults(tmp_path):
         ({"keys": {"qwen2.feed_forward_length": 64}}, "wrong shape for .*mlp"),
         ({"keys": {"qwen2.feed_forward_length": 2**30}}, "does not fit"),
         ({"tensors": {"blk.0.ffn_up.weight": None}}, "lacks the tensor blk.0.ffn_up.weight"),
+        ({"tensors": {"v.blk.0.ln1.weight": np.ones(4, "f")}}, "by Ollama's own converter"),
         ({"tensors": {"token_embd.weight": None}}, "lacks 'token_embd.weight'"),
         ({"tensors": {"blk.0.ffn_up.scale": np.ones(1, "f")}}, "has the tensor 'blk.0.ffn_up.sc"),
         ({"tensors": {"output_norm.weight": np.ones(5, "f")}}, r"output_norm.weight \[5\], where"),

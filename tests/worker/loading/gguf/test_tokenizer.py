@@ -88,6 +88,34 @@ def test_sentencepiece_ids_are_the_originals(tmp_path, prefix):
         assert tokenizer.decode(original.encode(text)) == text
 
 
+def test_nfc_is_applied_only_if_the_file_asks_for_it(tmp_path):
+    for asks in (True, False):
+        tokenizer = rebuilt(tmp_path, **{"normalizer.nfc": asks})
+        assert (tokenizer.encode("cafe\u0301") == tokenizer.encode("caf\u00e9")) is asks
+
+
+def test_turn_markers_are_whole_tokens_whatever_their_type(tmp_path):
+    tokens = ["<start_of_turn>", "<end_of_turn>", "t", "h", "th"]
+    tokenizer = rebuilt(tmp_path, tokens=tokens, token_type=[TokenType.NORMAL.value] * 5)
+    assert tokenizer.encode("<start_of_turn>th<end_of_turn>") == [0, 4, 1]
+
+
+@pytest.mark.parametrize("kind", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma_4_merges_in_order_after_a_bos_and_no_space(tmp_path, kind):
+    """The second kind is how Ollama writes it, with the ids in place of scores."""
+    tokenizer = rebuilt(
+        tmp_path,
+        **kind,
+        tokens=["<bos>", "▁", "a", "b", "c", "ab", "bc"],
+        token_type=[TokenType.CONTROL.value] + [TokenType.NORMAL.value] * 6,
+        scores=list(map(float, range(7))),
+        merges=["a b", "b c"],
+        bos_token_id=0,
+        add_bos_token=False,
+    )
+    assert tokenizer.encode("abc a") == [0, 5, 4, 1, 2]
+
+
 def test_the_chat_templates_come_from_the_file(tmp_path):
     keys = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
     tokenizer = build_tokenizer(open_model(rewrite("qwen2", tmp_path / "model.gguf", keys=keys)))
@@ -102,6 +130,8 @@ def test_the_chat_templates_come_from_the_file(tmp_path):
         ({"pre": None}, "unknown rule None"),
         ({"model": "t5"}, "unknown kind 't5'"),
         ({"model": "llama", "scores": [-1000.0] * 256}, "order of their merges is lost"),
+        ({"model": "llama", "scores": list(map(float, range(256)))}, "merges is lost"),
+        ({"normalizer.lowercase": True}, "sets tokenizer.ggml.normalizer.lowercase"),
     ],
 )
 def test_one_that_cannot_be_rebuilt_needs_the_flag(load, tmp_path, settings, message):
