@@ -99,6 +99,17 @@ def test_no_inputs_overflow_a_sum(isa, weight_format):
     assert ((matrix.multiply(x) - expected).abs() <= 0.1 * x.abs().sum(1, keepdim=True)).all()
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("weight_format", ["int8", "nf4"])
+def test_inputs_that_all_round_up_are_corrected_exactly(isa, weight_format):
+    """On AVX2, these round to a sum of 257 in each lane, whose correction does not fit 16 bits."""
+    x = torch.full((1, 64), 31.6)
+    x[:, 0::16] = x[:, 2::16] = 32.8
+    matrix, _ = pack(Kernels(library_path(), isa), torch.eye(64), weight_format)
+    expected = x @ matrix.rows(torch.arange(64)).T
+    torch.testing.assert_close(matrix.multiply(x), expected, rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_nf4_codes_and_scales_are_bitsandbytes_own(dtype):
     torch.manual_seed(0)

@@ -131,8 +131,9 @@ TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
 TW_INLINE int32_t dot_correction(f32x16 inputs, const int weight_offset) {
     __m256 sums = lane_sums(inputs.v[0], inputs.v[1]);
     __m128 corrections = _mm_mul_ps(_mm256_castps256_ps128(sums), _mm_set1_ps(-weight_offset));
-    __m128i lanes = _mm_shuffle_epi32(_mm_cvttps_epi32(corrections), _MM_SHUFFLE(2, 0, 2, 0));
-    return _mm_cvtsi128_si32(_mm_packs_epi32(lanes, lanes));
+    /* This takes the low halves of elements 0 and 2. A correction must wrap as its sum does. */
+    const __m128i low_halves = _mm_set1_epi32(0x09080100);
+    return _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_cvttps_epi32(corrections), low_halves));
 }
 
 /* Returns dot products that start at a correction. */
