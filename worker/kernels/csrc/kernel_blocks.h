@@ -191,10 +191,6 @@ TW_INLINE const uint8_t *read_strip(const tw_block_format format, tile_reader *r
     const uint8_t *strip = reader->next;
     reader->next += tw_strip_bytes(format);
     reader->strips_left_in_span--;
-    TW_UNROLL
-    for (int offset = 0; offset <= tw_strip_bytes(format); offset += TW_LINE) {
-        prefetch_ahead(strip, PREFETCH_BYTES + offset);
-    }
 
     *scales = reader->span;
     if (format.num_sub_scales > 0) {
@@ -294,6 +290,10 @@ TW_INLINE void multiply_few_rows(const tw_block_format format, const int rows, t
     for (int strip = 0; strip < num_strips; strip++) {
         block_scales scales;
         const uint8_t *codes = read_strip(format, &reader, &scales);
+        TW_UNROLL
+        for (int offset = 0; offset <= tw_strip_bytes(format); offset += TW_LINE) {
+            prefetch_ahead(codes, PREFETCH_BYTES + offset);
+        }
         i32x16 sums[MAX_UNBUFFERED_ROWS][2];
         SUM_STRIP(sums, scaling, rows, inputs, decode_quad(format, codes, reader.codebook, quad))
         TW_UNROLL
@@ -334,13 +334,27 @@ TW_INLINE void multiply_decoded(const int scaling, const int rows, const decoded
     }
 }
 
+/* A byte range is a part of the packed weights. */
+typedef struct {
+    const uint8_t *start;
+    size_t size;
+} byte_range;
+
 /* Multiplies all of a task's input rows by decoded strips. Every format shares this code. `inputs`
- * is the first row's input for the first of these strips. */
+ * is the first row's input for the first of these strips, and `packed` is what was decoded. */
 TW_NOINLINE void multiply_rows(int scaling, const tw_matmul_task *task, const decoded_strip *strips,
-                               int num_strips, const tw_input_strip *inputs, f32x16 *totals) {
+                               int num_strips, byte_range packed, const tw_input_strip *inputs,
+                               f32x16 *totals) {
     const int num_rows = task->end_row - task->first_row;
     const int strips_per_row = TW_CEIL_DIV(task->matrix->cols, TW_STRIP);
+    const size_t bytes_per_row = packed.size / num_rows + 1;
+    size_t prefetched = 0;
     for (int row = 0; row < num_rows; row += QUANT_ROWS) {
+        /* The weights that follow are fetched a little at a time, so that no burst stalls. */
+        const size_t prefetch_end = TW_MIN(packed.size, (row + QUANT_ROWS) * bytes_per_row);
+        for (; prefetched < prefetch_end; prefetched += TW_LINE) {
+            prefetch_ahead(packed.start, PREFETCH_BYTES + prefetched);
+        }
         const tw_input_strip *x = inputs + first_input_block(row, strips_per_row);
 #define MULTIPLY(scaling, rows) multiply_decoded(scaling, rows, strips, num_strips, x, totals + row)
 #define CALL(rows)                                    \
@@ -370,6 +384,7 @@ TW_INLINE void multiply_many_rows(const tw_block_format format, const tw_matmul_
     decoded_strip buffer[BUFFERED_STRIPS];
     for (int first = 0; first < num_strips; first += BUFFERED_STRIPS) {
         const int count = TW_MIN(BUFFERED_STRIPS, num_strips - first);
+        byte_range packed = {.start = reader.next};
         for (int i = 0; i < count; i++) {
             const uint8_t *codes = read_strip(format, &reader, &buffer[i].scales);
             TW_UNROLL
@@ -377,8 +392,9 @@ TW_INLINE void multiply_many_rows(const tw_block_format format, const tw_matmul_
                 buffer[i].weights[quad] = decode_quad(format, codes, reader.codebook, quad);
             }
         }
-        multiply_rows(scaling_of(format), task, buffer, count, inputs + first * TW_ROW_GROUP,
-                      totals);
+        packed.size = (size_t)(reader.next - packed.start);
+        multiply_rows(scaling_of(format), task, buffer, count, packed,
+                      inputs + first * TW_ROW_GROUP, totals);
     }
 }
 
