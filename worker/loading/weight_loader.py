@@ -168,8 +168,12 @@ class WeightLoader:
             _replace_weight(layer, packed)
         for name, module in model.named_modules():
             role = parameter_role(module, "weight", lm_head)
-            if role is ParameterRole.PER_LAYER_EMBEDDING and isinstance(module, nn.Embedding):
-                _replace_weight(module, pack(name, module.weight, role, transposed=False))
+            weight = module._parameters.get("weight")
+            if weight is None or module is embedding:
+                continue
+            # A router or a small table is packed only if the checkpoint has it quantized.
+            if role is ParameterRole.PER_LAYER_EMBEDDING or saved_matrix(weight) is not None:
+                _replace_weight(module, pack(name, weight, role, transposed=False))
 
         # Torch looks rows up in a plain tensor, if that is what the checkpoint has.
         if self._policy.backend is MatmulBackend.NATIVE or saved_matrix(table) is not None:

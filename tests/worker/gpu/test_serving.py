@@ -16,11 +16,13 @@ from bench import gpu as benchmark
 from bench.glm_shape import write_checkpoint
 from bench.published_shapes import load_with_transformers
 from tests.old_code import recipes
-from tests.oracles import load_reference, reference_logits, with_exact_nf4
+from tests.oracles import dequantized_model, load_reference, reference_logits, with_exact_nf4
 from tests.quantizers import gptq, quantize_checkpoint
 from tests.served_logits import served_logits
 from tests.support import ROOT, Tap, ids_of, reference_ids, save_tiny, staggered, start
 from tests.worker.gpu.conftest import GPU, REAL, needs_two, pretend_only
+from tests.worker.loading.gguf.test_architectures import mixed_types
+from tests.worker.loading.gguf.writing import rewrite
 from tests.worker.runners.test_published import FAMILIES
 from tests.worker.runners.test_runners import FUSED, GENERIC
 from worker import LoadError
@@ -359,3 +361,14 @@ def test_adapters_over_gptq(load, gpus, tmp_path, runner):
         expected = reference_logits(model, [[7, *ids_of(events)]]).log_softmax(-1)
         for row, event in zip(expected, events, strict=False):
             assert event.score.logprob == pytest.approx(float(row[event.token_id]), abs=0.15)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
+@pytest.mark.sweep(every=2)
+def test_a_quantized_gguf_file(load, tmp_path, name):
+    file = rewrite(name, tmp_path / "model.gguf", type_of=mixed_types)
+    worker = load(file, "auto", GPU, runner="fused", **SMALL)
+    prompt = list(range(10, 20))
+    [event] = start(worker, prompt, 1, logprobs=0)
+    expected = reference_logits(dequantized_model(file), [prompt])[-1].log_softmax(0)
+    assert event.score.logprob == pytest.approx(float(expected[event.token_id]), abs=0.1)

@@ -190,6 +190,21 @@ def test_a_compressed_checkpoint(load, tmp_path, model_type, preset, options):
     assert_serves(worker, float_copy, max_kl=0.02)
 
 
+def test_a_quantized_router_does_not_stay_in_the_file(load, tmp_path):
+    folder, _ = save_tiny(tmp_path / "saved", "mixtral", num_local_experts=2)
+
+    def is_quantized(name, weight):
+        return is_layer_matrix(name, weight) or name.endswith(".gate.weight")
+
+    float_copy = convert(folder, lambda weight: compress(weight, "FP8_DYNAMIC"), is_quantized)
+    worker = load(folder, "auto", runner="generic", startup_checks=False)
+    weights_file = folder / "model.safetensors"
+    with weights_file.open("r+b") as file:
+        file.write(bytes(weights_file.stat().st_size))
+    expected = reference_logits(published_shapes.load_with_transformers(float_copy), PROMPTS)
+    assert mean_kl(expected, served_logits(worker, PROMPTS)) < 0.005
+
+
 @pytest.mark.slow
 def test_an_adapter_over_fp8(load, tmp_path):
     folder, _ = save_tiny(tmp_path / "saved", "llama", **WIDE)
