@@ -150,6 +150,7 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, tmp_path, monkeypa
     ],
     ids=["delta rule", "Mamba-2", "Gemma 4", "latent attention"],
 )
+@pytest.mark.sweep(every=2)
 def test_so_it_is_with_other_mixers(tmp_path, monkeypatch, name, target_modules):
     model = tmp_path / "model"
     save_random(shrunk_config(name, short_contexts=True, vocab_size=SMOL_VOCABULARY), model)

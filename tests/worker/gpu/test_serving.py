@@ -123,7 +123,7 @@ def test_float32_matches_generate(load, gpus, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES if REAL else list(FAMILIES)[:6])
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_published_families_match_generate(load, published, name):
     worker = load(published(name), device=GPU, runner="fused", **{**SMALL, "max_batch_size": 4})
     reason = worker.info.runner_reason

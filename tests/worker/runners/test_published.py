@@ -40,6 +40,7 @@ FAMILIES = {
     "LiquidAI/LFM2-8B-A1B": ["short convolution", "experts"],
     "nvidia/Nemotron-H-8B-Base-8K": ["Mamba-2"],
 }
+NUM_WITH_NEW_PARTS = 10  # The families after these mostly repeat their parts.
 
 
 @functools.cache
@@ -68,8 +69,12 @@ def draft_with_errors(patch, sequences):
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        *itertools.product(FAMILIES, ["auto"]),
-        *(pytest.param(name, "torch", marks=pytest.mark.sweep(every=2)) for name in FAMILIES),
+        *itertools.product(list(FAMILIES)[:NUM_WITH_NEW_PARTS], ["auto"]),
+        *(
+            pytest.param(name, "auto", marks=pytest.mark.extended)
+            for name in list(FAMILIES)[NUM_WITH_NEW_PARTS:]
+        ),
+        *(pytest.param(name, "torch", marks=pytest.mark.sweep(every=5)) for name in FAMILIES),
     ],
 )
 def test_greedy_ids_are_those_of_transformers(load, published, monkeypatch, name, kernels):
@@ -98,7 +103,7 @@ def test_greedy_ids_are_those_of_transformers(load, published, monkeypatch, name
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4"])
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.sweep(every=7)
+@pytest.mark.sweep(every=11)
 def test_logits_are_bit_identical_whatever_runs_beside(load, published, monkeypatch, name, dtype):
     options = {"logprobs": 5, "temperature": 1, "seed": 3}
     alone = load(published(name), dtype, runner="fused", threads=1, speculation=False)

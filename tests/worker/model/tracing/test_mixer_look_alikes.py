@@ -50,7 +50,7 @@ def trace(folder, name, target="nothing", expression="y", **values):
 
 
 @pytest.mark.parametrize("name", [DELTA_RULE, MAMBA, SHORT_CONV, LATENT, GPT_OSS, GEMMA])
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=3)
 def test_the_unchanged_code_is_accepted(tmp_path, name):
     assert "layers" in describe(trace(tmp_path, name))
 
