@@ -183,8 +183,8 @@ def _fold_quantized_matrices(weights: Weights, skeleton: nn.Module, scheme: Sche
         similar_modules = modules_by_suffix[_name_suffix(prefix.removesuffix("."))]
         _fold_module(prefix, tensors, similar_modules, scheme)
         for key, tensor in tensors.items():
-            is_models_own = any(hasattr(module, key) for module in similar_modules)
-            if is_models_own or not _ACTIVATION_SCALE.fullmatch(key):
+            is_activation_scale = _ACTIVATION_SCALE.fullmatch(key) is not None
+            if not is_activation_scale or any(hasattr(module, key) for module in similar_modules):
                 folded[prefix + key] = tensor
     return folded
 

@@ -48,9 +48,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().flatten().view(torch.uint8)
 
 
-def unpack_words(words: Tensor, bits: int) -> Tensor:
+def unpack_words(words: Tensor, bits: int, word_bits: int = WORD_BITS) -> Tensor:
     """Split each word of each row into its fields, from the lowest bits up."""
-    shifts = torch.arange(0, WORD_BITS, bits)
+    shifts = torch.arange(0, word_bits, bits)
     fields = (words[..., None] >> shifts) & (2**bits - 1)
     return torch.flatten(fields, 1)
 

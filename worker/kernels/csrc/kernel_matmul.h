@@ -42,6 +42,7 @@ TW_INLINE size_t first_input_block(int row, int num_blocks) {
 #else
 #include "kernel_quant.h"
 #endif
+#include "kernel_block_inputs.h"
 #include "kernel_blocks.h"
 
 /* Converts one input row to the form that `matmul` reads for this matrix, and stores it as row

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from worker.quantization.linear.codes import DOUBLED_FP4_LEVELS, INT8_LEVELS, Codes
 from worker.quantization.linear.formats import NativeFormat
+from worker.quantization.stored import unpack_words
 
 _IQ4_LEVELS = torch.tensor(IQ4_NL.kvalues, dtype=torch.float32)
 
@@ -154,20 +155,14 @@ def _read_q6_k(blocks: _Blocks) -> Codes:
 
 def _read_iq4_xs(blocks: _Blocks) -> Codes:
     # | scale: 2 | high bits of the sub-scales: 2 | their nibbles: 4 | nibbles: 128 |
-    low = _split_bytes(blocks.field(4, 4), bits=4)
-    high = _split_bytes(blocks.field(2, 2), bits=2)
+    low = unpack_words(blocks.field(4, 4), bits=4, word_bits=8)
+    high = unpack_words(blocks.field(2, 2), bits=2, word_bits=8)
     return blocks.codes(
         blocks.bit_offsets(8, bits=4, run_bytes=16),
         scales=blocks.halves(0),
-        sub_scales=(low | high << 4).view(torch.int8) - 32,
+        sub_scales=(low | high << 4).to(torch.int8) - 32,
         levels=_IQ4_LEVELS,
     )
-
-
-def _split_bytes(field: Tensor, bits: int) -> Tensor:
-    """Split the bytes of each row into their parts, from the lowest bits up."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    return torch.flatten((field[..., None] >> shifts) & (2**bits - 1), 1)
 
 
 _READERS: dict[GGMLQuantizationType, Callable[[_Blocks], Codes]] = {

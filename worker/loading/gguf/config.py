@@ -21,7 +21,7 @@ _MAX_BITS_OF_INT4 = 7  # A file with fewer bits for each weight is reported as i
 
 
 def find_architecture(model: GgufModel) -> Architecture:
-    name = Hyperparameters(model).architecture
+    name = model.architecture
     if name not in ARCHITECTURES:
         raise LoadError(
             f"{model.path} has the architecture {name!r}, which Tokenwell does not read from GGUF. "
@@ -50,7 +50,7 @@ def read_config(model: GgufModel) -> Config:
 
 
 def read_scheme(model: GgufModel) -> Scheme | None:
-    """Return None if the file holds only floats."""
+    """Return the file's quantization scheme, or None if it holds only floats."""
     tensors = model.tensors.values()
     if all(tensor.type in FLOAT_DTYPES for tensor in tensors):
         return None

@@ -24,6 +24,11 @@ class GgufModel:
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
 
+    @property
+    def architecture(self) -> str:
+        """Return llama.cpp's name for the model's architecture, such as `qwen3`."""
+        return str(self.metadata.get("general.architecture"))
+
 
 def open_model(path: Path) -> GgufModel:
     """Read the headers of a file, and of the other shards if it is one of a split set."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from worker.errors import LoadError
 from worker.loading.gguf.files import GgufModel
-from worker.loading.gguf.rows import Rows
+from worker.loading.gguf.rows import TensorRows
 
 # These keys repeat what the tensors' shapes say, or concern only images and sound.
 _HARMLESS_PREFIXES = ("vocab_size", "attention.value_length", "vision.", "audio.", "mm.")
@@ -24,8 +24,7 @@ class Hyperparameters:
 
     def __init__(self, model: GgufModel) -> None:
         self.model = model
-        self.architecture = str(model.metadata.get("general.architecture"))
-        self._prefix = f"{self.architecture}."
+        self._prefix = f"{model.architecture}."
         self._read_keys: set[str] = set()
 
     def __getitem__(self, key: str) -> Any:
@@ -63,7 +62,7 @@ class Hyperparameters:
 
     def vector(self, name: str) -> list[float]:
         """Return the values of a small tensor that stands for a part of the config."""
-        values: list[float] = Rows.of(self.model.tensors[name]).floats().flatten().tolist()
+        values: list[float] = TensorRows.of(self.model.tensors[name]).floats().flatten().tolist()
         return values
 
     def ignore(self, *keys: str) -> None:

@@ -28,8 +28,8 @@ FLOAT_DTYPES = {
 
 
 @dataclass(frozen=True)
-class Rows:
-    """These are the rows of a matrix in the file. A vector counts as a matrix of one column."""
+class TensorRows:
+    """This stands for rows of a GGUF tensor, unread. A vector counts as a matrix of one column."""
 
     name: str
     type: GGMLQuantizationType
@@ -38,7 +38,7 @@ class Rows:
     stored_bytes: int  # The rows take this much of the file.
 
     @classmethod
-    def of(cls, tensor: TensorInfo, expert: int | None = None) -> "Rows":
+    def of(cls, tensor: TensorInfo, expert: int | None = None) -> "TensorRows":
         """Return the rows of a tensor, or those of one expert in a stack."""
         shape = tensor.shape
         nbytes = tensor.nbytes
@@ -57,7 +57,7 @@ class Rows:
         block_size, block_bytes = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // block_size * block_bytes
 
-    def select(self, indices: Tensor) -> "Rows":
+    def select(self, indices: Tensor) -> "TensorRows":
         """Return the rows with these indices, in that order."""
         return replace(
             self,
@@ -66,7 +66,7 @@ class Rows:
             stored_bytes=self.stored_bytes * len(indices) // self.shape[0],
         )
 
-    def concatenate(self, other: "Rows") -> "Rows":
+    def concatenate(self, other: "TensorRows") -> "TensorRows":
         """Append other rows. One matrix has one type, so rows of two types both become int8."""
         if self.shape[1] != other.shape[1]:
             raise ValueError(f"{self.name} and {other.name} differ in width")
@@ -79,7 +79,7 @@ class Rows:
             stored_bytes=self.stored_bytes + other.stored_bytes,
         )
 
-    def in_int8(self) -> "Rows":
+    def in_int8(self) -> "TensorRows":
         """Return these rows rounded to Q8_0, by the `gguf` package."""
         int8 = GGMLQuantizationType.Q8_0
         if self.type == int8:

@@ -96,7 +96,7 @@ def end_ids(model: GgufModel) -> list[int] | None:
     if "tokenizer.ggml.eos_token_ids" in metadata:  # Ollama writes this list.
         ids.update(metadata["tokenizer.ggml.eos_token_ids"].tolist())
     end_tokens = _END_TOKENS
-    if metadata["general.architecture"] == "phi3":
+    if model.architecture == "phi3":
         end_tokens = {*_END_TOKENS, _PHI3_END_TOKEN}
     if "tokenizer.ggml.tokens" in metadata:
         tokens = metadata["tokenizer.ggml.tokens"].tolist()
@@ -107,11 +107,8 @@ def end_ids(model: GgufModel) -> list[int] | None:
 def _add_normalizer(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     """Add Unicode's NFC if the file asks for it, and refuse any other change to the text."""
     for key, value in settings.items():
-        changes_text = key.startswith(("normalizer.", "metaspace.")) and value not in (
-            False,
-            "never",
-        )
-        if changes_text and key != "normalizer.nfc":
+        is_unsupported = key.startswith(("normalizer.", "metaspace.")) and key != "normalizer.nfc"
+        if is_unsupported and value not in (False, "never"):
             raise ValueError(f"the file sets tokenizer.ggml.{key}")
     if settings.get("normalizer.nfc"):
         later_steps = [] if tokenizer.normalizer is None else [tokenizer.normalizer]

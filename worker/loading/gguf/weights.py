@@ -20,7 +20,7 @@ from worker.loading.gguf.files import GgufModel
 from worker.loading.gguf.header import TensorInfo
 from worker.loading.gguf.hyperparameters import Hyperparameters
 from worker.loading.gguf.ollama import TOWER_PREFIXES
-from worker.loading.gguf.rows import FLOAT_DTYPES, Rows, can_dequantize
+from worker.loading.gguf.rows import FLOAT_DTYPES, TensorRows, can_dequantize
 from worker.loading.introspection import CausalModel, expert_stacks, is_linear, tied_weights
 from worker.loading.weights import Weights
 from worker.options import format_size
@@ -91,7 +91,7 @@ class _WeightReader:
         self._types_in_int8: set[str] = set()
         numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
         self._names = gguf.get_tensor_name_map(
-            numbers[Hyperparameters(model).architecture], self._config.num_hidden_layers
+            numbers[model.architecture], self._config.num_hidden_layers
         )
 
     def read(self, name: str, parameter: Tensor) -> Tensor:
@@ -166,8 +166,8 @@ class _WeightReader:
             )
         return tensor
 
-    def _joined(self, sources: list[TensorInfo], expert: int | None = None) -> Rows:
-        parts = [Rows.of(source, expert) for source in sources]
+    def _joined(self, sources: list[TensorInfo], expert: int | None = None) -> TensorRows:
+        parts = [TensorRows.of(source, expert) for source in sources]
         if len(parts) == 1:
             return parts[0]
         gate, up = parts
@@ -188,7 +188,7 @@ class _WeightReader:
         saved = [expert for expert in experts if isinstance(expert, SavedTensor)]
         return SavedStack([*saved]) if saved else torch.stack(experts)
 
-    def _matrix(self, rows: Rows, input_order: Tensor | None, transposed: bool) -> Tensor:
+    def _matrix(self, rows: TensorRows, input_order: Tensor | None, transposed: bool) -> Tensor:
         """Return a matrix in floats, or else a tensor that stands for its codes.
 
         `input_order` names the input that each column of the file multiplies.
@@ -214,13 +214,13 @@ class _WeightReader:
         matrix = SavedMatrix(rows.name, rows.shape, read_codes, rows.nbytes)
         return SavedTensor(matrix, torch.float32, transposed)
 
-    def _note_if_rounded(self, rows: Rows, stored_types: set[GGMLQuantizationType]) -> None:
+    def _note_if_rounded(self, rows: TensorRows, stored_types: set[GGMLQuantizationType]) -> None:
         if stored_types != {rows.type}:
             self._types_in_int8.update(stored_type.name for stored_type in stored_types)
             self._stored_bytes += rows.stored_bytes
             self._held_bytes += rows.nbytes
 
-    def _in_model_order(self, name: str, rows: Rows) -> Rows:
+    def _in_model_order(self, name: str, rows: TensorRows) -> TensorRows:
         """Return the rows that a parameter has, in the order in which the model has them."""
         order = None
         if match := _QKV_PART.search(name):
@@ -233,7 +233,7 @@ class _WeightReader:
             raise ValueError("the number of rows differs")
         return rows.select(order)
 
-    def _attention_row_order(self, part: str, rows: Rows) -> Tensor | None:
+    def _attention_row_order(self, part: str, rows: TensorRows) -> Tensor | None:
         is_fused = ".attn_qkv." in rows.name
         is_paired = self._architecture.pairs_rotary_halves and part != "v"
         if not is_fused and not is_paired:
@@ -306,7 +306,7 @@ def _merged_sources(name: str) -> list[list[str]]:
     return []
 
 
-def _part_of_merged(name: str, rows: Rows, count: int) -> Rows:
+def _part_of_merged(name: str, rows: TensorRows, count: int) -> TensorRows:
     """Return a parameter's `count` rows, if the file has merged them with another parameter's."""
     ending = ".".join(name.split(".")[-2:])
     indices = torch.arange(rows.shape[0])

@@ -1,4 +1,4 @@
-"""These are the memory layouts that the C kernels read. csrc/tokenwell.h shows each of them."""
+"""This module names the weight layouts that the C kernels read. csrc/tokenwell.h shows them."""
 
 from enum import IntEnum, auto
 

@@ -36,7 +36,7 @@ def native_format(codes: Codes) -> NativeFormat | None:
 
 @dataclass(frozen=True)
 class StoredScales:
-    """These are the contiguous arrays of the kernels' `tw_codes`, and the matrix's own scale."""
+    """This holds one matrix's scales and zero points, in the types that the C kernels store."""
 
     scales: Tensor
     common_factor: float = 1.0
