@@ -15,12 +15,17 @@ const renderings = new Map();
 export function renderMarkdown({ id, content }) {
   if (!renderings.has(id)) renderings.set(id, { source: "", html: "", isBusy: false, hasFailed: false });
   const rendering = renderings.get(id);
-  const source = content.slice(0, MAX_LENGTH);
-  const isStale = source !== rendering.source && !rendering.hasFailed;
-  if (isStale && !rendering.isBusy) requestRendering(rendering, source);
+  const isStale = awaitsRendering({ id, content });
+  if (isStale && !rendering.isBusy) requestRendering(rendering, content.slice(0, MAX_LENGTH));
   // The newest words wait for their rendering, or they would flicker between two styles.
   const holdsBack = isStale && rendering.html !== "";
   return { html: rendering.html, rest: holdsBack ? "" : content.slice(rendering.source.length) };
+}
+
+// Returns true if a reply's latest text has yet to be rendered.
+export function awaitsRendering({ id, content }) {
+  const rendering = renderings.get(id);
+  return rendering !== undefined && !rendering.hasFailed && rendering.source !== content.slice(0, MAX_LENGTH);
 }
 
 // Allows failed renderings to be tried again. Call this when the server is reachable again.

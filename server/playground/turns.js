@@ -5,6 +5,7 @@ import { copyToClipboard } from "./clipboard.js";
 import { addButton, addElement, byId, setEnabled, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
 import { requestChatReply, requestRawCompletion, userTurn } from "./generation.js";
+import { awaitsRendering } from "./markdown.js";
 import { ReplyView } from "./reply.js";
 import { currentThread, currentTurns, setCurrentThread, state, saveTabAndDraw } from "./store.js";
 import { withTurns } from "./thread.js";
@@ -40,7 +41,8 @@ export function drawTurns() {
     rows[index].draw(turn);
   }
   removeRowsFrom(turns.length);
-  log.setAttribute("aria-busy", String(turns.includes(state.request?.reply)));
+  const isRendering = state.fields.view !== "tokens" && turns.some(awaitsRendering);
+  log.setAttribute("aria-busy", String(isRendering || turns.includes(state.request?.reply)));
   byId("legend").hidden = state.fields.view !== "tokens";
   if (hadFocus && !log.contains(document.activeElement)) log.focus();
   if (scrollsToEnd) log.scrollTop = log.scrollHeight;

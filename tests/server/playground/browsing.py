@@ -59,9 +59,11 @@ def wait_for_drawing(page):
 
 
 def wait_for_reply(page):
+    """Wait until the reply has ended, and the server has rendered all of its Markdown."""
     wait_for_drawing(page)
     expect(buttons(page, "Send")).to_be_enabled()
     wait_for_drawing(page)
+    expect(page.locator("#log")).to_have_attribute("aria-busy", "false")
 
 
 def exchange(page, server, text, reply):

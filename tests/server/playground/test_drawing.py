@@ -141,6 +141,20 @@ def test_a_burst_of_tokens_is_drawn_once_a_frame(page):
     assert 0 < changes <= frames + 1
 
 
+def test_the_log_is_busy_until_the_last_words_are_rendered(page, server):
+    held = []
+    page.route("**/markdown", lambda route: held.append(route))
+    server.tap.say("*a*")
+    send(page, "Go")
+    expect(page.locator("#speed")).to_contain_text("First token")
+    expect(buttons(page, "Send")).to_be_enabled()
+    wait_for_drawing(page)
+    assert page.locator("#log").get_attribute("aria-busy") == "true"
+    page.unroute("**/markdown")
+    wait_for_reply(page)
+    assert page.locator(".markdown em").all_text_contents() == ["a"]
+
+
 def test_code_is_colored_and_stays_text(page, server):
     code = "def f():\n    return '<img src=x>'"
     exchange(page, server, "Code", f'```python\n{code}\n```\n```"><b>x\nif\n```')
