@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -100,20 +101,24 @@ async def sequential_chats(
     decoded_tokens = 0
     decode_seconds = 0.0
     for message in messages:
-        prompt = tasks.chat_prompt(message)
-        timing = await target.generate(prompt, max_tokens, fields={"ignore_eos": False, **fields})
+        timing = await target.chat(message, max_tokens, fields)
         decoded_tokens += timing.tokens - 1
         decode_seconds += timing.decode_seconds
     return {"tokens/s": decoded_tokens / decode_seconds, "tokens": decoded_tokens}
+
+
+async def prose(target: Target, rng: random.Random) -> Figures:
+    """Measure the decode speed on questions that the server has not been asked in this run."""
+    questions = list(islice(target.unasked, 3))
+    return await sequential_chats(target, rng, messages=questions, max_tokens=96)
 
 
 async def concurrent_chats(target: Target, _: random.Random) -> Figures:
     """Measure the throughput of realistic requests that all start at once, prefill included."""
     start = time.perf_counter()
     requests = []
-    for question in tasks.QUESTIONS:
-        prompt = tasks.chat_prompt(question)
-        requests.append(target.generate(prompt, max_tokens=64, fields={"ignore_eos": False}))
+    for question in islice(target.unasked, 16):
+        requests.append(target.chat(question, max_tokens=64, fields={}))
     timings = await asyncio.gather(*requests)
     tokens = sum(timing.tokens for timing in timings)
     return {"tokens/s": tokens / (time.perf_counter() - start)}
@@ -176,7 +181,7 @@ CASES: dict[str, Case] = {
     "deep-decode": deep_decode,
     "follow-up": follow_up,
     "pause": pause,
-    "prose": partial(sequential_chats, messages=tasks.QUESTIONS[:3], max_tokens=96),
+    "prose": prose,
     "prose-16": concurrent_chats,
     "edit": partial(sequential_chats, messages=tasks.EDITS, max_tokens=200),
     "schema": partial(

@@ -3,11 +3,14 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 from urllib.parse import urlsplit
+
+from bench.tasks import QUESTIONS
 
 _CRLF = b"\r\n"
 
@@ -61,6 +64,12 @@ def parse_event(line: bytes) -> dict[str, Any] | None:
     return event
 
 
+def _only_names_the_role(event: dict[str, Any]) -> bool:
+    """Return True for the first event of a chat, which a server may send before any token."""
+    delta = event["choices"][0].get("delta") or {}
+    return "role" in delta and not delta.get("content")
+
+
 @dataclass
 class Timing:
     """A timing records when a request was sent, and when each part of its reply arrived."""
@@ -80,13 +89,13 @@ class Timing:
         return self.arrivals[-1] - self.arrivals[0]
 
     def record(self, event: dict[str, Any]) -> None:
-        """Record one event of a stream from /generate_stream or /v1/completions."""
+        """Record one event of a stream from /generate_stream, or from one of OpenAI's routes."""
         if event.get("error") or event.get("error_code"):
             raise RuntimeError(f"the stream failed: {event}")
-        if "token_id" in event or event.get("choices"):
+        if "token_id" in event or (event.get("choices") and not _only_names_the_role(event)):
             self.arrivals.append(time.perf_counter())
             choice = event["choices"][0] if "choices" in event else event
-            self.text += choice.get("text") or ""
+            self.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
         if event.get("usage"):
             self.tokens = event["usage"]["completion_tokens"]
 
@@ -99,6 +108,8 @@ class Target:
     url: str
     extra_fields: dict[str, object] = field(default_factory=dict)  # Every request gets these.
     pid: int | None = None
+    # A server learns drafts from its replies, so it should not get the same question twice.
+    unasked: Iterator[str] = field(default_factory=lambda: cycle(QUESTIONS))
 
     async def generate(
         self,
@@ -111,10 +122,19 @@ class Target:
 
         A caller that wants to watch the reply while it arrives passes its own `timing`.
         """
-        body = self._request_body(prompt, max_tokens, fields or {})
+        body = self._request_body({"prompt": prompt, **(fields or {})}, max_tokens)
+        return await self._stream(self.url, body, timing)
+
+    async def chat(self, message: str, max_tokens: int, fields: Mapping[str, object]) -> Timing:
+        """Stream the greedy answer to one user message, in the model's own chat template."""
+        messages = [{"role": "user", "content": message}]
+        body = self._request_body({"messages": messages, "ignore_eos": False, **fields}, max_tokens)
+        return await self._stream(self.url.replace("/v1/completions", "/v1/chat/completions"), body)
+
+    async def _stream(self, url: str, body: bytes, timing: Timing | None = None) -> Timing:
         if timing is None:
             timing = Timing(sent=time.perf_counter())
-        async with aclosing(post_lines(self.url, body)) as lines:
+        async with aclosing(post_lines(url, body)) as lines:
             async for line in lines:
                 event = parse_event(line)
                 if event is not None:
@@ -123,9 +143,9 @@ class Target:
             timing.tokens = len(timing.arrivals)
         return timing
 
-    def _request_body(self, prompt: str, max_tokens: int, fields: Mapping[str, object]) -> bytes:
+    def _request_body(self, fields: Mapping[str, object], max_tokens: int) -> bytes:
         """Return the body as JSON. Setting a field to None leaves it out."""
-        body: dict[str, object] = {"prompt": prompt, "temperature": 0, "ignore_eos": True}
+        body: dict[str, object] = {"temperature": 0, "ignore_eos": True}
         if self.url.endswith("/generate_stream"):
             body["max_new_tokens"] = max_tokens
         else:

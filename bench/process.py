@@ -39,7 +39,7 @@ def server_process(module: str, *flags: str) -> Iterator[ServerProcess]:
             while not _is_listening(port):
                 if child.poll() is not None:
                     raise SystemExit(f"{module} did not start")
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield ServerProcess(port, child.pid)
         finally:
             child.terminate()

@@ -23,6 +23,38 @@ QUESTIONS = [
     "How are mountains formed?",
     "What makes a good manager?",
     "Describe autumn in a small fishing town.",
+    "How did the printing press change Europe?",
+    "What is the difference between a virus and a bacterium?",
+    "Give me advice for my first job interview.",
+    "Why do leaves change color?",
+    "Describe a busy market at dawn.",
+    "How does a suspension bridge carry its load?",
+    "What did the Stoics believe?",
+    "Tell me how to care for a puppy.",
+    "Why is the ocean salty?",
+    "Write a toast for my sister's wedding.",
+    "What was the Silk Road?",
+    "How do airplanes stay in the air?",
+    "Explain what a mortgage is.",
+    "What makes jazz different from classical music?",
+    "Tell a fable about a fox and a well.",
+    "How do I train for a marathon?",
+    "What happens during a solar eclipse?",
+    "Why did the dinosaurs die out?",
+    "Describe the work of a blacksmith.",
+    "How does the internet deliver a web page?",
+    "What is the plot of Hamlet?",
+    "Argue that cities should plant more trees.",
+    "How is cheese made?",
+    "What does a jury do in a trial?",
+    "Tell me about life in Antarctica.",
+    "How can I sleep better?",
+    "What is Impressionism in painting?",
+    "Write a complaint about a late parcel.",
+    "Why do birds migrate?",
+    "Explain how a bicycle's gears work.",
+    "How were the pyramids of Egypt built?",
+    "What is the best way to learn a language?",
 ]
 
 _PYTHON_FILE = '''import csv
@@ -80,8 +112,3 @@ EXTRACTIONS = [
         "In 2023 Oakline launched the Harbour Watch, a blue diver's watch of 140 grams, at $240.",
     )
 ]
-
-
-def chat_prompt(message: str) -> str:
-    """Return the raw prompt for one user message, in SmolLM2's chat format."""
-    return f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n"

@@ -44,16 +44,18 @@ _HELP_GROUPS = {
         "max_memory",
         "gpu_memory_utilization",
         "kv_cache_size",
+        "kv_cache_dtype",
         "max_batch_size",
         "max_step_tokens",
         "max_pause",
         "speculation",
         "draft_model",
+        "mtp",
         "threads",
         "runner",
         "kernels",
-        "startup_checks",
     ),
+    "Start-up": ("startup_checks", "disk_cache", "disk_cache_dir", "disk_cache_size"),
     "Limits": (
         "max_queue",
         "max_body_size",
@@ -74,7 +76,7 @@ _SETTINGS_BY_METAVAR = {
     "ADDRESS": ("host", "ray_address"),
     "DEVICE": ("device",),
     "FILE": ("chat_template", "calibration_file"),
-    "FOLDER": ("output",),
+    "FOLDER": ("output", "disk_cache_dir"),
     "KEY": ("api_key",),
     "LIST": ("cors_origins",),
     "MODEL": ("model_path", "tokenizer", "draft_model"),
@@ -92,11 +94,12 @@ _SETTINGS_BY_METAVAR = {
     "SIZE": (
         "max_memory",
         "kv_cache_size",
+        "disk_cache_size",
         "max_body_size",
         "max_tokenize_size",
         "max_schema_size",
     ),
-    "TYPE": ("dtype",),
+    "TYPE": ("dtype", "kv_cache_dtype"),
 }
 # `quantize` accepts all the shared settings, but its --help shows only these, which it uses.
 _SHOWN_FOR_QUANTIZE = {

@@ -2,8 +2,12 @@ import contextlib
 import functools
 import gc
 import os
+import tempfile
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# The disk cache of a test run is its own, and is removed at its end.
+_ASSETS = tempfile.TemporaryDirectory(prefix="tokenwell-tests-")
+os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
     # Compute threads spin, so two test processes must not share a core.
     cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])

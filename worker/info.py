@@ -31,3 +31,5 @@ class Info:
     quantized_by: str | None
     tool_calls: str
     reasoning: str
+    kv_cache_dtype: str | None = None  # The generic runner leaves the type to the model's code.
+    draft_model: str | None = None

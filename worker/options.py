@@ -159,6 +159,9 @@ class WorkerOptions(BaseModel):
     kv_cache_size: Annotated[PositiveInt, byte_size_validator(1024)] | None = Field(
         None, description="Memory for the KV cache. Default: four full contexts."
     )
+    kv_cache_dtype: Annotated[Literal["auto", "int8"], BeforeValidator(_to_lowercase)] = Field(
+        "auto", description="auto, or int8, which holds nearly twice the tokens in the same memory."
+    )
     max_model_len: TokenCount | None = Field(
         None, ge=2, description="Context length in tokens, such as 8k. Default: the checkpoint's."
     )
@@ -176,6 +179,9 @@ class WorkerOptions(BaseModel):
     draft_model: Annotated[str, BeforeValidator(str)] | None = Field(
         None, description="Draft model for speculative decoding. It needs the same tokenizer."
     )
+    mtp: bool = Field(
+        True, description="Draft with the checkpoint's multi-token prediction layer, on a CPU."
+    )
     max_queue: PositiveInt = Field(
         1024, description="Most sequences that may wait to join the batch."
     )
@@ -190,6 +196,15 @@ class WorkerOptions(BaseModel):
     )
     startup_checks: bool = Field(
         True, description="Compare each fast path with the model's own forward pass at start-up."
+    )
+    disk_cache: bool = Field(
+        True, description="Keep packed weights and the checks' results on disk, for faster starts."
+    )
+    disk_cache_dir: Path | None = Field(
+        None, description="Folder of that cache. Default: assets/tokenwell in Hugging Face's cache."
+    )
+    disk_cache_size: Annotated[PositiveInt, byte_size_validator(1_000_000)] = Field(
+        20_000_000_000, description="Most disk space that the cache takes."
     )
     chat_template: Path | None = Field(
         None, description="Jinja file that replaces the model's chat template."

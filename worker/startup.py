@@ -32,7 +32,7 @@ from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions, format_size
 from worker.runners.capacity import MemoryBudget
 from worker.runners.checks import Check
-from worker.runners.draft_loader import DraftModelLoader
+from worker.runners.draft_loader import load_draft_model, load_mtp_layer
 from worker.runners.kernel_warnings import holding_kernel_warnings
 from worker.runners.probes import ProbePrompts
 from worker.runners.selection import RunnerSelector
@@ -110,11 +110,17 @@ def _start_with(
     extra_bytes = _ADAPTER_GROWTH * sum(adapter.nbytes for adapter in sources.adapters)
     draft = None
     if options.draft_model:
-        draft = DraftModelLoader(options.draft_model, hf_tokenizer.get_vocab(), hardware, options)
+        draft = load_draft_model(options.draft_model, hf_tokenizer.get_vocab(), hardware, options)
         extra_bytes += draft.weight_bytes
     hardware = _reserve_on_first_device(hardware, extra_bytes)
     loaded = load_model(classes, hardware, options)
     adapters = _attach_adapters(loaded, sources)
+    # On a GPU, an MTP layer would need every step's hidden states on the host.
+    if options.speculation and options.mtp and loaded.kernels and not (draft or adapters):
+        remaining = _reserve_on_first_device(hardware, loaded.plan.weight_bytes)
+        if draft := load_mtp_layer(sources.base, remaining, options):
+            extra_bytes += draft.weight_bytes
+            hardware = _reserve_on_first_device(hardware, draft.weight_bytes)
 
     vocab_sizes = _vocab_sizes(loaded, adapters)
     if options.tokenizer and len(hf_tokenizer) > max(vocab_sizes):
@@ -149,6 +155,7 @@ def _start_with(
         processor.measures_system_prompts = selected.runner.traits.num_state_slots > 0
     default_processor = input_processors[options.model_path]
     tool_calls, reasoning = _describe_reply_format(default_processor, tokenizer)
+    layout = selected.runner.traits.cache_layout
     info = Info(
         model=options.model_path,
         revision=sources.requested.commit,
@@ -172,6 +179,8 @@ def _start_with(
         reasoning=reasoning,
         adapters=list(input_processors)[1:],
         quantized_by=classes.scheme.method if classes.scheme else None,
+        kv_cache_dtype=layout.buffers[0].dtype if layout and layout.buffers else None,
+        draft_model=(options.draft_model or "mtp") if draft_model else None,
     )
     _log_summary(info)
     engine = Engine(selected.runner, capacity.num_pages, tokenizer.decode, options, draft_model)

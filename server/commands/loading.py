@@ -30,7 +30,13 @@ def load_worker(settings: Settings) -> "ModelWorker":
     """Load the model. This changes interpreter-wide settings, so the process must be ours alone."""
     check_model_exists(settings)
     log.info("Importing torch and transformers")
-    from worker.api.model_worker import ModelWorker
+    # The imports make a million objects that all stay, so collecting among them only takes time.
+    gc.disable()
+    try:
+        from worker.api.model_worker import ModelWorker
+    finally:
+        gc.freeze()
+        gc.enable()
 
     adopt_library_logs()
     worker = ModelWorker(**settings.worker_options())

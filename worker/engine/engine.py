@@ -16,9 +16,10 @@ from worker.engine.prefill_budget import spare_work
 from worker.engine.request import Decode, EngineRequest
 from worker.engine.request_state import RequestState
 from worker.engine.runner import Runner
-from worker.engine.scheduled_chunk import ScheduledChunk, make_batch
+from worker.engine.scheduled_chunk import ScheduledChunk
 from worker.engine.scheduler import Scheduler
 from worker.engine.speculative.draft_model import LoadedDraftModel
+from worker.engine.speculative.ngram_cache import NgramCache
 from worker.engine.speculative.planner import DraftPlanner
 from worker.engine.speculative.speculator import Speculator
 from worker.engine.stats import EngineStats, Outcome, StatLogger
@@ -74,6 +75,7 @@ class Engine:
         self._costs = CostModel(traits)
         self._prefill_budget = partial(spare_work, self._costs, options.max_pause)
         self._speculates = options.speculation and traits.verifies_drafts
+        self._ngram_cache = NgramCache()
         planner = DraftPlanner(self._costs, traits, options.max_pause, options.max_batch_size)
         self._speculator = Speculator(self.scheduler, planner, draft_model)
 
@@ -186,7 +188,10 @@ class Engine:
         self, decodes: list[ScheduledChunk], processor: OutputProcessor
     ) -> list[ScheduledChunk]:
         states = [self._states[decode.sequence] for decode in decodes]
-        drafts = [processor.isolated(state.sequence, state.propose) or [] for state in states]
+        drafts = []
+        for state in states:
+            propose = partial(state.propose, self._ngram_cache)
+            drafts.append(processor.isolated(state.sequence, propose) or [])
         return self._speculator.add_drafts(decodes, [*states], drafts)
 
     def _compute(
@@ -194,7 +199,7 @@ class Engine:
     ) -> Iterator[tuple[list[ScheduledChunk], ForwardOutput]]:
         """Run the chunks as one batch. If that fails, run each alone to find the one at fault."""
         try:
-            output = self.runner.run(make_batch(chunks))
+            output = self._speculator.run_served_model(self.runner, chunks)
         except Exception as error:
             should_run_separately = self._handle_forward_error(chunks, error, processor)
             if not should_run_separately:

@@ -7,6 +7,7 @@ from functools import cached_property
 from streaming import TokenEvent, TokenScore, TokenStreamer, Usage
 from worker.engine.output_text import OutputText
 from worker.engine.request import Decode, EngineRequest
+from worker.engine.speculative.ngram_cache import NgramCache
 from worker.engine.speculative.proposer import DraftProposer, DraftToken
 from worker.engine.stats import RequestStats
 from worker.sampling.metadata import SamplerOutput, SamplingMetadata
@@ -64,12 +65,13 @@ class RequestState:
             return 0
         return self._request.max_tokens - self.num_generated - 1
 
-    def propose(self) -> list[DraftToken]:
-        """Return a draft from the grammar and from prompt lookup."""
+    def propose(self, ngram_cache: NgramCache) -> list[DraftToken]:
+        """Return a draft from the grammar, prompt lookup and the n-gram cache."""
         if self.max_draft_tokens == 0:
             return []
         if self._proposer is None:
-            self._proposer = DraftProposer(self.sequence.tokens)
+            info = self.sequence.info
+            self._proposer = DraftProposer(info.tokens, ngram_cache, info.cache_salt)
         return self._proposer.propose(self._sampler.constraint)[: self.max_draft_tokens]
 
     def propose_from_model(self, tokens: list[int]) -> list[DraftToken]:

@@ -53,5 +53,6 @@ class ScheduledChunk:
         )
 
 
-def make_batch(chunks: list[ScheduledChunk]) -> ForwardBatch:
-    return ForwardBatch(tuple(chunk.for_runner() for chunk in chunks))
+def make_batch(chunks: list[ScheduledChunk], return_hidden_states: bool = False) -> ForwardBatch:
+    runner_chunks = tuple(chunk.for_runner() for chunk in chunks)
+    return ForwardBatch(runner_chunks, return_hidden_states=return_hidden_states)

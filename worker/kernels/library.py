@@ -5,7 +5,7 @@ import mmap
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,13 @@ def library_path() -> Path | None:
 class Kernels:
     """Kernels are the C library's functions, set to one instruction set and a number of threads.
 
-    csrc/tokenwell.h documents each function. ctypes releases the GIL during each call.
+    csrc/tokenwell.h documents each function. ctypes releases the GIL during each call, except the
+    brief ones: the engine would wait longer to get it back from the event loop than they take.
     """
 
     def __init__(self, path: Path, name: str = "auto", threads: int = 1) -> None:
         self._library = ctypes.CDLL(str(path))
+        self._library_with_gil = ctypes.PyDLL(str(path))
         self._bind_functions()
 
         instruction_sets = self._detect_instruction_sets()
@@ -89,12 +91,23 @@ class Kernels:
         )
         self.pack_codes = self._bind("tw_pack_codes", [context, matrix, POINTER(Codes)])
         self.unpack_rows = self._bind("tw_unpack_rows", [matrix, address, c_int, address])
+        self.unpack_few_rows = self._bind(
+            "tw_unpack_rows", [matrix, address, c_int, address], is_brief=True
+        )
         self.linear_workspace_bytes = self._bind(
-            "tw_linear_workspace_bytes", [matrix, c_int], returns=c_size_t
+            "tw_linear_workspace_bytes", [matrix, c_int], returns=c_size_t, is_brief=True
         )
         self.linear = self._bind("tw_linear", [context, matrix, address, c_int, address, address])
+        self.linear_bounds = self._bind(
+            "tw_linear_bounds", [context, matrix, address, c_int, address, address]
+        )
+        self.linear_where = self._bind(
+            "tw_linear_where",
+            [context, matrix, address, address, c_float, address, address],
+            returns=c_int,
+        )
         self.forward_workspace_bytes = self._bind(
-            "tw_forward_workspace_bytes", [model, c_int], returns=c_size_t
+            "tw_forward_workspace_bytes", [model, c_int], returns=c_size_t, is_brief=True
         )
         self.forward = self._bind("tw_forward", [context, model, POINTER(Batch), address])
         self.commit_drafts = self._bind(
@@ -111,10 +124,15 @@ class Kernels:
         return instruction_sets
 
     def _bind(
-        self, symbol: str, parameters: list[type], returns: type | None = None
+        self,
+        symbol: str,
+        parameters: list[type],
+        returns: type | None = None,
+        *,
+        is_brief: bool = False,
     ) -> Callable[..., Any]:
         """Return a function of the library, with its C signature declared."""
-        function = self._library[symbol]
+        function = (self._library_with_gil if is_brief else self._library)[symbol]
         function.argtypes = parameters
         function.restype = returns
         return function

@@ -3,13 +3,14 @@
 Fill them by keyword. A test compares every size and offset with the header's.
 """
 
-from ctypes import POINTER, Structure, c_float, c_int8, c_int32, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_float, c_int8, c_int32, c_int64, c_void_p
 
 MAX_HEAD_DIM = 576
 MAX_INPUT_MATRICES = 4
 MAX_CONV_TAPS = 8
 MAX_CONV_RUN = 512
 MAX_EXPERT_GROUPS = 64
+MAX_BOUND_ROWS = 4
 MAX_LORA_RANK = 1024
 NO_GATE = -1
 NO_DRAFT = -1
@@ -70,10 +71,29 @@ class Codes(_StrictStructure):
     )
 
 
+class TraceEvent(_StrictStructure):
+    _fields_ = (
+        ("function", c_char_p),
+        ("start_ns", c_int64),
+        ("end_ns", c_int64),
+        ("task", c_int32),
+        ("thread", c_int32),
+    )
+
+
+class Trace(_StrictStructure):
+    _fields_ = (
+        ("events", POINTER(TraceEvent)),
+        ("capacity", c_int32),
+        ("num_events", c_int32),
+    )
+
+
 class Context(_StrictStructure):
     _fields_ = (
         ("isa", c_void_p),
         ("launch", c_void_p),
+        ("trace", POINTER(Trace)),
         ("threads", c_int32),
     )
 
@@ -288,4 +308,5 @@ class Batch(_StrictStructure):
         ("num_chunks", c_int32),
         ("first_layer", c_int32),
         ("end_layer", c_int32),
+        ("caches_end_layer", c_int32),
     )

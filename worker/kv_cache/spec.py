@@ -26,8 +26,8 @@ from typing import Literal, NamedTuple
 
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 
-CacheDtype = Literal["float32", "float16", "bfloat16"]
-_DTYPE_BYTES: dict[CacheDtype, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
+CacheDtype = Literal["float32", "float16", "bfloat16", "int8"]
+_DTYPE_BYTES: dict[CacheDtype, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 
 # Each group costs some bookkeeping in every step.
 _MAX_GROUPS = 12
@@ -40,7 +40,7 @@ class BufferSpec:
     """This describes the keys and values that one layer stores for each token."""
 
     num_kv_heads: int
-    head_dim: int
+    head_dim: int  # A head's row has this many elements, with any padding and int8's scales.
     dtype: CacheDtype
     device: str = "cpu"
     has_values: bool = True  # Latent attention stores only one vector, which serves as both.
@@ -140,6 +140,10 @@ class KVCacheLayout:
     # There is one for each layer, which is None if the layer reads no pages.
     placements: tuple[LayerPlacement | None, ...] = ()
     state_bytes: int = 0  # This is the size of one state slot.
+
+    @property
+    def is_int8(self) -> bool:
+        return any(buffer.dtype == "int8" for buffer in self.buffers)
 
     @property
     def bytes_per_slot(self) -> int:

@@ -5,6 +5,7 @@ All of a checkpoint's custom code ("remote code") is imported through here.
 
 import copy
 import logging
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -56,11 +57,13 @@ class ModelClasses:
         with_towers: bool = False,
     ) -> None:
         self.checkpoint = checkpoint
+        self.opened_at_ns = time.time_ns()  # No file of the checkpoint was read before this.
         self.trusted = trusted
         self._prefers_custom_code = trusted and not prefer_built_in
         self._with_towers = with_towers
         self.shims = Shims()
         self.model_code: CustomCode | None = None  # It stays None for a built-in model class.
+        self.is_mtp_layer = False  # mtp.py sets this in a copy that stands for the MTP layer alone.
         self._code_by_folder: dict[Path, CustomCode] = {}
         self._find_repository = cache(Checkpoint.find)
 
@@ -80,6 +83,11 @@ class ModelClasses:
         for config in (self.config, self.config.get_text_config()):
             vars(config).pop("quantization_config", None)
         self.model_class = self._find_model_class(auto_map)
+
+    @property
+    def code_folders(self) -> list[Path]:
+        """Return the folders from which custom code has been imported."""
+        return list(self._code_by_folder)
 
     def import_custom_class(
         self, reference: str, source: Checkpoint | None = None

@@ -19,6 +19,9 @@ from worker.loading.gguf.weights import read_gguf_weights
 from worker.loading.hardware import Hardware
 from worker.loading.hooks import with_loading_hooks
 from worker.loading.introspection import CausalModel, declared_context
+from worker.loading.model_cache import ModelCache, open_model_cache
+from worker.loading.mtp import as_one_layer_model
+from worker.loading.packed_weights import PackedWeightCache
 from worker.loading.plan import LoadPlan, make_plan
 from worker.loading.weight_loader import WeightLoader
 from worker.loading.weights import (
@@ -48,6 +51,7 @@ class LoadedModel:
     plan: LoadPlan
     kernels: Kernels | None  # The C kernels are here only if the weights are packed for them.
     kernel_name: str
+    cache: ModelCache | None = None
 
 
 def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions) -> LoadedModel:
@@ -57,16 +61,26 @@ def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions
     original_config = copy.deepcopy(classes.config)
     plan, weights = _plan_and_read_weights(classes, hardware, backend, options)
 
-    loader = WeightLoader(plan, kernels)
-    model = build_model(classes, plan.float_dtype, weights, loader.prepare)
-    loader.finish(model)
+    plan = replace(plan, has_int8_kv_cache=options.kv_cache_dtype == "int8")
+    cache = open_model_cache(classes, plan, options)
+
+    with contextlib.ExitStack() as stack:
+        packed_weights = None
+        # Float weights are only copied, which is as fast as reading them from the cache.
+        if cache and kernels and plan.weight_format.is_quantized:
+            packed_weights = stack.enter_context(
+                PackedWeightCache(cache, kernels, plan.weight_bytes)
+            )
+        loader = WeightLoader(plan, kernels, packed_weights)
+        model = build_model(classes, plan.float_dtype, weights, loader.prepare)
+        loader.finish(model)
 
     kernel_name = kernels.name if kernels else "torch"
     if backend is MatmulBackend.BITSANDBYTES:
         plan = _with_measured_sizes(plan, model, hardware)
         if plan.weight_format.is_quantized:
             kernel_name = "bitsandbytes"
-    return LoadedModel(model, original_config, plan, kernels, kernel_name)
+    return LoadedModel(model, original_config, plan, kernels, kernel_name, cache)
 
 
 def build_skeleton(classes: ModelClasses) -> CausalModel:
@@ -88,6 +102,8 @@ def read_model_weights(classes: ModelClasses, skeleton: CausalModel) -> Weights:
     if classes.checkpoint.gguf:
         return read_gguf_weights(classes.checkpoint.gguf, skeleton)
     weights = read_weights(classes.checkpoint.fetch_weights())
+    if classes.is_mtp_layer:
+        weights = as_one_layer_model(weights, skeleton)
     return adapt_to_model(weights, skeleton, classes.scheme)
 
 

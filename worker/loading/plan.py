@@ -53,6 +53,7 @@ class LoadPlan:
     # Each device has this share of the layers, and so of the KV cache.
     layer_shares: tuple[float, ...]
     device_map: dict[str, str]  # It maps module names to devices. The name "" is the default.
+    has_int8_kv_cache: bool = False
 
     @property
     def weight_format(self) -> WeightFormat:
@@ -72,6 +73,8 @@ class LoadPlan:
     @property
     def kv_cache_dtype(self) -> torch.dtype:
         """Return the type of the keys and values in the fused runner's paged KV cache."""
+        if self.has_int8_kv_cache:
+            return torch.int8
         if self.policy.backend is not MatmulBackend.NATIVE:
             return self.activation_dtype
         if self.weight_format is WeightFormat.FLOAT32:

@@ -30,6 +30,7 @@ from worker.loading.introspection import (
     parameter_role,
     tied_weights,
 )
+from worker.loading.packed_weights import PackedWeightCache
 from worker.loading.plan import LoadPlan
 from worker.quantization.factory import (
     BitsandbytesMatrixFactory,
@@ -47,7 +48,10 @@ log = logging.getLogger(__name__)
 class WeightLoader:
     """A loader converts one model's weights, in two calls around transformers' own loading."""
 
-    def __init__(self, plan: LoadPlan, kernels: Kernels | None) -> None:
+    def __init__(
+        self, plan: LoadPlan, kernels: Kernels | None, cache: PackedWeightCache | None = None
+    ) -> None:
+        self._cache = cache
         self._plan = plan
         self._policy = plan.policy
         self._factory = _matrix_factory(plan, kernels)
@@ -105,11 +109,13 @@ class WeightLoader:
             experts = []
             for index in range(len(tensor)):
                 expert = tensor.detach()[index]
-                experts.append(self._pack(key, expert, role, device, transposed=transposed))
+                name = f"{module_name}.{key}.{index}"
+                experts.append(self._pack(name, expert, role, device, transposed=transposed))
             return PackedStack(experts)
         if should_pack or saved_matrix(tensor) is not None:
             transposed = isinstance(module, Conv1D)
-            return self._pack(module_name, tensor, role, device, transposed=transposed)
+            name = module_name if key == "weight" else f"{module_name}.{key}"
+            return self._pack(name, tensor, role, device, transposed=transposed)
         return _moved_to(device, tensor)
 
     def _pack(
@@ -122,10 +128,20 @@ class WeightLoader:
         transposed: bool,
         dtype: torch.dtype | None = None,
     ) -> PackedTensor:
-        """Pack one matrix. The model's code sees it as having `dtype`, or else the weight's own."""
-        matrix = self._factory.create(
-            name, weight, self._policy.format_of(role), transposed=transposed, device=device
+        """Pack one matrix. The model's code sees it as having `dtype`, or else the weight's own.
+
+        No other matrix of the model may have the same `name`, which is its key in the disk cache.
+        """
+        create = partial(
+            self._factory.create,
+            name,
+            weight,
+            self._policy.format_of(role),
+            transposed=transposed,
+            device=device,
+            is_lm_head=role is ParameterRole.LM_HEAD,
         )
+        matrix = self._cache.get(name, create) if self._cache else create()
         if self._policy.widens_to_float32:
             dtype = torch.float32
         return PackedTensor(matrix, dtype or weight.dtype, transposed)

@@ -32,6 +32,7 @@ class MatrixFactory(ABC):
         *,
         transposed: bool,
         device: torch.device = _CPU,
+        is_lm_head: bool = False,
     ) -> Matrix:
         """Return a matrix that holds `weight`, which is [inputs, outputs] if it is `transposed`.
 
@@ -46,11 +47,18 @@ class MatrixFactory(ABC):
         values = weight.detach().to(device)
         if transposed:
             values = values.T
+        if is_lm_head:
+            return self._lm_head_from_floats(name, values, weight_format)
         return self._from_floats(name, values, weight_format)
 
     def packs(self, weight_format: WeightFormat) -> bool:
         """True if a weight of this format becomes a `Matrix`, and does not stay a plain tensor."""
         return weight_format.is_quantized
+
+    def _lm_head_from_floats(
+        self, name: str, weight: Tensor, weight_format: WeightFormat
+    ) -> Matrix:
+        return self._from_floats(name, weight, weight_format)
 
     @abstractmethod
     def _from_floats(self, name: str, weight: Tensor, weight_format: WeightFormat) -> Matrix:
@@ -70,7 +78,15 @@ class NativeMatrixFactory(MatrixFactory):
     def packs(self, weight_format: WeightFormat) -> bool:
         return True
 
-    def _from_floats(self, name: str, weight: Tensor, weight_format: WeightFormat) -> Matrix:
+    def _lm_head_from_floats(
+        self, name: str, weight: Tensor, weight_format: WeightFormat
+    ) -> Matrix:
+        in_planes = weight_format is WeightFormat.INT8
+        return self._from_floats(name, weight, weight_format, in_planes=in_planes)
+
+    def _from_floats(
+        self, name: str, weight: Tensor, weight_format: WeightFormat, *, in_planes: bool = False
+    ) -> Matrix:
         if not weight_format.is_quantized:
             return NativeMatrix(self._kernels, weight)
         if weight_format is WeightFormat.INT8:
@@ -83,7 +99,7 @@ class NativeMatrixFactory(MatrixFactory):
             quantization = scales.int8_scales(weight)
         if not quantization.ranges.isfinite().all():
             raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
-        return NativeMatrix(self._kernels, weight, quantization)
+        return NativeMatrix(self._kernels, weight, quantization, in_planes=in_planes)
 
     def _from_codes(self, name: str, codes: Codes, device: torch.device) -> Matrix:
         if native_format(codes) is None:

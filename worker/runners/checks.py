@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {"float32": 1e-5, "float16": 0.01, "bfloat16": 0.035, "int8": 0.035, "int4": 0.035}
 # bitsandbytes' int8 picks its outlier columns from all rows, so it rounds each batch differently.
 _LLM_INT8_TOLERANCE = 0.1
+INT8_CACHE_TOLERANCE = 0.035  # An int8 KV cache may add this much.
 _TRAINED_LOGIT_VARIANCE = 4  # A trained model's logits vary at least this much.
 
 
@@ -50,7 +51,9 @@ class Checker:
             self._expected = _reference_logits(reference, probes, dtype)
             self.record(Check("finite logits", True, "on plain text"))
 
-    def verify(self, name: str, run_probe: Callable[[], Tensor]) -> Check:
+    def verify(
+        self, name: str, run_probe: Callable[[], Tensor], extra_tolerance: float = 0
+    ) -> Check:
         """Check and record a path. `run_probe` returns logits as `ProbePrompts.run` does."""
         try:
             actual = run_probe()
@@ -58,7 +61,8 @@ class Checker:
             kl = mean_kl(expected, actual)
             # Untrained weights give a flat distribution, in which any mistake looks small.
             variance = float(expected.nan_to_num(neginf=0).var(-1).mean())
-            tolerance = self._tolerance * min(1, variance / _TRAINED_LOGIT_VARIANCE)
+            tolerance = self._tolerance + extra_tolerance
+            tolerance *= min(1, variance / _TRAINED_LOGIT_VARIANCE)
             check = Check(name, kl <= tolerance, f"KL {kl:.1e}")
         except Exception as error:
             if is_device_lost(error):

@@ -28,7 +28,7 @@ class BuiltRunner(NamedTuple):
 def backend_cache_specs(decoder: Decoder, loaded: LoadedModel) -> list[CacheSpec]:
     if loaded.kernels:
         return native_cache_specs(decoder, loaded.plan.kv_cache_dtype)
-    return torch_cache_specs(decoder)
+    return torch_cache_specs(decoder, loaded.plan.has_int8_kv_cache)
 
 
 def build_fused_runner(
@@ -50,7 +50,7 @@ def build_fused_runner(
 
 def _cache_layout(specs: list[CacheSpec], budget: MemoryBudget) -> KVCacheLayout:
     options = budget.options
-    if options.draft_model:
+    if budget.draft_token_bytes:
         # The two models share one page table, so it has to cover every position.
         return single_group_layout(specs)
     return plan_layout(specs, budget.context_length, options.max_step_tokens)

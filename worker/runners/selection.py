@@ -2,21 +2,22 @@
 
 import copy
 import logging
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 
 import torch
 
+from worker.disk_cache.store import DiskCache
 from worker.engine.runner import Runner
 from worker.errors import LoadError
 from worker.loading.model import LoadedModel
 from worker.lora.layers import BASE_ADAPTER_ID, LoRAManager
 from worker.model.hf_forward import HfForward
-from worker.model.spec import UnsupportedError, describe
+from worker.model.spec import Decoder, UnsupportedError, describe
 from worker.model.tracing.structure import find_structure
 from worker.model.with_lora import with_adapters
 from worker.runners.capacity import Capacity, MemoryBudget
-from worker.runners.checks import Check, Checker, check_fast_path
+from worker.runners.checks import INT8_CACHE_TOLERANCE, Check, Checker, check_fast_path
 from worker.runners.fused_builder import build_fused_runner
 from worker.runners.generic.probe import CapabilityProbe
 from worker.runners.generic.runner import GenericRunner
@@ -37,6 +38,7 @@ class SelectedRunner:
     capacity: Capacity
     checks: list[Check]
     make_logits: LogitsFactory
+    decoder: Decoder | None = None  # Only the fused runner has one.
 
 
 class RunnerSelector:
@@ -51,12 +53,18 @@ class RunnerSelector:
         self._budget = budget
         self._options = budget.options
         _warn_of_overrides(forward)
-        if self._options.startup_checks:
-            log.info("Running the model's own forward, as the reference for the checks")
-        self._checker = self._new_checker(probes)
+        self._cached_checks = self._read_cached_checks()
+        if self._cached_checks is None:
+            _ = self._checker  # If the model's own forward fails, that is the error to report.
         self._make_logits, self._sampler_checks = _select_sampler(
             budget.devices[0], probes.vocab_size
         )
+
+    @cached_property
+    def _checker(self) -> Checker:
+        if self._options.startup_checks:
+            log.info("Running the model's own forward, as the reference for the checks")
+        return self._new_checker(self._probes)
 
     def select(self) -> SelectedRunner:
         if self._options.runner == "generic":
@@ -75,37 +83,91 @@ class RunnerSelector:
         decoder, evidence = find_structure(
             self._loaded, self._forward.new_cache, self._probes.text, self._budget.context_length
         )
-        self._checker.record(Check("parts = own code", True, evidence))
-        adapters = self._forward.adapters
-        if adapters:
-            decoder = with_adapters(decoder, adapters)
+        if self._forward.adapters:
+            decoder = with_adapters(decoder, self._forward.adapters)
+        try:
+            return self._build_and_check(decoder, evidence, self._loaded)
+        except UnsupportedError as error:
+            if not self._loaded.plan.has_int8_kv_cache:
+                raise
+            reason = str(error)
+        plan = replace(self._loaded.plan, has_int8_kv_cache=False)
+        selected = self._build_and_check(decoder, evidence, replace(self._loaded, plan=plan))
+        log.warning("Ignoring --kv-cache-dtype int8, because with that cache %s", reason)
+        return selected
 
+    def _build_and_check(
+        self, decoder: Decoder, evidence: str, loaded: LoadedModel
+    ) -> SelectedRunner:
         log.info("Setting up the fused runner and its KV cache")
-        built = build_fused_runner(decoder, self._loaded, self._budget, self._make_logits)
-        if not adapters or BASE_ADAPTER_ID in adapters.served_ids:
-            _require_match(self._checker, "fused = own forward", self._probes, built.runner)
-        if adapters and self._options.startup_checks:
-            self._check_adapters(built.runner, adapters)
+        built = build_fused_runner(decoder, loaded, self._budget, self._make_logits)
+        checks = self._cached_checks
+        if checks is None:
+            self._checker.record(Check("parts = own code", True, evidence))
+            self._check_fused(built.runner, loaded.plan.has_int8_kv_cache)
+            checks = self._checker.results
+            if loaded is self._loaded:
+                self._write_cached_checks(checks)
         return SelectedRunner(
             built.runner,
             describe(decoder),
             batches=True,
             reuses_prefixes=True,
             capacity=built.capacity,
-            checks=self._checker.results + built.checks + self._sampler_checks,
+            checks=checks + built.checks + self._sampler_checks,
             make_logits=self._make_logits,
+            decoder=decoder,
         )
 
-    def _check_adapters(self, runner: Runner, adapters: LoRAManager) -> None:
+    def _check_fused(self, runner: Runner, has_int8_cache: bool) -> None:
+        adapters = self._forward.adapters
+        if not adapters or BASE_ADAPTER_ID in adapters.served_ids:
+            name = "fused = own forward"
+            _require_match(self._checker, name, self._probes, runner, has_int8_cache)
+        if adapters and self._options.startup_checks:
+            self._check_adapters(runner, adapters, has_int8_cache)
+
+    def _checks_entry(self) -> tuple[DiskCache, str] | None:
+        """Return where the fused runner's passed checks are cached, if they may be.
+
+        On a GPU they depend on the driver, and take little time. They also depend on any adapter.
+        """
+        loaded = self._loaded
+        if not (loaded.cache and loaded.kernels and self._options.startup_checks):
+            return None
+        if self._forward.adapters or self._options.runner == "generic":
+            return None
+        name = loaded.cache.entry_name(
+            "checks",
+            self._probes.whole_sequences,
+            self._budget.context_length,
+            loaded.kernel_name,
+            loaded.plan.kv_cache_dtype,
+        )
+        return loaded.cache.store, name
+
+    def _read_cached_checks(self) -> list[Check] | None:
+        entry = self._checks_entry()
+        records = entry and entry[0].read_json(entry[1])
+        return [Check(**record) for record in records] if records else None
+
+    def _write_cached_checks(self, checks: list[Check]) -> None:
+        if entry := self._checks_entry():
+            store, name = entry
+            store.write_json(name, [asdict(check) for check in checks])
+
+    def _check_adapters(self, runner: Runner, adapters: LoRAManager, has_int8_cache: bool) -> None:
         for index in adapters.representative_ids():
             probes = copy.copy(self._probes)
             probes.adapter = index
             with self._forward.activate_adapters([index]):
                 checker = self._new_checker(probes)
             name = f"fused = own forward, with {adapters.names[index]}"
-            self._checker.record(_require_match(checker, name, probes, runner))
+            self._checker.record(_require_match(checker, name, probes, runner, has_int8_cache))
 
     def _generic(self, reason: str) -> SelectedRunner:
+        if self._loaded.plan.has_int8_kv_cache:
+            log.warning("Ignoring --kv-cache-dtype int8, which needs the fused runner")
         log.info("Checking what the model's own forward can cache and batch")
         probe = CapabilityProbe(
             self._forward, self._probes, self._checker, self._budget.context_length
@@ -145,8 +207,11 @@ def _select_sampler(device: torch.device, vocab_size: int) -> tuple[LogitsFactor
     return GpuLogits if check.passed else make_cpu_logits, [check]
 
 
-def _require_match(checker: Checker, name: str, probes: ProbePrompts, runner: Runner) -> Check:
-    check = checker.verify(name, lambda: probes.run(runner, batched=True, chunked=True))
+def _require_match(
+    checker: Checker, name: str, probes: ProbePrompts, runner: Runner, has_int8_cache: bool
+) -> Check:
+    run_probes = partial(probes.run, runner, batched=True, chunked=True)
+    check = checker.verify(name, run_probes, INT8_CACHE_TOLERANCE if has_int8_cache else 0)
     if not check.passed:
         raise UnsupportedError(f"it does not match the model's own forward ({check.detail})")
     return check

@@ -71,7 +71,7 @@ def _sample_in_place(
     if num_top_logprobs is not None:
         logprobs = log_softmax(logits)
 
-    _apply_penalties_and_mask(logits, metadata)
+    apply_penalties_and_mask(logits, metadata)
     token_id = int(logits.argmax())
     max_logit = float(logits[token_id])
     if max_logit == -np.inf:
@@ -84,7 +84,7 @@ def _sample_in_place(
     return SamplerOutput(token_id, score_token(logprobs, token_id, num_top_logprobs or 0))
 
 
-def _apply_penalties_and_mask(logits: FloatArray, metadata: SamplingMetadata) -> None:
+def apply_penalties_and_mask(logits: FloatArray, metadata: SamplingMetadata) -> None:
     if metadata.repetition_penalty:
         token_ids, penalty = metadata.repetition_penalty
         seen_logits = logits[token_ids]

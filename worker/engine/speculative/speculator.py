@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from worker.engine.scheduled_chunk import ScheduledChunk
+from worker.engine.batch import ForwardOutput
+from worker.engine.runner import Runner
+from worker.engine.scheduled_chunk import ScheduledChunk, make_batch
 from worker.engine.scheduler import Scheduler
 from worker.engine.speculative.draft_model import DraftModel, LoadedDraftModel
 from worker.engine.speculative.planner import DraftPlanner
@@ -53,6 +55,15 @@ class Speculator:
             token_ids = [token.token_id for token in draft[:length]]
             chunks.append(self._scheduler.add_draft(decode, token_ids))
         return chunks
+
+    def run_served_model(self, runner: Runner, chunks: list[ScheduledChunk]) -> ForwardOutput:
+        """Run a step's forward, and pass its hidden states on to an MTP layer if there is one."""
+        model = self._model
+        batch = make_batch(chunks, model is not None and model.needs_hidden_states)
+        output = runner.run(batch)
+        if model is not None and output.hidden_states is not None:
+            model.take_hidden_states(batch, output.hidden_states)
+        return output
 
     def after_step(self, chunks: list[ScheduledChunk]) -> None:
         self._use_model(lambda model: model.catch_up(chunks))

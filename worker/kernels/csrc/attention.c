@@ -27,24 +27,45 @@ static void normalize_head(const tw_forward_state *state, const tw_attention *at
     }
 }
 
-/* Normalizes, rotates and scales one row's queries, in place. */
-static void prepare_queries(const tw_forward_state *state, const tw_attention *attention, int row) {
+/* Returns whether some step treats all of a row's heads together, and so must come first. */
+static bool has_whole_row_steps(const tw_attention *attention) {
+    return attention->clip_qkv != 0 || spans_heads(attention, &attention->q_norm) ||
+           spans_heads(attention, &attention->k_norm);
+}
+
+/* Clips one row of q, k and v, and applies any norms that span its heads, in place. */
+static void apply_whole_row_steps(const tw_forward_state *state, const tw_attention *attention,
+                                  int row) {
+    const tw_isa *isa = state->context->isa;
+    float *projected = tw_row(state->projected, row);
+    if (attention->clip_qkv != 0) {
+        clip(projected, tw_total_outputs(attention->qkv), attention->clip_qkv);
+    }
+    if (spans_heads(attention, &attention->q_norm)) {
+        const int size = attention->num_heads * attention->head_dim;
+        tw_normalize(isa, &attention->q_norm, projected, 0, size, projected);
+    }
+    if (spans_heads(attention, &attention->k_norm)) {
+        float *keys = projected + attention->k_offset;
+        const int size = attention->num_kv_heads * attention->head_dim;
+        tw_normalize(isa, &attention->k_norm, keys, 0, size, keys);
+    }
+}
+
+/* Normalizes, rotates and scales one row's queries to one KV head, in place. */
+static void prepare_queries(const tw_forward_state *state, const tw_attention *attention, int row,
+                            int kv_head) {
     const int head_dim = attention->head_dim;
     const int group_size = attention->num_heads / attention->num_kv_heads;
-    float *queries = tw_row(state->projected, row);
+    float *group = tw_row(state->projected, row) + kv_head * attention->q_stride;
     float scale = attention->scale;
     if (attention->has_query_scale) {
         size_t first_angle = (size_t)row * state->model->angles_per_row;
         scale *= state->batch->angles[first_angle + attention->query_scale_offset];
     }
-    if (spans_heads(attention, &attention->q_norm)) {
-        int size = attention->num_heads * head_dim;
-        tw_normalize(state->context->isa, &attention->q_norm, queries, 0, size, queries);
-    }
-    for (int head = 0; head < attention->num_heads; head++) {
-        float *group = queries + head / group_size * attention->q_stride;
-        float *query = group + head % group_size * (head_dim + attention->q_gap);
-        normalize_head(state, attention, &attention->q_norm, head, query);
+    for (int head = 0; head < group_size; head++) {
+        float *query = group + head * (head_dim + attention->q_gap);
+        normalize_head(state, attention, &attention->q_norm, kv_head * group_size + head, query);
         tw_apply_rope(state, attention, row, query);
         for (int i = 0; i < head_dim; i++) {
             query[i] *= scale;
@@ -52,29 +73,20 @@ static void prepare_queries(const tw_forward_state *state, const tw_attention *a
     }
 }
 
-/* Normalizes one row's keys and values, rotates the keys, and writes both to the cache. */
-static void store_kv(const tw_forward_state *state, const tw_attention *attention, int row) {
-    const tw_isa *isa = state->context->isa;
-    const int head_dim = attention->head_dim;
-    float *keys = tw_row(state->projected, row) + attention->k_offset;
-    const float *values = tw_row(state->projected, row) + attention->v_offset;
+/* Normalizes a row's key and value for one KV head, rotates the key, and caches them both. */
+static void store_kv(const tw_forward_state *state, const tw_attention *attention, int row,
+                     int kv_head) {
+    float *head = tw_row(state->projected, row) + kv_head * attention->kv_stride;
+    /* The value comes first, because it may be the same columns as the key. */
+    float value[TW_MAX_HEAD_DIM];
+    tw_normalize(state->context->isa, &attention->v_norm, head + attention->v_offset, 0,
+                 attention->head_dim, value);
+    tw_store_value(state, attention, row, kv_head, value);
 
-    /* The values come first, because they may be the same columns as the keys. */
-    for (int kv_head = 0; kv_head < attention->num_kv_heads; kv_head++) {
-        float value[TW_MAX_HEAD_DIM];
-        tw_normalize(isa, &attention->v_norm, values + kv_head * attention->kv_stride, 0, head_dim,
-                     value);
-        tw_store_value(state, attention, row, kv_head, value);
-    }
-    if (spans_heads(attention, &attention->k_norm)) {
-        tw_normalize(isa, &attention->k_norm, keys, 0, attention->num_kv_heads * head_dim, keys);
-    }
-    for (int kv_head = 0; kv_head < attention->num_kv_heads; kv_head++) {
-        float *key = keys + kv_head * attention->kv_stride;
-        normalize_head(state, attention, &attention->k_norm, kv_head, key);
-        tw_apply_rope(state, attention, row, key);
-        tw_store_key(state, attention, row, kv_head, key);
-    }
+    float *key = head + attention->k_offset;
+    normalize_head(state, attention, &attention->k_norm, kv_head, key);
+    tw_apply_rope(state, attention, row, key);
+    tw_store_key(state, attention, row, kv_head, key);
 }
 
 /* Multiplies one row of the heads' results by their output gates. */
@@ -99,30 +111,37 @@ static void apply_output_gate(const tw_forward_state *state, const tw_attention 
     }
 }
 
+void tw_project_qkv(tw_thread *thread, const tw_forward_state *state,
+                    const tw_attention *attention) {
+    const int num_rows = state->batch->num_rows;
+    tw_project(thread, state, attention->qkv, TW_MAX_INPUT_MATRICES, state->activations,
+               state->projected, TW_OVERWRITE);
+    if (has_whole_row_steps(attention)) {
+        TW_FOR_EACH_TASK(thread, row, num_rows) {
+            apply_whole_row_steps(state, attention, row);
+        }
+    }
+    TW_FOR_EACH_TASK(thread, task, num_rows * attention->num_kv_heads) {
+        const int row = task / attention->num_kv_heads;
+        const int kv_head = task % attention->num_kv_heads;
+        prepare_queries(state, attention, row, kv_head);
+        if (!attention->shares_kv) {
+            store_kv(state, attention, row, kv_head);
+        }
+    }
+}
+
 void tw_run_attention(tw_thread *thread, const tw_forward_state *state, int layer_index,
                       tw_buffer out, tw_write_mode mode) {
     const tw_attention *attention = &state->model->layers[layer_index].attention;
-    const tw_input activations = tw_all_activations(state);
-
-    tw_project(thread, state, attention->qkv, TW_MAX_INPUT_MATRICES, activations, state->projected,
-               TW_OVERWRITE);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
-        if (attention->clip_qkv != 0) {
-            clip(tw_row(state->projected, row), tw_total_outputs(attention->qkv),
-                 attention->clip_qkv);
-        }
-        prepare_queries(state, attention, row);
-        if (!attention->shares_kv) {
-            store_kv(state, attention, row);
-        }
-    }
+    tw_project_qkv(thread, state, attention);
     tw_attend(thread, state, layer_index, state->projected, state->activations);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         if (attention->gate.size > 0) {
             apply_output_gate(state, attention, row);
         }
         state->context->isa->prepare_row(&attention->out, tw_row(state->activations, row), row,
                                          state->prepared);
     }
-    tw_project(thread, state, &attention->out, 1, activations, out, mode);
+    tw_project(thread, state, &attention->out, 1, state->activations, out, mode);
 }

@@ -30,7 +30,7 @@ typedef __m256i codebook_table;
 
 /* Left to itself, GCC regroups and unrolls the sums until they no longer fit the registers. */
 #if defined(__GNUC__)
-#define FORBID_REGROUPING(sum) __asm__("" : "+x"(sum))
+#define FORBID_REGROUPING(sum) __asm__ volatile("" : "+x"(sum))
 #else
 #define FORBID_REGROUPING(sum)
 #endif
@@ -120,6 +120,11 @@ TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, con
         i8x64,
         _mm256_or_si256(nibbles.v[i],
                         _mm256_and_si256(shift_to_bit_4(LOAD_BYTES(address), first_bit), mask)));
+}
+
+/* Loads four columns of PLANES weights from a line of each plane, as weights_load would. */
+TW_INLINE i8x64 weights_load_planes(const uint8_t *high_line, const uint8_t *low_line, int half) {
+    return weights_add_high_bits(weights_load_nibbles(low_line, half), high_line, 4 * half, 4);
 }
 
 /* Replaces each code by its value in the codebook. */

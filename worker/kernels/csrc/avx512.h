@@ -161,6 +161,11 @@ TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, con
     return _mm512_or_si512(nibbles, _mm512_and_si512(bytes, mask));
 }
 
+/* Loads four columns of PLANES weights from a line of each plane, as weights_load would. */
+TW_INLINE i8x64 weights_load_planes(const uint8_t *high_line, const uint8_t *low_line, int half) {
+    return weights_add_high_bits(weights_load_nibbles(low_line, half), high_line, 4 * half, 4);
+}
+
 /* Replaces each code by its value in the codebook. */
 TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
     return _mm512_shuffle_epi8(table, codes);

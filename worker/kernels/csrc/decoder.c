@@ -9,7 +9,7 @@ static void normalize_residual(tw_thread *thread, const tw_forward_state *state,
     if (!tw_has_norm(norm)) {
         return;
     }
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         float *residual = tw_row(state->residual, row);
         tw_normalize(state->context->isa, norm, residual, 0, state->model->hidden_size, residual);
     }
@@ -20,7 +20,7 @@ static void normalize_residual(tw_thread *thread, const tw_forward_state *state,
 static void start_sublayer(tw_thread *thread, const tw_forward_state *state,
                            const tw_residual *connection, const tw_matrix *first_matrix) {
     const tw_isa *isa = state->context->isa;
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         const float *residual = tw_row(state->residual, row);
         float *normalized = tw_row(state->activations, row);
         tw_normalize(isa, &connection->pre_norm, residual, 0, state->model->hidden_size,
@@ -36,7 +36,7 @@ static void add_to_residual(tw_thread *thread, const tw_forward_state *state,
                             const tw_residual *connection, tw_buffer outputs) {
     const int hidden_size = state->model->hidden_size;
     const float scale = connection->scale;
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         float *residual = tw_row(state->residual, row);
         float *output = tw_row(outputs, row);
         if (tw_has_norm(&connection->post_norm)) {
@@ -119,7 +119,7 @@ static void run_layer(tw_thread *thread, const tw_forward_state *state, int laye
     }
     if (layer->output_scale) {
         const float scale = *layer->output_scale;
-        TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
             float *residual = tw_row(state->residual, row);
             for (int i = 0; i < state->model->hidden_size; i++) {
                 residual[i] *= scale;
@@ -141,6 +141,11 @@ static void run_decoder(tw_thread *thread, const void *arg) {
     }
     for (int layer_index = batch->first_layer; layer_index < batch->end_layer; layer_index++) {
         run_layer(thread, state, layer_index);
+    }
+    if (batch->caches_end_layer) {
+        const tw_layer *layer = &model->layers[batch->end_layer];
+        start_sublayer(thread, state, &layer->mixer_residual, &layer->attention.qkv[0]);
+        tw_project_qkv(thread, state, &layer->attention);
     }
     if (batch->end_layer == model->num_layers) {
         normalize_residual(thread, state, &model->final_norm);

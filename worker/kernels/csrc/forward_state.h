@@ -7,8 +7,9 @@
  *   attention.c, latent.c,         the three kinds of mixer
  *     recurrent.c
  *   feed_forward.c, per_layer.c    the other sublayers
+ *   experts.c                      the routed experts
  *   paged_attention.c, routing.c,  what the sublayers share
- *     projection.c, norm.c
+ *     mlp.c, projection.c, norm.c
  *   linear.c                       the matmul
  *   threads.c
  *
@@ -19,6 +20,15 @@
 #define TW_FORWARD_STATE_H
 
 #include "linear.h"
+
+enum {
+    /* Experts run in waves. A wave has at most this many experts. It has at most this many routes,
+     * or as many as the batch has rows. */
+    TW_WAVE_EXPERTS = TW_MAX_PRODUCTS / 2,
+    TW_WAVE_ROUTES = 256,
+    /* The workspace holds at most this many softmax states of single segments. */
+    TW_MAX_SEGMENT_STATES = 4096
+};
 
 /* A query run is consecutive query vectors of one chunk. They are numbered token by token and,
  * within a token, over the heads that share a KV head. */
@@ -61,7 +71,8 @@ typedef struct {
     tw_buffer residual;
     /* This holds a sublayer's normalized input. Attention later overwrites it with its heads. */
     tw_buffer activations;
-    /* This holds q, k and v, or gate and up, or the router's logits, or an expert's output. */
+    /* This holds q, k and v, or gate and up, or the router's logits. For a wave of experts, it
+     * has a row for each route, which holds gate and up and then the expert's output. */
     tw_buffer projected;
     /* This holds a convolution's output and the scan's gates, or the heads of latent attention. */
     tw_buffer intermediate;
@@ -70,6 +81,8 @@ typedef struct {
     tw_buffer feed_forward_output;
     /* This holds the prepared inputs of the next matmul. */
     void *prepared;
+    /* These are attention's results for single segments, where threads share one query's keys. */
+    tw_softmax_state *segment_states;
 
     int32_t *chunk_of_row; /* A row that no chunk has is marked -1. */
     tw_layer_plan *layer_plans;
@@ -78,20 +91,6 @@ typedef struct {
     tw_lora_run *lora_runs;
     int num_lora_runs;
 } tw_forward_state;
-
-/* A projection's input is the first `num_rows` rows of a buffer. If `routes` is not NULL, it is the
- * rows that those routes name instead. */
-typedef struct {
-    tw_buffer buffer;
-    int num_rows;
-    const tw_route *routes;
-} tw_input;
-
-/* Returns an input of all the batch's rows of `activations`. */
-static inline tw_input tw_all_activations(const tw_forward_state *state) {
-    tw_input input = {.buffer = state->activations, .num_rows = state->batch->num_rows};
-    return input;
-}
 
 /* Returns the state for a forward pass, with its buffers in `workspace`. See workspace.c. */
 tw_forward_state tw_plan_forward(const tw_context *context, const tw_model *model,
@@ -126,6 +125,11 @@ void tw_run_latent_attention(tw_thread *thread, const tw_forward_state *state, i
 void tw_run_recurrent(tw_thread *thread, const tw_forward_state *state, int layer_index,
                       tw_buffer out, tw_write_mode mode);
 
+/* Does the first part of tw_run_attention. It leaves the queries in `projected`, and writes the
+ * keys and values to the cache. See attention.c. */
+void tw_project_qkv(tw_thread *thread, const tw_forward_state *state,
+                    const tw_attention *attention);
+
 /* Runs a recurrent mixer's convolution and scan on the outputs of its projections, and advances the
  * states of the chunks that have no draft. See recurrent.c. */
 void tw_recur(tw_thread *thread, const tw_forward_state *state, const tw_recurrent *recurrent,
@@ -151,14 +155,30 @@ void tw_route_rows(tw_thread *thread, const tw_forward_state *state, const tw_mo
 void tw_run_feed_forward(tw_thread *thread, const tw_forward_state *state, int layer_index,
                          tw_buffer out, tw_write_mode mode);
 
+/* Runs an MLP on `activations`, which must be prepared for its first matrix. See mlp.c. */
+void tw_run_mlp(tw_thread *thread, const tw_forward_state *state, const tw_mlp *mlp, tw_buffer out,
+                tw_write_mode mode);
+
+/* Applies an MLP's activation to one row of its up projections' outputs, in place. Returns the
+ * address of the result, which is the input of the down projection. See mlp.c. */
+float *tw_activate_mlp_row(const tw_isa *isa, const tw_mlp *mlp, float *projected);
+
+/* Runs the experts that the rows of `activations` are routed to, and adds their weighted outputs to
+ * `out`. See experts.c. */
+void tw_add_routed_experts(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
+                           const int32_t *expert_starts, tw_buffer out);
+
+/* Returns whether inputs that were prepared for one matrix also serve another. See projection.c. */
+bool tw_can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *other);
+
 /* Prepares an input for a matmul with `matrix`. See projection.c. */
 void tw_prepare_input(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrix,
-                      tw_input input);
+                      tw_buffer input);
 
 /* Multiplies an input by several matrices, and adds each row's LoRA adapter. The outputs lie side
  * by side in `out`. The input must already be prepared for the first matrix. See projection.c. */
 void tw_project(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
-                int num_matrices, tw_input input, tw_buffer out, tw_write_mode mode);
+                int num_matrices, tw_buffer input, tw_buffer out, tw_write_mode mode);
 
 /* Normalizes `count` values, which start `offset` values into the row that the norm covers. An
  * absent norm copies them. `out` may be `x`. See norm.c. */

@@ -10,10 +10,13 @@ enum {
     /* An attention task has at most this many query vectors. */
     TW_MAX_TASK_QUERIES = 48,
     /* At most this many input rows share one pass over an adapter's matrices. */
-    TW_MAX_LORA_ROWS = 4
+    TW_MAX_LORA_ROWS = 4,
+    /* Attention is computed over each segment of this many positions alone, and then merged. */
+    TW_KEY_SEGMENT = 512
 };
 
-/* A matmul task multiplies input rows [first_row, end_row) by panels [first_panel, end_panel). */
+/* A matmul task multiplies input rows [first_row, end_row) by tiles [first_tile, end_tile).
+ * Its first row starts a row group. For float weights, its first tile starts a panel. */
 typedef struct {
     const tw_matrix *matrix;
     const void *inputs; /* The inputs are as tw_isa.prepare_row left them. */
@@ -21,10 +24,38 @@ typedef struct {
     size_t out_stride;
     int first_row;
     int end_row;
-    int first_panel;
-    int end_panel;
+    int first_tile;
+    int end_tile;
     int accumulate; /* If this is set, the result is added to `out`. */
 } tw_matmul_task;
+
+/* These are what an upper bound adds to the dot product of one input block with the high plane. */
+typedef struct {
+    float offset;
+    float norm; /* This is multiplied by the norm that the low plane stores for the weights' row. */
+} tw_bound_terms;
+
+/* This is what the upper bounds need besides the prepared inputs. kernel_bounds.h explains it. */
+typedef struct {
+    tw_bound_terms *terms; /* The shape is [blocks][TW_MAX_BOUND_ROWS]. */
+    int32_t *low_lines;    /* These lines of each low tile are read. There are as many as blocks. */
+    float *line_energies;  /* This has room for a value for each line of a tile. */
+} tw_bound_inputs;
+
+/* Returns the size of those three arrays together, for a matrix with so many columns. */
+static inline size_t tw_bound_inputs_bytes(int cols) {
+    size_t bytes_per_block = TW_MAX_BOUND_ROWS * sizeof(tw_bound_terms) + sizeof(int32_t) +
+                             TW_BLOCK_LINES * sizeof(float);
+    return TW_CEIL_DIV(cols, TW_BLOCK) * bytes_per_block;
+}
+
+/* A softmax state is one query's result over some keys. It fills whole cache lines. */
+typedef struct {
+    float weight_sums[TW_LANES]; /* The lanes are added together at the end. */
+    float max_score;
+    float padding[TW_LANES - 1];
+    float weighted_values[TW_MAX_HEAD_DIM];
+} tw_softmax_state;
 
 /* An attention task holds queries that read one KV head of one sequence, in order of position. */
 typedef struct {
@@ -93,9 +124,15 @@ typedef struct tw_isa {
     const char *name;
     void (*prepare_row)(const tw_matrix *matrix, const float *x, int row, void *inputs);
     void (*matmul)(const tw_matmul_task *task);
+    void (*prepare_bounds)(const tw_matrix *matrix, const void *inputs, int num_rows,
+                           const tw_bound_inputs *bound_inputs);
+    void (*bound_outputs)(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs);
     void (*add_lora)(const tw_matrix *matrix, const tw_lora *lora, const float *x, size_t x_stride,
                      int num_rows, float *out, size_t out_stride);
     void (*attend)(const tw_attention_task *task);
+    void (*attend_segment)(const tw_attention_task *task, int segment, tw_softmax_state *states);
+    void (*merge_segments)(const tw_attention_task *task, const tw_softmax_state *states,
+                           int num_segments);
     void (*convolve)(const tw_conv_task *task);
     void (*scan)(const tw_scan_task *task);
     void (*l2_normalize)(float *x, int count, float length);
@@ -103,6 +140,7 @@ typedef struct tw_isa {
     void (*activate)(int activation, float *x, const float *multiplier, int count);
     void (*clamped_swiglu)(const tw_mlp *mlp, float *x, const float *multiplier, int count);
     void (*to_float16)(const float *x, int count, uint16_t *out);
+    float (*to_int8)(const float *x, int count, int8_t *out);
 } tw_isa;
 
 #endif

@@ -201,6 +201,17 @@ TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, con
     return nibbles;
 }
 
+/* Loads four columns of PLANES weights from a line of each plane, as weights_load would. */
+TW_INLINE i8x64 weights_load_planes(const uint8_t *high_line, const uint8_t *low_line, int half) {
+    i8x64 result;
+    for (int i = 0; i < 64; i++) {
+        int high = high_line[i] >> 4 * half & 15;
+        int low = low_line[i] >> 4 * half & 15;
+        result.v[i] = (int8_t)(16 * high + low - 128);
+    }
+    return result;
+}
+
 /* Replaces each code by its value in the codebook. */
 TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
     for (int i = 0; i < 64; i++) {

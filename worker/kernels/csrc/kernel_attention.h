@@ -9,24 +9,21 @@
  * Keys are taken in blocks of four pages that start at fixed positions, and a key that a query
  * cannot see changes nothing for it. So a query's result is the same bits in a prefill chunk of any
  * size and in a decode step.
+ *
+ * For the same reason, the keys of each segment always get a softmax state of their own, and those
+ * are merged in order. Different threads may then take a long context's segments, as in
+ * flash-decoding, and still give the bits that one thread gives.
  */
 
 enum { KEY_BLOCK_PAGES = 4, KEY_BLOCK_SIZE = KEY_BLOCK_PAGES * TW_PAGE };
 #define MASKED_SCORE (-1e30f)
-
-/* A softmax state is one query's result over the keys so far. It fills whole cache lines. */
-typedef struct {
-    float weighted_values[TW_MAX_HEAD_DIM];
-    float weight_sums[TW_LANES]; /* The lanes are added together at the end. */
-    float max_score;
-    float padding[TW_LANES - 1];
-} softmax_state;
 
 /* A key block is the keys and values of KEY_BLOCK_SIZE consecutive positions. */
 typedef struct {
     const uint8_t *pages[KEY_BLOCK_PAGES];
     const uint8_t *next_pages[KEY_BLOCK_PAGES]; /* These are prefetched. */
     const uint8_t *values[KEY_BLOCK_PAGES];
+    const uint8_t *value_scales[KEY_BLOCK_PAGES]; /* Only an int8 cache has these. */
     int first_position;
     int first_visible; /* No query of the task sees the block's keys before this one. */
 } key_block;
@@ -44,6 +41,10 @@ TW_NOINLINE void keys_to_values(const uint8_t *keys, int format, int padded_dim,
                 memcpy((uint8_t *)values + 4 * (slot * padded_dim + dim),
                        keys + 4 * (dim * TW_PAGE + slot), 4);
             }
+        } else if (format == TW_INT8) {
+            for (int dim = 0; dim < padded_dim; dim++) {
+                ((uint8_t *)values)[slot * padded_dim + dim] = keys[dim * TW_PAGE + slot];
+            }
         } else {
             for (int dim = 0; dim < padded_dim; dim++) {
                 memcpy((uint8_t *)values + 2 * (slot * padded_dim + dim),
@@ -53,18 +54,27 @@ TW_NOINLINE void keys_to_values(const uint8_t *keys, int format, int padded_dim,
     }
 }
 
-/* Loads 16 elements of a page, from element `index` on. */
+/* Loads 16 elements of a page, from element `index` on. Those in int8 still lack their scales. */
 TW_INLINE f32x16 load_from_page(const uint8_t *page, const int format, int index) {
+    if (format == TW_INT8) {
+        return vec_load_i8(page + index);
+    }
     return format == TW_F32 ? vec_load(page + 4 * index) : vec_load_f16(page + 2 * index);
 }
 
-/* Computes the dot products of `rows` queries with every key of a block, visible or not. */
+/* Returns the scales of an int8 page's 16 tokens, for the group that starts at `first_dim`. */
+TW_INLINE f32x16 load_page_scales(const uint8_t *scales, int first_dim) {
+    return vec_load(scales + first_dim / TW_KV_GROUP * TW_PAGE * sizeof(float));
+}
+
+/* Computes the dot products of `rows` queries with every key of a block, visible or not, over the
+ * dimensions [first_dim, end_dim). Unless those are the first, it adds to the scores. */
 TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *block,
-                              const int format, const int rows, int first_query,
-                              float scores[][KEY_BLOCK_SIZE]) {
+                              const int format, const int rows, int first_query, int first_dim,
+                              int end_dim, float scores[][KEY_BLOCK_SIZE]) {
     const int pages = VECTORS_PER_ROW(rows);
     /* Prefetching twice as fast as the keys are read covers the next page's values too. */
-    const int prefetch_step = format == TW_F32 ? 2 * TW_LINE : TW_LINE;
+    const int prefetch_step = format == TW_F32 ? 128 : format == TW_F16 ? 64 : 34;
     for (int page = 0; page < KEY_BLOCK_PAGES; page += pages) {
         f32x16 sums[MAX_ROWS][MAX_VECTORS];
         f32x16 keys[MAX_VECTORS];
@@ -75,7 +85,7 @@ TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *bl
                 sums[r][v] = vec_broadcast(0);
             }
         }
-        for (int dim = 0; dim < task->head_dim; dim++) {
+        for (int dim = first_dim; dim < end_dim; dim++) {
             TW_UNROLL
             for (int v = 0; v < pages; v++) {
                 prefetch_ahead(block->next_pages[page + v], (size_t)dim * prefetch_step);
@@ -94,7 +104,14 @@ TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *bl
         for (int r = 0; r < rows; r++) {
             TW_UNROLL
             for (int v = 0; v < pages; v++) {
-                vec_store(scores[r] + (page + v) * TW_PAGE, sums[r][v]);
+                float *out = scores[r] + (page + v) * TW_PAGE;
+                if (format == TW_INT8) {
+                    const uint8_t *scales =
+                        block->pages[page + v] + tw_page_scales_offset(task->head_dim);
+                    f32x16 earlier = first_dim > 0 ? vec_load(out) : vec_broadcast(0);
+                    sums[r][v] = vec_fma(sums[r][v], load_page_scales(scales, first_dim), earlier);
+                }
+                vec_store(out, sums[r][v]);
             }
         }
     }
@@ -113,7 +130,7 @@ TW_INLINE void mask_scores(float *scores, int visible_start, int visible_end, fl
 /* Turns one query's scores for a block into softmax weights, in place, and updates its state.
  * Returns the factor by which its earlier weighted values must be rescaled. */
 TW_NOINLINE float update_softmax(const tw_attention_task *task, int query, int first_position,
-                                 float *scores, softmax_state *state) {
+                                 float *scores, tw_softmax_state *state) {
     int own_key = task->position[query] - first_position; /* It may lie outside the block. */
     int visible_end = TW_MAX(0, TW_MIN(KEY_BLOCK_SIZE, own_key + 1));
     int visible_start = 0;
@@ -171,7 +188,7 @@ TW_NOINLINE float update_softmax(const tw_attention_task *task, int query, int f
 TW_INLINE void accumulate_values(const key_block *block, const int format, const int rows,
                                  const int vectors, int padded_dim, int first_dim, int end_key,
                                  float weights[][KEY_BLOCK_SIZE], const float *rescale,
-                                 softmax_state *states) {
+                                 tw_softmax_state *states) {
     f32x16 sums[MAX_ROWS][MAX_VECTORS];
     f32x16 values[MAX_VECTORS];
     TW_UNROLL
@@ -207,10 +224,22 @@ TW_INLINE void accumulate_values(const key_block *block, const int format, const
     }
 }
 
+/* Multiplies each key's softmax weights by the scale that its value has from `first_dim` on. */
+TW_NOINLINE void scale_weights(const key_block *block, int rows, int first_dim,
+                               float weights[][KEY_BLOCK_SIZE], float scaled[][KEY_BLOCK_SIZE]) {
+    for (int page = 0; page < KEY_BLOCK_PAGES; page++) {
+        const f32x16 scales = load_page_scales(block->value_scales[page], first_dim);
+        for (int r = 0; r < rows; r++) {
+            const int key = page * TW_PAGE;
+            vec_store(scaled[r] + key, vec_mul(vec_load(weights[r] + key), scales));
+        }
+    }
+}
+
 /* Adds one key block to the states of `rows` queries. `states` starts at that of `first_query`. */
 TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *block,
                                 const int format, const int rows, int first_query,
-                                softmax_state *states) {
+                                tw_softmax_state *states) {
     const int vectors = VECTORS_PER_ROW(rows);
     const int padded_dim = TW_ROUND_UP(value_dim(task), TW_LANES);
     int last_position = task->position[first_query + rows - 1];
@@ -221,38 +250,55 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
 
     float scores[MAX_ROWS][KEY_BLOCK_SIZE];
     float rescale[MAX_ROWS];
-    compute_scores(task, block, format, rows, first_query, scores);
+    /* An int8 cache is read in groups of dimensions that share a scale. Any other is one group. */
+    const int group_size = format == TW_INT8 ? TW_KV_GROUP : TW_MAX_HEAD_DIM;
+    for (int dim = 0; dim < task->head_dim; dim += group_size) {
+        const int end_dim = TW_MIN(task->head_dim, dim + group_size);
+        compute_scores(task, block, format, rows, first_query, dim, end_dim, scores);
+    }
     for (int r = 0; r < rows; r++) {
         rescale[r] =
             update_softmax(task, first_query + r, block->first_position, scores[r], states + r);
     }
-    int dim = 0;
-    for (; dim + TW_LANES * vectors <= padded_dim; dim += TW_LANES * vectors) {
-        accumulate_values(block, format, rows, vectors, padded_dim, dim, end_key, scores, rescale,
-                          states);
-    }
-    for (; dim < padded_dim; dim += TW_LANES) {
-        accumulate_values(block, format, rows, 1, padded_dim, dim, end_key, scores, rescale,
-                          states);
+    for (int dim = 0; dim < padded_dim;) {
+        const int end_dim = TW_MIN(padded_dim, dim + group_size);
+        float scaled_weights[MAX_ROWS][KEY_BLOCK_SIZE];
+        float(*weights)[KEY_BLOCK_SIZE] = scores;
+        if (format == TW_INT8) {
+            scale_weights(block, rows, dim, scores, scaled_weights);
+            weights = scaled_weights;
+        }
+        for (; dim + TW_LANES * vectors <= end_dim; dim += TW_LANES * vectors) {
+            accumulate_values(block, format, rows, vectors, padded_dim, dim, end_key, weights,
+                              rescale, states);
+        }
+        for (; dim < end_dim; dim += TW_LANES) {
+            accumulate_values(block, format, rows, 1, padded_dim, dim, end_key, weights, rescale,
+                              states);
+        }
     }
 }
 
-/* Adds every key block that some query can see to the queries' states. */
-TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
-                               softmax_state *states) {
+/* Returns the earliest position that some query of a task can see. */
+TW_INLINE int oldest_visible(const tw_attention_task *task) {
+    return task->sliding_window ? TW_MAX(0, task->position[0] + 1 - task->sliding_window) : 0;
+}
+
+/* Adds each key block of a segment that some query can see to the queries' states. */
+TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format, int segment,
+                                 tw_softmax_state *states) {
     float latent_values[KEY_BLOCK_PAGES][TW_PAGE * TW_MAX_HEAD_DIM];
     const int last_position = task->position[task->num_queries - 1];
-    int oldest_position = 0;
-    if (task->sliding_window) {
-        oldest_position = TW_MAX(0, task->position[0] + 1 - task->sliding_window);
-    }
+    const int oldest_position = oldest_visible(task);
     /* Only these entries of the page table are valid. Where a block reaches beyond them, it repeats
      * the nearest valid page, whose scores are then masked. */
     const int first_page = oldest_position / TW_PAGE;
     const int last_page = last_position / TW_PAGE;
 
-    int position = oldest_position / KEY_BLOCK_SIZE * KEY_BLOCK_SIZE;
-    for (; position <= last_position; position += KEY_BLOCK_SIZE) {
+    const int first_key = TW_MAX(oldest_position, segment * TW_KEY_SEGMENT);
+    const int end_key = TW_MIN(last_position + 1, (segment + 1) * TW_KEY_SEGMENT);
+    int position = first_key / KEY_BLOCK_SIZE * KEY_BLOCK_SIZE;
+    for (; position < end_key; position += KEY_BLOCK_SIZE) {
         key_block block;
         block.first_position = position;
         block.first_visible = TW_MAX(0, oldest_position - position);
@@ -263,6 +309,8 @@ TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
             block.pages[i] = task->pages + task->page_table[valid_page] * task->page_stride;
             block.next_pages[i] = task->pages + task->page_table[next_page] * task->page_stride;
             block.values[i] = block.pages[i] + tw_page_key_bytes(format, task->head_dim);
+            const uint8_t *scaled_part = task->latent_rank ? block.pages[i] : block.values[i];
+            block.value_scales[i] = scaled_part + tw_page_scales_offset(task->head_dim);
             if (task->latent_rank && page <= last_page) {
                 int padded_rank = TW_ROUND_UP(task->latent_rank, TW_LANES);
                 keys_to_values(block.pages[i], format, padded_rank, latent_values[i]);
@@ -277,32 +325,94 @@ TW_INLINE void attend_all_keys(const tw_attention_task *task, const int format,
     }
 }
 
-/* Computes attention for a task's queries, which are already scaled, and writes their outputs. */
-static void attend(const tw_attention_task *task) {
-    softmax_state states[TW_MAX_TASK_QUERIES];
+/* Sets a state to that of no keys. */
+TW_INLINE void clear_state(const tw_attention_task *task, tw_softmax_state *state) {
+    for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
+        vec_store(state->weighted_values + dim, vec_broadcast(0));
+    }
+    vec_store(state->weight_sums, vec_broadcast(0));
+    state->max_score = MASKED_SCORE;
+}
+
+/* Computes a state for each of a task's queries, which are already scaled, over one segment. */
+TW_NOINLINE void attend_segment(const tw_attention_task *task, int segment,
+                                tw_softmax_state *states) {
     for (int query = 0; query < task->num_queries; query++) {
-        for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
-            vec_store(states[query].weighted_values + dim, vec_broadcast(0));
-        }
-        vec_store(states[query].weight_sums, vec_broadcast(0));
-        states[query].max_score = MASKED_SCORE;
-        if (task->has_sinks) {
-            /* A sink counts as a first key, whose value is zero. */
-            states[query].max_score = task->sink[query];
-            states[query].weight_sums[0] = 1;
-        }
+        clear_state(task, &states[query]);
     }
     if (task->cache_format == TW_F32) {
-        attend_all_keys(task, TW_F32, states);
+        attend_key_blocks(task, TW_F32, segment, states);
+    } else if (task->cache_format == TW_F16) {
+        attend_key_blocks(task, TW_F16, segment, states);
     } else {
-        attend_all_keys(task, TW_F16, states);
+        attend_key_blocks(task, TW_INT8, segment, states);
+    }
+}
+
+/* Sets a query's total to what it is before the first segment. */
+TW_INLINE void start_total(const tw_attention_task *task, int query, tw_softmax_state *total) {
+    clear_state(task, total);
+    if (task->has_sinks) {
+        /* A sink counts as a first key, whose value is zero. */
+        total->max_score = task->sink[query];
+        total->weight_sums[0] = 1;
+    }
+}
+
+/* Adds a segment's state to a total. A segment in which the query saw no key changes nothing. */
+TW_NOINLINE void merge_state(const tw_attention_task *task, const tw_softmax_state *segment,
+                             tw_softmax_state *total) {
+    const float max_score = TW_MAX(total->max_score, segment->max_score);
+    const f32x16 total_factor = vec_exp(vec_broadcast(total->max_score - max_score));
+    const f32x16 segment_factor = vec_exp(vec_broadcast(segment->max_score - max_score));
+    total->max_score = max_score;
+    f32x16 earlier = vec_mul(vec_load(total->weight_sums), total_factor);
+    vec_store(total->weight_sums, vec_fma(vec_load(segment->weight_sums), segment_factor, earlier));
+    for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
+        earlier = vec_mul(vec_load(total->weighted_values + dim), total_factor);
+        f32x16 added = vec_load(segment->weighted_values + dim);
+        vec_store(total->weighted_values + dim, vec_fma(added, segment_factor, earlier));
+    }
+}
+
+/* Writes a query's output, from its total over all the segments. */
+TW_NOINLINE void write_result(const tw_attention_task *task, int query,
+                              const tw_softmax_state *total) {
+    f32x16 inverse_sum = vec_broadcast(1 / vec_reduce_sum(vec_load(total->weight_sums)));
+    for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
+        f32x16 result = vec_mul(vec_load(total->weighted_values + dim), inverse_sum);
+        vec_store_partial(task->out[query] + dim, result, value_dim(task) - dim);
+    }
+}
+
+/* Writes a task's outputs from the results of attend_segment, shaped [num_segments][queries]. */
+static void merge_segments(const tw_attention_task *task, const tw_softmax_state *states,
+                           int num_segments) {
+    for (int query = 0; query < task->num_queries; query++) {
+        tw_softmax_state total;
+        start_total(task, query, &total);
+        for (int segment = 0; segment < num_segments; segment++) {
+            merge_state(task, &states[segment * task->num_queries + query], &total);
+        }
+        write_result(task, query, &total);
+    }
+}
+
+/* Computes attention for a task's queries over all their segments, and writes their outputs. */
+static void attend(const tw_attention_task *task) {
+    tw_softmax_state totals[TW_MAX_TASK_QUERIES];
+    tw_softmax_state states[TW_MAX_TASK_QUERIES];
+    for (int query = 0; query < task->num_queries; query++) {
+        start_total(task, query, &totals[query]);
+    }
+    const int last_segment = task->position[task->num_queries - 1] / TW_KEY_SEGMENT;
+    for (int segment = oldest_visible(task) / TW_KEY_SEGMENT; segment <= last_segment; segment++) {
+        attend_segment(task, segment, states);
+        for (int query = 0; query < task->num_queries; query++) {
+            merge_state(task, &states[query], &totals[query]);
+        }
     }
     for (int query = 0; query < task->num_queries; query++) {
-        float weight_sum = vec_reduce_sum(vec_load(states[query].weight_sums));
-        f32x16 inverse_sum = vec_broadcast(1 / weight_sum);
-        for (int dim = 0; dim < value_dim(task); dim += TW_LANES) {
-            f32x16 result = vec_mul(vec_load(states[query].weighted_values + dim), inverse_sum);
-            vec_store_partial(task->out[query] + dim, result, value_dim(task) - dim);
-        }
+        write_result(task, query, &totals[query]);
     }
 }

@@ -294,12 +294,11 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
     const tw_matrix *matrix = task->matrix;
     const int num_strips = TW_CEIL_DIV(matrix->cols, TW_STRIP);
     const int num_rows = task->end_row - task->first_row;
-    const int end_tile = end_of_tiles(task);
     /* A task always starts at the first row of a row group. */
     const tw_input_strip *inputs = task->inputs;
     inputs += first_input_block(task->first_row, num_strips);
 
-    for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
+    for (int tile = task->first_tile; tile < task->end_tile; tile++) {
         tile_reader reader = start_reading(format, matrix, tile);
         f32x16 totals[TW_MAX_TASK_ROWS];
         if (num_rows <= MAX_UNBUFFERED_ROWS) {

@@ -175,3 +175,21 @@ static void to_float16(const float *x, int count, uint16_t *out) {
         vec_store_f16(out + i, vec_load(x + i));
     }
 }
+
+/* Rounds floats to int8, and returns their scale. `count` is a multiple of 16. */
+static float to_int8(const float *x, int count, int8_t *out) {
+    f32x16 largest = vec_broadcast(1e-30f); /* Zeros must not divide by zero. */
+    for (int i = 0; i < count; i += TW_LANES) {
+        largest = vec_max(largest, vec_abs(vec_load(x + i)));
+    }
+    const float range = vec_reduce_max(largest);
+    f32x16 sum = vec_broadcast(0);
+    for (int i = 0; i < count; i += TW_LANES) {
+        f32x16 rounded = vec_round(vec_mul(vec_load(x + i), vec_broadcast(127 / range)));
+        vec_store_i8(out + i, rounded);
+        sum = vec_add(sum, rounded);
+    }
+    /* A value that is not finite must spoil the scale, and not vanish into an integer. */
+    const float total = vec_reduce_sum(sum);
+    return isnan(total) ? total : range / 127;
+}

@@ -40,13 +40,12 @@ TW_INLINE f32x16 load_column(const uint8_t *pair, const int format, int column) 
 
 /* Multiplies `rows` input rows by one panel, with as many tiles at a time as the registers hold. */
 TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, const int rows,
-                                  int first_row, int panel) {
+                                  int first_row, int first_tile) {
     const int tiles = VECTORS_PER_ROW(rows);
     const int pair_bytes = column_pair_bytes(format);
     const size_t cols = TW_ROUND_UP(task->matrix->cols, TW_BLOCK);
     const size_t tile_bytes = tw_tile_bytes(task->matrix);
     const float *x = (const float *)task->inputs + first_row * cols;
-    const int first_tile = panel * TW_TILES_PER_PANEL;
 
     for (int tile = first_tile; tile < first_tile + TW_TILES_PER_PANEL; tile += tiles) {
         const uint8_t *pair = task->matrix->data + tile * tile_bytes;
@@ -131,9 +130,9 @@ TW_INLINE void float_matmul_panel(const tw_matmul_task *task, const int format, 
 
 /* Runs a matmul task on F32, F16, BF16 or FP8 weights. */
 TW_INLINE void float_matmul(const tw_matmul_task *task, const int format) {
-    for (int panel = task->first_panel; panel < task->end_panel; panel++) {
+    for (int tile = task->first_tile; tile < task->end_tile; tile += TW_TILES_PER_PANEL) {
         for (int row = task->first_row; row < task->end_row; row += FLOAT_ROWS) {
-#define CALL(rows) float_matmul_panel(task, format, rows, row, panel)
+#define CALL(rows) float_matmul_panel(task, format, rows, row, tile)
             WITH_CONSTANT_ROWS(TW_MIN(FLOAT_ROWS, task->end_row - row), FLOAT_ROWS, CALL);
 #undef CALL
         }

@@ -8,6 +8,17 @@
 TW_NOINLINE void write_outputs(const tw_matmul_task *task, int first_row, int num_rows,
                                int first_tile, int num_tiles, const float *sums) {
     const tw_matrix *matrix = task->matrix;
+    if (num_tiles == 1 && (first_tile + 1) * TW_TILE <= matrix->rows && !matrix->bias) {
+        /* This is the usual case, which needs none of the checks below. */
+        const size_t stride = task->out_stride;
+        const bool accumulates = task->accumulate;
+        float *out = task->out + first_row * stride + first_tile * TW_TILE;
+        for (int r = 0; r < num_rows; r++, out += stride) {
+            f32x16 result = vec_load(sums + r * TW_TILE);
+            vec_store(out, accumulates ? vec_add(result, vec_load(out)) : result);
+        }
+        return;
+    }
     for (int r = 0; r < num_rows; r++) {
         for (int t = 0; t < num_tiles && (first_tile + t) * TW_TILE < matrix->rows; t++) {
             int first_output = (first_tile + t) * TW_TILE;
@@ -23,11 +34,6 @@ TW_NOINLINE void write_outputs(const tw_matmul_task *task, int first_row, int nu
             vec_store_partial(out, result, remaining);
         }
     }
-}
-
-/* Returns the end of a task's tiles, leaving out those that are only padding. */
-TW_INLINE int end_of_tiles(const tw_matmul_task *task) {
-    return TW_MIN(task->end_panel * TW_TILES_PER_PANEL, TW_CEIL_DIV(task->matrix->rows, TW_TILE));
 }
 
 /* Returns the index of a row's first quantized input block or strip. Its later ones follow at
@@ -49,7 +55,7 @@ TW_INLINE size_t first_input_block(int row, int num_blocks) {
  * `row` of `inputs`. See layout.h for those forms. */
 static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *inputs) {
     const int cols = matrix->cols;
-    if (matrix->format < TW_INT8 || matrix->format == TW_FP8) {
+    if (tw_is_float_format(matrix->format)) {
         prepare_float_row(matrix, x, (float *)inputs + (size_t)row * TW_ROUND_UP(cols, TW_BLOCK));
         return;
     }
@@ -81,6 +87,9 @@ static void matmul(const tw_matmul_task *task) {
         break;
     case TW_INT8:
         quant_matmul(task, TW_INT8);
+        break;
+    case TW_PLANES:
+        quant_matmul(task, TW_PLANES);
         break;
     case TW_BF16:
         float_matmul(task, TW_BF16);

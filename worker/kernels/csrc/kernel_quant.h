@@ -1,6 +1,6 @@
-/* This is the matmul for INT8 and NIBBLE weights, on CPUs whose dot product of bytes sums into 32
- * bits. The inputs are quantized to int8 too, with one scale for each block. One block of a tile
- * is:
+/* This is the matmul for INT8, PLANES and NIBBLE weights, on CPUs whose dot product of bytes sums
+ * into 32 bits. The inputs are quantized to int8 too, with one scale for each block. One block of a
+ * tile is:
  *
  *   INT8      | 16 float16 scales | columns 0..3 | columns 4..7 | ...      16 lines
  *   NIBBLE    | 16 float16 scales | columns 0..7 | columns 8..15 | ...      8 lines
@@ -48,6 +48,10 @@ TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, c
     const int block_bytes = tw_block_bytes(format);
     const int column_bytes = format == TW_INT8 ? TW_INT8_COLUMN_BYTES : TW_NIBBLE_COLUMN_BYTES;
     const uint8_t *packed = matrix->data + (size_t)tile * num_blocks * block_bytes;
+    const uint8_t *low_line = NULL;
+    if (format == TW_PLANES) {
+        low_line = tw_low_tile_data(matrix, tile) + TW_LINE;
+    }
     const tw_input_block *inputs = task->inputs;
     inputs += first_input_block(first_row, num_blocks);
     codebook_table codebook = codebook_load(matrix->codebook);
@@ -75,6 +79,8 @@ TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, c
                 i8x64 weights;
                 if (format == TW_INT8) {
                     weights = weights_load(line + TW_LINE * half);
+                } else if (format == TW_PLANES) {
+                    weights = weights_load_planes(line, low_line, half);
                 } else {
                     weights = codebook_look_up(codebook, weights_load_nibbles(line, half));
                 }
@@ -82,6 +88,10 @@ TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, c
                 for (int r = 0; r < rows; r++) {
                     sums[r] = dot_add(sums[r], weights, inputs[r].values + col + 4 * half);
                 }
+            }
+            if (format == TW_PLANES) {
+                prefetch_ahead(low_line, PREFETCH_BYTES);
+                low_line += TW_LINE;
             }
         }
         f32x16 weight_scales = vec_load_f16(packed);
@@ -101,10 +111,9 @@ TW_INLINE void quant_matmul_tile(const tw_matmul_task *task, const int format, c
     write_outputs(task, first_row, rows, tile, 1, results);
 }
 
-/* Runs a matmul task on INT8 or NIBBLE weights. */
+/* Runs a matmul task on INT8, PLANES or NIBBLE weights. */
 TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
-    int end_tile = end_of_tiles(task);
-    for (int tile = task->first_panel * TW_TILES_PER_PANEL; tile < end_tile; tile++) {
+    for (int tile = task->first_tile; tile < task->end_tile; tile++) {
         for (int row = task->first_row; row < task->end_row; row += QUANT_ROWS) {
 #define CALL(rows) quant_matmul_tile(task, format, rows, row, tile)
             WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, task->end_row - row), QUANT_ROWS, CALL);

@@ -58,6 +58,7 @@ TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
 /* Each of these uses only those before it. */
 #include "kernel_elementwise.h"
 #include "kernel_matmul.h"
+#include "kernel_bounds.h"
 #include "kernel_lora.h"
 #include "kernel_attention.h"
 #include "kernel_recurrent.h"
@@ -66,8 +67,12 @@ const tw_isa ISA = {
     .name = ISA_NAME,
     .prepare_row = prepare_row,
     .matmul = matmul,
+    .prepare_bounds = prepare_bounds,
+    .bound_outputs = bound_outputs,
     .add_lora = add_lora,
     .attend = attend,
+    .attend_segment = attend_segment,
+    .merge_segments = merge_segments,
     .convolve = convolve,
     .scan = scan,
     .l2_normalize = l2_normalize,
@@ -75,4 +80,5 @@ const tw_isa ISA = {
     .activate = activate,
     .clamped_swiglu = clamped_swiglu,
     .to_float16 = to_float16,
+    .to_int8 = to_int8,
 };

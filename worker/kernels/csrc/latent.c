@@ -50,7 +50,7 @@ static void multiply_head(const tw_isa *isa, const tw_matrix *matrix, tw_buffer 
         .out = out.data,
         .out_stride = out.stride,
         .end_row = num_rows,
-        .end_panel = TW_CEIL_DIV(matrix->rows, TW_PANEL),
+        .end_tile = TW_CEIL_DIV(matrix->rows, TW_TILE),
     };
     isa->matmul(&task);
 }
@@ -86,18 +86,17 @@ void tw_run_latent_attention(tw_thread *thread, const tw_forward_state *state, i
                              tw_buffer out, tw_write_mode mode) {
     const tw_layer *layer = &state->model->layers[layer_index];
     const tw_attention *attention = &layer->attention;
-    const tw_input activations = tw_all_activations(state);
+    const tw_buffer activations = state->activations;
     const int num_rows = state->batch->num_rows;
     const int tasks_per_head = TW_CEIL_DIV(num_rows, ROWS_PER_TASK);
 
     tw_project(thread, state, attention->qkv, 2, activations, state->projected, TW_OVERWRITE);
-    TW_FOR_EACH_ROW(thread, row, num_rows) {
+    TW_FOR_EACH_TASK(thread, row, num_rows) {
         finish_down_projections(state, layer, row);
     }
     if (tw_has_matrix(&layer->latent.q_up)) {
-        tw_input low_rank = {.buffer = state->projected, .num_rows = num_rows};
-        tw_project(thread, state, &layer->latent.q_up, 1, low_rank, full_queries(state, layer),
-                   TW_OVERWRITE);
+        tw_project(thread, state, &layer->latent.q_up, 1, state->projected,
+                   full_queries(state, layer), TW_OVERWRITE);
     }
     TW_FOR_EACH_TASK(thread, task, attention->num_heads * tasks_per_head) {
         int first_row = task % tasks_per_head * ROWS_PER_TASK;

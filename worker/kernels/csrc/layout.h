@@ -11,12 +11,16 @@ enum {
     TW_INT8_COLUMN_BYTES = TW_TILE,
     TW_NIBBLE_COLUMN_BYTES = TW_TILE / 2,
     TW_LANE_BYTES = TW_LINE / TW_TILE, /* Each row of a tile has this many bytes of a line. */
+    TW_BLOCK_LINES = TW_BLOCK / 8,     /* A block of nibbles has this many lines. */
+    TW_KV_GROUP = 64, /* In an int8 KV cache, this many dimensions share a scale. */
     TW_ROW_GROUP = 8 /* The quantized blocks of this many input rows are interleaved. */
 };
 
-/* Returns the size of one block of one tile, in a format up to NIBBLE. */
+/* Returns the size of one block of one tile, in a format up to NIBBLE. For PLANES, this and the
+ * two functions for tiles describe the high plane. */
 static inline int tw_block_bytes(int format) {
     switch (format) {
+    case TW_PLANES:
     case TW_NIBBLE:
         return TW_SCALE_BYTES + TW_BLOCK * TW_NIBBLE_COLUMN_BYTES;
     case TW_INT8:
@@ -51,6 +55,7 @@ typedef struct {
 TW_INLINE tw_block_format tw_block_format_of(int format) {
     static const tw_block_format formats[TW_NUM_FORMATS] = {
         [TW_INT8] = {8, TW_WIDE, false, 2, 0, TW_INTEGER, TW_NO_MIN},
+        [TW_PLANES] = {4, 0, false, 2, 0, TW_INTEGER, TW_NO_MIN}, /* This is its high plane. */
         [TW_NIBBLE] = {4, TW_WIDE, true, 2, 0, TW_INTEGER, TW_NO_MIN},
         [TW_AFFINE] = {4, 0, false, 2, 0, TW_INTEGER, TW_ZERO_POINT},
         [TW_W8] = {8, TW_WIDE, false, 4, 0, TW_INTEGER, TW_NO_MIN},
@@ -108,9 +113,29 @@ static inline uint8_t *tw_tile_data(const tw_matrix *matrix, size_t tile) {
     return matrix->data + tile * tw_tile_bytes(matrix);
 }
 
+/* Returns the number of a matrix's tiles, with those that are only padding. */
+static inline size_t tw_num_padded_tiles(const tw_matrix *matrix) {
+    return TW_ROUND_UP(matrix->rows, TW_PANEL) / TW_TILE;
+}
+
+/* Returns the size of one tile of a PLANES matrix's low plane. */
+static inline size_t tw_low_tile_bytes(const tw_matrix *matrix) {
+    return TW_LINE + (size_t)TW_CEIL_DIV(matrix->cols, TW_BLOCK) * TW_BLOCK_LINES * TW_LINE;
+}
+
+/* Returns the address of a tile of the low plane. Its first line holds the rows' norms. */
+static inline uint8_t *tw_low_tile_data(const tw_matrix *matrix, size_t tile) {
+    return tw_tile_data(matrix, tw_num_padded_tiles(matrix)) + tile * tw_low_tile_bytes(matrix);
+}
+
+/* Returns whether a format's matmul reads its inputs as floats, and works on whole panels. */
+static inline bool tw_is_float_format(int format) {
+    return format < TW_INT8 || format == TW_FP8;
+}
+
 /* Before a matmul, its input rows are "prepared": converted to the form that the weights' format
  * needs. For float weights, that is rows of floats, padded with zeros to whole blocks. For
- * INT8 and NIBBLE, each block of each row is quantized to int8, and eight rows are interleaved:
+ * INT8, PLANES and NIBBLE, each block of a row is quantized to int8, and 8 rows are interleaved:
  *
  *   | rows 0..7 of block 0 | rows 0..7 of block 1 | ... | rows 8..15 of block 0 | ...
  *
@@ -141,8 +166,17 @@ static inline size_t tw_prepared_bytes(int cols, int num_rows) {
            sizeof(float);
 }
 
+/* Returns where the scales of an int8 page's keys or values start, counted from those. */
+static inline size_t tw_page_scales_offset(int head_dim) {
+    return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES);
+}
+
 /* Returns the size of one KV head's keys in one page of the cache. Any values follow them. */
 static inline size_t tw_page_key_bytes(int format, int head_dim) {
+    if (format == TW_INT8) {
+        size_t num_scales = (size_t)TW_PAGE * TW_CEIL_DIV(head_dim, TW_KV_GROUP);
+        return tw_page_scales_offset(head_dim) + num_scales * sizeof(float);
+    }
     int element_bytes = format == TW_F32 ? 4 : 2;
     return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES) * element_bytes;
 }

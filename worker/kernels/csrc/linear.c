@@ -1,53 +1,93 @@
 /* This file splits a matmul into tasks for a team of threads, and implements tw_linear. */
 #include "linear.h"
 
-/* There are few tasks for each thread, because each task starts with a cold prefetcher. */
-enum { TASKS_PER_THREAD = 4 };
-
 size_t tw_matrix_bytes(const tw_matrix *matrix) {
-    size_t num_tiles = TW_ROUND_UP(matrix->rows, TW_PANEL) / TW_TILE;
-    return num_tiles * tw_tile_bytes(matrix);
+    size_t tile_bytes = tw_tile_bytes(matrix);
+    if (matrix->format == TW_PLANES) {
+        tile_bytes += tw_low_tile_bytes(matrix);
+    }
+    return tw_num_padded_tiles(matrix) * tile_bytes;
 }
 
-/* The panels of all the matrices are numbered straight through, and cut into equal slices. A task
- * multiplies one slice by up to TW_MAX_TASK_ROWS input rows. */
+/* A grid cuts a product into tasks. Those for the same input rows are numbered consecutively, so a
+ * thread reads its weights in order of address. */
+typedef struct {
+    int rows_per_task;
+    int tiles_per_task;
+    int num_slices; /* The matrix's tiles are cut into this many runs. */
+    int first_task;
+} task_grid;
+
+/* Returns the number of runs into which a product's input rows are cut. */
+static int num_row_runs(const tw_product *product) {
+    return TW_CEIL_DIV(product->num_rows, TW_MAX_TASK_ROWS);
+}
+
+/* Returns the number of a product's tiles that are not only padding. */
+static int num_tiles(const tw_product *product) {
+    return TW_CEIL_DIV(product->matrix->rows, TW_TILE);
+}
+
+/* Fills a grid for each product, and returns the number of all their tasks. */
+static int plan_tasks(const tw_product *products, int num_products, int num_threads,
+                      task_grid *grids) {
+    int total_tiles = 0;
+    for (int i = 0; i < num_products; i++) {
+        total_tiles += num_tiles(&products[i]) * num_row_runs(&products[i]);
+    }
+    const int tiles_per_task = TW_MAX(1, total_tiles / (num_threads * TW_TASKS_PER_THREAD));
+    int num_tasks = 0;
+    for (int i = 0; i < num_products; i++) {
+        const tw_product *product = &products[i];
+        const int multiple = tw_is_float_format(product->matrix->format) ? TW_TILES_PER_PANEL : 1;
+        const int even_rows = TW_CEIL_DIV(product->num_rows, TW_MAX(1, num_row_runs(product)));
+        grids[i].rows_per_task = TW_ROUND_UP(even_rows, TW_ROW_GROUP);
+        grids[i].tiles_per_task = TW_ROUND_UP(tiles_per_task, multiple);
+        grids[i].num_slices = TW_CEIL_DIV(num_tiles(product), grids[i].tiles_per_task);
+        grids[i].first_task = num_tasks;
+        num_tasks += grids[i].num_slices * num_row_runs(product);
+    }
+    return num_tasks;
+}
+
+void tw_grouped_matmul(tw_thread *thread, const tw_context *context, const tw_product *products,
+                       int num_products, tw_write_mode mode) {
+    task_grid grids[TW_MAX_PRODUCTS];
+    const int num_tasks = plan_tasks(products, num_products, context->threads, grids);
+    TW_FOR_EACH_TASK(thread, task_index, num_tasks) {
+        int i = num_products - 1;
+        while (grids[i].first_task > task_index) {
+            i--;
+        }
+        const task_grid *grid = &grids[i];
+        const int index_in_grid = task_index - grid->first_task;
+        const int first_row = index_in_grid / grid->num_slices * grid->rows_per_task;
+        const int first_tile = index_in_grid % grid->num_slices * grid->tiles_per_task;
+        const tw_matmul_task task = {
+            .matrix = products[i].matrix,
+            .inputs = products[i].inputs,
+            .out = products[i].out.data,
+            .out_stride = products[i].out.stride,
+            .first_row = first_row,
+            .end_row = TW_MIN(products[i].num_rows, first_row + grid->rows_per_task),
+            .first_tile = first_tile,
+            .end_tile = TW_MIN(num_tiles(&products[i]), first_tile + grid->tiles_per_task),
+            .accumulate = mode == TW_ACCUMULATE,
+        };
+        context->isa->matmul(&task);
+    }
+}
+
 void tw_matmul(tw_thread *thread, const tw_context *context, const tw_matrix *matrices,
                int num_matrices, const void *inputs, int num_rows, tw_buffer out,
                tw_write_mode mode) {
-    int total_panels = 0;
+    tw_product products[TW_MAX_INPUT_MATRICES];
     for (int i = 0; i < num_matrices; i++) {
-        total_panels += TW_CEIL_DIV(matrices[i].rows, TW_PANEL);
+        const tw_product product = {&matrices[i], inputs, num_rows, out};
+        products[i] = product;
+        out.data += matrices[i].rows;
     }
-    int num_slices = TW_MIN(total_panels, context->threads * TASKS_PER_THREAD);
-    int num_tasks = num_slices * TW_CEIL_DIV(num_rows, TW_MAX_TASK_ROWS);
-
-    TW_FOR_EACH_TASK(thread, task_index, num_tasks) {
-        int slice = task_index % num_slices;
-        int first_row = task_index / num_slices * TW_MAX_TASK_ROWS;
-        tw_matmul_task task = {
-            .inputs = inputs,
-            .out = out.data,
-            .out_stride = out.stride,
-            .first_row = first_row,
-            .end_row = TW_MIN(num_rows, first_row + TW_MAX_TASK_ROWS),
-            .accumulate = mode == TW_ACCUMULATE,
-        };
-        /* The slice's bounds are counted from the first panel of the current matrix. */
-        int slice_start = total_panels * slice / num_slices;
-        int slice_end = total_panels * (slice + 1) / num_slices;
-        for (int i = 0; i < num_matrices; i++) {
-            int num_panels = TW_CEIL_DIV(matrices[i].rows, TW_PANEL);
-            task.matrix = &matrices[i];
-            task.first_panel = TW_MAX(slice_start, 0);
-            task.end_panel = TW_MIN(slice_end, num_panels);
-            if (task.first_panel < task.end_panel) {
-                context->isa->matmul(&task);
-            }
-            task.out += matrices[i].rows;
-            slice_start -= num_panels;
-            slice_end -= num_panels;
-        }
-    }
+    tw_grouped_matmul(thread, context, products, num_matrices, mode);
 }
 
 /* A linear job holds the arguments of tw_linear. */
@@ -64,7 +104,7 @@ typedef struct {
 static void run_linear_job(tw_thread *thread, const void *arg) {
     const linear_job *job = arg;
     const tw_matrix *matrix = job->matrix;
-    TW_FOR_EACH_ROW(thread, row, job->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, job->num_rows) {
         const float *x = job->x + (size_t)row * matrix->cols;
         job->context->isa->prepare_row(matrix, x, row, job->prepared);
     }
@@ -73,7 +113,10 @@ static void run_linear_job(tw_thread *thread, const void *arg) {
 }
 
 size_t tw_linear_workspace_bytes(const tw_matrix *matrix, int num_rows) {
-    return tw_prepared_bytes(matrix->cols, num_rows);
+    /* After the inputs, tw_linear_bounds keeps its terms, and tw_linear_where its tiles. */
+    const size_t tile_list_bytes = tw_num_padded_tiles(matrix) * sizeof(int32_t);
+    return tw_prepared_bytes(matrix->cols, num_rows) +
+           TW_MAX(tw_bound_inputs_bytes(matrix->cols), tile_list_bytes);
 }
 
 void tw_linear(const tw_context *context, const tw_matrix *matrix, const float *x, int num_rows,

@@ -19,6 +19,24 @@ static inline float *tw_row(tw_buffer buffer, int row) {
 /* A result either replaces what its buffer holds, or is added to it. */
 typedef enum { TW_OVERWRITE, TW_ACCUMULATE } tw_write_mode;
 
+enum {
+    /* A matmul has about this many tasks for each thread, so that they finish close together. */
+    TW_TASKS_PER_THREAD = 16,
+    TW_MAX_PRODUCTS = 64
+};
+
+/* A product is one matrix, the prepared inputs that it multiplies, and the place for the result. */
+typedef struct {
+    const tw_matrix *matrix;
+    const void *inputs;
+    int num_rows;
+    tw_buffer out;
+} tw_product;
+
+/* Computes up to TW_MAX_PRODUCTS products in one phase. */
+void tw_grouped_matmul(tw_thread *thread, const tw_context *context, const tw_product *products,
+                       int num_products, tw_write_mode mode);
+
 /* Multiplies prepared inputs by several matrices, in one phase. The outputs of the matrices lie
  * side by side in each row of `out`. */
 void tw_matmul(tw_thread *thread, const tw_context *context, const tw_matrix *matrices,

@@ -200,6 +200,13 @@ TW_INLINE i8x64 weights_add_high_bits(i8x64 nibbles, const uint8_t *address, con
                                     nibbles.v[i]));
 }
 
+/* Loads four columns of PLANES weights from a line of each plane, as weights_load would. */
+TW_INLINE i8x64 weights_load_planes(const uint8_t *high_line, const uint8_t *low_line, int half) {
+    i8x64 low = weights_load_nibbles(low_line, half);
+    i8x64 plus_128 = weights_add_high_bits(low, high_line, 4 * half, 4);
+    RETURN_QUARTERS(i8x64, veorq_s8(plus_128.v[i], vdupq_n_s8(-128)));
+}
+
 /* Replaces each code by its value in the codebook. */
 TW_INLINE i8x64 codebook_look_up(codebook_table table, i8x64 codes) {
     RETURN_QUARTERS(i8x64, vqtbl1q_s8(table, vreinterpretq_u8_s8(codes.v[i])));

@@ -11,7 +11,7 @@ static tw_buffer per_layer_inputs(const tw_forward_state *state) {
 /* Multiplies the residual stream by one matrix, and writes to `projected`. */
 static void project_residual(tw_thread *thread, const tw_forward_state *state,
                              const tw_matrix *matrix) {
-    tw_input residual = {.buffer = state->residual, .num_rows = state->batch->num_rows};
+    const tw_buffer residual = state->residual;
     tw_prepare_input(thread, state, matrix, residual);
     tw_project(thread, state, matrix, 1, residual, state->projected, TW_OVERWRITE);
 }
@@ -20,7 +20,7 @@ void tw_embed_per_layer(tw_thread *thread, const tw_forward_state *state) {
     const tw_model *model = state->model;
     const int size = model->per_layer_projection.rows;
     project_residual(thread, state, &model->per_layer_projection);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         float *projected = tw_row(state->projected, row);
         float *inputs = tw_row(per_layer_inputs(state), row);
         for (int i = 0; i < size; i++) {
@@ -39,12 +39,11 @@ void tw_run_per_layer_input(tw_thread *thread, const tw_forward_state *state, in
     const tw_per_layer_input *sublayer = &state->model->layers[layer_index].per_layer_input;
     const int size = sublayer->gate.rows;
     project_residual(thread, state, &sublayer->gate);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         float *gate = tw_row(state->projected, row);
         const float *input = tw_row(per_layer_inputs(state), row) + layer_index * size;
         isa->activate(sublayer->activation, gate, input, size);
         isa->prepare_row(&sublayer->out, gate, row, state->prepared);
     }
-    tw_input gated = {.buffer = state->projected, .num_rows = state->batch->num_rows};
-    tw_project(thread, state, &sublayer->out, 1, gated, out, TW_OVERWRITE);
+    tw_project(thread, state, &sublayer->out, 1, state->projected, out, TW_OVERWRITE);
 }

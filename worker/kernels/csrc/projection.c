@@ -2,21 +2,18 @@
 #include "forward_state.h"
 
 void tw_prepare_input(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrix,
-                      tw_input input) {
-    TW_FOR_EACH_ROW(thread, row, input.num_rows) {
-        int source_row = input.routes ? input.routes[row].row : row;
-        state->context->isa->prepare_row(matrix, tw_row(input.buffer, source_row), row,
-                                         state->prepared);
+                      tw_buffer input) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
+        state->context->isa->prepare_row(matrix, tw_row(input, row), row, state->prepared);
     }
 }
 
-/* Returns whether a matrix is INT8 or NIBBLE. Those two formats read the same prepared inputs. */
+/* Returns whether a matrix is INT8, PLANES or NIBBLE. Those read the same prepared inputs. */
 static bool has_int8_values(const tw_matrix *matrix) {
-    return matrix->format == TW_INT8 || matrix->format == TW_NIBBLE;
+    return matrix->format >= TW_INT8 && matrix->format <= TW_NIBBLE;
 }
 
-/* Returns whether the inputs that were prepared for one matrix also serve another. */
-static bool can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *other) {
+bool tw_can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *other) {
     if (!tw_has_matrix(other)) {
         return true;
     }
@@ -26,8 +23,7 @@ static bool can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *oth
     return prepared_for->format == other->format && prepared_for->order == other->order;
 }
 
-/* Adds each row's LoRA adapter to the outputs of the matrices. Experts have no adapters, so the
- * rows are always the batch's own. */
+/* Adds each row's LoRA adapter to the outputs of the matrices. */
 static void add_loras(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
                       int num_matrices, tw_buffer input, tw_buffer out) {
     int num_runs = state->num_lora_runs;
@@ -54,23 +50,23 @@ static void add_loras(tw_thread *thread, const tw_forward_state *state, const tw
 /* Neighboring matrices that can share their inputs are multiplied in one phase. That is usually all
  * of them. Where the format changes, the input is prepared again. */
 void tw_project(tw_thread *thread, const tw_forward_state *state, const tw_matrix *matrices,
-                int num_matrices, tw_input input, tw_buffer out, tw_write_mode mode) {
+                int num_matrices, tw_buffer input, tw_buffer out, tw_write_mode mode) {
     tw_buffer remaining_out = out;
     int first = 0;
     while (first < num_matrices) {
         int end = first + 1;
-        while (end < num_matrices && can_share_inputs(&matrices[first], &matrices[end])) {
+        while (end < num_matrices && tw_can_share_inputs(&matrices[first], &matrices[end])) {
             end++;
         }
         if (first > 0) {
             tw_prepare_input(thread, state, &matrices[first], input);
         }
         tw_matmul(thread, state->context, &matrices[first], end - first, state->prepared,
-                  input.num_rows, remaining_out, mode);
+                  state->batch->num_rows, remaining_out, mode);
         for (int i = first; i < end; i++) {
             remaining_out.data += matrices[i].rows;
         }
         first = end;
     }
-    add_loras(thread, state, matrices, num_matrices, input.buffer, out);
+    add_loras(thread, state, matrices, num_matrices, input, out);
 }

@@ -1,4 +1,4 @@
-/* This file quantizes float weights into the INT8 and NIBBLE formats, which tokenwell.h defines. */
+/* This file quantizes float weights into the INT8, PLANES and NIBBLE formats of tokenwell.h. */
 #include "threads.h"
 
 enum { NUM_MIDPOINTS = 15 };
@@ -14,15 +14,8 @@ typedef struct {
     const float *midpoints;
 } quantize_job;
 
-/* Writes one row's block of scaled weights as nibbles. `out` is the row's place in the first line.
- * As in bitsandbytes, a weight's code is the number of midpoints below it. */
-static void encode_nibbles(const float *scaled, const float *midpoints, uint8_t *out) {
-    int32_t codes[TW_BLOCK] = {0};
-    for (int i = 0; i < NUM_MIDPOINTS; i++) {
-        for (int col = 0; col < TW_BLOCK; col++) {
-            codes[col] += scaled[col] > midpoints[i] ? 1 : 0;
-        }
-    }
+/* Writes one row's block of 4-bit codes. `out` is the row's place in the block's first line. */
+static void write_nibbles(const int32_t *codes, uint8_t *out) {
     for (int col = 0; col < TW_BLOCK; col += 8) {
         uint8_t *bytes = out + col * TW_NIBBLE_COLUMN_BYTES;
         for (int i = 0; i < TW_LANE_BYTES; i++) {
@@ -31,17 +24,53 @@ static void encode_nibbles(const float *scaled, const float *midpoints, uint8_t 
     }
 }
 
+/* Writes one row's block of scaled weights as nibbles. As in bitsandbytes, a weight's code is the
+ * number of midpoints below it. */
+static void encode_nibbles(const float *scaled, const float *midpoints, uint8_t *out) {
+    int32_t codes[TW_BLOCK] = {0};
+    for (int i = 0; i < NUM_MIDPOINTS; i++) {
+        for (int col = 0; col < TW_BLOCK; col++) {
+            codes[col] += scaled[col] > midpoints[i] ? 1 : 0;
+        }
+    }
+    write_nibbles(codes, out);
+}
+
+/* Returns the int8 code of a scaled weight. */
+static inline int round_to_int8(float scaled) {
+    float clamped = scaled > -1 ? TW_MIN(scaled, 1) : -1;
+    /* The cast truncates, which rounds to the nearest code while the value is positive. */
+    return (int)(clamped * 127 + 127.5f) - 127;
+}
+
 /* Writes one row's block of scaled weights as int8. `out` is the row's place in the first line. */
 static void encode_int8(const float *scaled, uint8_t *out) {
     int8_t codes[TW_BLOCK];
     for (int col = 0; col < TW_BLOCK; col++) {
-        float clamped = scaled[col] > -1 ? TW_MIN(scaled[col], 1) : -1;
-        /* The cast truncates, which rounds to the nearest code while the value is positive. */
-        codes[col] = (int8_t)((int)(clamped * 127 + 127.5f) - 127);
+        codes[col] = (int8_t)round_to_int8(scaled[col]);
     }
     for (int col = 0; col < TW_BLOCK; col += TW_LANE_BYTES) {
         memcpy(out + col * TW_INT8_COLUMN_BYTES, codes + col, TW_LANE_BYTES);
     }
+}
+
+/* Writes one row's block of scaled weights to both planes. Returns the norm of (low nibble - 7.5)
+ * over the block's `num_cols` real columns. */
+static float encode_planes(const float *scaled, int num_cols, uint8_t *high_out, uint8_t *low_out) {
+    int32_t high[TW_BLOCK];
+    int32_t low[TW_BLOCK];
+    for (int col = 0; col < TW_BLOCK; col++) {
+        const int code = round_to_int8(scaled[col]) + 128;
+        high[col] = code >> 4;
+        low[col] = code & 15;
+    }
+    write_nibbles(high, high_out);
+    write_nibbles(low, low_out);
+    int doubled_squares = 0;
+    for (int col = 0; col < num_cols; col++) {
+        doubled_squares += (2 * low[col] - 15) * (2 * low[col] - 15);
+    }
+    return sqrtf((float)doubled_squares) / 2;
 }
 
 /* Quantizes one row. `job_row` counts from the job's first row. */
@@ -51,6 +80,7 @@ static void quantize_row(const quantize_job *job, int job_row) {
     const int row = job->first_row + job_row;
     const int lane = row % TW_TILE;
     uint8_t *tile = tw_tile_data(matrix, row / TW_TILE);
+    float largest_norm = 0;
     for (int block = 0; block < num_blocks; block++) {
         const size_t scale_index = (size_t)job_row * num_blocks + block;
         const float *weights = job->weights + (size_t)job_row * matrix->cols + block * TW_BLOCK;
@@ -67,6 +97,12 @@ static void quantize_row(const quantize_job *job, int job_row) {
         uint8_t *codes = packed + TW_SCALE_BYTES + lane * TW_LANE_BYTES;
         if (matrix->format == TW_NIBBLE) {
             encode_nibbles(scaled, job->midpoints, codes);
+        } else if (matrix->format == TW_PLANES) {
+            uint8_t *low_tile = tw_low_tile_data(matrix, row / TW_TILE);
+            uint8_t *low_codes =
+                low_tile + (1 + block * TW_BLOCK_LINES) * TW_LINE + lane * TW_LANE_BYTES;
+            largest_norm = fmaxf(largest_norm, encode_planes(scaled, num_cols, codes, low_codes));
+            memcpy(low_tile + lane * sizeof(float), &largest_norm, sizeof(float));
         } else {
             encode_int8(scaled, codes);
         }

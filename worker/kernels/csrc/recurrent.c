@@ -114,7 +114,7 @@ void tw_recur(tw_thread *thread, const tw_forward_state *state, const tw_recurre
     if (num_heads == 0) {
         return;
     }
-    TW_FOR_EACH_ROW(thread, row, batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, batch->num_rows) {
         if (state->chunk_of_row[row] >= 0) {
             prepare_scan(state, recurrent, tw_row(projected, row), row);
         }
@@ -178,17 +178,17 @@ static void apply_output_gate(const tw_forward_state *state, const tw_recurrent 
 void tw_run_recurrent(tw_thread *thread, const tw_forward_state *state, int layer_index,
                       tw_buffer out, tw_write_mode mode) {
     const tw_recurrent *recurrent = &state->model->layers[layer_index].recurrent;
-    const tw_input activations = tw_all_activations(state);
+    const tw_buffer activations = state->activations;
 
     tw_project(thread, state, recurrent->inputs, TW_MAX_INPUT_MATRICES, activations,
                state->projected, TW_OVERWRITE);
     if (recurrent->num_heads == 0) {
-        TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+        TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
             apply_input_gate(state, recurrent, row);
         }
     }
     tw_recur(thread, state, recurrent, state->projected);
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         log_draft(state, recurrent, row);
         apply_output_gate(state, recurrent, row);
         state->context->isa->prepare_row(&recurrent->out, tw_row(state->activations, row), row,

@@ -126,7 +126,7 @@ static void sort_routes_by_expert(const tw_forward_state *state, const tw_moe *m
 
 void tw_route_rows(tw_thread *thread, const tw_forward_state *state, const tw_moe *moe,
                    int32_t *expert_starts) {
-    TW_FOR_EACH_ROW(thread, row, state->batch->num_rows) {
+    TW_FOR_EACH_TASK(thread, row, state->batch->num_rows) {
         route_row(moe, tw_row(state->projected, row), row, &state->routes_by_row[row * moe->top_k]);
     }
     TW_FOR_EACH_TASK(thread, only_task, 1) {

@@ -6,13 +6,15 @@
  */
 #include "threads.h"
 
+#include <time.h>
+
 #if defined(_WIN32)
 #include <windows.h>
 typedef volatile LONG atomic_counter;
 #define counter_load(counter) InterlockedOr(counter, 0)
-#define counter_increment(counter) InterlockedIncrement(counter)
-#define counter_increment_from(counter, seen) \
-    (InterlockedCompareExchange(counter, (seen) + 1, seen) == (seen))
+#define counter_add(counter, count) InterlockedExchangeAdd(counter, count)
+#define counter_replace(counter, seen, value) \
+    (InterlockedCompareExchange(counter, value, seen) == (seen))
 #define pause_cpu() YieldProcessor()
 #define yield_cpu() SwitchToThread()
 static SRWLOCK pool_mutex = SRWLOCK_INIT;
@@ -26,9 +28,8 @@ static CONDITION_VARIABLE pool_changed = CONDITION_VARIABLE_INIT;
 #include <sched.h>
 typedef int atomic_counter;
 #define counter_load(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
-#define counter_increment(counter) __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL)
-#define counter_increment_from(counter, seen) \
-    __sync_bool_compare_and_swap(counter, seen, (seen) + 1)
+#define counter_add(counter, count) __atomic_fetch_add(counter, count, __ATOMIC_ACQ_REL)
+#define counter_replace(counter, seen, value) __sync_bool_compare_and_swap(counter, seen, value)
 #if defined(TW_X86)
 #define pause_cpu() __builtin_ia32_pause()
 #else
@@ -43,57 +44,127 @@ static pthread_cond_t pool_changed = PTHREAD_COND_INITIALIZER;
 #define announce_pool_change() pthread_cond_broadcast(&pool_changed)
 #endif
 
-enum { SPINS_BEFORE_YIELD = 1000 };
+enum {
+    SPINS_BEFORE_YIELD = 1000,
+    MAX_QUEUES = 128 /* Any further threads share these queues. */
+};
+
+/* This counter shares no cache line with the next, nor the pair of lines that x86 fetches. */
+typedef struct {
+    atomic_counter value;
+    char padding[2 * TW_LINE - sizeof(atomic_counter)];
+} padded_counter;
 
 /* A team is the threads that run one kernel. Its tasks are numbered straight through all the
- * phases. The padding keeps the contended counters on a cache line of their own. */
+ * phases, so no counter is ever reset.
+ *
+ * Each phase's tasks are dealt out to the queues in equal runs. A queue's counter is the number
+ * after the last task that was claimed from it. Its owner is usually the only thread to write it,
+ * so claiming a task costs the same with any number of threads. */
 typedef struct {
+    padded_counter finished_tasks;
+    padded_counter joined_threads;
+    padded_counter queues[MAX_QUEUES];
+    int num_queues;
     tw_thread_body body;
     const void *arg;
-    char padding_before[TW_LINE];
-    atomic_counter claimed_tasks;
-    atomic_counter finished_tasks;
-    char padding_after[TW_LINE];
+    tw_trace *trace;
 } thread_team;
 
 struct tw_thread {
     thread_team *team;
-    int phase_start; /* This is the number of the current phase's first task. */
-    bool holds_task;
+    int own_queue;
+    int phase_start;      /* This is the number of the current phase's first task. */
+    int empty_queues;     /* So many queues, from its own on, have no task left in this phase. */
+    int unreported_tasks; /* The team's count of finished tasks lacks so many of this thread's. */
+    tw_trace_event *event; /* While a trace is taken, this is the running task's. */
 };
 
-int tw_next_task(tw_thread *thread, int num_tasks) {
+/* Returns the time in nanoseconds. */
+static int64_t now_ns(void) {
+    struct timespec time;
+    timespec_get(&time, TIME_UTC);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* Records the start of a task, if the trace has room for it. */
+static void start_event(tw_thread *thread, int task, const char *function) {
+    const tw_trace *trace = thread->team->trace;
+    const int index = trace->num_events + thread->phase_start + task;
+    if (index < trace->capacity) {
+        tw_trace_event event = {.function = function, .task = task, .thread = thread->own_queue};
+        event.start_ns = now_ns();
+        thread->event = &trace->events[index];
+        *thread->event = event;
+    }
+}
+
+/* Claims the next task of one queue. Returns its index within the phase, or -1 if none is left. */
+static int claim_task(const tw_thread *thread, int queue, int num_tasks) {
     thread_team *team = thread->team;
-    int phase_end = thread->phase_start + num_tasks;
-    if (thread->holds_task) {
-        counter_increment(&team->finished_tasks);
-    }
-
-    int task = counter_load(&team->claimed_tasks);
-    while (task < phase_end) {
-        if (counter_increment_from(&team->claimed_tasks, task)) {
-            thread->holds_task = true;
-            return task - thread->phase_start;
+    atomic_counter *counter = &team->queues[queue].value;
+    const int first = (int)TW_CEIL_DIV((int64_t)num_tasks * queue, team->num_queues);
+    const int end = (int)TW_CEIL_DIV((int64_t)num_tasks * (queue + 1), team->num_queues);
+    while (first < end) {
+        const int seen = counter_load(counter);
+        const int task = TW_MAX(first, seen - thread->phase_start);
+        if (task >= end) {
+            break;
         }
-        task = counter_load(&team->claimed_tasks);
+        if (counter_replace(counter, seen, thread->phase_start + task + 1)) {
+            return task;
+        }
+    }
+    return -1;
+}
+
+int tw_next_task(tw_thread *thread, int num_tasks, const char *function) {
+    thread_team *team = thread->team;
+    atomic_counter *finished_tasks = &team->finished_tasks.value;
+    const int phase_end = thread->phase_start + num_tasks;
+    if (thread->event) {
+        thread->event->end_ns = now_ns();
+        thread->event = NULL;
     }
 
-    for (int spins = 0; counter_load(&team->finished_tasks) < phase_end; spins++) {
+    for (; thread->empty_queues < team->num_queues; thread->empty_queues++) {
+        const int queue = (thread->own_queue + thread->empty_queues) % team->num_queues;
+        const int task = claim_task(thread, queue, num_tasks);
+        if (task >= 0) {
+            thread->unreported_tasks++;
+            if (team->trace) {
+                start_event(thread, task, function);
+            }
+            return task;
+        }
+        /* All threads contend for this counter, so it is written once for a whole queue. */
+        if (thread->unreported_tasks > 0) {
+            counter_add(finished_tasks, thread->unreported_tasks);
+            thread->unreported_tasks = 0;
+        }
+        if (counter_load(finished_tasks) >= phase_end) {
+            break;
+        }
+    }
+
+    for (int spins = 0; counter_load(finished_tasks) < phase_end; spins++) {
         if (spins < SPINS_BEFORE_YIELD) {
             pause_cpu();
         } else {
             yield_cpu();
         }
     }
-    thread->holds_task = false;
+    thread->empty_queues = 0;
     thread->phase_start = phase_end;
     return -1;
 }
 
 /* Runs a team's kernel on the calling thread. */
-static void join_team(void *team) {
-    tw_thread thread = {.team = team};
-    thread.team->body(&thread, thread.team->arg);
+static void join_team(void *address) {
+    thread_team *team = address;
+    const int index = counter_add(&team->joined_threads.value, 1);
+    tw_thread thread = {.team = team, .own_queue = index % team->num_queues};
+    team->body(&thread, team->arg);
 }
 
 /* The pool serves one team at a time. pool_mutex guards all of it. */
@@ -179,12 +250,20 @@ static void run_on_pool(thread_team *team, int num_threads) {
 }
 
 void tw_run_parallel(const tw_context *context, tw_thread_body body, const void *arg) {
-    thread_team team = {.body = body, .arg = arg};
+    thread_team team = {
+        .num_queues = TW_MAX(1, TW_MIN(MAX_QUEUES, context->threads)),
+        .body = body,
+        .arg = arg,
+        .trace = context->trace,
+    };
     if (context->threads <= 1) {
         join_team(&team);
     } else if (context->launch) {
         context->launch(join_team, &team, (unsigned)context->threads, 0);
     } else {
         run_on_pool(&team, context->threads);
+    }
+    if (team.trace) {
+        team.trace->num_events += team.finished_tasks.value;
     }
 }

@@ -27,6 +27,7 @@ enum {
     TW_MAX_CONV_TAPS = 8,
     TW_MAX_CONV_RUN = 512,
     TW_MAX_EXPERT_GROUPS = 64,
+    TW_MAX_BOUND_ROWS = 4,
     TW_MAX_LORA_RANK = 1024
 };
 
@@ -45,7 +46,12 @@ enum {
  *                                  |
  *                byte j of 4:  high nibble w(r,k+4+j), low nibble w(r,k+j)
  *
- * An INT8 or NIBBLE weight is its int8 value * its block's scale * the matrix's scale.
+ *   PLANES    This holds the weights of INT8, each plus 128, as two planes of nibbles. The tiles of
+ *             the high plane come first, and are laid out as NIBBLE's. Those of the low plane
+ *             follow, and their blocks have no scales. A low tile starts with a float32 for each
+ *             row: the largest norm that (low nibble - 7.5) has in any block of the row.
+ *
+ * An INT8, PLANES or NIBBLE weight is its int8 value * its block's scale * the matrix's scale.
  *
  * The remaining formats are block formats, which hold a checkpoint's own codes and scales. Their
  * tile is stored span after span, and a span strip after strip. A span is a quantization group, or
@@ -67,6 +73,7 @@ enum {
     TW_F16,
     TW_BF16,
     TW_INT8,
+    TW_PLANES,
     TW_NIBBLE,
     TW_AFFINE, /* This has 4 bits and zero points, as GPTQ and AWQ do. */
     TW_W8,     /* This is int8 with float32 scales. */
@@ -104,7 +111,7 @@ typedef struct {
     int8_t codebook[16];  /* The codebook gives the int8 value of each 4-bit index. */
     const int32_t *order; /* If not NULL, a block format's column k multiplies input order[k]. */
     const tw_lora *loras; /* If not NULL, this is indexed by adapter. Only tw_forward reads it. */
-    int32_t span;         /* A span has this many columns. For INT8 and NIBBLE, it is a block. */
+    int32_t span;         /* A span has this many columns. Up to NIBBLE, it is a block. */
 } tw_matrix;
 
 /* Codes are quantized weights as a checkpoint holds them. The code of row r and column k starts at
@@ -128,10 +135,27 @@ typedef struct {
 /* A launcher runs `body` on a team of threads and waits for it. GOMP_parallel is one. */
 typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
 
+/* A trace event is one task of a kernel. threads.h explains tasks and phases. */
+typedef struct {
+    const char *function;
+    int64_t start_ns;
+    int64_t end_ns;
+    int32_t task; /* This is the task's index within its phase. */
+    int32_t thread;
+} tw_trace_event;
+
+/* A trace lists the tasks that kernels ran, phase after phase. */
+typedef struct {
+    tw_trace_event *events;
+    int32_t capacity;
+    int32_t num_events; /* This also counts those for which there was no room. */
+} tw_trace;
+
 /* A context says which instruction set the kernels use, and on which threads they run. */
 typedef struct {
     const struct tw_isa *isa;
     tw_launcher launch; /* This is the host's OpenMP runtime, or NULL to use our own pool. */
+    tw_trace *trace;    /* This is NULL unless a trace is being taken. */
     int32_t threads;
 } tw_context;
 
@@ -148,10 +172,13 @@ typedef struct {
     float epsilon;
 } tw_norm;
 
-/* A KV cache holds float16 or float32. With `dim` the head size rounded up to 16, one KV head's
- * page holds its keys transposed, and then its values:
+/* A KV cache holds float32, float16 or int8. With `dim` the head size rounded up to 16, one KV
+ * head's page holds its keys transposed, and then its values:
  *
  *   | keys: dim x 16 tokens | values: 16 tokens x dim |
+ *
+ * In int8, the keys and the values are each followed by their float32 scales. A scale serves 64
+ * dimensions of one token, and the scales of the 16 tokens lie side by side.
  *
  * Under latent attention a page has only the keys, which also serve as the values. */
 typedef struct {
@@ -331,7 +358,7 @@ typedef struct {
     float per_layer_projection_scale;
     float per_layer_scale;
     int32_t draft_log_width;
-    int32_t cache_format; /* The KV cache is TW_F32 or TW_F16. */
+    int32_t cache_format; /* The KV cache is TW_F32, TW_F16 or TW_INT8. */
     int32_t num_layers;
     int32_t hidden_size;
     int32_t angles_per_row;
@@ -377,6 +404,9 @@ typedef struct {
     int32_t num_chunks;
     int32_t first_layer; /* The pass runs the layers in [first_layer, end_layer). */
     int32_t end_layer;
+    /* If this is set, the pass also caches the keys and values of layer `end_layer`, which must
+     * have plain attention. */
+    int32_t caches_end_layer;
 } tw_batch;
 
 /* Returns the index-th instruction set that this CPU can run, best first, or NULL past the last. */
@@ -388,14 +418,14 @@ TW_API const char *tw_isa_name(const struct tw_isa *isa);
 /* Returns the size of a matrix's packed data. */
 TW_API size_t tw_matrix_bytes(const tw_matrix *matrix);
 
-/* Quantizes `num_rows` rows, from `first_row` on, into a zeroed INT8 or NIBBLE matrix. Each block
- * is divided by its entry in `ranges` and stored with its float16 entry in `scales`; both are
+/* Quantizes `num_rows` rows, from `first_row` on, into a zeroed INT8, PLANES or NIBBLE matrix. Each
+ * block is divided by its entry in `ranges` and stored with its float16 entry in `scales`; both are
  * shaped [num_rows][blocks]. `midpoints` holds the 15 midpoints between the codebook's levels. */
 TW_API void tw_quantize(const tw_context *context, const tw_matrix *matrix, int first_row,
                         int num_rows, const float *weights, const float *ranges,
                         const uint16_t *scales, const float *midpoints);
 
-/* Repacks a checkpoint's codes into a zeroed matrix of any format from INT8 on. */
+/* Repacks a checkpoint's codes into a zeroed matrix of any format from INT8 on but PLANES. */
 TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix,
                           const tw_codes *codes);
 
@@ -403,12 +433,23 @@ TW_API void tw_pack_codes(const tw_context *context, const tw_matrix *matrix,
 TW_API void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows,
                            float *out);
 
-/* Returns the size of the workspace that tw_linear needs. */
+/* Returns the size of the workspace that each tw_linear function needs. */
 TW_API size_t tw_linear_workspace_bytes(const tw_matrix *matrix, int num_rows);
 
 /* Computes out[num_rows][matrix->rows] = x[num_rows][matrix->cols] @ matrix.T + bias. */
 TW_API void tw_linear(const tw_context *context, const tw_matrix *matrix, const float *x,
                       int num_rows, float *out, void *workspace);
+
+/* Computes an upper bound on each output of tw_linear, from little more than the high plane of a
+ * PLANES matrix. There may be up to TW_MAX_BOUND_ROWS input rows. */
+TW_API void tw_linear_bounds(const tw_context *context, const tw_matrix *matrix, const float *x,
+                             int num_rows, float *out, void *workspace);
+
+/* Computes tw_linear for one input row and a PLANES matrix, but only in the tiles where some
+ * output's score reaches the threshold. The other outputs keep what they hold. Returns the number
+ * of tiles that it computed. */
+TW_API int tw_linear_where(const tw_context *context, const tw_matrix *matrix, const float *x,
+                           const float *scores, float threshold, float *out, void *workspace);
 
 /* Returns the size of the workspace that tw_forward needs. */
 TW_API size_t tw_forward_workspace_bytes(const tw_model *model, int num_rows);

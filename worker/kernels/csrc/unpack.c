@@ -92,6 +92,21 @@ static void unpack_codes(const tw_matrix *matrix, const uint8_t *tile, int lane,
     }
 }
 
+/* Dequantizes one row of a PLANES matrix. */
+static void unpack_planes(const tw_matrix *matrix, size_t tile, int lane, float *row) {
+    const uint8_t *high_tile = tw_tile_data(matrix, tile);
+    const uint8_t *low_lines = tw_low_tile_data(matrix, tile) + TW_LINE;
+    for (int col = 0; col < matrix->cols; col++) {
+        const uint8_t *block = high_tile + col / TW_BLOCK * tw_block_bytes(TW_PLANES);
+        const int byte = lane * TW_LANE_BYTES + col % 4;
+        const int shift = col / 4 % 2 * 4;
+        const int high = block[TW_SCALE_BYTES + col % TW_BLOCK / 8 * TW_LINE + byte] >> shift & 15;
+        const int low = low_lines[col / 8 * TW_LINE + byte] >> shift & 15;
+        const float scale = float_from_f16(load_uint16(block, lane)) * matrix->scale;
+        row[col] = scale * (float)(16 * high + low - 128);
+    }
+}
+
 void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_rows, float *out) {
     for (int i = 0; i < num_rows; i++) {
         const uint8_t *tile = tw_tile_data(matrix, (size_t)(row_ids[i] / TW_TILE));
@@ -99,6 +114,8 @@ void tw_unpack_rows(const tw_matrix *matrix, const int64_t *row_ids, int num_row
         float *row = out + (size_t)i * matrix->cols;
         if (matrix->format < TW_INT8) {
             unpack_floats(matrix, tile, lane, row);
+        } else if (matrix->format == TW_PLANES) {
+            unpack_planes(matrix, (size_t)(row_ids[i] / TW_TILE), lane, row);
         } else {
             unpack_codes(matrix, tile, lane, row);
         }

@@ -108,16 +108,21 @@ static uintptr_t lay_out_workspace(tw_forward_state *state, size_t num_rows, uin
     const row_sizes sizes = measure_rows(state->model);
     const int widest_input = TW_MAX(sizes.activations, sizes.projected);
     plan_layers(state, num_rows, &cursor);
-    state->projected = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.projected));
+    /* A wave of experts has a row for each route, and each expert starts a new row group. */
+    const size_t wave_rows = TW_MAX(num_rows, TW_MIN(TW_WAVE_ROUTES, num_rows * sizes.routes));
+    const size_t padding_rows = sizes.routes > 0 ? TW_WAVE_EXPERTS * TW_ROW_GROUP : 0;
+    const size_t prepared_rows = wave_rows + padding_rows;
+    state->projected = allocate_buffer(&cursor, wave_rows, staggered_stride(sizes.projected));
     state->activations = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.activations));
     state->intermediate = allocate_buffer(&cursor, num_rows, staggered_stride(sizes.intermediate));
-    state->prepared = allocate(&cursor, tw_prepared_bytes(widest_input, (int)num_rows));
+    state->prepared = allocate(&cursor, tw_prepared_bytes(widest_input, (int)prepared_rows));
     state->mixer_output = allocate_buffer(&cursor, num_rows, state->model->hidden_size);
     state->feed_forward_output = allocate_buffer(&cursor, num_rows, state->model->hidden_size);
     state->chunk_of_row = allocate(&cursor, num_rows * sizeof(int32_t));
     state->lora_runs = allocate(&cursor, num_rows * sizeof(tw_lora_run));
     state->routes_by_row = allocate(&cursor, num_rows * sizes.routes * sizeof(tw_route));
     state->routes_by_expert = allocate(&cursor, num_rows * sizes.routes * sizeof(tw_route));
+    state->segment_states = allocate(&cursor, TW_MAX_SEGMENT_STATES * sizeof(tw_softmax_state));
     return cursor;
 }
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from worker.model.reference.basics import Normalize, columns, norm, project, soft_cap
+from worker.model.reference.kv_cache import to_rows
 from worker.model.spec import Attention, Decoder, LatentAttention, Norm
 from worker.quantization.linear.tensor import PackedTensor
 
@@ -83,9 +84,10 @@ def rope_and_store_kv(
 ) -> Tensor:
     """Write the rotated keys and the values to the cache, and return the rotated queries.
 
-    The cache has the shape [2, slots, KV heads, head_dim].
+    The cache has the shape [2, slots, KV heads, row size]. kv_cache.py describes its rows.
     """
-    cache.index_copy_(1, slots, torch.stack([rotate(attention, keys, angles), values]))
+    vectors = torch.stack([rotate(attention, keys, angles), values])
+    cache.index_copy_(1, slots, to_rows(vectors, cache.dtype))
     return rotate(attention, queries, angles)
 
 

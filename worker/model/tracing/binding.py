@@ -19,6 +19,23 @@ def bind_weights(decoder: Decoder, model: CausalModel) -> Decoder:
     return map_parts(decoder, Vector, partial(_bind_vector, model))
 
 
+def without_fake_weights(decoder: Decoder, model: CausalModel) -> Decoder:
+    """Return the same spec with an empty tensor in place of each that `bind_weights` replaces."""
+    empty = torch.empty(0)
+
+    def strip_projection(projection: Projection) -> Projection:
+        return replace(projection, weight=empty, bias=None if projection.bias is None else empty)
+
+    def strip_norm(norm: Norm) -> Norm:
+        has_weight = getattr(_get_attribute(model, norm.name), "weight", None) is not None
+        bias = None if norm.bias is None else empty
+        return replace(norm, weight=empty if has_weight else norm.weight, bias=bias)
+
+    decoder = map_parts(decoder, Projection, strip_projection)
+    decoder = map_parts(decoder, Norm, strip_norm)
+    return map_parts(decoder, Vector, lambda vector: replace(vector, values=empty))
+
+
 def _bind_projection(
     model: nn.Module, lm_head: nn.Module | None, projection: Projection
 ) -> Projection:

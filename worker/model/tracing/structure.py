@@ -5,7 +5,9 @@ The package's docstring explains the method.
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from transformers import PreTrainedConfig
@@ -20,7 +22,8 @@ from worker.loading.introspection import (
 )
 from worker.loading.model import LoadedModel
 from worker.model.spec import Decoder, UnsupportedError
-from worker.model.tracing.binding import bind_weights
+from worker.model.spec.serialization import decoder_from_json, decoder_to_json
+from worker.model.tracing.binding import bind_weights, without_fake_weights
 from worker.model.tracing.code_profile import CodeProfile, profile_code
 from worker.model.tracing.coverage import (
     require_every_parameter_used,
@@ -49,7 +52,7 @@ def find_structure(
     If there is none, `UnsupportedError` says why. `trace_structure` describes the arguments.
     """
     try:
-        decoder = trace_structure(loaded.model, loaded.config, new_cache, token_ids, context)
+        decoder = _cached_or_traced(loaded, new_cache, token_ids, context)
         detail = f"in every kind of layer, on large values and at {context} tokens"
         return bind_weights(decoder, loaded.model), detail
     except UnsupportedError:
@@ -59,6 +62,24 @@ def find_structure(
         raise UnsupportedError(
             f"its forward cannot be traced with fake weights ({summarize_error(error)})"
         ) from error
+
+
+def _cached_or_traced(
+    loaded: LoadedModel, new_cache: Callable[[], object], token_ids: list[int], context: int
+) -> Decoder:
+    """Return a spec that is not bound yet. Only one that has been verified is ever cached."""
+    trace = partial(trace_structure, loaded.model, loaded.config, new_cache, token_ids, context)
+    if loaded.cache is None:
+        return trace()
+    vocab_size = len(find_embedding(loaded.model).weight)  # An adapter may have added tokens.
+    name = loaded.cache.entry_name("structure", token_ids, context, vocab_size)
+    if cached := loaded.cache.store.read_json(name):
+        return decoder_from_json(cached)
+    decoder = trace()
+    with suppress(TypeError):  # Custom code may put anything in its RoPE's parameters.
+        encoded = decoder_to_json(without_fake_weights(decoder, loaded.model))
+        loaded.cache.store.write_json(name, encoded)
+    return decoder
 
 
 def trace_structure(

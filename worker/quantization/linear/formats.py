@@ -12,6 +12,7 @@ class NativeFormat(IntEnum):
     F16 = auto()
     BF16 = auto()
     INT8 = auto()
+    PLANES = auto()  # This is INT8 with its high and low nibbles apart, for the two-pass lm_head.
     NIBBLE = auto()  # Each 4-bit code is an index into a codebook, as in NF4.
 
     # The rest are the block formats, which hold a checkpoint's own codes and scales.

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,26 +28,34 @@ from worker.quantization.scales import (
     slabs,
 )
 
-_TILE = 16  # So many rows are stored side by side, one for each vector lane.
+TILE = 16  # So many rows are stored side by side, one for each vector lane.
+_FEW_ROWS = 32
 
 _FLOAT_FORMATS = {
     torch.float32: NativeFormat.F32,
     torch.float16: NativeFormat.F16,
     torch.bfloat16: NativeFormat.BF16,
 }
+FLOAT_DTYPES = {layout: dtype for dtype, layout in _FLOAT_FORMATS.items()}
 
 
 class NativeMatrix:
     """This matrix is packed for the C kernels.
 
     A float weight is held exactly, or is rounded as `quantization` says. Saved codes are held
-    unchanged, and `native_format` must have a layout for them.
+    unchanged, and `native_format` must have a layout for them. An int8 matrix `in_planes` has the
+    same values as any other, and also offers `upper_bounds` and `multiply_where`.
     """
 
     device = torch.device("cpu")
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor | Codes, quantization: BlockScales | None = None
+        self,
+        kernels: Kernels,
+        weight: Tensor | Codes,
+        quantization: BlockScales | None = None,
+        *,
+        in_planes: bool = False,
     ) -> None:
         self.kernels = kernels
         self.shape = (weight.shape[0], weight.shape[1])
@@ -55,13 +64,46 @@ class NativeMatrix:
         if isinstance(weight, Codes):
             self._copy_codes(weight)
         elif quantization is None:
-            self._float_dtype = weight.dtype
             self._allocate(_FLOAT_FORMATS[weight.dtype])
             self._copy_floats(weight)
         else:
             self._levels = quantization.levels
-            self._allocate(NativeFormat.INT8 if self._levels is None else NativeFormat.NIBBLE)
+            int8_layout = NativeFormat.PLANES if in_planes else NativeFormat.INT8
+            self._allocate(int8_layout if self._levels is None else NativeFormat.NIBBLE)
             self._quantize(weight, quantization)
+
+    @classmethod
+    def empty(cls, kernels: Kernels, layout: dict[str, Any]) -> "NativeMatrix":
+        """Return a matrix with another's `layout()`. The caller must fill its `buffers()`."""
+        matrix = cls.__new__(cls)
+        matrix.kernels = kernels
+        matrix.shape = (layout["rows"], layout["columns"])
+        matrix._levels = None if layout["levels"] is None else torch.tensor(layout["levels"])
+        matrix._input_order = None
+        matrix._allocate(NativeFormat(layout["format"]), layout["span"])
+        matrix.struct.scale = layout["scale"]
+        matrix.struct.codebook[:] = layout["codebook"]
+        if layout["has_input_order"]:
+            matrix._store_input_order(torch.arange(layout["columns"]))
+        return matrix
+
+    def layout(self) -> dict[str, Any]:
+        """Return all that the matrix holds besides its `buffers()`, as JSON values."""
+        return {
+            "rows": self.shape[0],
+            "columns": self.shape[1],
+            "format": int(self.format),
+            "span": self.struct.span,
+            "scale": self.struct.scale,
+            "codebook": list(self.struct.codebook),
+            "levels": None if self._levels is None else self._levels.tolist(),
+            "has_input_order": self._input_order is not None,
+        }
+
+    def buffers(self) -> list[memoryview]:
+        """Return the memory of the packed weights, and of any order of the inputs."""
+        tensors = [self._data] if self._input_order is None else [self._data, self._input_order]
+        return [tensor.numpy().data for tensor in tensors]
 
     def multiply(self, x: Tensor) -> Tensor:
         # A step of the generic runner makes hundreds of these calls, so this avoids numpy.
@@ -79,7 +121,7 @@ class NativeMatrix:
         return torch.from_numpy(self.rows_array(ids.tolist()))
 
     def assign(self, weight: Tensor) -> None:
-        if self.format in _FLOAT_FORMATS.values():
+        if self.format in FLOAT_DTYPES:
             self._copy_floats(weight)
         elif self.format.is_block_format:
             raise NotImplementedError(SAVED_CODES_ARE_READ_ONLY)
@@ -87,7 +129,7 @@ class NativeMatrix:
             absmax = block_absmax(weight)
             self._quantize(weight, BlockScales(ranges=absmax, scales=absmax, levels=self._levels))
 
-    # The fused runner calls the next two methods, because each torch operation costs microseconds.
+    # The fused runner calls the methods below, because each torch operation costs microseconds.
 
     def multiply_array(self, x: Floats) -> Floats:
         """Return `x @ matrix.T` for a numpy array."""
@@ -105,14 +147,50 @@ class NativeMatrix:
         int64_ids = array("q", ids)
         ids_address, _ = int64_ids.buffer_info()
         rows = np.empty((len(ids), self.shape[1]), np.float32)
-        self.kernels.unpack_rows(self.struct, ids_address, len(ids), rows.ctypes.data)
+        kernels = self.kernels
+        unpack = kernels.unpack_few_rows if len(ids) <= _FEW_ROWS else kernels.unpack_rows
+        unpack(self.struct, ids_address, len(ids), rows.ctypes.data)
         return rows
+
+    def upper_bounds(self, x: Floats) -> Floats:
+        """Return values that none of `multiply_array(x)` exceeds, from about half of the bytes."""
+        assert self.format == NativeFormat.PLANES
+        if x.shape[1:] != self.shape[1:] or len(x) > structures.MAX_BOUND_ROWS:
+            raise ValueError(f"cannot bound the product of {x.shape} and a matrix of {self.shape}")
+        x = np.ascontiguousarray(x, np.float32)
+        y = np.empty((len(x), self.shape[0]), np.float32)
+        workspace = self._workspace(len(x))
+        self.kernels.linear_bounds(
+            self.kernels.context, self.struct, x.ctypes.data, len(x), y.ctypes.data, workspace
+        )
+        return y
+
+    def multiply_where(self, x: Floats, scores: Floats, threshold: float, out: Floats) -> int:
+        """Multiply one input row by each tile in which a score reaches the threshold.
+
+        The outputs go to their places in `out`. Return the number of those tiles.
+        """
+        assert (len(out), len(x)) == self.shape and len(scores) == len(out)
+        x = np.ascontiguousarray(x, np.float32)
+        num_tiles: int = self.kernels.linear_where(
+            self.kernels.context,
+            self.struct,
+            x.ctypes.data,
+            scores.ctypes.data,
+            threshold,
+            out.ctypes.data,
+            self._workspace(1),
+        )
+        return num_tiles
+
+    def _workspace(self, num_rows: int) -> int:
+        return self.kernels.workspace(self.kernels.linear_workspace_bytes(self.struct, num_rows))
 
     def _run_matmul(self, input_address: int, num_rows: int, output_address: int) -> None:
         if num_rows == 0:
             return
         kernels = self.kernels
-        workspace = kernels.workspace(kernels.linear_workspace_bytes(self.struct, num_rows))
+        workspace = self._workspace(num_rows)
         kernels.linear(
             kernels.context, self.struct, input_address, num_rows, output_address, workspace
         )
@@ -128,14 +206,15 @@ class NativeMatrix:
 
     def _copy_floats(self, weight: Tensor) -> None:
         """Copy a float weight into tiles, each of which is a transposed run of 16 rows."""
+        float_dtype = FLOAT_DTYPES[self.format]
         # The bfloat16 layout keeps two consecutive inputs together, so it moves them as one int32.
-        element_type = torch.int32 if self.format == NativeFormat.BF16 else self._float_dtype
-        for first_row, slab in slabs(weight, self._float_dtype):
-            padding = (0, -self.shape[1] % BLOCK_SIZE, 0, -len(slab) % _TILE)
+        element_type = torch.int32 if self.format == NativeFormat.BF16 else float_dtype
+        for first_row, slab in slabs(weight, float_dtype):
+            padding = (0, -self.shape[1] % BLOCK_SIZE, 0, -len(slab) % TILE)
             padded = torch.nn.functional.pad(slab, padding) if any(padding) else slab
-            new_tiles = padded.view(element_type).unflatten(0, (-1, _TILE)).mT
+            new_tiles = padded.view(element_type).unflatten(0, (-1, TILE)).mT
             all_tiles = self._data.view(element_type).view(-1, *new_tiles.shape[1:])
-            first_tile = first_row // _TILE
+            first_tile = first_row // TILE
             all_tiles[first_tile : first_tile + len(new_tiles)] = new_tiles
 
     def _quantize(self, weight: Tensor, quantization: BlockScales) -> None:
@@ -241,8 +320,8 @@ def _best_codebook_multiplier(levels: Tensor) -> float:
 
 def low_rank_tiles(kernels: Kernels, weight: Tensor) -> Tensor:
     """Pack the A or B matrix of a LoRA adapter into tiles, for the kernels' low-rank matmul."""
-    padding = (0, weight.shape[1] % 2, 0, -len(weight) % _TILE)
+    padding = (0, weight.shape[1] % 2, 0, -len(weight) % TILE)
     padded = torch.nn.functional.pad(weight, padding)
-    tiles = padded.reshape(-1, _TILE, padded.shape[1]).mT
+    tiles = padded.reshape(-1, TILE, padded.shape[1]).mT
     memory = torch.from_numpy(kernels.allocate(tiles.nbytes)).view(weight.dtype)
     return memory.view(tiles.shape).copy_(tiles)

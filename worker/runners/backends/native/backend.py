@@ -12,9 +12,10 @@ from worker.kernels.structures import NO_DRAFT
 from worker.kv_cache.spec import CacheSpec, KVCacheLayout, SharedCacheSpec
 from worker.loading.plan import LoadPlan
 from worker.model import reference
-from worker.model.spec import Decoder
+from worker.model.spec import Attention, Decoder
 from worker.runners.backends.cache_specs import cache_dtype
 from worker.runners.backends.native.caches import NativeCaches, native_cache_specs
+from worker.runners.backends.native.lm_head import NativeLmHead
 from worker.runners.backends.native.model import NativeBatch, NativeModel
 from worker.sampling.cpu import CpuLogits
 from worker.sampling.metadata import Logits
@@ -37,6 +38,7 @@ class NativeBackend:
         plan: LoadPlan,
     ) -> None:
         self.layout = layout
+        self.kernels = kernels
         self.attention_cost = _QUANTIZED_SPEEDUP if plan.weight_format.is_quantized else 1.0
         self._decoder = decoder
         specs = native_cache_specs(decoder, plan.kv_cache_dtype)
@@ -44,7 +46,12 @@ class NativeBackend:
         self._model = NativeModel(
             decoder, kernels, self._caches.layers, cache_dtype(plan.kv_cache_dtype)
         )
-        self._num_caching_layers = _num_caching_layers(specs)
+        # Most of a prompt's tokens need only the layers up to the last that writes a cache. If that
+        # has plain attention, they need only its keys and values.
+        num_caching_layers = _num_caching_layers(specs)
+        last_mixer = decoder.layers[num_caching_layers - 1].mixer
+        self._stops_at_kv = num_caching_layers > 1 and isinstance(last_mixer, Attention)
+        self._num_prompt_layers = num_caching_layers - self._stops_at_kv
         self._draft_chunks: list[Chunk] = []
         self._draft_log: FloatArray = np.empty((0, self._model.draft_log_width), np.float32)
 
@@ -56,9 +63,9 @@ class NativeBackend:
         if decoder.per_layer_embedding is not None:
             self._per_layer_table = self._model.weights.packed(decoder.per_layer_embedding.table)
         # An lm_head with a forward of its own, such as a LoRA layer's, is computed in torch.
-        lm_head = decoder.lm_head
-        self._lm_head = None if lm_head.forward else self._model.weights.packed(lm_head)
-        self._lm_head_bias = None if lm_head.bias is None else lm_head.bias.float().numpy()
+        self._lm_head = None
+        if decoder.lm_head.forward is None:
+            self._lm_head = NativeLmHead(decoder, self._model.weights.packed(decoder.lm_head))
 
     def hidden_states(self, batch: ForwardBatch) -> FloatArray:
         decoder = self._decoder
@@ -74,12 +81,13 @@ class NativeBackend:
             self._per_layer_rows(batch),
             self._start_draft_log(batch),
         )
-        if self._num_caching_layers == len(decoder.layers) or batch.is_decode_only:
+        if self._num_prompt_layers == len(decoder.layers) or batch.is_decode_only or batch.return_hidden_states:
             self._model.forward(inputs)
         else:
-            self._model.forward(inputs, range(self._num_caching_layers))
+            self._model.forward(inputs, range(self._num_prompt_layers), self._stops_at_kv)
             self._run_remaining_layers(batch, inputs)
-        hidden *= decoder.final_scale
+        if decoder.final_scale != 1:
+            hidden *= decoder.final_scale
         return hidden
 
     def commit_drafts(self, num_accepted: list[int]) -> None:
@@ -98,16 +106,7 @@ class NativeBackend:
             with torch.inference_mode():
                 inputs = torch.from_numpy(hidden).to(decoder.lm_head.weight.dtype)
                 return CpuLogits(reference.logits(decoder, inputs).numpy())
-
-        logits = self._lm_head.multiply_array(hidden)
-        if self._lm_head_bias is not None:
-            logits += self._lm_head_bias
-        if decoder.logit_softcap:
-            np.tanh(logits * (decoder.logit_scale / decoder.logit_softcap), out=logits)
-            logits *= decoder.logit_softcap
-        elif decoder.logit_scale != 1:
-            logits *= decoder.logit_scale
-        return CpuLogits(logits)
+        return self._lm_head.logits(hidden)
 
     def to_numpy(self, hidden: FloatArray) -> FloatArray:
         return hidden.copy()
@@ -119,7 +118,7 @@ class NativeBackend:
         self._caches.copy_state(source, target)
 
     def _run_remaining_layers(self, batch: ForwardBatch, inputs: NativeBatch) -> None:
-        """Run the last layers, which write no cache, on only the rows whose results are needed.
+        """Run the last layers, which add nothing to the cache, on only the rows whose results are needed.
 
         With KV sharing, that spares most of a prompt's tokens more than half of the model.
         """
@@ -127,7 +126,7 @@ class NativeBackend:
         rows: list[int] = []
         for chunk, end_row in zip(batch.chunks, batch.first_rows[1:], strict=True):
             size = max(1, chunk.num_logits)
-            if batch.return_hidden_states or chunk.prompt_logprobs is not None:
+            if chunk.prompt_logprobs is not None:
                 size = chunk.size
             tails.append(replace(chunk, start=chunk.end - size, token_ids=chunk.token_ids[-size:]))
             rows.extend(range(end_row - size, end_row))
@@ -139,7 +138,7 @@ class NativeBackend:
             inputs.page_tables,
             None if per_layer_inputs is None else per_layer_inputs[rows],
         )
-        self._model.forward(needed, range(self._num_caching_layers, len(self._decoder.layers)))
+        self._model.forward(needed, range(self._num_prompt_layers, len(self._decoder.layers)))
         inputs.hidden[rows] = needed.hidden
 
     def _per_layer_rows(self, batch: ForwardBatch) -> FloatArray | None:
@@ -174,7 +173,8 @@ class NativeBackend:
         else:
             with torch.inference_mode(), decoder.activate_adapters(batch.adapters.tolist()):
                 embeds = decoder.embedding.forward(torch.tensor(token_ids)).float().numpy()
-        embeds *= decoder.embedding_scale
+        if decoder.embedding_scale != 1:  # numpy would release the GIL to multiply by 1.
+            embeds *= decoder.embedding_scale
         return embeds
 
 

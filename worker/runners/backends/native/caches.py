@@ -4,6 +4,7 @@ The memory is anonymous, so it takes no room until it is written.
 """
 
 from dataclasses import dataclass
+from math import ceil
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from worker.model.spec import Attention, Decoder, LinearAttention, Recurrent
 from worker.runners.backends.cache_specs import buffer_spec_of, cache_dtype, cache_specs
 
 _LANES = 16  # The kernels pad each head, and each layer's state, to whole vectors.
+_INT8_GROUP_SIZE = 64  # This many channels share a scale.
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,17 @@ LayerCache = LayerPages | LayerStates | None
 def native_cache_specs(decoder: Decoder, dtype: torch.dtype) -> list[CacheSpec]:
     def buffer_of(attention: Attention) -> BufferSpec:
         heads = attention.heads
-        return BufferSpec(heads.num_kv_heads, padded(heads.head_dim), cache_dtype(dtype))
+        size = native_row_size(heads.head_dim, dtype)
+        return BufferSpec(heads.num_kv_heads, size, cache_dtype(dtype))
 
     return cache_specs(decoder, buffer_of, native_state_size)
+
+
+def native_row_size(head_dim: int, dtype: torch.dtype) -> int:
+    """Return how many elements one head's key or value takes, with any scales."""
+    if dtype != torch.int8:
+        return padded(head_dim)
+    return padded(head_dim) + torch.float32.itemsize * ceil(head_dim / _INT8_GROUP_SIZE)
 
 
 def native_state_size(mixer: Recurrent) -> int:

@@ -20,18 +20,23 @@ from worker.model.spec import (
     Recurrent,
     UnsupportedError,
 )
-from worker.runners.backends.native.caches import LayerPages, LayerStates, native_state_size, padded
+from worker.runners.backends.native.caches import (
+    LayerPages,
+    LayerStates,
+    native_row_size,
+    native_state_size,
+)
 from worker.runners.backends.native.weights import NativeWeights
 
 
 class MixerBuilder:
     """One builder builds the mixers of all of a decoder's layers, in their order."""
 
-    def __init__(self, decoder: Decoder, weights: NativeWeights, cache_element_bytes: int) -> None:
+    def __init__(self, decoder: Decoder, weights: NativeWeights, cache_dtype: torch.dtype) -> None:
         self.draft_log_width = 0  # This grows by the projections of each recurrent layer.
         self._decoder = decoder
         self._weights = weights
-        self._cache_element_bytes = cache_element_bytes
+        self._cache_dtype = cache_dtype
 
     def attention(
         self, attention: Attention, pages: LayerPages, vectors_per_token: int = 2
@@ -39,9 +44,11 @@ class MixerBuilder:
         weights = self._weights
         heads = attention.heads
         _require_at_most(heads.head_dim, structures.MAX_HEAD_DIM, "a head_dim")
-        page_bytes = (
-            vectors_per_token * PAGE_SIZE * padded(heads.head_dim) * self._cache_element_bytes
-        )
+        has_wide_k_norm = attention.k_norm and attention.k_norm.group_size > heads.head_dim
+        if has_wide_k_norm and heads.k_offset == heads.v_offset:
+            raise UnsupportedError("its values are its keys before a norm over all the heads")
+        row_bytes = native_row_size(heads.head_dim, self._cache_dtype) * self._cache_dtype.itemsize
+        page_bytes = vectors_per_token * PAGE_SIZE * row_bytes
         num_heads, _, given_page_bytes = pages.memory.shape
         if num_heads < heads.num_kv_heads or given_page_bytes < page_bytes:
             raise ValueError(f"a cache of the shape {pages.memory.shape} is too small")

@@ -6,6 +6,7 @@ from typing import get_args
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from worker.kernels import structures
 from worker.kernels.library import Floats, Kernels
@@ -60,7 +61,7 @@ class NativeModel:
         self.weights = NativeWeights(kernels, decoder.adapters, float_format)
         self._kernels = kernels
         self._caches = caches  # The structures point into these.
-        self._mixers = MixerBuilder(decoder, self.weights, 4 if is_float32 else 2)
+        self._mixers = MixerBuilder(decoder, self.weights, getattr(torch, kv_cache_dtype))
 
         layers = (structures.Layer * len(decoder.layers))()
         for index, (layer, cache) in enumerate(zip(decoder.layers, caches, strict=True)):
@@ -71,7 +72,7 @@ class NativeModel:
             embedding_norm=self.weights.norm(decoder.embedding_norm),
             final_norm=self.weights.norm(decoder.final_norm),
             draft_log_width=self.draft_log_width,
-            cache_format=float_format,
+            cache_format=NativeFormat.INT8 if kv_cache_dtype == "int8" else float_format,
             num_layers=len(decoder.layers),
             hidden_size=decoder.hidden_size,
             angles_per_row=sum(encoding.dim for encoding in decoder.angle_columns),
@@ -83,8 +84,13 @@ class NativeModel:
             self._model.per_layer_scale = embedding.scale
         self._batch = structures.Batch()  # Refilling one is cheaper than building one each step.
 
-    def forward(self, inputs: NativeBatch, layers: range | None = None) -> None:
-        """Run some layers, or all of them, over `inputs.hidden`, and update their caches."""
+    def forward(self, inputs: NativeBatch, layers: range | None = None, caches_next_layer: bool = False) -> None:
+        """Run some layers, or all of them, over `inputs.hidden`, and update their caches.
+
+        With `caches_next_layer`, the keys and values of the layer after those are cached too.
+        """
+        if layers is None:
+            layers = range(self._model.num_layers)
         batch = self._batch
         batch.hidden = inputs.hidden.ctypes.data
         batch.angles = inputs.angles.ctypes.data
@@ -95,8 +101,9 @@ class NativeModel:
         batch.page_table_stride = inputs.page_tables.shape[1]
         batch.num_rows = len(inputs.hidden)
         batch.num_chunks = len(inputs.chunks)
-        batch.first_layer = layers.start if layers else 0
-        batch.end_layer = layers.stop if layers else self._model.num_layers
+        batch.first_layer = layers.start
+        batch.end_layer = layers.stop
+        batch.caches_end_layer = caches_next_layer
         self._kernels.forward(self._kernels.context, self._model, batch, self._workspace(batch))
 
     def commit_drafts(self, draft_log: Floats, chunks: Int32s) -> None:

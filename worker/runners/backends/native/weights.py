@@ -12,15 +12,9 @@ from worker.lora.layers import LoRALayer, LoRAManager
 from worker.lora.weights import LoRAWeights
 from worker.model.spec import Norm, Projection, UnsupportedError, Vector
 from worker.quantization.linear.formats import NativeFormat
-from worker.quantization.linear.native import NativeMatrix, low_rank_tiles
+from worker.quantization.linear.native import FLOAT_DTYPES, NativeMatrix, low_rank_tiles
 from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.scales import int8_scales
-
-_FLOAT_DTYPES = {
-    NativeFormat.F32: torch.float32,
-    NativeFormat.F16: torch.float16,
-    NativeFormat.BF16: torch.bfloat16,
-}
 
 
 class NativeWeights:
@@ -59,7 +53,7 @@ class NativeWeights:
 
         They are int8 if that projection is quantized, and otherwise have its float type.
         """
-        dtype = _FLOAT_DTYPES.get(self.packed(like).format)
+        dtype = FLOAT_DTYPES.get(self.packed(like).format)
         matrices = []
         for weight in weights:
             if dtype is None:

@@ -9,6 +9,7 @@ from worker.engine.batch import Int64Array
 from worker.kernels.transfer import Array, upload
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model import reference
+from worker.model.reference.kv_cache import from_rows
 from worker.model.spec import Attention
 from worker.runners.backends.torch.device_batch import AttentionMetadata
 
@@ -37,8 +38,9 @@ class GatheredAttention:
         output = queries.new_empty(len(queries), heads.num_heads * heads.head_dim)
         for (rows, slots), mask in zip(self._calls, self._masks(attention, queries), strict=True):
             flat_rows = rows.flatten()
-            keys = cache[0, slots]
-            values = cache[-1, slots]  # Latent attention has only keys, which are also its values.
+            keys = from_rows(cache[0, slots], heads.head_dim, queries.dtype)
+            # Latent attention has only keys, which are also its values.
+            values = from_rows(cache[-1, slots], heads.head_dim, queries.dtype)
             result = reference.scaled_dot_product(attention, queries[flat_rows], keys, values, mask)
             output.index_copy_(0, flat_rows, result)
         return output

@@ -38,7 +38,7 @@ def build_torch_backend(
     kernels = SelectedKernels()
     checks: list[Check] = []
     if is_cuda:
-        kernels, checks = select_kernels(decoder)
+        kernels, checks = select_kernels(decoder, layout.is_int8)
         if not budget.fixed_capacity:
             without_cache = TorchBackend(decoder, layout, 0, 1, kernels, make_logits)
             budget = _profile_memory(without_cache, budget)

@@ -6,17 +6,24 @@ from torch import Tensor
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.kv_cache.spec import BufferSpec, CacheSpec, KVCacheLayout
 from worker.model import reference
+from worker.model.reference.kv_cache import row_size
 from worker.model.spec import Attention, Decoder, Recurrent
 from worker.runners.backends.cache_specs import buffer_spec_of, cache_dtype, cache_specs
 
 
-def torch_cache_specs(decoder: Decoder) -> list[CacheSpec]:
-    """Return each layer's spec. The KV cache has the type of the activations."""
-    dtype = cache_dtype(decoder.embedding.weight.dtype)
+def torch_cache_dtype(decoder: Decoder, is_int8: bool) -> torch.dtype:
+    """Return the type of the KV cache, which by default is that of the activations."""
+    return torch.int8 if is_int8 else decoder.embedding.weight.dtype
+
+
+def torch_cache_specs(decoder: Decoder, is_int8: bool = False) -> list[CacheSpec]:
+    dtype = torch_cache_dtype(decoder, is_int8)
 
     def buffer_of(attention: Attention) -> BufferSpec:
+        heads = attention.heads
         device = str(reference.mixer_device(attention))
-        return BufferSpec(attention.heads.num_kv_heads, attention.heads.head_dim, dtype, device)
+        size = row_size(heads.head_dim, dtype)
+        return BufferSpec(heads.num_kv_heads, size, cache_dtype(dtype), device)
 
     return cache_specs(decoder, buffer_of, lambda mixer: mixer.state_size)
 
@@ -28,12 +35,12 @@ class TorchCaches:
         self, decoder: Decoder, layout: KVCacheLayout, num_pages: int, num_state_slots: int
     ) -> None:
         self._buffers = [_allocate(spec, num_pages) for spec in layout.buffers]
-        # These are [keys or values, slots, KV heads, head_dim], by the index of their layer.
+        # These are [keys or values, slots, KV heads, row size], by the index of their layer.
         self.kv: dict[int, Tensor] = {}
         # These are [state slots, state size], by the index of their layer.
         self.states: dict[int, Tensor] = {}
 
-        specs = torch_cache_specs(decoder)
+        specs = torch_cache_specs(decoder, layout.is_int8)
         for index, (layer, placement) in enumerate(
             zip(decoder.layers, layout.placements, strict=True)
         ):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from worker.kv_cache.spec import KVCacheLayout
 from worker.model import reference
+from worker.model.reference.kv_cache import to_rows
 from worker.model.spec import Attention, Decoder, LatentAttention, Recurrent
 from worker.runners.backends.torch.caches import TorchCaches
 from worker.runners.backends.torch.device_batch import DeviceBatch, StagedBatch
@@ -29,7 +30,7 @@ class TorchForward:
         for index, layer in enumerate(decoder.layers):
             if isinstance(layer.mixer, LatentAttention):
                 halves = reference.kv_up_by_head(layer.mixer)
-                self._kv_up[index] = [half.to(caches.kv[index].dtype) for half in halves]
+                self._kv_up[index] = [half.to(decoder.embedding.weight.dtype) for half in halves]
 
         # The rest belongs to the current step. Each device gets its inputs at their first use.
         self._inputs_by_device: dict[torch.device, DeviceBatch] = {}
@@ -110,7 +111,7 @@ class TorchForward:
         angles = reference.layer_angles(self._decoder, latent.absorbed, all_angles)
         normalize = self._kernels.operations.norm
         queries, vectors = reference.latent_inputs(latent, down_outputs, angles, normalize)
-        cache.index_copy_(1, self._slots(layer_index), vectors[None, :, None])
+        cache.index_copy_(1, self._slots(layer_index), to_rows(vectors[None, :, None], cache.dtype))
 
         absorbed = torch.einsum("thn,hnr->thr", queries[..., : latent.nope_dim], key_up)
         queries = torch.cat([absorbed, queries[..., latent.nope_dim :]], -1)

@@ -15,8 +15,10 @@ from worker.engine.batch import Chunk, ForwardBatch, page_tables_on
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.kv_cache.spec import CacheGroup
 from worker.model import reference
+from worker.model.reference.kv_cache import from_rows, to_rows
 from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, Recurrent, find_parts
 from worker.runners.backends.torch.attention import GatheredAttention
+from worker.runners.backends.torch.caches import torch_cache_dtype
 from worker.runners.backends.torch.device_batch import AttentionMetadata, DeviceBatch, StagedBatch
 from worker.runners.backends.torch.recurrent import (
     RecurrentKernel,
@@ -34,7 +36,7 @@ LayerAttention = Callable[[Attention, Tensor, Tensor], Tensor]
 AttentionKernel = Callable[[AttentionMetadata], LayerAttention]
 
 # The tolerances are relative to the norm of a row.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.int8: 3e-2}
 _NUM_ROWS = 3
 # These are three decodes, and a prefill after a cached prefix.
 _ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
@@ -56,9 +58,11 @@ class SelectedKernels:
     recurrence: RecurrentKernel = SequentialRecurrence
 
 
-def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
+def select_kernels(
+    decoder: Decoder, has_int8_cache: bool = False
+) -> tuple[SelectedKernels, list[Check]]:
     """Try each Triton kernel. One that fails is replaced by plain torch, and the others stay."""
-    trials = KernelTrials(decoder)
+    trials = KernelTrials(decoder, has_int8_cache)
     checks: list[Check] = []
 
     def select(title: str, path: str, trial: Callable[[KernelT], None], plain: KernelT) -> KernelT:
@@ -102,9 +106,10 @@ def select_kernels(decoder: Decoder) -> tuple[SelectedKernels, list[Check]]:
 class KernelTrials:
     """These trials compare Triton kernels with plain torch. A mismatch raises."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, has_int8_cache: bool = False) -> None:
         self._decoder = decoder
         self._dtype = decoder.embedding.weight.dtype
+        self._cache_dtype = torch_cache_dtype(decoder, has_int8_cache)
         self._attentions = _one_of_each(decoder.attentions, _attention_shape)
         mixers = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, Recurrent)]
         self.recurrent_mixers = _one_of_each(mixers, _recurrent_shape)
@@ -131,12 +136,15 @@ class KernelTrials:
             angles = reference.layer_angles(self._decoder, attention, inputs.angles)
             qkv_outputs = self._random_outputs(attention.qkv)
             queries, keys, values = reference.split_heads(attention, qkv_outputs)
-            results = []
+            rotated = []
+            cached = []
             for function in (kernel, reference.rope_and_store_kv):
-                cache = values.new_zeros(2, 2 * PAGE_SIZE, *values.shape[1:])
-                rotated = function(attention, queries, keys, values, angles, cache, slots)
-                results.append((rotated, cache))
-            self._require_close(*results)
+                zeros = values.new_zeros(2, 2 * PAGE_SIZE, *values.shape[1:])
+                cache = to_rows(zeros, self._cache_dtype)
+                rotated.append(function(attention, queries, keys, values, angles, cache, slots))
+                cached.append(from_rows(cache, attention.heads.head_dim, torch.float32))
+            self._require_close(rotated[:1], rotated[1:])
+            self._require_close(cached[:1], cached[1:], self._cache_dtype)
 
     def attention(
         self, kernel: AttentionKernel, spans: Iterable[tuple[int, int]] = _ATTENTION_SPANS
@@ -149,10 +157,12 @@ class KernelTrials:
             queries = self._random(device, batch.num_tokens, heads.num_heads, heads.head_dim)
             queries = queries * (2 / attention.scale / heads.head_dim**0.5)
             num_slots = len(metadata.tables) * PAGE_SIZE
-            cache = self._random(device, 2, num_slots, heads.num_kv_heads, heads.head_dim)
+            vectors = self._random(device, 2, num_slots, heads.num_kv_heads, heads.head_dim)
             for chunk in batch.chunks:
-                _poison_unreadable_slots(cache, chunk, metadata.group)
-            expected = GatheredAttention(metadata)(attention, queries.float(), cache.float())
+                _poison_unreadable_slots(vectors, chunk, metadata.group)
+            cache = to_rows(vectors, self._cache_dtype)
+            stored = from_rows(cache, heads.head_dim, torch.float32).float()
+            expected = GatheredAttention(metadata)(attention, queries.float(), stored)
             self._require_close([kernel(metadata)(attention, queries, cache)], [expected])
 
     def recurrence(self, kernel: RecurrentKernel) -> None:
@@ -167,7 +177,8 @@ class KernelTrials:
                 new_states = states.clone()
                 results = function(_RECURRENT_RUNS, device)(mixer, projected, new_states)
                 outcomes.append((results, new_states))
-            self._require_close(*outcomes)
+            actual, expected = outcomes
+            self._require_close(actual, expected)
 
     def _upload(self, batch: ForwardBatch, attention: Attention) -> DeviceBatch:
         groups = (CacheGroup(attention.sliding_window or None),)
@@ -183,11 +194,17 @@ class KernelTrials:
             outputs.append(2 * self._random(device, _NUM_ROWS, projection.out_features))
         return outputs
 
-    def _require_close(self, actual: Iterable[Tensor], expected: Iterable[Tensor]) -> None:
+    def _require_close(
+        self,
+        actual: Iterable[Tensor],
+        expected: Iterable[Tensor],
+        stored_as: torch.dtype | None = None,
+    ) -> None:
+        tolerance = _TOLERANCE[stored_as or self._dtype]
         for ours, plain in zip(actual, expected, strict=True):
             errors = (ours.float() - plain.float()).norm(dim=-1)
             worst = float((errors / plain.float().norm(dim=-1).clamp(min=1e-3)).max())
-            if not worst <= _TOLERANCE[self._dtype]:
+            if not worst <= tolerance:
                 raise ValueError(f"a row has a relative L2 error of {worst:.1e}")
 
 

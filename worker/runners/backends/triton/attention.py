@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.kv_cache.page_pool import PAGE_SIZE
+from worker.model.reference import kv_cache
 from worker.model.spec import Attention
 from worker.runners.backends.torch.device_batch import RUN_TOKENS, AttentionMetadata
 
@@ -29,7 +30,8 @@ _MAX_KV_SPLITS = 64
 _PROGRAMS_PER_CORE = 4
 _MIN_BLOCK = 16  # `tl.dot` needs at least this size in each dimension.
 _MAX_BLOCK = 64
-_MAX_DIM_BLOCK = 256
+_MAX_DIM_BLOCK = kv_cache.GROUP_SIZE  # In an int8 cache, each slice of a head has one scale.
+_SCALE_BYTES = tl.constexpr(kv_cache.SCALE_BYTES)
 # A tile of keys, one of values and one of queries must all fit in a T4's shared memory.
 _TILE_BYTES = 8192
 
@@ -111,6 +113,7 @@ def _launch(
         split_lse,
         float(attention.scale),
         slot_stride=cache.stride(1),
+        head_stride=cache.stride(2),
         num_heads=heads.num_heads,
         group_size=heads.group_size,
         head_dim=heads.head_dim,
@@ -153,6 +156,7 @@ def _attend(
     split_lse_ptr: tl.tensor,
     scale: tl.tensor,
     slot_stride: tl.constexpr,
+    head_stride: tl.constexpr,
     num_heads: tl.constexpr,
     group_size: tl.constexpr,
     head_dim: tl.constexpr,
@@ -202,7 +206,8 @@ def _attend(
     row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
     query_offsets = (row * num_heads + head)[:, None] * head_dim
     queries = _load_slice(queries_ptr + query_offsets, query_mask, dim, head_dim)
-    output_dim = tl.program_id(1) % num_slices * dim_block + dim
+    output_slice = tl.program_id(1) % num_slices
+    output_dim = output_slice * dim_block + dim
     page_table_ptr = page_tables_ptr + tl.load(run_ptr + _TABLE_OFFSET)
     if alibi_slopes_ptr is not None:
         alibi_slope = tl.load(alibi_slopes_ptr + head).to(tl.float32)[:, None]
@@ -220,15 +225,17 @@ def _attend(
         page_ptr = page_table_ptr + key_position // _PAGE_SIZE
         page = tl.load(page_ptr, mask=key_position < key_end, other=0).to(tl.int64)
         slot = page * _PAGE_SIZE + key_position % _PAGE_SIZE
-        cache_offsets = (slot * slot_stride + kv_head * head_dim)[:, None]
+        cache_offsets = slot * slot_stride + kv_head * head_stride
         key_mask = key_position < key_end
-        keys = _load_slice(key_cache_ptr + cache_offsets, key_mask, dim, head_dim)
+        keys_ptr = key_cache_ptr + cache_offsets
+        keys = _load_cached(keys_ptr, key_mask, 0, dim_block, head_dim).to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         for later_slice in range(1, num_slices):
             later_dim = later_slice * dim_block + dim
             more_queries = _load_slice(queries_ptr + query_offsets, query_mask, later_dim, head_dim)
-            more_keys = _load_slice(key_cache_ptr + cache_offsets, key_mask, later_dim, head_dim)
+            more_keys = _load_cached(keys_ptr, key_mask, later_slice, dim_block, head_dim)
+            more_keys = more_keys.to(queries.dtype)
             scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee")
         scores *= scale
         if softcap > 0:
@@ -245,7 +252,9 @@ def _attend(
         new_max_score = tl.maximum(max_score, tl.max(scores, 1))
         weights = tl.where(visible, tl.exp(scores - new_max_score[:, None]), 0.0)
         rescale = tl.exp(max_score - new_max_score)
-        values = _load_slice(value_cache_ptr + cache_offsets, key_mask, output_dim, head_dim)
+        values_ptr = value_cache_ptr + cache_offsets
+        values = _load_cached(values_ptr, key_mask, output_slice, dim_block, head_dim)
+        values = values.to(queries.dtype)
         block_output = tl.dot(weights.to(values.dtype), values, input_precision="ieee")
         max_score = new_max_score
         weight_sum = weight_sum * rescale + tl.sum(weights, 1)
@@ -270,6 +279,24 @@ def _load_slice(
 ) -> tl.tensor:
     """Load some dimensions of a head for each row of a tile, with zeros past the head's end."""
     return tl.load(heads_ptr + dim, mask=row_mask[:, None] & (dim < head_dim), other=0.0)
+
+
+@triton.jit
+def _load_cached(
+    rows_ptr: tl.tensor,
+    row_mask: tl.tensor,
+    slice_index: tl.tensor,
+    dim_block: tl.constexpr,
+    head_dim: tl.constexpr,
+) -> tl.tensor:
+    """Load one slice of some rows of the KV cache. Those of an int8 cache come in float32."""
+    dim = slice_index * dim_block + tl.arange(0, dim_block)[None, :]
+    vectors = _load_slice(rows_ptr[:, None], row_mask, dim, head_dim)
+    if rows_ptr.dtype.element_ty == tl.int8:
+        scales_ptr = rows_ptr + (tl.cdiv(head_dim, _SCALE_BYTES) + slice_index) * _SCALE_BYTES
+        scales = tl.load(scales_ptr.to(tl.pointer_type(tl.float32)), mask=row_mask, other=0.0)
+        vectors = vectors.to(tl.float32) * scales[:, None]
+    return vectors
 
 
 # Specializing on the number of splits could make a request wait for a compilation.

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.model import reference
+from worker.model.reference import kv_cache
 from worker.model.spec import MLP, Activation, Attention, Norm
+from worker.quantization.scales import INT8_MAX
 
 _ACTIVATIONS = get_args(Activation)
 _SILU = tl.constexpr(_ACTIVATIONS.index("silu"))
@@ -19,6 +21,11 @@ _RELU2 = tl.constexpr(_ACTIVATIONS.index("relu2"))
 _SQRT_HALF = tl.constexpr(0.70710678)
 _GELU_TANH_SCALE = tl.constexpr(1.59576912)  # This is 2 * sqrt(2 / pi).
 _GELU_TANH_CUBIC = tl.constexpr(0.044715)
+
+_GROUP_SIZE = tl.constexpr(kv_cache.GROUP_SIZE)
+_SCALE_BYTES = tl.constexpr(kv_cache.SCALE_BYTES)
+_MIN_ABSMAX = tl.constexpr(kv_cache.MIN_ABSMAX)
+_INT8_MAX = tl.constexpr(INT8_MAX)
 
 _ACTIVATION_BLOCK = 1024  # One program activates this many columns.
 _NORM_VALUES_PER_WARP = 512
@@ -188,6 +195,7 @@ def rope_and_store_kv(
             *values.stride()[:2],
             angles.stride(0),
             slot_stride=cache.stride(1),
+            head_stride=cache.stride(2),
             num_kv_heads=heads.num_kv_heads,
             group_size=heads.group_size,
             head_dim=heads.head_dim,
@@ -217,6 +225,7 @@ def _rope_and_store_kv(
     value_head_stride: tl.tensor,
     angles_stride: tl.tensor,
     slot_stride: tl.constexpr,
+    head_stride: tl.constexpr,
     num_kv_heads: tl.constexpr,
     group_size: tl.constexpr,
     head_dim: tl.constexpr,
@@ -263,8 +272,26 @@ def _rope_and_store_kv(
     query_index = (row * num_kv_heads + kv_head) * group_size + head_in_group
     out_ptr = rotated_queries_ptr + query_index * head_dim + dim
     tl.store(out_ptr, query.to(rotated_queries_ptr.dtype.element_ty), mask=query_mask)
-    cache_offsets = tl.load(slots_ptr + row) * slot_stride + kv_head * head_dim + dim
-    tl.store(key_cache_ptr + cache_offsets, key.to(key_cache_ptr.dtype.element_ty), mask=dim_mask)
+    cache_offset = tl.load(slots_ptr + row) * slot_stride + kv_head * head_stride
+    _store_cached(key_cache_ptr + cache_offset, key, dim, head_dim)
     value_ptr = values_ptr + row * value_row_stride + kv_head * value_head_stride
-    value = tl.load(value_ptr + dim, mask=dim_mask)
-    tl.store(value_cache_ptr + cache_offsets, value, mask=dim_mask)
+    value = tl.load(value_ptr + dim, mask=dim_mask, other=0.0).to(tl.float32)
+    _store_cached(value_cache_ptr + cache_offset, value, dim, head_dim)
+
+
+@triton.jit
+def _store_cached(
+    row_ptr: tl.tensor, vector: tl.tensor, dim: tl.tensor, head_dim: tl.constexpr
+) -> None:
+    """Write one head's key or value to its row of the KV cache, as `kv_cache.to_rows` would."""
+    if row_ptr.dtype.element_ty == tl.int8:
+        scales_ptr = row_ptr + tl.cdiv(head_dim, _SCALE_BYTES) * _SCALE_BYTES
+        scales_ptr = scales_ptr.to(tl.pointer_type(tl.float32))
+        for group in tl.static_range((head_dim + _GROUP_SIZE - 1) // _GROUP_SIZE):
+            is_in_group = dim // _GROUP_SIZE == group
+            members = tl.where(is_in_group, vector, 0.0)
+            scale = tl.maximum(tl.max(tl.abs(members)), _MIN_ABSMAX) / _INT8_MAX
+            # The maximum may pass over a NaN, which must spoil the scale and not vanish.
+            tl.store(scales_ptr + group, scale + tl.sum(members * 0))
+            vector = tl.where(is_in_group, tl.floor(vector / scale + 0.5), vector)
+    tl.store(row_ptr + dim, vector.to(row_ptr.dtype.element_ty), mask=dim < head_dim)
