@@ -47,7 +47,7 @@ def write_checkpoint(folder: Path, nf4: bool = False, **sizes: int) -> None:
         save_file(tensors, folder / file_name)
         weight_map.update(dict.fromkeys(tensors, file_name))
     if nf4:
-        write_config(folder, config.to_dict(), "bfloat16", ["lm_head"])
+        write_config(folder, config.to_dict(), "bfloat16", ["lm_head"], has_experts=False)
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 

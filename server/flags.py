@@ -23,6 +23,8 @@ _HELP_GROUPS = {
         "tokenizer",
         "lora",
         "dtype",
+        "calibrate",
+        "bits",
         "device",
         "trust_remote_code",
         "max_model_len",
@@ -107,6 +109,7 @@ _SHOWN_FOR_QUANTIZE = {
     "revision",
     "tokenizer",
     "trust_remote_code",
+    "bits",
     "threads",
     "log_level",
 }

@@ -25,7 +25,14 @@ from pydantic_settings import (
 
 from server.env_file import read_dotenv
 from server.environment import read_variables
-from worker.api import TokenCount, WorkerOptions, byte_size_validator
+from worker.api import (
+    DEFAULT_CALIBRATION_TOKENS,
+    INT8_BITS,
+    NF4_BITS,
+    TokenCount,
+    WorkerOptions,
+    byte_size_validator,
+)
 
 # A size is a number of bytes, which may be written with a unit, as in 8MB.
 ByteSize = Annotated[PositiveInt, byte_size_validator(16)]
@@ -36,6 +43,15 @@ class Settings(BaseSettings, WorkerOptions):
 
     model_config = SettingsConfigDict(str_strip_whitespace=True)
 
+    calibrate: bool = Field(
+        False, description="Serve in int4 with calibrated rounding. The first start takes long."
+    )
+    bits: float = Field(
+        NF4_BITS,
+        ge=NF4_BITS,
+        lt=INT8_BITS,
+        description="Average bits of a calibrated weight. Extra bits go where they matter most.",
+    )
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: int = Field(10000, ge=0, le=65535, description="Port to listen on; 0 for any free one.")
     served_model_name: str | None = Field(
@@ -158,7 +174,7 @@ class QuantizeSettings(Settings):
         None, description="Text to calibrate on. Default: the model writes its own."
     )
     calibration_tokens: TokenCount = Field(
-        8192, ge=1024, description="How much text to calibrate on."
+        DEFAULT_CALIBRATION_TOKENS, ge=1024, description="How much text to calibrate on."
     )
 
 

@@ -16,6 +16,10 @@ from pydantic import (
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_CALIBRATION_TOKENS = 8192
+# These are the bits that a weight takes in the CPU's kernels, with its share of a scale.
+NF4_BITS = 4.25
+INT8_BITS = 8.25
 
 _DTYPE_ALIASES = {
     "fp32": "float32",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from server.logs import adopt_library_logs
 from server.settings import Settings
+from worker.api import NF4_BITS, TokenwellError, WorkerOptions
 
 if TYPE_CHECKING:
     from worker.api.model_worker import ModelWorker
@@ -15,6 +16,10 @@ log = logging.getLogger(__name__)
 
 # The engine releases the GIL many times in each step, and must not wait long to get it back.
 _GIL_SWITCH_SECONDS = 0.001
+_PLAIN_NF4_HINT = (
+    "The weights are in plain NF4, which costs noticeable quality. --calibrate loses a half to a "
+    "quarter as much, at the same size and speed, after one slow start"
+)
 
 
 def check_model_exists(settings: Settings) -> None:
@@ -28,6 +33,8 @@ def check_model_exists(settings: Settings) -> None:
 
 def load_worker(settings: Settings) -> "ModelWorker":
     """Load the model. This changes interpreter-wide settings, so the process must be ours alone."""
+    if settings.bits != NF4_BITS and not settings.calibrate:
+        raise TokenwellError("--bits needs --calibrate.")
     check_model_exists(settings)
     log.info("Importing torch and transformers")
     # The imports make a million objects that all stay, so collecting among them only takes time.
@@ -39,7 +46,17 @@ def load_worker(settings: Settings) -> "ModelWorker":
         gc.enable()
 
     adopt_library_logs()
-    worker = ModelWorker(**settings.worker_options())
+    options = settings.worker_options()
+    if settings.calibrate:
+        from worker.api.quantize import calibrated_checkpoint
+
+        with calibrated_checkpoint(WorkerOptions(**options), settings.bits) as folder:
+            options.update(model_path=folder, revision=None, tokenizer=None)
+            worker = ModelWorker(**options)
+    else:
+        worker = ModelWorker(**options)
+    if worker.info.dtype == "int4" and worker.info.quantized_by is None:
+        log.info(_PLAIN_NF4_HINT)
     # A full collection over transformers' objects would stall every stream for a quarter second.
     gc.freeze()
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)

@@ -29,7 +29,11 @@ def quantize(settings: QuantizeSettings) -> int:
         adopt_library_logs()
         options = WorkerOptions(**settings.worker_options())
         report = quantize_api.quantize(
-            options, settings.output, settings.calibration_file, settings.calibration_tokens
+            options,
+            settings.output,
+            settings.calibration_file,
+            settings.calibration_tokens,
+            settings.bits,
         )
     except KeyboardInterrupt:
         log.info("Stopped by a signal")

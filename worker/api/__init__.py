@@ -21,7 +21,15 @@ from worker.errors import (
 )
 from worker.inputs.prepared import PreparedRequest
 from worker.ndjson import error_line, score_fields, token_line
-from worker.options import TokenCount, WorkerOptions, byte_size_validator, format_size
+from worker.options import (
+    DEFAULT_CALIBRATION_TOKENS,
+    INT8_BITS,
+    NF4_BITS,
+    TokenCount,
+    WorkerOptions,
+    byte_size_validator,
+    format_size,
+)
 from worker.request_types.base import (
     Integer,
     List,
@@ -53,6 +61,9 @@ from worker.tool_calls.deltas import (
 )
 
 __all__ = [
+    "DEFAULT_CALIBRATION_TOKENS",
+    "INT8_BITS",
+    "NF4_BITS",
     "ArgumentsDelta",
     "ContextLengthError",
     "Conversation",

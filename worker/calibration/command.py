@@ -12,22 +12,24 @@ import psutil
 import torch
 from torch import Tensor
 
+from worker.calibration.bit_budget import choose_int8_matrices
 from worker.calibration.lazy_model import LazyModel, Passages
 from worker.calibration.nf4 import round_to_nearest
 from worker.calibration.output import staged_folder
 from worker.calibration.passages import generate_passages, read_passages
+from worker.calibration.sensitivity import measure_sensitivities
 from worker.calibration.weights import write_weights
 from worker.calibration.writing import ShardWriter, copy_small_files, write_config
 from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
 from worker.loading.hardware import default_threads, release_memory
-from worker.loading.introspection import CausalModel, declared_context, expert_stacks, find_layers
+from worker.loading.introspection import CausalModel, declared_context, find_layers
 from worker.loading.model import build_skeleton, read_model_weights
 from worker.loading.tokenizer import load_tokenizer
 from worker.loading.weights import Weights
 from worker.model_worker import ModelWorker
-from worker.options import WorkerOptions
+from worker.options import NF4_BITS, WorkerOptions
 from worker.quantization.saved import saved_matrix
 from worker.quantization.scheme import find_scheme
 from worker.runners.checks import mean_kl
@@ -39,8 +41,8 @@ _PASSAGE_TOKENS = 256
 # Every fifth passage, up to eight in all, is held out from calibration to measure the result on.
 _HOLD_OUT_INTERVAL = 5
 _MAX_HELD_OUT = 8
-# All the tokens pass through a layer at once, and it holds a few float32 copies of each activation.
-_BYTES_PER_ACTIVATION = 16
+# All the tokens pass through a layer twice over, with a few float32 copies of each activation.
+_BYTES_PER_ACTIVATION = 32
 # A model with fewer parameters generates its passages in int8, and a larger one in int4.
 _MAX_INT8_PARAMETERS = 4e9
 
@@ -56,11 +58,16 @@ class Report:
 
 
 def quantize(
-    options: WorkerOptions, output: Path, calibration_file: Path | None, calibration_tokens: int
+    options: WorkerOptions,
+    output: Path,
+    calibration_file: Path | None,
+    calibration_tokens: int,
+    bits: float = NF4_BITS,
 ) -> Report:
     """Write a quantized copy of a model to `output`. Every failure is a TokenwellError.
 
-    Without a `calibration_file`, the model generates its own calibration text.
+    Without a `calibration_file`, the model generates its own calibration text. A weight of the
+    decoder's layers takes at most `bits` bits on average, in the CPU's kernels.
     """
     torch.set_num_threads(options.threads or default_threads())
     output = output.expanduser().resolve()
@@ -81,8 +88,11 @@ def quantize(
         calibration_passages = [passage for passage in passages if passage not in held_out]
 
         model = LazyModel(classes)
-        _write_small_files(sources, classes, model, folder)
-        nbytes = write_weights(model, calibration_passages, ShardWriter(folder))
+        sensitivities = measure_sensitivities(model, calibration_passages)
+        int8_matrices = choose_int8_matrices(model, calibration_passages, sensitivities, bits)
+        _write_small_files(sources, classes, model, int8_matrices, folder)
+        writer = ShardWriter(folder)
+        nbytes = write_weights(model, calibration_passages, sensitivities, int8_matrices, writer)
     release_memory()
 
     measured_tokens = sum(map(len, held_out))
@@ -109,7 +119,7 @@ def _as_load_error(failure: str) -> Iterator[None]:
 def _check_quantizable(
     sources: ModelSources, classes: ModelClasses, skeleton: torch.nn.Module
 ) -> None:
-    """Raise LoadError unless the result would be a checkpoint that transformers can load."""
+    """Raise LoadError unless this is a whole model in floats, with ordinary linear layers."""
     name = sources.requested.name
     if sources.adapters:
         raise LoadError(f"{name} is an adapter: quantize its base, or the model merged with it.")
@@ -122,15 +132,10 @@ def _check_quantizable(
     subclassed = [module for module in linears if type(module) is not torch.nn.Linear]
     # transformers does not quantize subclasses of Linear. A few, such as routers, do no harm.
     if len(subclassed) > len(linears) / 2:
-        unloadable = "layers"
-    elif any(map(expert_stacks, skeleton.modules())):
-        unloadable = "experts"
-    else:
-        return
-    raise LoadError(
-        f"transformers cannot load the {unloadable} of {name} from bitsandbytes' format: "
-        "serve it with --dtype int4 instead."
-    )
+        raise LoadError(
+            f"transformers cannot load the layers of {name} from bitsandbytes' format: "
+            "serve it with --dtype int4 instead."
+        )
 
 
 def _check_memory(skeleton: CausalModel, calibration_tokens: int) -> None:
@@ -163,31 +168,37 @@ def _generate_with_worker(
 
 
 def _write_small_files(
-    sources: ModelSources, classes: ModelClasses, model: LazyModel, folder: Path
+    sources: ModelSources,
+    classes: ModelClasses,
+    model: LazyModel,
+    int8_matrices: set[str],
+    folder: Path,
 ) -> None:
     copy_small_files(sources.base, folder)
     tokenizer_source = sources.tokenizer_of(None)
     if tokenizer_source is not sources.base:
         copy_small_files(tokenizer_source, folder, skip_prefixes=("config.", "generation_config."))
     dtype_name = str(model.stored_dtype).removeprefix("torch.")
-    write_config(folder, classes.config_json, dtype_name, model.skipped_modules)
+    skipped = [*model.skipped_modules, *sorted(int8_matrices)]
+    write_config(folder, classes.config_json, dtype_name, skipped, bool(model.experts_modules))
 
 
 def _measure_kl(model: LazyModel, written: Weights, held_out: Passages) -> tuple[float, float]:
     """Return the KL from the original model of the written weights, and that of plain NF4."""
     original_logits = model.logits(held_out)
 
-    def written_weight(name: str, _inputs: Tensor) -> Tensor:
-        saved = saved_matrix(written[f"{name}.weight"])
-        assert saved is not None
-        return saved.codes().all_values()
+    def by_written_weight(name: str, x: Tensor) -> Tensor:
+        stack_name, _, index = name.rpartition(".")
+        stack = written.get(stack_name)
+        weight = stack[int(index)] if stack is not None else written[f"{name}.weight"]
+        saved = saved_matrix(weight)
+        return saved.multiply(x) if saved else model.quantizable[name].multiply_original(x)
 
-    def plain_nf4_weight(name: str, _inputs: Tensor) -> Tensor:
-        return round_to_nearest(model.quantizable[name].weight)
+    def by_plain_nf4(name: str, x: Tensor) -> Tensor:
+        return x @ round_to_nearest(model.quantizable[name].weight).T
 
-    def kl_with(weight_of: Callable[[str, Tensor], Tensor]) -> float:
-        for name, matrix in model.quantizable.items():
-            matrix.weight_override = partial(weight_of, name)
-        return statistics.fmean(map(mean_kl, original_logits, model.logits(held_out)))
+    def kl_with(multiply: Callable[[str, Tensor], Tensor]) -> float:
+        with model.overriding({name: partial(multiply, name) for name in model.quantizable}):
+            return statistics.fmean(map(mean_kl, original_logits, model.logits(held_out)))
 
-    return kl_with(written_weight), kl_with(plain_nf4_weight)
+    return kl_with(by_written_weight), kl_with(by_plain_nf4)

@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from worker.calibration.hessian import Hessian
 from worker.quantization.scales import (
     BLOCK_SIZE,
     bitsandbytes_functions,
@@ -23,10 +24,6 @@ from worker.quantization.scales import (
 # The scale search starts from these multiples of a block's absmax. NF4's levels are asymmetric, so
 # a negative scale may fit better.
 _SCALE_FACTORS = (1.0, 0.93, 0.86, 0.78, 0.68, 1.08, -1.0, -0.93, -0.86, -0.78, -0.68, -1.08)
-# This share of the Hessian's mean diagonal is added to its diagonal, so that inputs which the
-# calibration text missed still count.
-_DAMPING = 0.05
-_MIN_DAMPING = 1e-20
 _EPSILON = 1e-30  # It stands in for zero in a divisor.
 _COLUMN_BATCH = 128  # This many columns receive all earlier columns' errors in one matmul.
 _DOUBLE_QUANT_BLOCK = 256  # Under double quantization, this many scales share a scale.
@@ -57,34 +54,6 @@ class Nf4Matrix:
         return entries
 
 
-class Hessian:
-    """This is the damped Hessian `X.T @ X` of a matrix's calibration inputs, factored for GPTQ.
-
-    Matrices with the same inputs, such as q, k and v, share one.
-    """
-
-    def __init__(self, inputs: Tensor) -> None:
-        """Compute it from inputs of shape [tokens, in_features]."""
-        hessian = inputs.T @ inputs
-        self.diagonal = hessian.diagonal().clone()
-        if not self.diagonal.isfinite().all():
-            raise ValueError("the model gives NaN or infinite values")
-        damping = _DAMPING * float(self.diagonal.mean()) + _MIN_DAMPING
-        self.diagonal += damping
-        self.column_order = self.diagonal.argsort(descending=True)
-
-        # We need H = U @ U.T with U upper triangular, which is the Cholesky factorization of H with
-        # its rows and columns reversed. This form of GPTQ needs no inverse.
-        reversed_order = self.column_order.flip(0)
-        hessian = hessian[reversed_order][:, reversed_order]
-        hessian.diagonal().add_(damping)
-        lower = torch.linalg.cholesky(hessian)
-        del hessian  # It may take gigabytes.
-        # Entry [j, k] is the share of column j's error that column k makes up, in `column_order`.
-        self.error_feedback = lower.flip(0, 1)
-        self.error_feedback /= self.error_feedback.diagonal().clone()
-
-
 def round_to_nearest(weight: Tensor) -> Tensor:
     """Return the dequantized weight under plain NF4, which is what `--dtype int4` serves."""
     if weight.shape[1] % BLOCK_SIZE:
@@ -104,7 +73,7 @@ def quantize_matrix(
     Without a Hessian, the scales are still searched for, but each weight takes its nearest level.
     """
     weight = weight.float()
-    importance = hessian.diagonal if hessian else torch.ones(weight.shape[1])
+    importance = hessian.column_importance if hessian else torch.ones(weight.shape[1])
     quant_state = _search_quant_state(weight, importance, dtype)
     # bitsandbytes cuts the flattened matrix into blocks, so a block may cross rows.
     flat_scales = _dequantize_scales(quant_state).repeat_interleave(BLOCK_SIZE)

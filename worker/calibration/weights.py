@@ -2,14 +2,18 @@
 
 import logging
 import sys
-import weakref
+from collections.abc import Callable, Collection
 from functools import partial
 
+import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
-from worker.calibration.lazy_model import LazyModel, Passages
-from worker.calibration.nf4 import Hessian, quantize_matrix
+from worker.calibration.hessian import Hessian
+from worker.calibration.lazy_model import LazyModel, Passages, by_passage
+from worker.calibration.nf4 import quantize_matrix
+from worker.calibration.residual_stream import ResidualStream
+from worker.calibration.sensitivity import Sensitivities, token_weights
 from worker.calibration.writing import ShardWriter
 from worker.errors import LoadError
 
@@ -18,10 +22,16 @@ log = logging.getLogger(__name__)
 _PROGRESS_LOG_LINES = 10  # Without a terminal, progress is logged about this many times.
 
 
-def write_weights(model: LazyModel, passages: Passages, writer: ShardWriter) -> int:
+def write_weights(
+    model: LazyModel,
+    passages: Passages,
+    sensitivities: Sensitivities,
+    int8_matrices: Collection[str],
+    writer: ShardWriter,
+) -> int:
     """Calibrate on the passages, write the checkpoint's tensors, and return their size in bytes."""
-    _SequentialQuantizer(model, writer).run(passages)
-    _write_unquantized_tensors(model, writer)
+    _SequentialQuantizer(model, passages, sensitivities, int8_matrices, writer).run()
+    _write_unquantized_tensors(model, int8_matrices, writer)
     writer.finish()
     return writer.nbytes
 
@@ -29,65 +39,119 @@ def write_weights(model: LazyModel, passages: Passages, writer: ShardWriter) -> 
 class _SequentialQuantizer:
     """This quantizes each matrix at the moment when the forward pass multiplies by it.
 
-    The pass goes on with the quantized values, so each matrix is calibrated on the inputs that it
-    will get from the quantized matrices before it.
+    The batch holds every passage twice. Its first half goes through the original weights, and its
+    second through the quantized ones. Each matrix is first refitted, so that from the second half's
+    inputs it gives the first half's outputs. It thereby repairs some of the error before it.
     """
 
-    def __init__(self, model: LazyModel, writer: ShardWriter) -> None:
+    def __init__(
+        self,
+        model: LazyModel,
+        passages: Passages,
+        sensitivities: Sensitivities,
+        int8_matrices: Collection[str],
+        writer: ShardWriter,
+    ) -> None:
         self._model = model
+        self._passages = passages
+        self._sensitivities = sensitivities
         self._writer = writer
-        self._pending = dict(model.quantizable)
+        self._pending = {}
+        for name, matrix in model.quantizable.items():
+            if name not in int8_matrices:
+                self._pending[name] = matrix
+        self._stream = ResidualStream(model)
         self._progress_bar = tqdm(total=len(self._pending), desc="Rounding")
-        self._last_inputs: weakref.ref[Tensor] | None = None
-        self._last_hessian: Hessian | None = None
+        self._total = len(self._pending)
+        self._is_in_original_half = False  # This is set while experts run on the first half alone.
 
-    def run(self, passages: Passages) -> None:
-        for name, matrix in self._model.quantizable.items():
-            matrix.weight_override = partial(self._quantize, name)
-        self._model.run_layers(passages)
+    def run(self) -> None:
+        self._stream.find_writers(self._passages[0])
+        overrides = {name: partial(self._multiply, name) for name in self._pending}
+        for module in self._model.experts_modules:
+            module.forward = partial(self._run_experts_on_each_half, module.forward)
+        try:
+            with self._model.overriding(overrides), self._stream.watching():
+                self._model.run_layers(self._passages * 2)
+        finally:
+            for module in self._model.experts_modules:
+                del module.forward
         for name in list(self._pending):  # No text reaches these, so they have no calibration.
-            self._quantize(name, inputs=None)
+            self._quantize(name, self._take_weight(name), hessian=None)
         self._progress_bar.close()
-        for matrix in self._model.quantizable.values():
-            matrix.weight_override = None
 
-    def _quantize(self, name: str, inputs: Tensor | None) -> Tensor:
-        """Quantize and write one matrix, and return its dequantized values."""
+    def _run_experts_on_each_half(self, forward: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Run the halves apart, because an expert cannot tell from which one a token comes."""
+        num_tokens = 2 * len(self._passages) * len(self._passages[0])
+        if any(len(tensor) != num_tokens for tensor in inputs):
+            return forward(*inputs)
+        halves = [tensor.chunk(2) for tensor in inputs]
+        self._is_in_original_half = True
+        original = forward(*[first for first, _ in halves])
+        self._is_in_original_half = False
+        return torch.cat([original, forward(*[second for _, second in halves])])
+
+    def _multiply(self, name: str, x: Tensor) -> Tensor:
+        if self._is_in_original_half:
+            return self._model.quantizable[name].multiply_original(x)
+        weight = self._take_weight(name)
+        halves = self._halves(x) if name in self._sensitivities else None
+        if halves is None:  # This is an expert, or another matrix that sees only some tokens.
+            return x @ self._quantize(name, weight, Hessian(x.reshape(-1, x.shape[-1]))).T
+
+        original_inputs, inputs = halves
+        weights_of_tokens = token_weights(self._sensitivities[name])
+        hessian = Hessian(inputs.flatten(0, 1), weights_of_tokens, can_regress=True)
+        outputs = torch.empty(*x.shape[:-1], len(weight))
+        original_outputs, new_outputs = self._halves(outputs) or ()
+        original_outputs.copy_(original_inputs @ weight.T)
+        errors = original_outputs - inputs @ weight.T
+        stream = self._stream.latest(len(weight))
+        if name in self._stream.scale_by_matrix and stream is not None:
+            original_stream, new_stream = self._halves(stream) or ()
+            errors += (original_stream - new_stream) / self._stream.scale_by_matrix[name]
+        refitted = weight + hessian.regress(errors.flatten(0, 1))
+        del errors
+        new_outputs.copy_(inputs @ self._quantize(name, refitted, hessian).T)
+        return outputs
+
+    def _halves(self, values: Tensor) -> tuple[Tensor, ...] | None:
+        """Return views of the batch's two halves, each shaped [passages, tokens, features]."""
+        view = by_passage(values, 2 * len(self._passages), len(self._passages[0]))
+        return None if view is None else view.chunk(2)
+
+    def _take_weight(self, name: str) -> Tensor:
         if name not in self._pending:
             raise ValueError(f"it multiplies by {name} more than once")
-        hessian = None
-        if inputs is not None:
-            hessian = self._hessian_of(inputs)
-        weight = self._pending.pop(name).weight
+        weight = self._pending.pop(name).weight.float()
         if not weight.isfinite().all():
             raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
+        return weight
+
+    def _quantize(self, name: str, weight: Tensor, hessian: Hessian | None) -> Tensor:
+        """Quantize and write one matrix, and return its dequantized values."""
         quantized, dequantized = quantize_matrix(weight, hessian, self._model.stored_dtype)
         self._writer.add(quantized.state_dict_entries(f"{name}.weight"))
         self._report_progress()
         return dequantized
 
-    def _hessian_of(self, inputs: Tensor) -> Hessian:
-        """Return the inputs' Hessian, which is reused if the last matrix had the same tensor."""
-        if self._last_hessian and self._last_inputs and self._last_inputs() is inputs:
-            return self._last_hessian
-        self._last_hessian = None  # Its memory is freed before the next one is computed.
-        self._last_inputs = weakref.ref(inputs)
-        self._last_hessian = Hessian(inputs.reshape(-1, inputs.shape[-1]).float())
-        return self._last_hessian
-
     def _report_progress(self) -> None:
         self._progress_bar.update()
-        total = len(self._model.quantizable)
+        total = self._total
         log_interval = max(1, total // _PROGRESS_LOG_LINES)
         if len(self._pending) % log_interval == 0 and not sys.stderr.isatty():
             log.info("%d of %d matrices to go", len(self._pending), total)
 
 
-def _write_unquantized_tensors(model: LazyModel, writer: ShardWriter) -> None:
+def _write_unquantized_tensors(
+    model: LazyModel, int8_matrices: Collection[str], writer: ShardWriter
+) -> None:
     """Write the embedding, the norms and all else that stays in floats. Tied weights go once."""
     tensors = {}
     for name, tensor in model.original_tensors.items():
-        if name.removesuffix(".weight") not in model.quantizable:
+        module_name = name.removesuffix(".weight")
+        is_quantized = module_name in model.quantizable or f"{name}.0" in model.quantizable
+        if module_name in int8_matrices or not is_quantized:
             tensors[name] = tensor
     tied_to = getattr(model.model, "all_tied_weights_keys", {})
     written_storages: set[int] = set()

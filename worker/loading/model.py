@@ -200,6 +200,7 @@ def _plan_and_read_weights(
             stored_floats=WeightFormat(float_type),
             scheme=classes.scheme,
             saved_sizes=_saved_sizes(weights),
+            saved_names=weights,
         )
 
     declared_type = _declared_float_type(classes)

@@ -5,7 +5,7 @@ It works on the skeleton, which is the model built on torch's meta device.
 
 import logging
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,7 @@ from worker.loading.introspection import (
     declared_context,
     find_layers,
     find_lm_head,
+    is_linear,
     layer_configs,
     parameter_role,
     tied_weights,
@@ -101,11 +102,13 @@ def make_plan(
     stored_floats: WeightFormat,
     scheme: Scheme | None = None,
     saved_sizes: dict[str, int] | None = None,
+    saved_names: Collection[str] = (),
 ) -> LoadPlan:
     """Choose the weight format and the devices, or raise LoadError if the model does not fit.
 
     `requested` is the value of `--dtype`. `stored_floats` is the format of the checkpoint's float
-    tensors. `saved_sizes` has the bytes of its quantized matrices, if those have been found yet.
+    tensors. `saved_sizes` has the bytes of its quantized matrices, if those have been found yet,
+    and `saved_names` has the names of all its tensors.
     """
     saved_format = scheme.weight_format if scheme else None
     policies = []
@@ -121,6 +124,11 @@ def make_plan(
             )
         )
     policy, sizes = _first_that_fits(policies, skeleton, hardware)
+    for module_name, module in skeleton.named_modules():
+        name = f"{module_name}.weight"
+        if saved_sizes and name in saved_names and is_linear(module) and sizes[name]:
+            # Unless it has a saved size too, the quantizer has skipped this layer.
+            sizes[name] = policy.bytes_from_floats(ParameterRole.LINEAR, module.weight.numel())
     for name, size in (saved_sizes or {}).items():
         if name in sizes:  # transformers renames some weights, and those keep their estimates.
             sizes[name] = size

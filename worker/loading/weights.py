@@ -12,7 +12,13 @@ from transformers.pytorch_utils import Conv1D
 from worker.errors import LoadError, is_out_of_memory, summarize_error
 from worker.loading.introspection import expert_stacks
 from worker.quantization.layouts import take_matrix
-from worker.quantization.saved import SavedMatrix, SavedStack, SavedTensor, unreadable_matrix_error
+from worker.quantization.saved import (
+    SavedMatrix,
+    SavedStack,
+    SavedTensor,
+    saved_matrix,
+    unreadable_matrix_error,
+)
 from worker.quantization.scaled_layouts import take_expert_stacks
 from worker.quantization.scheme import Scheme
 from worker.quantization.stored import ModuleTensors, StoredMatrix
@@ -186,7 +192,24 @@ def _fold_quantized_matrices(weights: Weights, skeleton: nn.Module, scheme: Sche
             is_activation_scale = _ACTIVATION_SCALE.fullmatch(key) is not None
             if not is_activation_scale or any(hasattr(module, key) for module in similar_modules):
                 folded[prefix + key] = tensor
+    _stack_numbered_experts(folded, skeleton)
     return folded
+
+
+def _stack_numbered_experts(weights: Weights, skeleton: nn.Module) -> None:
+    """Join STACK.0.weight, STACK.1.weight and so on into STACK. `quantize` writes those."""
+    for module_name, module in skeleton.named_modules():
+        for key, transposed in expert_stacks(module).items():
+            stack_name = f"{module_name}.{key}"
+            names = [f"{stack_name}.{index}.weight" for index in range(len(getattr(module, key)))]
+            matrices = [saved_matrix(weights[name]) for name in names if name in weights]
+            experts = [
+                SavedTensor(matrix, torch.float32, transposed) for matrix in matrices if matrix
+            ]
+            if len(experts) == len(names):
+                weights[stack_name] = SavedStack([*experts])
+                for name in names:
+                    del weights[name]
 
 
 def _name_suffix(module_name: str) -> tuple[str, ...]:

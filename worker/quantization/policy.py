@@ -99,6 +99,10 @@ class QuantizationPolicy:
             return int(num_weights * _BYTES_PER_WEIGHT[self.weight_format])
         if is_tied_copy:
             return 0
+        return self.bytes_from_floats(role, num_weights)
+
+    def bytes_from_floats(self, role: ParameterRole, num_weights: int) -> int:
+        """Return the size, once loaded, of a parameter that the checkpoint holds in floats."""
         return int(num_weights * _BYTES_PER_WEIGHT[self.format_of(role)])
 
     @property

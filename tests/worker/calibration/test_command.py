@@ -94,7 +94,6 @@ def test_the_command_line_runs_on_old_code_with_a_file(load, old_checkpoint, tmp
 
 def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):
     model_path, _ = save_tiny(tmp_path / "model", "llama")
-    moe_path, _ = save_tiny(tmp_path / "experts", "mixtral")
     output = tmp_path / "new"
     (tmp_path / "short.txt").write_text("A well.")
     files_before = sorted(tmp_path.rglob("*"))
@@ -102,7 +101,6 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):
         ((model_path, model_path), "exists already"),
         ((model_path, output, tmp_path / "short.txt"), "too short"),
         ((model_path, output, tmp_path / "absent.txt"), "Cannot read"),
-        ((moe_path, output), "experts"),
     ]:
         with pytest.raises(TokenwellError, match=message):
             quantize(*arguments)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from worker.calibration.nf4 import Hessian, quantize_matrix, round_to_nearest
+from worker.calibration.hessian import Hessian
+from worker.calibration.nf4 import quantize_matrix, round_to_nearest
 from worker.quantization.scales import bitsandbytes_functions, rounded_to_nf4
 
 

@@ -81,7 +81,11 @@ class NativeBackend:
             self._per_layer_rows(batch),
             self._start_draft_log(batch),
         )
-        if self._num_prompt_layers == len(decoder.layers) or batch.is_decode_only or batch.return_hidden_states:
+        if (
+            self._num_prompt_layers == len(decoder.layers)
+            or batch.is_decode_only
+            or batch.return_hidden_states
+        ):
             self._model.forward(inputs)
         else:
             self._model.forward(inputs, range(self._num_prompt_layers), self._stops_at_kv)
@@ -118,7 +122,7 @@ class NativeBackend:
         self._caches.copy_state(source, target)
 
     def _run_remaining_layers(self, batch: ForwardBatch, inputs: NativeBatch) -> None:
-        """Run the last layers, which add nothing to the cache, on only the rows whose results are needed.
+        """Run the last layers, whose caches are written already, on only the rows that matter.
 
         With KV sharing, that spares most of a prompt's tokens more than half of the model.
         """

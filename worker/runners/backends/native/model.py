@@ -84,7 +84,9 @@ class NativeModel:
             self._model.per_layer_scale = embedding.scale
         self._batch = structures.Batch()  # Refilling one is cheaper than building one each step.
 
-    def forward(self, inputs: NativeBatch, layers: range | None = None, caches_next_layer: bool = False) -> None:
+    def forward(
+        self, inputs: NativeBatch, layers: range | None = None, caches_next_layer: bool = False
+    ) -> None:
         """Run some layers, or all of them, over `inputs.hidden`, and update their caches.
 
         With `caches_next_layer`, the keys and values of the layer after those are cached too.
