@@ -47,11 +47,13 @@ def _passages_of_file(path: str, file: Path) -> list[list[int]]:
 
 
 def _transformers_model(path: str, original: str) -> torch.nn.Module:
+    model: torch.nn.Module
     if path == original:
-        return load_reference(path, "int4", "cpu")
-    if path.endswith(".gguf"):
-        return dequantized_model(path)
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        model = load_reference(path, "int4", "cpu")
+    elif path.endswith(".gguf"):
+        model = dequantized_model(path)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     return model
 
 

@@ -14,7 +14,7 @@ DEPLOYMENT_NAME = "tokenwell"
 _HEALTH_CHECK_SECONDS = 2
 _RAY_DEFAULT_UPSCALE_SECONDS = 30
 _GPU_FRACTION_STEPS = 10_000  # Ray counts resources in ten-thousandths.
-_PATH_SETTINGS = ("model_path", "tokenizer", "draft_model", "chat_template")
+_PATH_SETTINGS = ("model_path", "tokenizer", "draft_model", "chat_template", "disk_cache_dir")
 
 
 def with_gpu_share(settings: RaySettings, cluster_gpus: float) -> RaySettings:

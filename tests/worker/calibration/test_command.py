@@ -11,7 +11,11 @@ from tests.oracles import reference_logits, with_exact_nf4
 from tests.served_logits import served_logits
 from tests.support import ROOT, save_tiny
 from worker import TokenwellError
-from worker.calibration import command, weights, writing
+from worker.calibration import command, sensitivity, weights, writing
+from worker.calibration.lazy_model import LazyModel
+from worker.calibration.residual_stream import ResidualStream
+from worker.loading.checkpoint import Checkpoint
+from worker.loading.classes import ModelClasses
 from worker.options import WorkerOptions
 from worker.runners.checks import mean_kl
 
@@ -20,9 +24,9 @@ LICENSE = ROOT / "LICENSE"
 REPORTED_KL = re.compile(r": (\d\.\d+)")
 
 
-def quantize(model_path, output, calibration_file=None):
-    options = WorkerOptions(model_path=model_path)
-    return command.quantize(options, output, calibration_file, calibration_tokens=1024)
+def quantize(model_path, output, calibration_file=None, **options):
+    model = WorkerOptions(model_path=model_path)
+    return command.quantize(model, output, calibration_file, calibration_tokens=1024, **options)
 
 
 def served_kl(load, original_path, quantized_path):
@@ -90,6 +94,67 @@ def test_the_command_line_runs_on_old_code_with_a_file(load, old_checkpoint, tmp
     assert 0 < kl < 0.75 * plain_kl
     assert "matrices to go" in done.stderr
     assert served_kl(load, model_path, output) < 0.75 * plain_kl
+
+
+@pytest.mark.slow
+def test_extra_bits_go_to_the_matrices_that_matter(load, tmp_path):
+    model_path, model = save_tiny(tmp_path / "model", "llama")
+    # Whatever the first layer's MLP gets wrong hardly reaches the output.
+    model.model.layers[0].mlp.down_proj.weight.data *= 0.01
+    model.save_pretrained(model_path)
+    plain = quantize(model_path, tmp_path / "plain", LICENSE)
+    report = quantize(model_path, tmp_path / "mixed", LICENSE, bits=6)
+    assert report.kl < 0.4 * plain.kl
+
+    in_transformers = AutoModelForCausalLM.from_pretrained(tmp_path / "mixed")
+    skipped = set(in_transformers.config.quantization_config.llm_int8_skip_modules) - {"lm_head"}
+    assert not any("layers.0.mlp" in name for name in skipped)
+    sizes = {name: m.weight.numel() for name, m in model.named_modules() if name.endswith("_proj")}
+    assert 5.7 < 4.25 + 4 * sum(sizes[name] for name in skipped) / sum(sizes.values()) <= 6
+    worker = load(tmp_path / "mixed", "auto")
+    assert worker.info.weight_bytes > load(tmp_path / "plain", "auto").info.weight_bytes
+    transformers_logits = reference_logits(in_transformers, PASSAGES)
+    assert mean_kl(transformers_logits, served_logits(worker, PASSAGES)) < plain.kl / 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "sizes"), [("mixtral", {}), ("gpt_oss", {"head_dim": 16})])
+@pytest.mark.sweep(every=2)
+def test_experts_are_calibrated_too(load, tmp_path, kind, sizes):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    model_path, _ = save_tiny(tmp_path / "model", kind, **experts, **sizes)
+    report = quantize(model_path, tmp_path / "nf4", LICENSE)
+    assert report.kl < 0.75 * report.plain_kl
+    assert report.nbytes < 0.4 * (model_path / "model.safetensors").stat().st_size
+    assert served_kl(load, model_path, tmp_path / "nf4") < 0.75 * report.plain_kl
+    with pytest.raises(RuntimeError, match="mismatch"):  # It must not make up random experts.
+        AutoModelForCausalLM.from_pretrained(tmp_path / "nf4")
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "scales"),
+    [("granite", {"residual_multiplier": 0.25}, [0.25] * 4), ("gemma2", {"head_dim": 16}, [])],
+)
+def test_only_what_adds_straight_to_the_residual_stream_repairs_it(tmp_path, kind, values, scales):
+    model_path, _ = save_tiny(tmp_path, kind, **values)
+    stream = ResidualStream(LazyModel(ModelClasses(Checkpoint.find(str(model_path)), True)))
+    stream.find_writers(PASSAGES[0])
+    assert list(stream.scale_by_matrix.values()) == pytest.approx(scales, rel=1e-3)
+    assert all(name.endswith(("o_proj", "down_proj")) for name in stream.scale_by_matrix)
+
+
+@pytest.mark.slow
+def test_code_without_gradients_is_still_calibrated(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise RuntimeError("a variable has been modified by an inplace operation")
+
+    monkeypatch.setattr(sensitivity, "_backpropagate", refuse)
+    model_path, _ = save_tiny(tmp_path / "model", "llama")
+    report = quantize(model_path, tmp_path / "nf4", LICENSE)
+    assert report.kl < report.plain_kl
+    assert "lack of gradients" in caplog.text
+    with pytest.raises(TokenwellError, match="--bits needs"):
+        quantize(model_path, tmp_path / "mixed", LICENSE, bits=6)
 
 
 def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):

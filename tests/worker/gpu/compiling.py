@@ -60,6 +60,9 @@ def main(capability):
     for dim in (512, 576):
         wide = random_decoder(0, half, "cpu", **PLAIN, kv=1, group=16, dim=dim)
         KernelTrials(wide).attention(triton_attention.PagedAttention)
+    trials = KernelTrials(random_decoder(0, half, "cpu", **GLM), has_int8_cache=True)
+    trials.rope_and_store_kv(triton_rows.rope_and_store_kv)
+    trials.attention(triton_attention.PagedAttention)
     for kind in RECURRENT_KINDS:
         hybrid = random_recurrent_decoder(0, half, "cpu", kind, key_dim=128, value_dim=128)
         KernelTrials(hybrid).recurrence(triton_recurrent.ParallelRecurrence)

@@ -52,6 +52,16 @@ def test_attention_over_heads_that_are_cut_into_slices(dim, cores, monkeypatch):
     KernelTrials(decoder).attention(triton_attention.PagedAttention, [(140, 141), (17, 20)])
 
 
+@pytest.mark.parametrize("dim", [10, 576, 128, 512])
+@pytest.mark.sweep(every=3)
+def test_an_int8_cache(dim, monkeypatch):
+    monkeypatch.setattr(triton_attention, "_cores", lambda _: 4)
+    decoder = random_decoder(dim, DTYPES[dim % 3], GPU, kv=2, group=2, dim=dim)
+    trials = KernelTrials(decoder, has_int8_cache=True)
+    trials.rope_and_store_kv(triton_rows.rope_and_store_kv)
+    trials.attention(triton_attention.PagedAttention, [(140, 141), (17, 20)])
+
+
 @pytest.mark.parametrize("kind", RECURRENT_KINDS)
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.sweep(every=2)

@@ -74,7 +74,7 @@ static output forward_trial(const tw_context *context, int format, int mixer_kin
     tw_layer *layers = allocate(2 * sizeof *layers);
     tw_model model = {
         .layers = layers,
-        .cache_format = format == TW_F32 ? TW_F32 : TW_F16,
+        .cache_format = cache_format_beside(format),
         .num_layers = format == TW_F32 ? 2 : 1,
         .hidden_size = hidden_size,
         .angles_per_row = MAX_HEAD_DIM,
@@ -156,6 +156,67 @@ static bool drafts_change_no_bit(const tw_context *context, int format, int mixe
            memcmp(actual, expected + LAST * HIDDEN_SIZE, HIDDEN_SIZE * sizeof(float)) == 0;
 }
 
+/* Returns whether the two passes over a PLANES matrix bound, and then give, tw_linear's outputs. */
+static bool two_passes_are_exact(const tw_context *context) {
+    const int num_rows = 1 + random_below(TW_MAX_BOUND_ROWS);
+    const int outputs = 1 + random_below(100);
+    const int cols = 1 + random_below(200);
+    const tw_matrix matrix = random_matrix(context, TW_PLANES, outputs, cols);
+    const float *x = random_floats((size_t)num_rows * cols, 0, 2);
+    const float *exact = linear(context, &matrix, x, num_rows);
+    float *bounds = allocate((size_t)num_rows * outputs * sizeof(float));
+    void *workspace = allocate(tw_linear_workspace_bytes(&matrix, num_rows));
+    tw_linear_bounds(context, &matrix, x, num_rows, bounds, workspace);
+    for (int i = 0; i < num_rows * outputs; i++) {
+        if (!(bounds[i] >= exact[i] && bounds[i] < exact[i] + 2)) {
+            return false;
+        }
+    }
+    workspace = allocate(tw_linear_workspace_bytes(&matrix, 1));
+    tw_linear_where(context, &matrix, x, exact, -INFINITY, bounds, workspace);
+    return memcmp(bounds, exact, outputs * sizeof(float)) == 0;
+}
+
+/* Returns whether a decode after a long context gives the same bits when threads split its keys.
+ * The context is one page, over and over, so it needs no long prefill. */
+static bool key_splits_change_no_bit(const tw_context *context, int format) {
+    enum { HIDDEN_SIZE = 24, KV_HEADS = 4, HEAD_DIM = 8, POSITION = 2 * 512 + 20 };
+    tw_layer layer = {.attention = bare_attention(KV_HEADS, KV_HEADS, HEAD_DIM, format)};
+    layer.attention.qkv[0] = random_matrix(context, format, 3 * KV_HEADS * HEAD_DIM, HIDDEN_SIZE);
+    layer.attention.out = random_matrix(context, format, HIDDEN_SIZE, KV_HEADS * HEAD_DIM);
+    layer.mixer_residual.scale = 1;
+    const tw_model model = {.layers = &layer,
+                            .cache_format = cache_format_beside(format),
+                            .num_layers = 1,
+                            .hidden_size = HIDDEN_SIZE};
+    const int32_t page_table[POSITION / TW_PAGE + 1] = {0};
+    tw_chunk chunk = {.num_tokens = TW_PAGE, .draft_row = TW_NO_DRAFT};
+    tw_batch batch = {
+        .hidden = random_floats(TW_PAGE * HIDDEN_SIZE, 0, 1),
+        .chunks = &chunk,
+        .page_tables = page_table,
+        .num_rows = TW_PAGE,
+        .num_chunks = 1,
+        .end_layer = 1,
+    };
+    void *workspace = allocate(tw_forward_workspace_bytes(&model, TW_PAGE));
+    tw_forward(context, &model, &batch, workspace);
+
+    const tw_context one_thread = {.isa = context->isa, .threads = 1};
+    float split[HIDDEN_SIZE];
+    float whole[HIDDEN_SIZE];
+    memcpy(split, batch.hidden, sizeof split);
+    memcpy(whole, batch.hidden, sizeof whole);
+    chunk.first_position = POSITION;
+    chunk.num_tokens = 1;
+    batch.num_rows = 1;
+    batch.hidden = split;
+    tw_forward(context, &model, &batch, workspace);
+    batch.hidden = whole;
+    tw_forward(&one_thread, &model, &batch, workspace);
+    return isfinite(split[0]) && memcmp(split, whole, sizeof split) == 0;
+}
+
 /* Returns the norm of the difference, divided by the norm of what was expected. */
 static double relative_error(output actual, output expected) {
     double error_squares = 0;
@@ -183,7 +244,7 @@ static double tolerance(const char *isa_name, int format) {
 static output compute(const tw_context *context, int trial) {
     const int format = trial % TW_NUM_FORMATS;
     random_state = (uint32_t)trial;
-    if ((trial + trial / TW_NUM_FORMATS) % 2 == 0) {
+    if ((format + trial / TW_NUM_FORMATS) % 2 == 0) {
         return linear_trial(context, format);
     }
     return forward_trial(context, format, (trial / 2 + trial / 12) % NUM_MIXER_KINDS);
@@ -210,6 +271,14 @@ static bool run_trial(const tw_context *tested, const tw_context *portable, int 
     }
     if (!drafts_change_no_bit(tested, format, round % 3 ? LINEAR_ATTENTION : SHORT_CONV)) {
         printf("%s gives other bits after a draft in trial %d\n", isa_name, trial);
+        return false;
+    }
+    if (!two_passes_are_exact(tested)) {
+        printf("%s has a wrong bound or second pass in trial %d\n", isa_name, trial);
+        return false;
+    }
+    if (format <= TW_INT8 && !key_splits_change_no_bit(tested, format)) {
+        printf("%s gives other bits with split keys in trial %d\n", isa_name, trial);
         return false;
     }
     return true;

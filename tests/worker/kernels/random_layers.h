@@ -94,10 +94,17 @@ static void *allocate_nans(size_t bytes) {
     return memset(allocate(bytes), 0xff, bytes);
 }
 
+/* Returns the format of the KV cache in a trial with weights of this format. */
+static int cache_format_beside(int format) {
+    if (format == TW_F32) {
+        return TW_F32;
+    }
+    return format >= TW_INT8 && format % 3 == 0 ? TW_INT8 : TW_F16;
+}
+
 /* Returns a KV cache that holds this many vectors for each token and KV head. */
 static tw_kv_cache new_cache(int num_kv_heads, int head_dim, int num_vectors, int format) {
-    size_t element_bytes = format == TW_F32 ? 4 : 2;
-    size_t page_bytes = num_vectors * TW_PAGE * TW_ROUND_UP(head_dim, 16) * element_bytes;
+    size_t page_bytes = num_vectors * tw_page_key_bytes(cache_format_beside(format), head_dim);
     tw_kv_cache cache = {.data = allocate_nans(num_kv_heads * NUM_PAGES * page_bytes),
                          .head_stride = NUM_PAGES * page_bytes,
                          .page_stride = page_bytes};
@@ -106,9 +113,9 @@ static tw_kv_cache new_cache(int num_kv_heads, int head_dim, int num_vectors, in
 
 /* Returns attention with these heads and a cache, but no matrices. */
 static tw_attention bare_attention(int num_heads, int num_kv_heads, int head_dim,
-                                   int cache_format) {
+                                   int format) {
     tw_attention attention = {
-        .cache = new_cache(num_kv_heads, head_dim, 2, cache_format),
+        .cache = new_cache(num_kv_heads, head_dim, 2, format),
         .num_heads = num_heads,
         .num_kv_heads = num_kv_heads,
         .head_dim = head_dim,

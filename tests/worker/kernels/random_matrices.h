@@ -137,7 +137,7 @@ static void fill_block_format(const tw_context *context, tw_matrix *matrix) {
     matrix->order = matrix->format != TW_FP8 && coin_flip() ? order : NULL;
 }
 
-/* Fills an INT8 or NIBBLE matrix by quantizing random weights. */
+/* Fills an INT8, PLANES or NIBBLE matrix by quantizing random weights. */
 static void fill_quantized(const tw_context *context, tw_matrix *matrix) {
     const size_t num_blocks = (size_t)matrix->rows * TW_CEIL_DIV(matrix->cols, TW_BLOCK);
     float midpoints[15];

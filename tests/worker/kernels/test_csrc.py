@@ -24,12 +24,12 @@ COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
 EXPORTED_FUNCTION = re.compile(r"^(?!static)\w[\w *]*?\b(tw_\w+)\([^;{]*\{", re.MULTILINE)
 
 # Forced inlining is most of the time that a build takes, and changes no result.
-# Each 36 trials cover every weight format, once in a matmul and once in a forward pass.
+# Each 38 trials cover every weight format, once in a matmul and once in a forward pass.
 quick_and_thorough = pytest.mark.parametrize(
     ("inlining", "trials"),
     [
-        pytest.param(["-DTW_NO_FORCED_INLINING"], "36", id="quick"),
-        pytest.param([], "108", id="thorough", marks=pytest.mark.extended),
+        pytest.param(["-DTW_NO_FORCED_INLINING"], "38", id="quick"),
+        pytest.param([], "114", id="thorough", marks=pytest.mark.extended),
     ],
 )
 

@@ -17,6 +17,8 @@ from worker.engine.prefill_budget import spare_work
 from worker.engine.request_state import RequestState
 from worker.engine.runner import RunnerTraits
 from worker.engine.scheduled_chunk import ScheduledChunk
+from worker.engine.speculative import ngram_cache
+from worker.engine.speculative.ngram_cache import NgramCache
 from worker.engine.speculative.planner import DraftPlanner
 from worker.engine.speculative.proposer import MAX_DRAFT_TOKENS, DraftProposer, DraftToken
 from worker.sequence import Sequence, SequenceInfo
@@ -147,15 +149,19 @@ def test_the_flag_and_the_counters(server, load, tiny_llama, monkeypatch):
     assert len(list(start(load(tiny_llama, speculation=False), [7, 8, 9] * 9, 5))) == 5
 
 
+def new_proposer(tokens, ngram_cache=None, salt=b""):
+    return DraftProposer(tokens, ngram_cache or NgramCache(), salt)
+
+
 def tokens_of(proposer, constraint=None):
     return [draft_token.token_id for draft_token in proposer.propose(constraint)]
 
 
 def test_prompt_lookup_follows_the_longest_match_and_learns_its_worth():
-    assert tokens_of(DraftProposer([1, 2, 3])) == []
-    assert tokens_of(DraftProposer([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]))[:2] == [4, 5]
-    assert tokens_of(DraftProposer([70_000, 0xD800] * 12))[:5] == [70_000, 0xD800] * 2 + [70_000]
-    trusting, misled = DraftProposer([1, 2, 3] * 2), DraftProposer([1, 2, 3] * 2)
+    assert tokens_of(new_proposer([1, 2, 3])) == []
+    assert tokens_of(new_proposer([1, 2, 3, 4, 5, 9, 3, 6, 1, 2, 3]))[:2] == [4, 5]
+    assert tokens_of(new_proposer([70_000, 0xD800] * 12))[:5] == [70_000, 0xD800] * 2 + [70_000]
+    trusting, misled = new_proposer([1, 2, 3] * 2), new_proposer([1, 2, 3] * 2)
     for turn in range(40):
         trusting.append(tokens_of(trusting)[0])
         for token in (100 + turn, 200 + turn, 1, 2, 3):
@@ -163,6 +169,39 @@ def test_prompt_lookup_follows_the_longest_match_and_learns_its_worth():
             misled.append(token)
     assert trusting.propose(None)[-1].probability > 0.5
     assert misled.propose(None) == []
+
+
+def generate(proposer, tokens):
+    for token in tokens:
+        proposer.propose(None)
+        proposer.append(token)
+
+
+def test_one_reply_drafts_another_but_only_under_the_same_salt():
+    cache = NgramCache()
+    for first_token in (50, 60, 70):
+        generate(new_proposer([first_token], cache, b"ours"), [1, 2, 3, 4, 5])
+    generate(new_proposer([80], cache, b"ours"), [9, 2, 8])
+    assert tokens_of(new_proposer([90, 1, 2], cache, b"ours"))[:3] == [3, 4, 5]
+    assert tokens_of(new_proposer([80, 9, 2], cache, b"ours"))[0] == 8  # The longer context wins.
+    assert tokens_of(new_proposer([90, 1, 2], cache, b"theirs")) == []
+
+
+def test_the_ngram_cache_is_bounded_and_follows_new_habits(monkeypatch):
+    monkeypatch.setattr(ngram_cache, "_MAX_CONTEXTS", 30)
+    cache = NgramCache()
+    for token in range(100, 400):
+        cache.add(b"", [token] * 3, 5)
+        cache.add(b"", [1, 2, 3], token)
+    assert len(cache._contexts) == 30
+    assert cache.predict(b"", [100] * 3) is None
+    assert max(len(successors.counts) for successors in cache._contexts.values()) == 8
+    for token, count in ((6, 2000), (7, 300)):
+        for _ in range(count):
+            cache.add(b"", [1, 2, 3], token)
+        predicted, probability = cache.predict(b"", [1, 2, 3])
+        assert predicted == token
+        assert 0.5 < probability < 1
 
 
 @pytest.mark.parametrize(
@@ -178,7 +217,7 @@ def test_what_a_grammar_forces_is_proposed(server, rule, forced):
     input_processor = input_processor_of(server.worker)
     constraint = input_processor._grammar_backend.compile(Grammar("grammar", rule))
     allowed = constraint.allowed().copy()
-    proposed = input_processor.tokenizer.decode(tokens_of(DraftProposer([0]), constraint), False)
+    proposed = input_processor.tokenizer.decode(tokens_of(new_proposer([0]), constraint), False)
     assert proposed == forced or (forced is None and len(proposed) <= 128)
     assert (constraint.allowed() == allowed).all()
 
