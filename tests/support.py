@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.old_code import recipes
 from worker import GenerateRequest
+from worker.engine.speculative.ngram_cache import NgramCache
 from worker.kv_cache.spec import KVCacheLayout
 
 ROOT = Path(__file__).parent.parent
@@ -150,6 +151,8 @@ class Tap:
         self._limit = float("inf")
 
     def hold(self):
+        # A test that counts steps must not get drafts from the replies of earlier tests.
+        self._worker.engine._ngram_cache = NgramCache()
         self._limit = self.steps
 
     def allow(self, steps, wait=True):

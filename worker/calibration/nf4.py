@@ -59,7 +59,7 @@ def round_to_nearest(weight: Tensor) -> Tensor:
     if weight.shape[1] % BLOCK_SIZE:
         return rounded_to_nf4(weight)
     plain = nf4_scales(weight)
-    blocks = weight.float().reshape(len(weight), -1, BLOCK_SIZE)
+    blocks = weight.float().contiguous().view(len(weight), -1, BLOCK_SIZE)
     normalized = blocks / plain.ranges[..., None].clamp(min=_EPSILON)
     codes = torch.bucketize(normalized, _level_midpoints(), out_int32=True)
     return _nf4_levels()[codes].mul_(plain.scales[..., None]).view(weight.shape)

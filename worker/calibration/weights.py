@@ -16,6 +16,7 @@ from worker.calibration.residual_stream import ResidualStream
 from worker.calibration.sensitivity import Sensitivities, token_weights
 from worker.calibration.writing import ShardWriter
 from worker.errors import LoadError
+from worker.loading.hardware import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +134,7 @@ class _SequentialQuantizer:
         quantized, dequantized = quantize_matrix(weight, hessian, self._model.stored_dtype)
         self._writer.add(quantized.state_dict_entries(f"{name}.weight"))
         self._report_progress()
+        trim_heap()  # The small results would otherwise pin gigabytes of freed activations.
         return dequantized
 
     def _report_progress(self) -> None:

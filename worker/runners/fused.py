@@ -62,6 +62,8 @@ class FusedRunner(Generic[HiddenT]):
     name = "fused"
 
     def __init__(self, decoder: Decoder, backend: Backend[HiddenT], num_state_slots: int) -> None:
+        if not backend.layout.state_bytes:
+            num_state_slots = 0  # A draft model gets the capacity of a model that may have states.
         self.backend: Backend[HiddenT] = backend
         self.traits = _traits(decoder, backend.layout, backend.attention_cost, num_state_slots)
         # A draft model's cache uses the same page numbers, so its pages are copied along.

@@ -114,7 +114,7 @@ def test_extra_bits_go_to_the_matrices_that_matter(load, tmp_path):
     worker = load(tmp_path / "mixed", "auto")
     assert worker.info.weight_bytes > load(tmp_path / "plain", "auto").info.weight_bytes
     transformers_logits = reference_logits(in_transformers, PASSAGES)
-    assert mean_kl(transformers_logits, served_logits(worker, PASSAGES)) < plain.kl / 8
+    assert mean_kl(transformers_logits, served_logits(worker, PASSAGES)) < plain.plain_kl / 20
 
 
 @pytest.mark.slow

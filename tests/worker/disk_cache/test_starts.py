@@ -42,7 +42,7 @@ def serve(monkeypatch, tmp_path):
 
     def start(folder, dtype="int4", **options):
         calls.clear()
-        options = {"disk_cache_dir": tmp_path / "cache", "max_model_len": 128, **options}
+        options = {"disk_cache_dir": tmp_path / "cache", "max_model_len": 200, **options}
         with ModelWorker(folder, dtype, "cpu", **options) as worker:
             logits = served_logits(worker, [list(range(10, 110))])
             return logits, worker.info, set(calls)
@@ -93,7 +93,7 @@ def test_a_checkpoint_with_reordered_inputs_starts_from_the_cache(serve, tmp_pat
 def test_each_entry_depends_on_what_it_was_made_from(serve, tmp_path, monkeypatch):
     folder, _ = save_tiny(tmp_path / "model", "llama")
     logits, _, _ = serve(folder)
-    assert serve(folder, max_model_len=200)[2] == {"trace_structure", "reference_logits"}
+    assert serve(folder, max_model_len=300)[2] == {"trace_structure", "reference_logits"}
     assert serve(folder, kernels="portable")[2] == {"reference_logits"}
     assert serve(folder, kv_cache_dtype="int8")[2] == {"reference_logits"}
     assert serve(folder, "int8")[2] == ALL_WORK

@@ -52,7 +52,10 @@ def test_no_changed_byte_and_no_truncation_goes_unnoticed(tmp_path):
     assert cache.read_json(name(0)) == [10, 20]
     content = (tmp_path / name(0)).read_bytes()
     for index, byte in enumerate(content):
-        for damaged in (content[:index], content[:index] + bytes([byte ^ 1]) + content[index + 1 :]):
+        for damaged in (
+            content[:index],
+            content[:index] + bytes([byte ^ 1]) + content[index + 1 :],
+        ):
             (tmp_path / name(0)).write_bytes(damaged)
             assert cache.read_json(name(0)) is None
 

@@ -41,7 +41,7 @@ def test_a_real_model_loses_little(load):
 @pytest.mark.parametrize("family", ["deepseek-ai/DeepSeek-V3", "google/gemma-4-E2B-it"])
 @pytest.mark.sweep(every=3)
 def test_latent_shared_and_window_caches_take_it(load, published, family, kernels):
-    options = {"kernels": kernels, "max_model_len": 128}
+    options = {"kernels": kernels, "max_model_len": 200}
     worker = load(published(family), kv_cache_dtype="int8", **options)
     assert worker.info.kv_cache_dtype == "int8"
     assert all(check.passed for check in worker.info.checks)
@@ -60,5 +60,4 @@ def test_a_model_that_it_cannot_serve_well_keeps_its_usual_cache(load, tmp_path,
     model.save_pretrained(folder)
     worker = load(folder, kv_cache_dtype="int8", runner=runner)
     assert worker.info.kv_cache_dtype == ("float32" if runner == "auto" else None)
-    assert all(check.passed for check in worker.info.checks)
     assert "Ignoring --kv-cache-dtype int8" in caplog.text

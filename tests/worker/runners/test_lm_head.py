@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import SMOL, ids_of, start
+from tests.support import ids_of, start
 from tests.worker.kernels.test_matmul import INSTRUCTION_SETS
 from worker.kernels.library import Kernels, library_path
 from worker.quantization.linear.native import NativeMatrix
@@ -139,13 +139,15 @@ def test_loose_bounds_are_given_up_and_later_tried_again():
 
 @pytest.mark.slow
 def test_a_real_model_reads_few_tiles_for_the_same_text(load, monkeypatch):
-    worker = load(SMOL, "int4", startup_checks=False)
+    worker = load("ibm-granite/granite-4.0-350m", "int4", startup_checks=False, max_model_len=64)
     prompt = "The old well behind the farm"
     tile_counts = []
-    monkeypatch.setattr(NativeLmHead, "record_second_pass", lambda *args: tile_counts.append(args[2]))
+    monkeypatch.setattr(
+        NativeLmHead, "record_second_pass", lambda *args: tile_counts.append(args[2])
+    )
     actual = ids_of(start(worker, prompt, 30))
     assert len(tile_counts) > 20
-    assert np.mean(tile_counts) < 0.2 * 49152 / 16
+    assert np.mean(tile_counts) < 0.1 * 100_352 / 16
 
     monkeypatch.setattr(TwoPassLogits, "_bounds_for", lambda *_: None)
     assert ids_of(start(worker, prompt, 30)) == actual

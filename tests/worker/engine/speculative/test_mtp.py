@@ -64,7 +64,7 @@ def add_mtp_layer(source, folder, names):
 
 @torch.no_grad()
 def reference_draft(model, mtp, tokens, count):
-    """Return the layer's greedy draft. Its first position has a hidden state of zeros."""
+    """Return the layer's greedy draft and its last state. Position 0 has a state of zeros."""
     decoder = model.get_decoder()
     hidden = decoder(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
     previous = torch.cat([torch.zeros_like(hidden[:, :1]), hidden], 1)
@@ -80,7 +80,7 @@ def reference_draft(model, mtp, tokens, count):
         state = mtp(embeddings, previous, angles, mask, positions, None)[:, -1:]
         tokens.append(int(model.lm_head(state).argmax()))
         previous = torch.cat([previous, state], 1)
-    return tuple(tokens[-count:])
+    return tuple(tokens[-count:]), state.flatten()
 
 
 @pytest.fixture(autouse=True)
@@ -101,11 +101,22 @@ def test_the_drafts_are_those_of_transformers_and_change_no_token(
     tap = Tap(worker)
     chunks = []
     tap.before = chunks.extend
+    mtp_runner = tap.runner.draft_runner
+    first_state_at = {}
+
+    def run_and_record(batch, run=mtp_runner.run):
+        output = run(batch)
+        first_state_at.setdefault(batch.chunks[0].start, torch.tensor(output.hidden_states[-1]))
+        return output
+
+    mtp_runner.run = run_and_record
     tokens = PROMPT + ids_of(start(worker, PROMPT, 9))
     drafts = {chunk.start: chunk.token_ids[1:] for chunk in chunks if chunk.num_logits == 3}
     assert len(drafts) >= 3
     for position, draft in drafts.items():
-        assert draft == reference_draft(model, mtp, tokens[: position + 1], 2)
+        expected, state = reference_draft(model, mtp, tokens[: position + 1], 2)
+        assert draft == expected
+        torch.testing.assert_close(first_state_at[position + 1], state, atol=1e-3, rtol=0)
 
     prompts = [PROMPT, [5], [*PROMPT[:40], 9]]
     together = list(map(ids_of, staggered(worker, prompts, [12] * 3)))

@@ -21,7 +21,9 @@ from worker.sampling.params import FloatArray
 
 _MIN_TWO_PASS_BYTES = 8 << 20  # A smaller lm_head is read sooner than its bounds are searched.
 _MAX_TOP_K = 64
-_GUESS_RANGE = 1.0  # A bound this close to the k-th largest is among the first to be made exact.
+# The bounds that are this close to the k-th largest are the first to be made exact.
+_GUESS_RANGES = (1.0, 4.0)
+_FEW_CANDIDATES = 0.005  # This is a share of the vocabulary.
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
 # numpy's tanh is monotonic only up to its rounding, which this relative margin covers.
 _THRESHOLD_MARGIN = 1e-5
@@ -133,14 +135,17 @@ class TwoPassLogits:
         if kth_bound == -np.inf:  # Fewer than k tokens are allowed, so all of those are needed.
             matrix.multiply_where(hidden, scores, _LOWEST_FLOAT, bounds)
             return
-        # The tokens with the largest bounds come first. The k-th best logit is at least theirs.
-        guess_threshold = np.float32(kth_bound - _GUESS_RANGE)
-        guesses = np.flatnonzero(scores >= guess_threshold)
-        matrix.multiply_where(hidden, scores, float(guess_threshold), bounds)
-
-        scores = self._as_sampled(bounds, metadata)
-        kth_guess = _kth_largest(scores[guesses], k)
-        threshold = kth_guess - _THRESHOLD_MARGIN * (1 + abs(kth_guess))
+        # The tokens with the largest bounds come first. The k-th best logit is at least theirs. If
+        # that rules out too few others, the best tokens have smaller bounds, so more are tried.
+        first_scores = scores
+        for guess_range in _GUESS_RANGES:
+            guess_threshold = np.float32(kth_bound - guess_range)
+            matrix.multiply_where(hidden, first_scores, float(guess_threshold), bounds)
+            scores = self._as_sampled(bounds, metadata)
+            kth_guess = _kth_largest(scores[first_scores >= guess_threshold], k)
+            threshold = kth_guess - _THRESHOLD_MARGIN * (1 + abs(kth_guess))
+            if np.count_nonzero(scores >= threshold) < _FEW_CANDIDATES * len(scores):
+                break
         num_tiles = matrix.multiply_where(hidden, scores, threshold, bounds)
         self._lm_head.record_second_pass(k, num_tiles)
 
