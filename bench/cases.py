@@ -58,8 +58,9 @@ async def prefill(target: Target, rng: random.Random) -> Figures:
 
 
 async def deep_decode(target: Target, rng: random.Random) -> Figures:
-    """Measure the decode speed after a long prompt."""
-    timing = await target.generate(random_prompt(4096, rng), max_tokens=64)
+    """Measure the decode speed after a long prompt, most of which later rounds find cached."""
+    prompt = f"{random_prompt(4080, random.Random(0))} {random_prompt(16, rng)}"
+    timing = await target.generate(prompt, max_tokens=64)
     return {"tokens/s": (timing.tokens - 1) / timing.decode_seconds}
 
 

@@ -91,7 +91,7 @@ def measure_serving(folder: Path) -> None:
 
     threading.Thread(target=sample_memory, daemon=True).start()
     start = time.perf_counter()
-    with ModelWorker(folder, "int4", "cpu", speculation=False) as worker:
+    with ModelWorker(folder, "int4", "cpu", speculation=False, disk_cache=False) as worker:
         print(f"loaded in {time.perf_counter() - start:.0f} s, on the {worker.info.runner} runner")
         rate = measure_decode_rate(worker)
         finished.set()

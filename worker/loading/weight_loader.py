@@ -20,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
 from worker.kernels.library import Kernels
+from worker.loading.hardware import trim_heap
 from worker.loading.hooks import convert_on_arrival
 from worker.loading.introspection import (
     CausalModel,
@@ -111,6 +112,7 @@ class WeightLoader:
                 expert = tensor.detach()[index]
                 name = f"{module_name}.{key}.{index}"
                 experts.append(self._pack(name, expert, role, device, transposed=transposed))
+            trim_heap()  # The gaps that packing leaves would otherwise add up to gigabytes.
             return PackedStack(experts)
         if should_pack or saved_matrix(tensor) is not None:
             transposed = isinstance(module, Conv1D)

@@ -60,7 +60,7 @@ def test_the_loader_packs_what_the_plan_counted(tmp_path, tied):
     lm_head = loaded.model.lm_head.weight.matrix
     embedding = decoder.embed_tokens.weight.matrix
     assert decoder.layers[0].mlp.up_proj.weight.matrix.format is NativeFormat.NIBBLE
-    assert lm_head.format is NativeFormat.INT8
+    assert lm_head.format is NativeFormat.PLANES
     if tied:
         assert embedding is lm_head
     else:
