@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 # The engine releases the GIL many times in each step, and must not wait long to get it back.
 _GIL_SWITCH_SECONDS = 0.001
 _PLAIN_NF4_HINT = (
-    "The weights are in plain NF4, which costs noticeable quality. --calibrate loses a half to a "
-    "quarter as much, at the same size and speed, after one slow start"
+    "The weights are in plain NF4, which costs noticeable quality. --calibrate loses less than "
+    "half as much, at the same size and speed, after one slow start"
 )
 
 

@@ -9,7 +9,8 @@ happens to the file later can reach a running server.
 import logging
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
@@ -24,6 +25,7 @@ from worker.quantization.linear.native import NativeMatrix
 log = logging.getLogger(__name__)
 
 _LENGTH_BYTES = 8
+_CHUNK_LENGTH = 1 << 20
 
 
 class PackedWeightCache:
@@ -41,6 +43,7 @@ class PackedWeightCache:
         self._file: BinaryIO | None = None
         self._temporary: Path | None = None  # This is set while the file is being written.
         self._index: dict[str, Any] = {}
+        self._checksum_thread = ThreadPoolExecutor(1)
 
     def __enter__(self) -> "PackedWeightCache":
         try:
@@ -60,6 +63,7 @@ class PackedWeightCache:
             except OSError as error:
                 self._give_up_writing(error)
         self._close()
+        self._checksum_thread.shutdown()
 
     def get(self, name: str, pack: Callable[[], Matrix]) -> Matrix:
         """Return the matrix of this name. `pack` makes it, if the cache cannot."""
@@ -97,23 +101,24 @@ class PackedWeightCache:
             self._give_up_writing(error)
 
     def _read(self, file: BinaryIO, record: dict[str, Any]) -> NativeMatrix:
+        """Read a matrix. Another thread computes each chunk's checksum while the next is read."""
         matrix = NativeMatrix.empty(self._kernels, record["layout"])
         file.seek(record["offset"])
-        checksum = 0
-        for buffer in matrix.buffers():
-            file.readinto(buffer)  # type: ignore[attr-defined]
-            checksum = zlib.crc32(buffer, checksum)
-        if checksum != record["checksum"]:
+        checksums = []
+        for chunk in _chunks(matrix):
+            file.readinto(chunk)  # type: ignore[attr-defined]
+            checksums.append(self._checksum_thread.submit(zlib.crc32, chunk))
+        if [checksum.result() for checksum in checksums] != record["checksums"]:
             raise ValueError("its checksum is wrong")
         return matrix
 
     def _write(self, file: BinaryIO, matrix: NativeMatrix) -> dict[str, Any]:
         offset = file.tell()
-        checksum = 0
-        for buffer in matrix.buffers():
-            file.write(buffer)
-            checksum = zlib.crc32(buffer, checksum)
-        return {"layout": matrix.layout(), "offset": offset, "checksum": checksum}
+        checksums = []
+        for chunk in _chunks(matrix):
+            file.write(chunk)
+            checksums.append(zlib.crc32(chunk))
+        return {"layout": matrix.layout(), "offset": offset, "checksums": checksums}
 
     def _give_up_writing(self, error: OSError) -> None:
         log.warning(
@@ -132,3 +137,9 @@ class PackedWeightCache:
             remove(self._temporary)
         self._file = None
         self._temporary = None
+
+
+def _chunks(matrix: NativeMatrix) -> Iterator[memoryview]:
+    for buffer in matrix.buffers():
+        for start in range(0, len(buffer), _CHUNK_LENGTH):
+            yield buffer[start : start + _CHUNK_LENGTH]
