@@ -14,7 +14,7 @@ DEPLOYMENT_NAME = "tokenwell"
 _HEALTH_CHECK_SECONDS = 2
 _RAY_DEFAULT_UPSCALE_SECONDS = 30
 _GPU_FRACTION_STEPS = 10_000  # Ray counts resources in ten-thousandths.
-_PATH_SETTINGS = ("model_path", "tokenizer", "draft_model", "chat_template", "disk_cache_dir")
+_PATH_SETTINGS = ("model_path", "tokenizer", "draft_model", "chat_template")
 
 
 def with_gpu_share(settings: RaySettings, cluster_gpus: float) -> RaySettings:
@@ -93,6 +93,8 @@ def replica_settings(settings: RaySettings) -> Json:
     for name in _PATH_SETTINGS:
         if values[name]:
             values[name] = _absolute_if_local(values[name])
+    if settings.disk_cache_dir:  # It may not exist yet.
+        values["disk_cache_dir"] = str(settings.disk_cache_dir.expanduser().resolve())
     values["lora"] = []
     for adapter in settings.lora:
         name, _, path = adapter.partition("=")

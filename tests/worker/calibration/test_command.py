@@ -131,6 +131,7 @@ def test_experts_are_calibrated_too(load, tmp_path, kind, sizes):
         AutoModelForCausalLM.from_pretrained(tmp_path / "nf4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "values", "scales"),
     [("granite", {"residual_multiplier": 0.25}, [0.25] * 4), ("gemma2", {"head_dim": 16}, [])],

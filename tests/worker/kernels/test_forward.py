@@ -168,6 +168,7 @@ def test_attention_over_several_segments_is_that_of_torch(isa, kv_cache_dtype, t
     assert errors.max() < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formats", [FLOATS, ("nf4", "int8", "int8"), ("int8", "float32", "int8")])
 def test_experts_give_the_same_bits_in_one_wave_and_in_several(isa, formats):
     decoder = random_decoder(Kernels(library_path(), isa), formats, num_experts=70, top_k=8)

@@ -19,6 +19,7 @@ def experts(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("experts"), "mixtral", **sizes)[0]
 
 
+@pytest.mark.slow
 def test_a_decode_has_a_task_for_each_tile_and_each_segment_of_keys(load, experts):
     worker = load(experts, "int4", startup_checks=False)
     # These are q, k and v, the output, the router, and all eight experts' two matrices at once.

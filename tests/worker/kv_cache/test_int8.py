@@ -27,6 +27,7 @@ def test_rows_keep_their_values_and_their_nans(head_dim):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_real_model_loses_little(load):
     plain = load(SMOL, "bfloat16", startup_checks=False)
     compact = load(SMOL, "bfloat16", kv_cache_dtype="int8")
@@ -51,6 +52,7 @@ def test_latent_shared_and_window_caches_take_it(load, published, family, kernel
         assert together == [ids_of(start(worker, p, 30, cache_salt=str(p))) for p in prompts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", ["auto", "generic"])
 def test_a_model_that_it_cannot_serve_well_keeps_its_usual_cache(load, tmp_path, caplog, runner):
     folder, model = save_tiny(tmp_path, "qwen2", rope_parameters={"rope_theta": 1e12})
