@@ -237,7 +237,8 @@ static double tolerance(const char *isa_name, int format) {
     if (format >= TW_INT8 && strcmp(isa_name, "avx2") == 0) {
         return 5e-2;
     }
-    return 5e-3;
+    /* A last bit of difference can round a key or a value to the next int8 code. */
+    return cache_format_beside(format) == TW_INT8 ? 2e-2 : 5e-3;
 }
 
 /* Computes a trial's matmul or forward pass. Two rounds of the formats have both in each. */
