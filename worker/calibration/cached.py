@@ -41,14 +41,12 @@ def calibrated_checkpoint(options: WorkerOptions, bits: float) -> Iterator[Path]
         yield store.folder / name
         return
 
-    with _new_folder(store, name, sum(file.stat().st_size for file in weights)) as (
-        folder,
-        is_kept,
-    ):
+    source_bytes = sum(file.stat().st_size for file in weights)
+    with _new_folder(store, name, source_bytes) as folder:
         log.info("Calibrating the model's rounding to 4 bits, which takes minutes or hours")
         report = quantize(options, folder, None, DEFAULT_CALIBRATION_TOKENS, bits)
         log.info("KL from the original: %.4f. Plain NF4: %.4f", report.kl, report.plain_kl)
-        if store and is_kept:
+        if store and folder.parent == store.folder:
             (folder / _CHECKSUMS_FILE).write_bytes(encode_json(_checksums(folder)))
             if not _is_intact(store.folder / name):  # Another server may have finished first.
                 remove(store.folder / name)
@@ -67,22 +65,18 @@ def _entry_name(sources: ModelSources, weights: list[Path], bits: float) -> str:
 
 
 @contextmanager
-def _new_folder(
-    store: DiskCache | None, name: str, source_bytes: int
-) -> Iterator[tuple[Path, bool]]:
-    """Yield an empty folder, and whether it is in the cache. It is removed when the block ends."""
+def _new_folder(store: DiskCache | None, name: str, source_bytes: int) -> Iterator[Path]:
+    """Yield an empty folder, in the cache if possible. It is removed when the block ends."""
     try:
         if store is None:
             raise OSError("the disk cache is off")
         folder = store.reserve(name, source_bytes // 3)  # That is about what 4 bits leave of 16.
         folder.mkdir()
-        is_in_cache = True
     except OSError as error:
         log.warning("The calibration will be repeated at each start: %s", error.strerror or error)
         folder = Path(tempfile.mkdtemp(prefix="tokenwell-"))
-        is_in_cache = False
     try:
-        yield folder, is_in_cache
+        yield folder
     finally:
         remove(folder)
 

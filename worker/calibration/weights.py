@@ -139,10 +139,9 @@ class _SequentialQuantizer:
 
     def _report_progress(self) -> None:
         self._progress_bar.update()
-        total = self._total
-        log_interval = max(1, total // _PROGRESS_LOG_LINES)
+        log_interval = max(1, self._total // _PROGRESS_LOG_LINES)
         if len(self._pending) % log_interval == 0 and not sys.stderr.isatty():
-            log.info("%d of %d matrices to go", len(self._pending), total)
+            log.info("%d of %d matrices to go", len(self._pending), self._total)
 
 
 def _write_unquantized_tensors(

@@ -1,4 +1,4 @@
-"""These functions describe what a cache entry depends on, and hash that into its key."""
+"""This module hashes what an entry of the disk cache depends on into that entry's key."""
 
 import hashlib
 import sys

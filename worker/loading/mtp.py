@@ -29,7 +29,7 @@ _DEEPSEEK_PROJECTION = re.compile(r"(.*layers\.\d+\.)eh_proj\.weight")
 
 @dataclass(frozen=True)
 class MtpNames:
-    """These are the names of an MTP layer's tensors in a checkpoint."""
+    """This class holds the names that a checkpoint gives to an MTP layer's tensors."""
 
     layer_prefix: str
     projection: str
@@ -49,7 +49,7 @@ _QWEN_NAMES = MtpNames(
 
 @dataclass(frozen=True)
 class MtpInputWeights:
-    """These tensors turn an embedding and a hidden state into the MTP layer's input."""
+    """An MTP layer's input weights turn an embedding and a hidden state into its input."""
 
     projection: Tensor
     embedding_norm: Tensor

@@ -19,7 +19,7 @@ _MAX_TOTAL = 256  # A context's counts are halved at this total, so that old rep
 
 @dataclass(slots=True)
 class _Successors:
-    """These are the tokens that followed one context most often."""
+    """This class counts the tokens that most often followed one n-gram."""
 
     total: float = 0.0  # This also counts the tokens that have been dropped from `counts`.
     counts: dict[int, float] = field(default_factory=dict)

@@ -61,6 +61,7 @@ TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
 #include "kernel_bounds.h"
 #include "kernel_lora.h"
 #include "kernel_attention.h"
+#include "kernel_segments.h"
 #include "kernel_recurrent.h"
 
 const tw_isa ISA = {

@@ -84,7 +84,7 @@ class NativeLmHead:
 
 
 class TwoPassLogits:
-    """These logits are computed when they are sampled, and only as far as the sample needs."""
+    """Two-pass logits are computed when they are sampled, and only as far as the sample needs."""
 
     def __init__(self, lm_head: NativeLmHead, hidden: FloatArray) -> None:
         self._lm_head = lm_head
