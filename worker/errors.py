@@ -14,8 +14,10 @@ TokenwellError
 
 import errno
 import re
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 # These modules are installed under another name than the one that they are imported by.
 _PIP_NAMES = {"PIL": "pillow", "cv2": "opencv-python", "sklearn": "scikit-learn", "yaml": "pyyaml"}
@@ -122,7 +124,7 @@ class UnavailableError(GenerationError):
     """The engine is stopping, or has died."""
 
 
-def first_validation_error(error: ValidationError) -> tuple[str, str]:
+def first_validation_error(error: "ValidationError") -> tuple[str, str]:
     """Return the dotted path of the first invalid field, and what is wrong with it.
 
     The field's value is left out, because it may be an API key or a prompt.

@@ -161,7 +161,7 @@ class WorkerOptions(BaseModel):
         1.0, gt=0, le=1, description="Largest fraction of each GPU's total memory to use."
     )
     kv_cache_size: Annotated[PositiveInt, byte_size_validator(1024)] | None = Field(
-        None, description="Memory for the KV cache. Default: four full contexts."
+        None, description="Memory for the KV cache. Default: four contexts, or what a GPU has."
     )
     kv_cache_dtype: Annotated[Literal["auto", "int8"], BeforeValidator(_to_lowercase)] = Field(
         "auto", description="auto, or int8, which holds nearly twice the tokens in the same memory."

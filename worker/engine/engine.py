@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from functools import partial
+from typing import Protocol
 
 from streaming import TokenStreamer
 from worker.engine.backoff import OutOfMemoryBackoff
@@ -36,10 +37,19 @@ from worker.kv_cache.hybrid import HybridCacheManager
 from worker.kv_cache.manager import KVCacheManager
 from worker.kv_cache.padded import PaddedCacheManager
 from worker.kv_cache.paged import PagedCacheManager
-from worker.options import WorkerOptions
 from worker.sequence import Sequence, SequenceInfo
 
 log = logging.getLogger(__name__)
+
+
+class EngineOptions(Protocol):
+    """These are the fields of `WorkerOptions` that the engine reads."""
+
+    max_batch_size: int
+    max_step_tokens: int
+    max_pause: float
+    max_queue: int
+    speculation: bool
 
 
 class Engine:
@@ -50,7 +60,7 @@ class Engine:
         runner: Runner,
         num_pages: int,
         decode: Decode,
-        options: WorkerOptions,
+        options: EngineOptions,
         draft_model: LoadedDraftModel | None = None,
     ) -> None:
         self.runner = runner

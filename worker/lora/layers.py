@@ -111,14 +111,14 @@ class LoRAManager:
         """
         return self._use_mapping(LoRAMapping(active_ids=frozenset(row_ids), row_ids=row_ids))
 
-    def activate_from_tensor(self, row_ids: Tensor) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which the rows have the adapter ids of a tensor on the device.
+    def activate_from_tensors(
+        self, row_ids_by_device: dict[torch.device, Tensor]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the rows have the adapter ids that lie on each device.
 
         The operations that run do not depend on the ids, so a CUDA graph can replay them.
         """
-        mapping = LoRAMapping(
-            active_ids=self.served_ids, row_ids=[], row_ids_by_device={row_ids.device: row_ids}
-        )
+        mapping = LoRAMapping(self.served_ids, row_ids=[], row_ids_by_device=row_ids_by_device)
         return self._use_mapping(mapping)
 
     @contextlib.contextmanager

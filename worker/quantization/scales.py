@@ -27,6 +27,10 @@ class QuantState(Protocol):
     shape: torch.Size
     absmax: Tensor
     blocksize: int
+    code: Tensor  # This is the codebook.
+    # With double quantization, `absmax` holds the codes of `state2`, less this offset.
+    offset: Tensor | None
+    state2: "QuantState | None"
 
     def to(self, device: torch.device) -> None: ...
 

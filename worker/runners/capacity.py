@@ -20,6 +20,9 @@ _CUDA_OVERHEAD_DIVISOR = 20
 # By default, the cache holds this many whole contexts, or this many tokens for each batch slot.
 _DEFAULT_CONTEXTS = 4
 _DEFAULT_TOKENS_PER_SEQUENCE = 512
+# On a GPU whose activations were measured, it takes this share of the room. The rest is for a draft
+# model's activations and graphs. A small model stops at those contexts for each batch slot.
+_DEFAULT_GPU_SHARE = 0.9
 # Snapshots of recurrent state get this many slots, within this share of the room. They also use the
 # slots that the running sequences leave.
 _MAX_SNAPSHOTS = 16
@@ -199,8 +202,7 @@ class MemoryBudget:
     def _num_pages(self, footprint: Footprint, room: int, page_bytes: int) -> int:
         """Return the size of the cache. `page_bytes` includes a forward's working memory.
 
-        --kv-cache-size decides, if it is given. The default takes at most half of the room, unless
-        an explicit --max-model-len needs more.
+        --kv-cache-size decides, if it is given. An explicit --max-model-len may raise the default.
         """
         options = self.options
         most_pages = room // page_bytes
@@ -208,12 +210,16 @@ class MemoryBudget:
             return min(options.kv_cache_size // (footprint.per_token * PAGE_SIZE), most_pages)
 
         # The default size ignores sliding windows. What they save serves more sequences.
-        sequence_length = min(self.context_length, _DEFAULT_TOKENS_PER_SEQUENCE)
-        pages_per_group = max(
-            _DEFAULT_CONTEXTS * pages_for(self.context_length),
-            options.max_batch_size * pages_for(sequence_length),
-        )
-        num_pages = min(pages_per_group * len(footprint.layout.groups), room // 2 // page_bytes)
+        pages_per_group = _DEFAULT_CONTEXTS * pages_for(self.context_length)
+        if self.activation_peaks is None:
+            sequence_length = min(self.context_length, _DEFAULT_TOKENS_PER_SEQUENCE)
+            batch_pages = options.max_batch_size * pages_for(sequence_length)
+            pages_per_group = max(pages_per_group, batch_pages)
+            default_limit = most_pages // 2
+        else:
+            pages_per_group *= options.max_batch_size
+            default_limit = int(_DEFAULT_GPU_SHARE * most_pages)
+        num_pages = min(pages_per_group * len(footprint.layout.groups), default_limit)
         if options.max_model_len:
             one_context = footprint.layout.peak_pages(self.context_length)
             return min(max(num_pages, one_context), most_pages)

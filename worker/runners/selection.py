@@ -16,6 +16,9 @@ from worker.model.hf_forward import HfForward
 from worker.model.spec import Decoder, UnsupportedError, describe
 from worker.model.tracing.structure import find_structure
 from worker.model.with_lora import with_adapters
+from worker.runners.backends.torch.builder import max_step_rows
+from worker.runners.backends.torch.device_weights import model_matrices
+from worker.runners.backends.torch.matmul_selection import MatmulSelector
 from worker.runners.capacity import Capacity, MemoryBudget
 from worker.runners.checks import INT8_CACHE_TOLERANCE, Check, Checker, check_fast_path
 from worker.runners.fused_builder import build_fused_runner
@@ -168,6 +171,7 @@ class RunnerSelector:
     def _generic(self, reason: str) -> SelectedRunner:
         if self._loaded.plan.has_int8_kv_cache:
             log.warning("Ignoring --kv-cache-dtype int8, which needs the fused runner")
+        matmul_checks = self._select_matmuls_for_own_forward()
         log.info("Checking what the model's own forward can cache and batch")
         probe = CapabilityProbe(
             self._forward, self._probes, self._checker, self._budget.context_length
@@ -180,9 +184,17 @@ class RunnerSelector:
             batches=capabilities.padding is not None,
             reuses_prefixes=capabilities.reuses_prefixes,
             capacity=capacity,
-            checks=self._checker.results + self._sampler_checks,
+            checks=self._checker.results + matmul_checks + self._sampler_checks,
             make_logits=self._make_logits,
         )
+
+    def _select_matmuls_for_own_forward(self) -> list[Check]:
+        if self._budget.devices[0].type != "cuda":
+            return []
+        dtype = self._loaded.plan.activation_dtype
+        selector = MatmulSelector(dtype, max_step_rows(self._budget), as_graph=False)
+        selector.select_for_matrices(model_matrices(self._loaded.model))
+        return selector.checks
 
     def _new_checker(self, probes: ProbePrompts) -> Checker:
         reference = self._forward.reference_logits if self._options.startup_checks else None

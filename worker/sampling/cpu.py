@@ -4,7 +4,6 @@ Sorting the whole vocabulary is slow, so top-k and top-p first narrow it down to
 """
 
 import numpy as np
-from llguidance.numpy import apply_token_bitmask_inplace
 
 from streaming import TokenScore
 from worker.errors import TokenwellError
@@ -92,6 +91,8 @@ def apply_penalties_and_mask(logits: FloatArray, metadata: SamplingMetadata) -> 
     for token_ids, biases in metadata.logit_offsets:
         logits[token_ids] += biases
     if metadata.mask is not None:
+        from llguidance.numpy import apply_token_bitmask_inplace  # Only a grammar needs it.
+
         apply_token_bitmask_inplace(logits, metadata.mask)
 
 

@@ -16,6 +16,25 @@ def gpus(monkeypatch):
         return
     pytest.importorskip("triton")
     from tests.worker.gpu.pretend import Gpus
+    from worker import model_worker
 
-    with Gpus().install(monkeypatch) as pretended:
+    load_and_run = model_worker._load_and_run
+
+    def load_and_run_on_pretend_gpus(*arguments):
+        with pretended:
+            load_and_run(*arguments)
+
+    monkeypatch.setattr(model_worker, "_load_and_run", load_and_run_on_pretend_gpus)
+    with Gpus().install(monkeypatch.setattr) as pretended:
         yield pretended
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """Return a function that makes the kernels choose their tiles as for another GPU."""
+    from worker.runners.backends.triton import cards
+
+    def pretend(cores=1, capability=(8, 0)):
+        monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(cores, capability))
+
+    return pretend

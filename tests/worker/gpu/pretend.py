@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from worker import model_worker
+from tests.worker.gpu import ptx
+from worker.quantization.linear import tensor as packed
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
 
 HOST = torch.device("cpu")
@@ -30,6 +31,7 @@ _WAITING = {
 }
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 _SHAPE_ONLY = {"view_as", "expand_as", "reshape_as", "_has_compatible_shallow_copy_type"}
+_VIEWS = {"size", "dim", "stride", "__len__", "__getitem__"}
 _UNFILLED = {"empty", "empty_like", "new_empty"}
 
 
@@ -54,26 +56,31 @@ class Gpus(TorchFunctionMode):
         self.count, self.memory, self.current = count, memory, 0
         self.held, self.peak = Counter(), Counter()
         self.asked = set()  # the devices that CUDA would have made a context on
-        self.events = []  # ("wait", "in", "out", "launch" or "replay", the module that caused it)
+        self.events = []  # Each is a kind, such as "wait" or "replay", and the module at work.
         self.tape = None
+        # The clock advances by 1 for each tensor that torch computes. By default a Triton matmul
+        # loses to the plain one, which spares most tests the interpreter's time.
+        self.clock, self.matmul_cost = 0, 1000
+        self.is_timing = False  # A launch is then only counted, as the interpreter is slow.
 
-    def install(self, patch):
-        """For the threads of workers. Any other thread enters it itself."""
-        load_and_run, launch = model_worker._load_and_run, interpreter.GridExecutor.__call__
-
-        def inside(*arguments):
-            with self:
-                load_and_run(*arguments)
-
-        patch.setattr(model_worker, "_load_and_run", inside)
-        patch.setattr(
-            interpreter.GridExecutor, "__call__", lambda *a, **k: self._launch(launch, a, k)
-        )
-        patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
+    def install(self, setattr_):
+        """Replace CUDA, by a function like `setattr`. Each thread must also enter this mode."""
+        launch = interpreter.GridExecutor.__call__
+        setattr_(interpreter.GridExecutor, "__call__", lambda *a, **k: self._launch(launch, a, k))
+        setattr_(interpreter.InterpreterBuilder, "create_dot", _dot)
+        setattr_(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
         # Three quarters of the interpreter's time would go to these two.
-        patch.setattr(interpreter.InterpretedFunction, "__call__", _call_within_kernel)
+        setattr_(interpreter.InterpretedFunction, "__call__", _call_within_kernel)
         builder = interpreter.interpreter_builder
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        setattr_(builder, "options", replace(builder.options, sanitize_overflow=False))
+        linear = packed._linear
+
+        def linear_within_mode(*arguments):  # torch turns the mode off within `__torch_dispatch__`.
+            is_active = self in torch.overrides._get_current_function_mode_stack()
+            with torch._C._EnableTorchFunction(), contextlib.nullcontext() if is_active else self:
+                return linear(*arguments)
+
+        setattr_(packed, "_linear", linear_within_mode)
         stream = SimpleNamespace(wait_stream=lambda _: None)
         card = {"name": "Pretend", "major": 8, "minor": 6, "multi_processor_count": 1}
         card |= {"memory_clock_rate": 9_000_000, "memory_bus_width": 384, "clock_rate": 1_700_000}
@@ -81,13 +88,16 @@ class Gpus(TorchFunctionMode):
             "device_count": lambda: self.count,
             "current_device": lambda: self.current,
             "set_device": lambda d: setattr(self, "current", self._index(d)),
-            "device_of": self._current_is_that_of,
+            "device_of": lambda tensor: self._current_is(home(tensor)),
             "mem_get_info": lambda d: (self.memory - self.held[self._index(d)], self.memory),
             "get_device_capability": lambda d: (self._index(d), (8, 6))[1],
             "get_device_properties": lambda d: SimpleNamespace(**card, total_memory=self.memory),
             "memory_allocated": lambda d: self.held[self._index(d)],
             "max_memory_allocated": lambda d: self.peak[self._index(d)],
             "reset_peak_memory_stats": lambda d: self.peak.pop(self._index(d), None),
+            "device": self._current_is,
+            "Event": lambda **_: _Event(self),
+            "_sleep": lambda cycles: None,
             "Stream": lambda _: stream,
             "current_stream": lambda _: stream,
             "stream": contextlib.nullcontext,
@@ -95,19 +105,22 @@ class Gpus(TorchFunctionMode):
             "CUDAGraph": lambda: _Graph(self),
             "graph": self._capturing,
         }.items():
-            patch.setattr(torch.cuda, name, stand_in)
+            setattr_(torch.cuda, name, stand_in)
         return self
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__":
             return self._attribute(func, args[0])
-        if {PackedTensor, PackedStack} & set(types) and torch._C._is_torch_function_enabled():
+        is_packed = any(issubclass(kind, PackedTensor | PackedStack) for kind in types)
+        if is_packed and torch._C._is_torch_function_enabled():
             return NotImplemented  # what they do in turn comes back here
         if name in ("__set__", "device", "_parse_to", *_SHAPE_ONLY):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, args, kwargs)
+        if name == "__deepcopy__":
+            func, args = Tensor.clone, args[:1]
         if name == "copy_":
             self._transfer(home(args[1]), home(args[0]), kwargs.get("non_blocking"))
             return self._call(func, args, kwargs)
@@ -116,6 +129,9 @@ class Gpus(TorchFunctionMode):
             raise TypeError(f"can't convert {device} device type tensor to numpy")
         if device.type == "cuda" and (name in _WAITING or (name == "where" and len(args) == 1)):
             self._transfer(device, HOST)
+        is_capturing = self.tape is not None and device.type == "cuda" and name not in _VIEWS
+        if is_capturing and device.index != self._capturing_on:
+            raise RuntimeError(f"{name} ran on a GPU that is not capturing")
         kwargs.pop("pin_memory", None)
         if kwargs.get("device") is not None:
             device = self._named(kwargs["device"])
@@ -125,6 +141,8 @@ class Gpus(TorchFunctionMode):
         result = self._call(func, args, kwargs)
         if name in _UNFILLED and device.type == "cuda" and result.is_floating_point():
             result.fill_(torch.nan)
+        if name not in _UNFILLED and any(home(tensor) == HOST for tensor in _tensors(result)):
+            self.clock += 1
         return self._normalize_raw_fields(result, device, args)
 
     def _attribute(self, getter, tensor):
@@ -170,6 +188,10 @@ class Gpus(TorchFunctionMode):
         return homes.pop() if homes else HOST
 
     def _transfer(self, origin, to, non_blocking=False):
+        if origin != to and origin.type == to.type == "cuda":
+            if self.tape is not None:
+                raise RuntimeError("a copy between GPUs cannot be captured in the graph of one")
+            self._note("across")
         if {origin.type, to.type} == {"cpu", "cuda"}:
             if self.tape is not None:
                 raise RuntimeError("operation not permitted when stream is capturing")
@@ -192,7 +214,14 @@ class Gpus(TorchFunctionMode):
     def _launch(self, launch, args, kwargs):
         if {home(t) for t in _tensors(args, kwargs)} != {torch.device("cuda", self.current)}:
             raise ValueError("a pointer cannot be accessed from Triton on the current device")
+        if self.tape is not None and self.current != self._capturing_on:
+            raise RuntimeError("a kernel ran on a GPU that is not capturing")
         self._note("launch")
+        executor, *arguments = args
+        is_dense_matmul = executor.fn.__name__ == "multiply" and arguments[2] is None
+        self.clock += self.matmul_cost if is_dense_matmul else 0.1
+        if self.is_timing:
+            return
         with torch._C.DisableTorchFunction(), np.errstate(all="ignore"):
             self._call(launch, args, kwargs)
 
@@ -221,8 +250,8 @@ class Gpus(TorchFunctionMode):
         return index
 
     @contextlib.contextmanager
-    def _current_is_that_of(self, tensor):
-        usual, self.current = self.current, home(tensor).index
+    def _current_is(self, device):
+        usual, self.current = self.current, self._index(device)
         try:
             yield
         finally:
@@ -230,7 +259,7 @@ class Gpus(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _capturing(self, graph, *_):
-        self.tape = graph.tape
+        self.tape, self._capturing_on = graph.tape, self.current
         try:
             yield
         finally:
@@ -251,6 +280,27 @@ class _Graph:
                 for old, new in zip(_tensors(recorded), _tensors(fresh), strict=True):
                     if old.untyped_storage() is not new.untyped_storage():
                         old.copy_(new)
+
+
+class _Event:
+    def __init__(self, gpus):
+        self._gpus = gpus
+
+    def record(self):
+        self._gpus.is_timing = not self._gpus.is_timing
+        self.time = self._gpus.clock
+
+    def synchronize(self):
+        self._gpus._note("wait")
+
+    def elapsed_time(self, end):
+        return end.time - self.time
+
+
+def _inline_asm(builder, program, constraints, inputs, types, is_pure, pack):
+    results = ptx.run(program, constraints, [handle.data for handle in inputs], pack)
+    handle = interpreter.TensorHandle(results, interpreter.tl.uint32)
+    return SimpleNamespace(get_result=lambda _: handle)
 
 
 _own_dot = interpreter.InterpreterBuilder.create_dot

@@ -1,6 +1,7 @@
 """Planted faults. Each piece must fall back alone, and the pretend GPUs must notice the rest."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -86,13 +87,14 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
     def record(sound, self, size):
         forward, first = self._forward, []
 
-        def faulty(inputs):
+        def faulty(inputs, *capture):
             if fault == "memory":
                 raise torch.OutOfMemoryError("CUDA out of memory")
+            [(device, batch)] = inputs.items()
             if len(first) < 2:  # while it is captured
-                first.append(inputs.token_ids.clone())
-                inputs = type(inputs)(**vars(inputs) | {"token_ids": first[0]})
-            return forward(inputs)
+                first.append(batch.token_ids.clone())
+                inputs = {device: replace(batch, token_ids=first[0])}
+            return forward(inputs, *capture)
 
         self._forward = faulty if size == 2 else forward
         try:
@@ -104,7 +106,7 @@ def test_a_failed_capture_costs_only_its_own_size(load, tiny, monkeypatch, fault
     worker = load(tiny[0], device=GPU, **{**SMALL, "max_batch_size": 4})
     assert failed(worker) == [GRAPHS]
     assert sorted(worker.engine.runner.backend.graphs.captured) == [1, 4]
-    assert len(worker.engine.runner.backend.graphs._all_graphs) == 3
+    assert len(worker.engine.runner.backend.graphs._memory.all_graphs) == 2 + (fault != "memory")
     assert_exact(worker, tiny[1])
 
 

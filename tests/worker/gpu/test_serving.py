@@ -12,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench import gpu as benchmark
 from bench.glm_shape import write_checkpoint
+from bench.gpu import throughput as benchmark
 from bench.published_shapes import load_with_transformers
 from tests.old_code import recipes
 from tests.oracles import dequantized_model, load_reference, reference_logits, with_exact_nf4
@@ -38,6 +38,7 @@ PROMPTS = [[5, 9, 200] * 5, [7], [30, 31, 32]]
 TEXT = list(range(10, 50))
 PIECES = [f"Triton {name} = torch" for name in ("norms", "activation", "rotary", "attention")]
 GRAPHS, SAMPLER = "CUDA graphs = eager steps", "GPU sampler = host's"
+MATMUL, EXPERTS = "Triton matmul = plain", "Triton experts = plain"
 # Triton's interpreter is slow.
 SMALL = {"max_batch_size": 2, "max_step_tokens": 16, "max_model_len": 64, "speculation": False}
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -47,10 +48,12 @@ def failed(worker):
     return [check.name for check in worker.info.checks if not check.passed]
 
 
-def assert_all_in_use(worker, runner, but=()):
+def assert_all_in_use(worker, runner):
     assert worker.info.runner == runner, worker.info.runner_reason
-    assert failed(worker) == list(but), worker.info.checks
+    assert failed(worker) == [], worker.info.checks
     wanted = {SAMPLER, *PIECES, GRAPHS} if runner == "fused" else {SAMPLER}
+    if worker.info.kernels == "bitsandbytes":
+        wanted.add(MATMUL)
     assert wanted <= {check.name for check in worker.info.checks}
 
 
@@ -90,11 +93,13 @@ def assert_plain_step(worker, gpus, *prompts):
         assert events == {"in": 1, "replay": 1, "out": 1, "wait": 1}
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int4", "int8"])
+@pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16"])
 @pytest.mark.parametrize("runner", ["fused", "generic"])
 @pytest.mark.sweep(every=4)
 def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     folder, model = save_tiny(tmp_path, "llama", attention_bias=True, **NARROW)
+    if not REAL:
+        gpus.matmul_cost = 0.1
     worker = load(folder, dtype, GPU, runner=runner, **SMALL)
     assert_all_in_use(worker, runner)
     if runner == "fused":
@@ -115,22 +120,23 @@ def test_float32_matches_generate(load, gpus, tmp_path, name):
     worker = load(folder, device=GPU, **{**SMALL, "max_batch_size": 4})  # three rows are padded
     if name in FUSED:
         assert worker.info.runner == "fused", worker.info.runner_reason
-        routes = "experts" in worker.info.runner_reason
-        assert {*failed(worker)} - {"tokenizer round trip"} == ({GRAPHS} if routes else set())
+        assert {*failed(worker)} <= {"tokenizer round trip"}
     assert_exact(worker, model, 5)
     if name in FUSED and not failed(worker):
         assert_plain_step(worker, gpus, [[7], [8], [9]])
 
 
-@pytest.mark.parametrize("name", FAMILIES if REAL else list(FAMILIES)[:6])
-@pytest.mark.sweep(every=6)
-def test_published_families_match_generate(load, published, name):
+@pytest.mark.extended
+@pytest.mark.parametrize("name", FAMILIES if REAL else list(FAMILIES)[:7])
+def test_published_families_match_generate(load, gpus, published, name):
     worker = load(published(name), device=GPU, runner="fused", **{**SMALL, "max_batch_size": 4})
     reason = worker.info.runner_reason
     is_recurrent = any(part in reason for part in ("delta rule", "Mamba", "convolution"))
     assert ("Triton recurrence = torch" in {c.name for c in worker.info.checks}) == is_recurrent
-    assert failed(worker) == ([GRAPHS] if is_recurrent or "experts" in reason else [])
+    assert (EXPERTS in {check.name for check in worker.info.checks}) == ("experts" in reason)
+    assert failed(worker) == []
     assert_exact(worker, load_with_transformers(published(name)), 3)
+    assert_plain_step(worker, gpus, [[7], [8], [9]])
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
@@ -207,12 +213,16 @@ def test_old_code_on_two_gpus(load, gpus, old_checkpoint, name, runner):
     ("kind", "runner"), [("olmo", "fused"), ("bloom", "fused"), ("llama", "generic")]
 )
 @pytest.mark.sweep(every=2)
-def test_two_gpus_in_the_order_given(load, tmp_path, kind, runner):
+def test_two_gpus_in_the_order_given(load, gpus, tmp_path, kind, runner):
     """OLMo's norms have no weights to tell their device by, and Bloom's layers share slopes."""
     folder, model = save_tiny(tmp_path, kind, **NARROW)
     worker = load(folder, device="cuda:1,cuda:0", runner=runner, **SMALL)
-    assert_all_in_use(worker, runner, but=[GRAPHS] * (runner == "fused"))
+    assert_all_in_use(worker, runner)
     assert_exact(worker, model)
+    if runner == "fused" and not REAL:
+        # The last graph is the final norm, back on the first GPU. Two tensors cross each way.
+        expected = {"in": 2, "replay": 3, "out": 1, "wait": 1}
+        assert decode_step(worker, gpus) == {**expected, "across": 4}
 
 
 @needs_two
@@ -289,13 +299,14 @@ def test_a_draft_model(load, tmp_path, monkeypatch):
 
 
 @pretend_only
-def test_a_layer_takes_a_dozen_operations(load, gpus, tmp_path):
+def test_a_layer_takes_four_matmuls_and_six_other_kernels(load, gpus, tmp_path):
     folder, _ = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
+    gpus.matmul_cost = 0.1
     backend = load(folder, "int4", GPU, startup_checks=False, **SMALL).engine.runner.backend
-    calls = [call[0] for call in backend.graphs.captured[2][0].tape]
+    calls = [call[0] for call in backend.graphs._memory.all_graphs[0].tape]
     launches = sum("GridExecutor" in getattr(call, "__qualname__", "") for call in calls)
     products = sum("gemm_4bit" in str(call) for call in calls)
-    assert (launches, products) == (6 + 1, 7)  # and the final norm
+    assert (launches, products) == (4 + 6 + 1, 0)  # The last one is the final norm.
     assert not {"cat", "stack", "index_copy_", "add", "mul"} & {call.__name__ for call in calls}
 
 
@@ -314,6 +325,19 @@ def test_the_cache_takes_what_the_dearest_step_leaves(load, gpus, tmp_path):
     streams = [start(worker, TEXT[n:], 3, **fields) for n in range(4)]
     assert [len(list(stream)) for stream in streams] == [3] * 4
     assert 0.8 * gpus.memory < gpus.peak[1] <= 0.95 * gpus.memory
+
+
+@pretend_only
+@pytest.mark.parametrize("megabytes", [30, 60])
+def test_the_default_cache_follows_the_free_memory(load, gpus, tmp_path, megabytes):
+    sizes = {"num_hidden_layers": 1, "head_dim": 128, "max_position_embeddings": 128, **NARROW}
+    folder, _ = save_tiny(tmp_path, "llama", **sizes)
+    gpus.memory = megabytes << 20
+    options = {**SMALL, "max_batch_size": 256, "max_model_len": 128, "startup_checks": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "_max_decode_rows", lambda _: 1)
+        worker = load(folder, device=GPU, **options)
+    assert 0.75 * gpus.memory < worker.info.cache_bytes < 0.9 * gpus.memory
 
 
 @pretend_only

@@ -33,10 +33,10 @@ def test_the_small_operations(seed):
 
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.sweep(every=3)
-def test_attention(seed, monkeypatch):
+def test_attention(seed, pretend_card):
     dice = random.Random(seed)
     cores = dice.choice([1, 4, 16])  # so that keys are split in many ways, and not at all
-    monkeypatch.setattr(triton_attention, "_cores", lambda _: cores)
+    pretend_card(cores, capability=(7, 5) if seed % 4 == 1 else (8, 0))
     starts = [dice.choice([0, 15, 16, dice.randrange(40), dice.randrange(420)]) for _ in range(3)]
     spans = [(start, start + dice.choice([1, 1, 2, dice.randrange(1, 20)])) for start in starts]
     spans += [(dice.randrange(20), 90)] * (seed % 8 == 0)
@@ -46,16 +46,16 @@ def test_attention(seed, monkeypatch):
 
 @pytest.mark.parametrize("cores", [1, 16])
 @pytest.mark.parametrize("dim", [512, 576])
-def test_attention_over_heads_that_are_cut_into_slices(dim, cores, monkeypatch):
-    monkeypatch.setattr(triton_attention, "_cores", lambda _: cores)
+def test_attention_over_heads_that_are_cut_into_slices(dim, cores, pretend_card):
+    pretend_card(cores)
     decoder = random_decoder(0, torch.float32, GPU, kv=2, group=2, dim=dim, window=0)
     KernelTrials(decoder).attention(triton_attention.PagedAttention, [(140, 141), (17, 20)])
 
 
 @pytest.mark.parametrize("dim", [10, 576, 128, 512])
 @pytest.mark.sweep(every=3)
-def test_an_int8_cache(dim, monkeypatch):
-    monkeypatch.setattr(triton_attention, "_cores", lambda _: 4)
+def test_an_int8_cache(dim, pretend_card):
+    pretend_card(4)
     decoder = random_decoder(dim, DTYPES[dim % 3], GPU, kv=2, group=2, dim=dim)
     trials = KernelTrials(decoder, has_int8_cache=True)
     trials.rope_and_store_kv(triton_rows.rope_and_store_kv)
@@ -68,12 +68,22 @@ def test_an_int8_cache(dim, monkeypatch):
 def test_recurrence(seed, kind):
     trials = KernelTrials(random_recurrent_decoder(seed, DTYPES[seed % 3], GPU, kind))
     assert trials.recurrent_mixers
-    trials.recurrence(triton_recurrent.ParallelRecurrence)
+    trials.recurrence(triton_recurrent.recur)
 
 
-@pytest.mark.parametrize("capability", [75, 80, 90])
-@pytest.mark.sweep(every=3)
-def test_every_kernel_compiles_and_fits(capability, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    arguments = [sys.executable, "-m", "tests.worker.gpu.compiling", str(capability)]
+def compile_for(architecture, what, folder):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
+    arguments = [sys.executable, "-m", "tests.worker.gpu.compiling", str(architecture), what]
     subprocess.run(arguments, cwd=ROOT, env=environment, check=True)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+@pytest.mark.sweep(every=2)
+def test_the_main_job_compiles_without_spills(architecture, tmp_path):
+    compile_for(architecture, "the main job", tmp_path)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+def test_every_kernel_compiles_without_spills(architecture, tmp_path):
+    compile_for(architecture, "everything", tmp_path)

@@ -1,7 +1,7 @@
 """This is the reference implementation of a decoder spec, in plain torch operations.
 
 The C and Triton kernels must compute the same. The torch backend runs this code, so nothing here
-may wait for the device or branch on data, except the routing of experts.
+may wait for the device or branch on data, except `loop_over_experts`.
 """
 
 from worker.model.reference.activation import activate, split_gate
@@ -21,14 +21,22 @@ from worker.model.reference.attention import (
     split_heads,
     split_queries,
 )
-from worker.model.reference.basics import ACTIVATIONS, add_norm, norm, project
-from worker.model.reference.decoder import hidden_states, layer_device, logits, mixer_device
-from worker.model.reference.feed_forward import feed_forward, moe
+from worker.model.reference.basics import ACTIVATIONS, add_norm, norm, project, project_all
+from worker.model.reference.decoder import (
+    decoder_devices,
+    hidden_states,
+    layer_device,
+    logits,
+    mixer_device,
+)
+from worker.model.reference.feed_forward import feed_forward, loop_over_experts, moe
 from worker.model.reference.operations import (
     TORCH_OPERATIONS,
     Activate,
     AddNorm,
+    Move,
     Operations,
+    ProjectAll,
     RopeAndStoreKV,
 )
 from worker.model.reference.recurrent import (
@@ -45,7 +53,9 @@ __all__ = [
     "TORCH_OPERATIONS",
     "Activate",
     "AddNorm",
+    "Move",
     "Operations",
+    "ProjectAll",
     "RopeAndStoreKV",
     "activate",
     "add_norm",
@@ -53,6 +63,7 @@ __all__ = [
     "attention_mask",
     "conv_inputs",
     "decay_and_strength",
+    "decoder_devices",
     "expand_latents",
     "feed_forward",
     "gate_values",
@@ -62,11 +73,13 @@ __all__ = [
     "layer_angles",
     "layer_device",
     "logits",
+    "loop_over_experts",
     "mask_of_keys",
     "mixer_device",
     "moe",
     "norm",
     "project",
+    "project_all",
     "recur",
     "rope_and_store_kv",
     "rotate",

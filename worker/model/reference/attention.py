@@ -207,7 +207,9 @@ def latent_inputs(
 
     Both end in their rotary part, which has been rotated.
     """
-    queries, compressed = down_outputs
+    query_width, compressed_width = (projection.out_features for projection in latent.down)
+    queries = columns(down_outputs, 0, query_width)
+    compressed = columns(down_outputs, query_width, compressed_width)
     if latent.q_up is not None:
         queries = project(latent.q_up, normalize(latent.q_norm, queries))
     queries = torch.unflatten(queries, 1, (latent.num_heads, -1))

@@ -1,6 +1,6 @@
 """These are the linear layers, norms and activation functions that all the other parts use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -37,6 +37,11 @@ def project(projection: Projection, x: Tensor) -> Tensor:
             x.to(projection.weight.dtype), projection.weight, projection.bias
         )
     return output.to(x.dtype)
+
+
+def project_all(projections: Sequence[Projection], x: Tensor) -> list[Tensor]:
+    """Apply several projections to one input. Only the concatenation of the result is defined."""
+    return [project(projection, x) for projection in projections]
 
 
 def norm(spec: Norm | None, x: Tensor) -> Tensor:

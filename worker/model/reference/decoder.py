@@ -91,7 +91,8 @@ def hidden_states(
                 stream.add(connection, feed_forward(layer, normed, stream.values, ops))
 
         if layer.per_layer_input is not None:
-            output = _use_layer_input(layer.per_layer_input, stream.read(None), layer_inputs[index])
+            [own_input] = ops.move([layer_inputs[index]], layer_device(layer))
+            output = _use_layer_input(layer.per_layer_input, stream.read(None), own_input)
             stream.add(Residual(None, layer.per_layer_input.post_norm), output)
         if layer.output_scale is not None:
             stream.values = stream.read(None) * layer.output_scale.values.to(stream.values.dtype)
@@ -122,9 +123,10 @@ class _ResidualStream:
         return normed
 
     def move_to(self, device: torch.device) -> None:
-        self.values = self.values.to(device)
-        if self._update is not None:
-            self._update = self._update.to(device)
+        if self._update is None:
+            [self.values] = self._ops.move([self.values], device)
+        else:
+            self.values, self._update = self._ops.move([self.values, self._update], device)
 
 
 def logits(decoder: Decoder, hidden: Tensor) -> Tensor:
@@ -154,6 +156,12 @@ def layer_device(layer: Layer) -> torch.device:
     return mlp.down.weight.device
 
 
+def decoder_devices(decoder: Decoder) -> list[torch.device]:
+    """Return the devices that hold a decoder. The first has the embedding and the lm_head."""
+    devices = [decoder.embedding.weight.device, *map(layer_device, decoder.layers)]
+    return list(dict.fromkeys(devices))
+
+
 def _look_up(table: Projection, token_ids: Tensor) -> Tensor:
     if table.forward is not None:
         return table.forward(token_ids)
@@ -163,15 +171,16 @@ def _look_up(table: Projection, token_ids: Tensor) -> Tensor:
 def _mix(mixer: Mixer, index: int, x: Tensor, mixers: CachedMixers, ops: Operations) -> Tensor:
     match mixer:
         case Attention():
-            qkv_outputs = [project(projection, x) for projection in mixer.qkv]
+            qkv_outputs = ops.project_all(mixer.qkv, x)
             mixed = mixers.attend(index, mixer, qkv_outputs)
             if mixer.gate is not None:
                 mixed = mixed * gate_values(mixer, qkv_outputs)
         case LatentAttention():
-            down_outputs = [project(projection, x) for projection in mixer.down]
+            down_outputs = ops.project_all(mixer.down, x)
             mixed = mixers.attend_latent(index, mixer, down_outputs)
         case LinearAttention() | ShortConv():
-            projected = torch.cat([project(projection, x) for projection in mixer.inputs], 1)
+            outputs = ops.project_all(mixer.inputs, x)
+            projected = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
             mixed = apply_gate(mixer, projected, mixers.recur(index, mixer, projected), ops.norm)
         case _:
             assert_never(mixer)
@@ -180,4 +189,4 @@ def _mix(mixer: Mixer, index: int, x: Tensor, mixers: CachedMixers, ops: Operati
 
 def _use_layer_input(spec: PerLayerInput, residual: Tensor, layer_input: Tensor) -> Tensor:
     gate = ACTIVATIONS[spec.activation](project(spec.gate, residual))
-    return project(spec.out, gate * layer_input.to(gate.device))
+    return project(spec.out, gate * layer_input)

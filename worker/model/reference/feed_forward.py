@@ -13,6 +13,8 @@ def feed_forward(layer: Layer, x: Tensor, residual: Tensor, ops: Operations) -> 
 
     `x` is the sublayer's input, which is the norm of `residual`.
     """
+    if layer.mlp is None and layer.moe is not None and layer.moe.branches is None:
+        return moe(layer.moe, x, x, ops)
     shared = mlp(layer.mlp, x, ops) if layer.mlp else torch.zeros_like(x)
     if layer.moe is None:
         return shared
@@ -30,22 +32,29 @@ def feed_forward(layer: Layer, x: Tensor, residual: Tensor, ops: Operations) -> 
 
 
 def mlp(spec: MLP, x: Tensor, ops: Operations) -> Tensor:
-    up_outputs = [project(projection, x) for projection in spec.up]
-    return project(spec.down, ops.activate(spec, up_outputs))
+    return project(spec.down, ops.activate(spec, ops.project_all(spec.up, x)))
 
 
 def moe(spec: MoE, x: Tensor, router_input: Tensor, ops: Operations = TORCH_OPERATIONS) -> Tensor:
     """Return the weighted sum of each token's routed experts."""
     expert_ids, weights = _route(spec, router_input)
+    output = ops.grouped_experts(spec, x, expert_ids, weights) if ops.grouped_experts else None
+    return loop_over_experts(spec, x, expert_ids, weights, ops) if output is None else output
+
+
+def loop_over_experts(
+    spec: MoE, x: Tensor, expert_ids: Tensor, weights: Tensor, ops: Operations
+) -> Tensor:
+    """Run one expert after another, on the tokens that were routed to it."""
     # The (token, expert) pairs are sorted by expert, so that the host waits only for the counts.
     sorted_pairs = expert_ids.flatten().argsort(stable=True)
     all_ids = torch.arange(len(spec.experts), device=x.device)
-    counts = (expert_ids.view(-1, 1) == all_ids).sum(0).tolist()
+    counts = (expert_ids.reshape(-1, 1) == all_ids).sum(0).tolist()
     output = torch.zeros_like(x)
     for expert, pairs in zip(spec.experts, sorted_pairs.split(counts), strict=True):
         if len(pairs):
             rows = pairs // spec.top_k
-            weighted = mlp(expert, x[rows], ops) * weights.view(-1, 1)[pairs]
+            weighted = mlp(expert, x[rows], ops) * weights.reshape(-1, 1)[pairs]
             output.index_add_(0, rows, weighted.to(x.dtype))
     return output
 

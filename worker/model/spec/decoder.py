@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from worker.lora.layers import LoRAManager
 from worker.model.rope import Rotary, prompt_span
 from worker.model.spec.attention import Attention, LatentAttention, QueryScale
 from worker.model.spec.feed_forward import MLP, Activation, MoE
-from worker.model.spec.recurrent import LinearAttention, ShortConv
+from worker.model.spec.recurrent import LinearAttention, Recurrent, ShortConv
 from worker.model.spec.weights import Norm, Projection, Vector
 from worker.rope_regime import PositionSpan
 from worker.sampling.params import FloatArray
+
+if TYPE_CHECKING:  # Importing it would bring in the whole loader.
+    from worker.lora.layers import LoRAManager
 
 # A mixer is the part of a layer that moves information between positions.
 Mixer = Attention | LatentAttention | LinearAttention | ShortConv
@@ -102,7 +105,7 @@ class Decoder:
     final_scale: float = 1.0
     logit_scale: float = 1.0
     logit_softcap: float = 0.0
-    adapters: LoRAManager | None = None
+    adapters: "LoRAManager | None" = None
     per_layer_embedding: PerLayerEmbedding | None = None
 
     @property
@@ -114,6 +117,11 @@ class Decoder:
         """Return the attention of each layer that has any. Latent attention is in absorbed form."""
         attentions = [attention_of(layer.mixer) for layer in self.layers]
         return [attention for attention in attentions if attention is not None]
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        """True if any layer keeps a recurrent state."""
+        return any(isinstance(layer.mixer, Recurrent) for layer in self.layers)
 
     @cached_property
     def angle_columns(self) -> dict[Rotary | QueryScale, int]:

@@ -6,6 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from worker.quantization.linear.base import DeviceMatrix
+from worker.quantization.linear.device_weight import (
+    CodeFormat,
+    CodeKind,
+    DeviceWeight,
+    WeightTensors,
+)
 from worker.quantization.linear.tensor import packed_tensors
 from worker.quantization.scales import (
     INT8_MAX,
@@ -21,7 +28,7 @@ _FLOAT16_HEADROOM = 64
 _NUM_OUTLIERS = 32
 
 
-class Nf4Matrix:
+class Nf4Matrix(DeviceMatrix):
     """This matrix holds 4-bit codes in bitsandbytes' layout."""
 
     def __init__(self, codes: Tensor, state: QuantState, compute_dtype: torch.dtype) -> None:
@@ -42,13 +49,38 @@ class Nf4Matrix:
     def device(self) -> torch.device:
         return self._codes.device
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply_plainly(self, x: Tensor) -> Tensor:
         x = x.to(self._compute_dtype)
         if self.shape[1] % self._state.blocksize:
             # The matmul of bitsandbytes needs each row to consist of whole blocks.
             return x @ dequantize_4bit(self._codes, self._state).to(self._compute_dtype).T
         y: Tensor = self._matmul_4bit(x, self._codes, self._state)
         return y
+
+    def device_weight(self) -> DeviceWeight | None:
+        state = self._state
+        num_outputs, num_inputs = self.shape
+        if num_inputs % state.blocksize:
+            return None
+        tensors = WeightTensors(self._codes, scales=state.absmax)
+        if state.state2 is not None:  # With double quantization, the scales are codes themselves.
+            tensors = tensors._replace(
+                scales=state.state2.absmax,
+                sub_scales=state.absmax,
+                sub_scale_values=state.state2.code,
+                scale_offset=state.offset,
+            )
+        code_format = CodeFormat(
+            CodeKind.CODEBOOK,
+            num_inputs,
+            row_stride=num_inputs // 2,
+            codes_per_byte=2,
+            high_nibble_first=True,
+            codebook=tuple(state.code.tolist()),
+            group_size=state.blocksize,
+            groups_per_block=state.state2.blocksize if state.state2 else 1,
+        )
+        return DeviceWeight(code_format, num_outputs, tensors)
 
     def rows(self, ids: Tensor) -> Tensor:
         return dequantize_4bit(self._codes, self._state)[ids]
@@ -58,13 +90,14 @@ class Nf4Matrix:
         self._hold(codes, state)
 
     def _hold(self, codes: Tensor, state: QuantState) -> None:
+        self.fast_matmul = None  # Any earlier one reads the codes that these replace.
         self._codes = codes
         self._state = state
         self.shape = (state.shape[0], state.shape[1])
         self.nbytes: int = codes.nbytes + state.absmax.nbytes
 
 
-class Int8Matrix:
+class Int8Matrix(DeviceMatrix):
     """This matrix multiplies as LLM.int8() does, but with a fixed number of outliers.
 
     Outliers are the input features that stay in floats. bitsandbytes takes all that exceed a
@@ -85,7 +118,7 @@ class Int8Matrix:
     def device(self) -> torch.device:
         return self._codes.device
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply_plainly(self, x: Tensor) -> Tensor:
         inputs = x.reshape(-1, self.shape[1])
         if len(inputs) == 0:
             return x.new_empty(*x.shape[:-1], self.shape[0])
@@ -102,6 +135,11 @@ class Int8Matrix:
         y.addmm_(inputs[:, outliers], outlier_weights.T, beta=_FLOAT16_HEADROOM)
         return y.view(*x.shape[:-1], self.shape[0])
 
+    def device_weight(self) -> DeviceWeight:
+        num_outputs, num_inputs = self.shape
+        code_format = CodeFormat(CodeKind.INT8, num_inputs, num_inputs, group_size=num_inputs)
+        return DeviceWeight(code_format, num_outputs, WeightTensors(self._codes, self._scales))
+
     def rows(self, ids: Tensor) -> Tensor:
         return self._codes[ids] * self._scales[ids]
 
@@ -110,6 +148,7 @@ class Int8Matrix:
         self._hold(codes, row_absmax)
 
     def _hold(self, codes: Tensor, row_absmax: Tensor) -> None:
+        self.fast_matmul = None  # Any earlier one reads the codes that these replace.
         self._codes = codes
         self._reduced_absmax = row_absmax.float() / _FLOAT16_HEADROOM
         self._scales = row_absmax.float()[:, None] / INT8_MAX

@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import ForwardBatch
+from worker.kv_cache.page_pool import pages_for
 from worker.kv_cache.spec import KVCacheLayout
 from worker.model import reference
-from worker.model.spec import Attention, Decoder, LinearAttention, map_parts
+from worker.model.spec import Attention, Decoder, LinearAttention, MoE, find_parts, map_parts
+from worker.runners.backends.torch.attention import GatheredAttention
 from worker.runners.backends.torch.caches import TorchCaches
-from worker.runners.backends.torch.cuda_graphs import CudaGraphs
+from worker.runners.backends.torch.cuda_graphs import CHECK_NAME, CudaGraphs
 from worker.runners.backends.torch.device_batch import StagedBatch
 from worker.runners.backends.torch.forward import TorchForward
 from worker.runners.backends.torch.kernel_selection import SelectedKernels
+from worker.runners.backends.torch.matmul_selection import ExpertKernels
+from worker.runners.backends.torch.recurrent import recur_sequentially, recurrent_runs
+from worker.runners.checks import Check
+from worker.runners.probes import PROBE_PAGES
 from worker.sampling.gpu import LogitsFactory, UploadedParams
 from worker.sampling.metadata import Logits
 from worker.sampling.params import FloatArray
@@ -66,25 +72,49 @@ class TorchBackend:
     ) -> None:
         self.layout = layout
         self._decoder = decoder
+        self._kernels = kernels
         self._make_logits = make_logits
-        self._device: torch.device = decoder.embedding.weight.device
+        self._devices = reference.decoder_devices(decoder)
         # One page more is for the rows that pad a batch to the size of a CUDA graph.
         self._caches = TorchCaches(decoder, layout, num_pages + 1, num_state_slots)
         self._token_params: UploadedParams | None = None
+        self._last_batch = ForwardBatch(())
+        self._draft_log: dict[int, Tensor] = {}
         self._forward = TorchForward(decoder, layout, self._caches, kernels)
         self.graphs = CudaGraphs(decoder, layout.groups, self._forward, padding_page=num_pages)
 
+    def capture_graphs(self, max_rows: int, context_length: int) -> Check:
+        """Capture steps of up to so many decodes, unless a plain kernel is in the way."""
+        if obstacle := self._obstacle_to_graphs():
+            return Check(CHECK_NAME, False, f"not tried: {obstacle}")
+        if isinstance(experts := self._kernels.operations.grouped_experts, ExpertKernels):
+            max_rows = int(min(max_rows, experts.max_rows))
+        return self.graphs.capture(max_rows, PROBE_PAGES + pages_for(context_length))
+
+    def _obstacle_to_graphs(self) -> str | None:
+        kernels = self._kernels
+        if kernels.attention is GatheredAttention:
+            return "plain attention has a shape for each length"
+        if find_parts(self._decoder, MoE) and kernels.operations.grouped_experts is None:
+            return "the plain loop over experts waits for the host"
+        if self._decoder.is_recurrent and kernels.recurrence is recur_sequentially:
+            return "the plain recurrence has a loop for each sequence"
+        return None
+
     @torch.inference_mode()
     def hidden_states(self, batch: ForwardBatch) -> Tensor:
+        self._draft_log = {}
         if replayed := self.graphs.replay(batch):
-            hidden, device_batch = replayed
+            inputs, outputs = replayed
         else:
-            device_batch = StagedBatch(self._decoder, self.layout.groups, batch).upload(
-                self._device
-            )
-            hidden = self._forward(device_batch)
-        self._token_params = device_batch.token_params  # The call of `logits` needs these next.
-        return hidden
+            staged = StagedBatch(self._decoder, self.layout.groups, batch)
+            inputs = {device: staged.upload(device) for device in self._devices}
+            outputs = self._forward(inputs)
+        # The calls of `logits` and of `commit_drafts` need these next.
+        self._token_params = inputs[self._devices[0]].token_params
+        self._last_batch = batch
+        self._draft_log = outputs.draft_log
+        return outputs.hidden_states
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Logits:
@@ -104,4 +134,10 @@ class TorchBackend:
 
     @torch.inference_mode()
     def commit_drafts(self, num_accepted: list[int]) -> None:
-        self._forward.commit_drafts(num_accepted)
+        draft_runs = [run for run in recurrent_runs(self._last_batch) if not run.updates_state]
+        accepted_runs = []
+        for run, count in zip(draft_runs, num_accepted, strict=True):
+            if count > 0:
+                accepted_runs.append(run._replace(num_tokens=count, updates_state=True))
+        if accepted_runs:
+            self._forward.advance_states(accepted_runs, self._draft_log)

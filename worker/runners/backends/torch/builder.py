@@ -12,15 +12,12 @@ from worker.engine.speculative.planner import max_decode_rows
 from worker.errors import is_out_of_memory
 from worker.kv_cache.page_pool import pages_for
 from worker.kv_cache.spec import KVCacheLayout
-from worker.model.reference import layer_device
-from worker.model.spec import Decoder, MoE, Recurrent, find_parts
-from worker.runners.backends.torch import cuda_graphs
-from worker.runners.backends.torch.attention import GatheredAttention
+from worker.model.spec import Decoder
 from worker.runners.backends.torch.backend import TorchBackend, with_constants_on_devices
 from worker.runners.backends.torch.kernel_selection import SelectedKernels, select_kernels
 from worker.runners.capacity import Capacity, Footprint, MemoryBudget
 from worker.runners.checks import Check
-from worker.runners.probes import PROBE_PAGES, pages_to_allocate
+from worker.runners.probes import pages_to_allocate
 from worker.sampling.gpu import LogitsFactory
 from worker.sampling.metadata import SamplingMetadata, TokenParams
 from worker.sampling.params import PROMPT_LOGPROBS_ROWS
@@ -38,7 +35,7 @@ def build_torch_backend(
     kernels = SelectedKernels()
     checks: list[Check] = []
     if is_cuda:
-        kernels, checks = select_kernels(decoder, layout.is_int8)
+        kernels, checks = select_kernels(decoder, max_step_rows(budget), layout.is_int8)
         if not budget.fixed_capacity:
             without_cache = TorchBackend(decoder, layout, 0, 1, kernels, make_logits)
             budget = _profile_memory(without_cache, budget)
@@ -53,12 +50,12 @@ def build_torch_backend(
     if not is_cuda:
         return backend, capacity, checks
 
-    if obstacle := _obstacle_to_graphs(decoder, kernels):
-        checks.append(Check(cuda_graphs.CHECK_NAME, False, f"not tried: {obstacle}"))
-    else:
-        max_pages_per_row = PROBE_PAGES + pages_for(capacity.context_length)
-        checks.append(backend.graphs.capture(_max_decode_rows(budget), max_pages_per_row))
+    checks.append(backend.capture_graphs(_max_decode_rows(budget), capacity.context_length))
     return backend, capacity, checks
+
+
+def max_step_rows(budget: MemoryBudget) -> int:
+    return budget.options.max_step_tokens + _max_decode_rows(budget)
 
 
 def _max_decode_rows(budget: MemoryBudget) -> int:
@@ -66,19 +63,6 @@ def _max_decode_rows(budget: MemoryBudget) -> int:
     if options.speculation:
         return max_decode_rows(options.max_batch_size)
     return options.max_batch_size
-
-
-def _obstacle_to_graphs(decoder: Decoder, kernels: SelectedKernels) -> str | None:
-    if kernels.attention is GatheredAttention:
-        return "plain attention has a shape for each length"
-    if find_parts(decoder, MoE):
-        return "experts are chosen on the host"
-    if any(isinstance(layer.mixer, Recurrent) for layer in decoder.layers):
-        return "recurrent layers are not captured"
-    devices = {layer_device(layer) for layer in decoder.layers}
-    if devices != {decoder.embedding.weight.device}:
-        return "the layers lie on several GPUs"
-    return None
 
 
 def _profile_memory(backend: TorchBackend, budget: MemoryBudget) -> MemoryBudget:

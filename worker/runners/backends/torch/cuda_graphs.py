@@ -2,7 +2,6 @@
 
 import logging
 from array import array
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,11 @@ from worker.engine.batch import Chunk, ForwardBatch
 from worker.errors import is_device_lost, summarize_error
 from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.kv_cache.spec import CacheGroup
-from worker.model.spec import Decoder
-from worker.runners.backends.torch.device_batch import DeviceBatch, StagedBatch
+from worker.model import reference
+from worker.model.spec import Decoder, Recurrent
+from worker.runners.backends.torch.device_batch import StagedBatch, StepInputs
+from worker.runners.backends.torch.forward import StepOutputs, TorchForward
+from worker.runners.backends.torch.graph_capture import GraphMemory, PiecewiseGraph
 from worker.runners.checks import Check
 from worker.sequence import SequenceInfo
 
@@ -25,10 +27,10 @@ _PAGE_TABLE_ENTRY_BYTES = 4
 
 
 class CapturedGraph(NamedTuple):
-    """This is one CUDA graph, with the tensor to which each replay writes its result."""
+    """This is one captured step, with the tensors to which each replay writes its results."""
 
-    graph: torch.cuda.CUDAGraph
-    hidden_states: Tensor
+    graph: PiecewiseGraph
+    outputs: StepOutputs
 
 
 def graph_batch_sizes(max_rows: int) -> list[int]:
@@ -39,35 +41,36 @@ def graph_batch_sizes(max_rows: int) -> list[int]:
 class CudaGraphs:
     """This class captures and replays the CUDA graphs of decode steps.
 
-    All graphs read their inputs from one buffer. A batch is padded to the next larger graph.
+    All graphs read their inputs from one buffer on each GPU.
+    A batch is padded to the next larger graph.
     """
 
     def __init__(
         self,
         decoder: Decoder,
         groups: tuple[CacheGroup, ...],
-        forward: Callable[[DeviceBatch], Tensor],
+        forward: TorchForward,
         padding_page: int,
     ) -> None:
         self.captured: dict[int, CapturedGraph] = {}
         self._decoder = decoder
         self._groups = groups
         self._forward = forward
-        self._device = decoder.embedding.weight.device
+        self._devices = reference.decoder_devices(decoder)
         self._padding = self._uncached_decode((0,), padding_page)
-        # Freeing any graph frees cuBLAS's workspace, which the others use. So failed ones stay too.
-        self._all_graphs: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, max_rows: int, max_pages_per_row: int) -> Check:
         """Capture every size, and leave out any that fails or differs from an eager step."""
-        fixed_bytes = self._stage(self._probe_batch(max_rows, page=0)).nbytes
+        fixed_bytes = StagedBatch(
+            self._decoder, self._groups, self._probe_batch(max_rows, page=0)
+        ).nbytes
         table_bytes = _PAGE_TABLE_ENTRY_BYTES * max_rows * max_pages_per_row * len(self._groups)
-        self._buffer = torch.empty(
-            fixed_bytes + table_bytes, dtype=torch.uint8, device=self._device
-        )
-        self._stream = torch.cuda.Stream(self._device)
-        # Steps never overlap, so the graphs share memory. The smaller ones fit in the largest's.
-        self._pool = torch.cuda.graph_pool_handle()
+        self._buffers = {}
+        for device in self._devices:
+            size = fixed_bytes + table_bytes
+            self._buffers[device] = torch.empty(size, dtype=torch.uint8, device=device)
+        self._draft_buffers = self._allocate_draft_buffers(max_rows)
+        self._memory = GraphMemory(self._devices)
         problems = []
         for size in reversed(graph_batch_sizes(max_rows)):
             try:
@@ -77,55 +80,57 @@ class CudaGraphs:
                     raise
                 problems.append(f"none for {size} rows ({summarize_error(error)})")
                 log.warning("CUDA graphs: %s", problems[-1])
-                self._pool = torch.cuda.graph_pool_handle()  # The failure may have left it in use.
+                self._memory.start_new_pools()  # The failure may have left the old ones in use.
 
         details = problems[:1]
         if self.captured:
             details.insert(0, f"for {', '.join(map(str, sorted(self.captured)))} rows")
         return Check(CHECK_NAME, not problems, "; ".join(details))
 
-    def replay(self, batch: ForwardBatch) -> tuple[Tensor, DeviceBatch] | None:
-        """Return the hidden states, valid until the next call, or None if no graph fits."""
+    def replay(self, batch: ForwardBatch) -> tuple[StepInputs, StepOutputs] | None:
+        """Return a step's tensors, valid until the next call, or None if no graph fits."""
         num_rows = batch.num_tokens
         size = min((size for size in self.captured if size >= num_rows), default=None)
         if size is None or not batch.is_decode_only or batch.input_embeds is not None:
             return None
-        if size > num_rows:
-            batch = ForwardBatch(batch.chunks + (self._padding,) * (size - num_rows))
-        inputs = self._upload(batch)
-        graph, hidden = self.captured[size]
+        num_padding = size - num_rows
+        if num_padding:
+            batch = ForwardBatch(batch.chunks + (self._padding,) * num_padding)
+        inputs = self._upload(batch, num_padding)
+        graph, outputs = self.captured[size]
         graph.replay()
-        return hidden[:num_rows], inputs
+        return inputs, StepOutputs(outputs.hidden_states[:num_rows], outputs.draft_log)
 
-    def _stage(self, batch: ForwardBatch) -> StagedBatch:
-        return StagedBatch(self._decoder, self._groups, batch)
+    def _upload(self, batch: ForwardBatch, num_padding: int = 0) -> StepInputs:
+        staged = StagedBatch(self._decoder, self._groups, batch, num_padding)
+        return {device: staged.upload(device, buffer) for device, buffer in self._buffers.items()}
 
-    def _upload(self, batch: ForwardBatch) -> DeviceBatch:
-        return self._stage(batch).upload(self._device, self._buffer)
+    def _allocate_draft_buffers(self, max_rows: int) -> dict[int, Tensor]:
+        dtype = self._decoder.embedding.weight.dtype
+        buffers = {}
+        for index, layer in enumerate(self._decoder.layers):
+            if isinstance(layer.mixer, Recurrent):
+                width = sum(projection.out_features for projection in layer.mixer.inputs)
+                device = reference.mixer_device(layer.mixer)
+                buffers[index] = torch.empty(max_rows, width, dtype=dtype, device=device)
+        return buffers
 
     def _capture_size(self, size: int) -> CapturedGraph:
         inputs = self._upload(self._probe_batch(size, page=0))
-        graph = torch.cuda.CUDAGraph()
-        self._all_graphs.append(graph)
-        usual_stream = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(usual_stream)
-        try:
-            # A failed capture does not restore the stream, so this outer context has to.
-            with torch.cuda.stream(self._stream):
-                self._forward(inputs)  # Libraries set up their state for a stream on first use.
-                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                    hidden = self._forward(inputs)
-        finally:
-            usual_stream.wait_stream(self._stream)
+        graph = PiecewiseGraph(self._memory)
+        with self._memory.on_capture_streams():
+            self._forward(inputs)  # Libraries set up their state for a stream on first use.
+            with graph.capturing(self._devices[0]):
+                outputs = self._forward(inputs, graph.move, self._draft_buffers)
 
         # The graph is checked on other tokens and another page than it was captured with.
         inputs = self._upload(self._probe_batch(size, page=1))
         graph.replay()
-        replayed = hidden.float().clone()
-        eager = self._forward(inputs).float()
+        replayed = outputs.hidden_states.float().clone()
+        eager = self._forward(inputs).hidden_states.float()
         if not (replayed - eager).norm() <= _TOLERANCE * eager.norm():
             raise ValueError("it differs from the eager step")
-        return CapturedGraph(graph, hidden)
+        return CapturedGraph(graph, outputs)
 
     def _probe_batch(self, num_rows: int, page: int) -> ForwardBatch:
         """Return a batch of decodes with drafts, whose tokens and lengths depend on `page`."""

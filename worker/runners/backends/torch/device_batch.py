@@ -10,6 +10,7 @@ from worker.engine.batch import ForwardBatch, Int32Array
 from worker.kernels.transfer import Array, packed_bytes, upload
 from worker.kv_cache.spec import CacheGroup
 from worker.model.spec import Decoder
+from worker.runners.backends.torch.recurrent import RecurrentMetadata, recurrent_runs, run_table
 from worker.sampling.gpu import UploadedParams, params_to_array
 from worker.sampling.metadata import TokenParams
 
@@ -46,6 +47,11 @@ class DeviceBatch:
     angles: Tensor
     token_params: UploadedParams
     attention: tuple[AttentionMetadata, ...]  # Each KV cache group has one.
+    recurrent: RecurrentMetadata
+
+
+# These are one step's inputs on each of a model's devices.
+StepInputs = dict[torch.device, DeviceBatch]
 
 
 class StagedBatch:
@@ -56,13 +62,20 @@ class StagedBatch:
     """
 
     def __init__(
-        self, decoder: Decoder, groups: tuple[CacheGroup, ...], batch: ForwardBatch
+        self,
+        decoder: Decoder,
+        groups: tuple[CacheGroup, ...],
+        batch: ForwardBatch,
+        num_padding_chunks: int = 0,
     ) -> None:
         self._batch = batch
         self._groups = groups
         decodes, prefills = _query_runs(batch)
         self._token_params = [chunk.token_params for chunk in batch.chunks if chunk.num_logits]
         padding = [TokenParams()] * (len(decodes) - len(self._token_params))
+        self._runs = recurrent_runs(batch, num_padding_chunks) if decoder.is_recurrent else []
+        # A CUDA graph has room for as many runs as rows, though drafts make the runs fewer.
+        num_runs = max(len(self._runs), len(decodes)) if self._runs else 0
 
         self._arrays: list[Array] = [
             batch.token_ids,
@@ -70,6 +83,7 @@ class StagedBatch:
             batch.adapters,
             decoder.angles(batch.spans),
             params_to_array(self._token_params + padding),
+            run_table(self._runs, num_runs),
         ]
         for index in range(len(groups)):
             tables_start = index * batch.page_tables.shape[1]
@@ -84,7 +98,7 @@ class StagedBatch:
 
     def upload(self, device: torch.device, into: Tensor | None = None) -> DeviceBatch:
         tensors = upload(self._arrays, device, into)
-        token_ids, positions, adapters, angles, token_params, *per_group, tables = tensors
+        token_ids, positions, adapters, angles, token_params, runs, *per_group, tables = tensors
         attention = []
         for index, group in enumerate(self._groups):
             slots, decodes, prefills = per_group[3 * index : 3 * index + 3]
@@ -101,6 +115,7 @@ class StagedBatch:
             angles,
             UploadedParams(self._token_params, token_params),
             tuple(attention),
+            RecurrentMetadata(self._runs, runs),
         )
 
 

@@ -1,6 +1,8 @@
 """This module runs the reference implementation over the torch backend's paged caches."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +12,17 @@ from worker.model import reference
 from worker.model.reference.kv_cache import to_rows
 from worker.model.spec import Attention, Decoder, LatentAttention, Recurrent
 from worker.runners.backends.torch.caches import TorchCaches
-from worker.runners.backends.torch.device_batch import DeviceBatch, StagedBatch
+from worker.runners.backends.torch.device_batch import StepInputs
 from worker.runners.backends.torch.kernel_selection import LayerAttention, SelectedKernels
-from worker.runners.backends.torch.recurrent import LayerRecurrence, RecurrentRun, recurrent_runs
+from worker.runners.backends.torch.recurrent import RecurrentMetadata, RecurrentRun
+
+
+class StepOutputs(NamedTuple):
+    """These are the tensors that one step leaves behind."""
+
+    hidden_states: Tensor
+    # If the step may have drafts, this has what each recurrent layer projected, by its index.
+    draft_log: dict[int, Tensor]
 
 
 class TorchForward:
@@ -32,62 +42,70 @@ class TorchForward:
                 halves = reference.kv_up_by_head(layer.mixer)
                 self._kv_up[index] = [half.to(decoder.embedding.weight.dtype) for half in halves]
 
-        # The rest belongs to the current step. Each device gets its inputs at their first use.
-        self._inputs_by_device: dict[torch.device, DeviceBatch] = {}
+        # The rest belongs to the current step.
+        self._inputs: StepInputs = {}
+        self._ops = kernels.operations
         self._attentions: dict[tuple[torch.device, int], LayerAttention] = {}
-        self._recurrences: dict[torch.device, LayerRecurrence] = {}
-        self._runs: list[RecurrentRun] = []
-        # If the step has drafts, this keeps what each recurrent layer projected, by its index.
-        self._draft_log: dict[int, tuple[Recurrent, Tensor]] = {}
+        self._draft_log: dict[int, Tensor] = {}
+        self._draft_buffers: dict[int, Tensor] = {}
 
-    def __call__(self, inputs: DeviceBatch) -> Tensor:
+    def __call__(
+        self,
+        inputs: StepInputs,
+        move: reference.Move = reference.TORCH_OPERATIONS.move,
+        draft_buffers: dict[int, Tensor] | None = None,
+    ) -> StepOutputs:
+        """Run one step. The capture of a CUDA graph gives the last two arguments.
+
+        The draft log then lies in those buffers, which all the graphs share.
+        """
         decoder = self._decoder
-        self._inputs_by_device = {inputs.token_ids.device: inputs}
-        self._attentions = {}
-        self._recurrences = {}
-        self._runs = recurrent_runs(inputs.batch) if self._caches.states else []
-        self._draft_log = {}
-
+        weight = decoder.embedding.weight
+        first = inputs[weight.device]
         input_embeds = None
-        if inputs.batch.input_embeds is not None:
-            weight = decoder.embedding.weight
-            input_embeds = torch.tensor(inputs.batch.input_embeds).to(weight.device, weight.dtype)
+        if first.batch.input_embeds is not None:
+            input_embeds = torch.tensor(first.batch.input_embeds).to(weight.device, weight.dtype)
         adapted: AbstractContextManager[object] = nullcontext()
         if decoder.adapters:
-            adapted = decoder.adapters.activate_from_tensor(inputs.adapters)
+            row_ids = {device: batch.adapters for device, batch in inputs.items()}
+            adapted = decoder.adapters.activate_from_tensors(row_ids)
+
+        self._inputs = inputs
+        self._ops = replace(self._kernels.operations, move=move)
+        self._draft_buffers = draft_buffers or {}
         try:
             with adapted:
-                return reference.hidden_states(
+                hidden = reference.hidden_states(
                     decoder,
-                    inputs.token_ids,
-                    inputs.positions,
+                    first.token_ids,
+                    first.positions,
                     self,
-                    self._kernels.operations,
+                    self._ops,
                     input_embeds=input_embeds,
                 )
+            return StepOutputs(hidden, self._draft_log)
         finally:  # The step's masks and index tensors may be large.
-            self._inputs_by_device = {}
+            self._inputs = {}
             self._attentions = {}
+            self._draft_log = {}
 
-    def commit_drafts(self, num_accepted: list[int]) -> None:
-        """Run the recurrences again over the accepted tokens, and this time keep the states."""
-        draft_runs = [run for run in self._runs if not run.updates_state]
-        self._runs = []
-        for run, count in zip(draft_runs, num_accepted, strict=True):
-            if count > 0:
-                self._runs.append(run._replace(num_tokens=count, updates_state=True))
-        self._recurrences = {}
-        if self._runs:
-            for layer_index, (mixer, projected) in self._draft_log.items():
-                self.recur(layer_index, mixer, projected)
-        self._draft_log = {}
+    def advance_states(self, runs: list[RecurrentRun], draft_log: dict[int, Tensor]) -> None:
+        """Run the recurrences again over the accepted tokens of drafts, and keep the states."""
+        metadata = {}
+        for layer_index, projected in draft_log.items():
+            mixer = self._decoder.layers[layer_index].mixer
+            assert isinstance(mixer, Recurrent)
+            states = self._caches.states[layer_index]
+            if states.device not in metadata:
+                metadata[states.device] = RecurrentMetadata.upload(runs, states.device)
+            self._kernels.recurrence(mixer, projected, states, metadata[states.device])
 
     def attend(self, layer_index: int, attention: Attention, qkv_outputs: list[Tensor]) -> Tensor:
-        ops = self._kernels.operations
+        ops = self._ops
         cache = self._caches.kv[layer_index]
         # With KV sharing, the cache may lie on an earlier GPU than the layer.
         layer_device = qkv_outputs[0].device
-        all_angles = self._inputs_on(layer_device).angles
+        all_angles = self._inputs[layer_device].angles
         angles = reference.layer_angles(self._decoder, attention, all_angles)
         if attention.kv_source is None:
             queries, keys, values = reference.split_heads(attention, qkv_outputs, ops.norm)
@@ -97,9 +115,9 @@ class TorchForward:
             queries = reference.split_queries(attention, qkv_outputs, ops.norm)
             queries = reference.rotate(attention, queries, angles)
         queries = reference.scale_queries(self._decoder, attention, queries, all_angles)
-        return self._attend_to_cache(layer_index, attention, queries.to(cache.device)).to(
-            layer_device
-        )
+        [queries] = ops.move([queries], cache.device)
+        [output] = ops.move([self._attend_to_cache(layer_index, attention, queries)], layer_device)
+        return output
 
     def attend_latent(
         self, layer_index: int, latent: LatentAttention, down_outputs: list[Tensor]
@@ -107,9 +125,9 @@ class TorchForward:
         """Compute the absorbed form, in which the cached latents are never expanded."""
         cache = self._caches.kv[layer_index]
         key_up, value_up = self._kv_up[layer_index]
-        all_angles = self._inputs_on(cache.device).angles
+        all_angles = self._inputs[cache.device].angles
         angles = reference.layer_angles(self._decoder, latent.absorbed, all_angles)
-        normalize = self._kernels.operations.norm
+        normalize = self._ops.norm
         queries, vectors = reference.latent_inputs(latent, down_outputs, angles, normalize)
         cache.index_copy_(1, self._slots(layer_index), to_rows(vectors[None, :, None], cache.dtype))
 
@@ -120,18 +138,13 @@ class TorchForward:
 
     def recur(self, layer_index: int, mixer: Recurrent, projected: Tensor) -> Tensor:
         states = self._caches.states[layer_index]
-        if not all(run.updates_state for run in self._runs):
-            self._draft_log[layer_index] = (mixer, projected)
-        if states.device not in self._recurrences:
-            self._recurrences[states.device] = self._kernels.recurrence(self._runs, states.device)
-        return self._recurrences[states.device](mixer, projected, states)
-
-    def _inputs_on(self, device: torch.device) -> DeviceBatch:
-        if device not in self._inputs_by_device:
-            batch = next(iter(self._inputs_by_device.values())).batch
-            staged = StagedBatch(self._decoder, self._layout.groups, batch)
-            self._inputs_by_device[device] = staged.upload(device)
-        return self._inputs_by_device[device]
+        inputs = self._inputs[states.device]
+        # A graph is captured once for steps with and without drafts, so every decode is logged.
+        if inputs.batch.is_decode_only or any(chunk.has_draft for chunk in inputs.batch.chunks):
+            if layer_index in self._draft_buffers:
+                projected = self._draft_buffers[layer_index][: len(projected)].copy_(projected)
+            self._draft_log[layer_index] = projected
+        return self._kernels.recurrence(mixer, projected, states, inputs.recurrent)
 
     def _group_of(self, layer_index: int) -> int:
         placement = self._layout.placements[layer_index]
@@ -139,13 +152,13 @@ class TorchForward:
         return placement.group
 
     def _slots(self, layer_index: int) -> Tensor:
-        inputs = self._inputs_on(self._caches.kv[layer_index].device)
+        inputs = self._inputs[self._caches.kv[layer_index].device]
         return inputs.attention[self._group_of(layer_index)].slots
 
     def _attend_to_cache(self, layer_index: int, attention: Attention, queries: Tensor) -> Tensor:
         cache = self._caches.kv[layer_index]
         group = self._group_of(layer_index)
         if (cache.device, group) not in self._attentions:
-            metadata = self._inputs_on(cache.device).attention[group]
+            metadata = self._inputs[cache.device].attention[group]
             self._attentions[cache.device, group] = self._kernels.attention(metadata)
         return self._attentions[cache.device, group](attention, queries, cache)

@@ -5,7 +5,6 @@ Each distinct shape in the model is tried, which also compiles the kernels that 
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TypeVar
 
 import torch
@@ -17,14 +16,18 @@ from worker.kv_cache.spec import CacheGroup
 from worker.model import reference
 from worker.model.reference.kv_cache import from_rows, to_rows
 from worker.model.spec import MLP, Attention, Decoder, Norm, Projection, Recurrent, find_parts
+from worker.runners.backends.torch import comparison
 from worker.runners.backends.torch.attention import GatheredAttention
 from worker.runners.backends.torch.caches import torch_cache_dtype
 from worker.runners.backends.torch.device_batch import AttentionMetadata, DeviceBatch, StagedBatch
+from worker.runners.backends.torch.matmul_selection import MatmulSelector
 from worker.runners.backends.torch.recurrent import (
     RecurrentKernel,
+    RecurrentMetadata,
     RecurrentRun,
-    SequentialRecurrence,
+    recur_sequentially,
 )
+from worker.runners.backends.torch.triton_import import import_kernel
 from worker.runners.checks import Check, check_fast_path
 from worker.sequence import SequenceInfo
 
@@ -35,8 +38,6 @@ LayerAttention = Callable[[Attention, Tensor, Tensor], Tensor]
 # This prepares attention for one step, device and KV cache group.
 AttentionKernel = Callable[[AttentionMetadata], LayerAttention]
 
-# The tolerances are relative to the norm of a row.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.int8: 3e-2}
 _NUM_ROWS = 3
 # These are three decodes, and a prefill after a cached prefix.
 _ATTENTION_SPANS = ((299, 300), (0, 1), (40, 41), (150, 170))
@@ -55,11 +56,11 @@ class SelectedKernels:
 
     operations: reference.Operations = reference.TORCH_OPERATIONS
     attention: AttentionKernel = GatheredAttention
-    recurrence: RecurrentKernel = SequentialRecurrence
+    recurrence: RecurrentKernel = recur_sequentially
 
 
 def select_kernels(
-    decoder: Decoder, has_int8_cache: bool = False
+    decoder: Decoder, max_rows: int, has_int8_cache: bool = False
 ) -> tuple[SelectedKernels, list[Check]]:
     """Try each Triton kernel. One that fails is replaced by plain torch, and the others stay."""
     trials = KernelTrials(decoder, has_int8_cache)
@@ -70,9 +71,7 @@ def select_kernels(
 
         def import_and_try() -> str:
             nonlocal kernel
-            # Triton may be missing, so even the import is part of the trial.
-            module, _, name = path.partition(".")
-            candidate = getattr(import_module(f"worker.runners.backends.triton.{module}"), name)
+            candidate = import_kernel(path)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(0)
                 trial(candidate)
@@ -97,10 +96,10 @@ def select_kernels(
     attention = select("attention", "attention.PagedAttention", trials.attention, plain.attention)
     recurrence = plain.recurrence
     if trials.recurrent_mixers:
-        recurrence = select(
-            "recurrence", "recurrent.ParallelRecurrence", trials.recurrence, recurrence
-        )
-    return SelectedKernels(operations, attention, recurrence), checks
+        recurrence = select("recurrence", "recurrent.recur", trials.recurrence, recurrence)
+    matmuls = MatmulSelector(decoder.embedding.weight.dtype, max_rows, as_graph=True)
+    operations = matmuls.select_for_decoder(decoder, operations)
+    return SelectedKernels(operations, attention, recurrence), checks + matmuls.checks
 
 
 class KernelTrials:
@@ -172,10 +171,11 @@ class KernelTrials:
             last_run = _RECURRENT_RUNS[-1]
             projected = self._random(device, last_run.first_row + last_run.num_tokens, width)
             states = torch.randn(len(_RECURRENT_RUNS), mixer.state_size).to(device)
+            metadata = RecurrentMetadata.upload(_RECURRENT_RUNS, device)
             outcomes = []
-            for function in (kernel, SequentialRecurrence):
+            for function in (kernel, recur_sequentially):
                 new_states = states.clone()
-                results = function(_RECURRENT_RUNS, device)(mixer, projected, new_states)
+                results = function(mixer, projected, new_states, metadata)
                 outcomes.append((results, new_states))
             actual, expected = outcomes
             self._require_close(actual, expected)
@@ -200,12 +200,8 @@ class KernelTrials:
         expected: Iterable[Tensor],
         stored_as: torch.dtype | None = None,
     ) -> None:
-        tolerance = _TOLERANCE[stored_as or self._dtype]
         for ours, plain in zip(actual, expected, strict=True):
-            errors = (ours.float() - plain.float()).norm(dim=-1)
-            worst = float((errors / plain.float().norm(dim=-1).clamp(min=1e-3)).max())
-            if not worst <= tolerance:
-                raise ValueError(f"a row has a relative L2 error of {worst:.1e}")
+            comparison.require_close(ours, plain, comparison.TOLERANCE[stored_as or self._dtype])
 
 
 def _one_of_each(parts: list[PartT], shape_of: Callable[[PartT], Hashable]) -> list[PartT]:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.batch import ForwardBatch
+from worker.engine.batch import ForwardBatch, Int32Array
+from worker.kernels.transfer import upload
 from worker.model import reference
 from worker.model.spec import Recurrent
 
@@ -21,37 +23,60 @@ class RecurrentRun(NamedTuple):
     updates_state: bool  # A run with draft tokens leaves the state as it is.
 
 
-# Given a layer, its projections' output and its states as [slots, size], this returns the result of
-# `reference.recur` for each row. A row that no run covers may get anything.
-LayerRecurrence = Callable[[Recurrent, Tensor, Tensor], Tensor]
-# This prepares the recurrence for one step's runs on one device.
-RecurrentKernel = Callable[[list[RecurrentRun], torch.device], LayerRecurrence]
+# This run fills a table up. It reads and writes nothing.
+_EMPTY_RUN = RecurrentRun(0, 0, 0, is_first=True, updates_state=False)
 
 
-def recurrent_runs(batch: ForwardBatch) -> list[RecurrentRun]:
+class RecurrentMetadata(NamedTuple):
+    """These are a step's runs, on the host and as a table on one device."""
+
+    runs: list[RecurrentRun]
+    table: Tensor  # It has a row for each run, and may end in empty ones.
+
+    @classmethod
+    def upload(cls, runs: list[RecurrentRun], device: torch.device) -> "RecurrentMetadata":
+        [table] = upload([run_table(runs, len(runs))], device)
+        return cls(runs, table)
+
+
+# Given a layer, its projections' output, its states as [slots, size] and the runs, this returns the
+# result of `reference.recur` for each row. A row that no run covers may get anything.
+RecurrentKernel = Callable[[Recurrent, Tensor, Tensor, RecurrentMetadata], Tensor]
+
+
+def recurrent_runs(batch: ForwardBatch, num_padding_chunks: int = 0) -> list[RecurrentRun]:
+    """Return a run for each chunk. The last few may only pad the batch, and own no state."""
+    num_real_chunks = len(batch.chunks) - num_padding_chunks
     runs = []
-    for chunk, first_row in zip(batch.chunks, batch.first_rows, strict=False):
-        is_first = chunk.start == 0
+    for index, chunk in enumerate(batch.chunks):
         runs.append(
-            RecurrentRun(first_row, chunk.size, chunk.state_slot, is_first, not chunk.has_draft)
+            RecurrentRun(
+                batch.first_rows[index],
+                chunk.size,
+                chunk.state_slot,
+                is_first=chunk.start == 0,
+                updates_state=index < num_real_chunks and not chunk.has_draft,
+            )
         )
     return runs
 
 
-class SequentialRecurrence:
-    """This calls the reference implementation for each run."""
+def run_table(runs: list[RecurrentRun], length: int) -> Int32Array:
+    padded = runs + [_EMPTY_RUN] * (length - len(runs))
+    return np.array(padded, np.int32).reshape(length, len(RecurrentRun._fields))
 
-    def __init__(self, runs: list[RecurrentRun], device: torch.device) -> None:
-        self._runs = runs
 
-    def __call__(self, mixer: Recurrent, projected: Tensor, states: Tensor) -> Tensor:
-        results = states.new_zeros(len(projected), mixer.out.in_features)
-        for run in self._runs:
-            state = states[run.state_slot]
-            if not run.updates_state:
-                state = state.clone()
-            if run.is_first:
-                state.zero_()
-            rows = slice(run.first_row, run.first_row + run.num_tokens)
-            results[rows] = reference.recur(mixer, projected[rows], state)
-        return results
+def recur_sequentially(
+    mixer: Recurrent, projected: Tensor, states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
+    """Call the reference implementation for each run."""
+    results = states.new_zeros(len(projected), mixer.out.in_features)
+    for run in metadata.runs:
+        state = states[run.state_slot]
+        if not run.updates_state:
+            state = state.clone()
+        if run.is_first:
+            state.zero_()
+        rows = slice(run.first_row, run.first_row + run.num_tokens)
+        results[rows] = reference.recur(mixer, projected[rows], state)
+    return results

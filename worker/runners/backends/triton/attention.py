@@ -11,8 +11,6 @@ Lengths are read on the device, so a launch depends only on the number of runs. 
 graph replay it.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -22,6 +20,7 @@ from worker.kv_cache.page_pool import PAGE_SIZE
 from worker.model.reference import kv_cache
 from worker.model.spec import Attention
 from worker.runners.backends.torch.device_batch import RUN_TOKENS, AttentionMetadata
+from worker.runners.backends.triton import cards
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _MASKED_SCORE = tl.constexpr(-1e30)
@@ -31,9 +30,13 @@ _PROGRAMS_PER_CORE = 4
 _MIN_BLOCK = 16  # `tl.dot` needs at least this size in each dimension.
 _MAX_BLOCK = 64
 _MAX_DIM_BLOCK = kv_cache.GROUP_SIZE  # In an int8 cache, each slice of a head has one scale.
+_GROUP_SIZE = tl.constexpr(kv_cache.GROUP_SIZE)
 _SCALE_BYTES = tl.constexpr(kv_cache.SCALE_BYTES)
 # A tile of keys, one of values and one of queries must all fit in a T4's shared memory.
 _TILE_BYTES = 8192
+# Without tensor cores, a thread holds whole rows of a dot's operands, so those must be short.
+_FMA_KEY_BLOCK = 16
+_FMA_SCORE_BLOCK = 32
 
 # A run is one row of a table with these columns.
 _FIRST_ROW = tl.constexpr(0)
@@ -61,12 +64,6 @@ class PagedAttention:
         return out
 
 
-@functools.cache
-def _cores(device: torch.device) -> int:
-    """Return the number of streaming multiprocessors of a GPU."""
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
 def _launch(
     attention: Attention,
     queries: Tensor,
@@ -78,21 +75,23 @@ def _launch(
 ) -> None:
     """Compute attention for runs of at most `tokens_per_run` tokens, into their rows of `out`."""
     heads = attention.heads
+    card = cards.card_of(queries.device)
     padded_dim = max(_MIN_BLOCK, triton.next_power_of_2(heads.head_dim))
     dim_block = min(padded_dim, _MAX_DIM_BLOCK)
     num_slices = triton.cdiv(heads.head_dim, dim_block)
     vectors_that_fit = _TILE_BYTES // (dim_block * queries.element_size())
     key_block = min(_MAX_BLOCK, max(_MIN_BLOCK, vectors_that_fit))
-    if tokens_per_run == 1:
+    query_block = _MIN_BLOCK if tokens_per_run == 1 else key_block
+    score_block = dim_block
+    if not card.uses_tensor_cores(queries.dtype):
         query_block = _MIN_BLOCK
-        # Sequences differ in length, so decodes are split as if a quarter of them had all the work.
-        busy_runs = triton.cdiv(len(runs), 4)
-    else:
-        query_block = key_block
-        busy_runs = len(runs)
+        key_block = _FMA_KEY_BLOCK
+        score_block = min(dim_block, _FMA_SCORE_BLOCK)
+    # Sequences differ in length, so decodes are split as if a quarter of them had all the work.
+    busy_runs = triton.cdiv(len(runs), 4) if tokens_per_run == 1 else len(runs)
     tiles_per_run = triton.cdiv(tokens_per_run * heads.group_size, query_block)
     busy_programs = tiles_per_run * heads.num_kv_heads * num_slices * busy_runs
-    wanted_programs = _PROGRAMS_PER_CORE * _cores(queries.device)
+    wanted_programs = _PROGRAMS_PER_CORE * card.cores
     num_splits = min(_MAX_KV_SPLITS, triton.cdiv(wanted_programs, busy_programs))
 
     # Each query gets an output and a log-sum-exp of its scores from each split. A single split
@@ -124,8 +123,10 @@ def _launch(
         tiles_per_run=tiles_per_run,
         key_block=key_block,
         dim_block=dim_block,
+        score_block=score_block,
         num_slices=num_slices,
         num_stages=2,
+        maxnreg=cards.MAX_REGISTERS,
     )
     if num_splits > 1:
         _merge[len(runs) * tokens_per_run, heads.num_heads](
@@ -167,6 +168,7 @@ def _attend(
     tiles_per_run: tl.constexpr,
     key_block: tl.constexpr,
     dim_block: tl.constexpr,
+    score_block: tl.constexpr,
     num_slices: tl.constexpr,
 ) -> None:
     """Compute attention for one tile of queries, one slice of a KV head and one KV split."""
@@ -202,12 +204,12 @@ def _attend(
         tl.store(split_lse_ptr + split_index, _MASKED_SCORE, mask=query_mask)
         return
 
-    dim = tl.arange(0, dim_block)[None, :]
+    dim = tl.arange(0, score_block)[None, :]
     row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
     query_offsets = (row * num_heads + head)[:, None] * head_dim
     queries = _load_slice(queries_ptr + query_offsets, query_mask, dim, head_dim)
     output_slice = tl.program_id(1) % num_slices
-    output_dim = output_slice * dim_block + dim
+    output_dim = output_slice * dim_block + tl.arange(0, dim_block)[None, :]
     page_table_ptr = page_tables_ptr + tl.load(run_ptr + _TABLE_OFFSET)
     if alibi_slopes_ptr is not None:
         alibi_slope = tl.load(alibi_slopes_ptr + head).to(tl.float32)[:, None]
@@ -228,13 +230,13 @@ def _attend(
         cache_offsets = slot * slot_stride + kv_head * head_stride
         key_mask = key_position < key_end
         keys_ptr = key_cache_ptr + cache_offsets
-        keys = _load_cached(keys_ptr, key_mask, 0, dim_block, head_dim).to(queries.dtype)
+        keys = _load_cached(keys_ptr, key_mask, 0, score_block, head_dim).to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        for later_slice in range(1, num_slices):
-            later_dim = later_slice * dim_block + dim
+        for later_slice in range(1, (head_dim + score_block - 1) // score_block):
+            later_dim = later_slice * score_block + dim
             more_queries = _load_slice(queries_ptr + query_offsets, query_mask, later_dim, head_dim)
-            more_keys = _load_cached(keys_ptr, key_mask, later_slice, dim_block, head_dim)
+            more_keys = _load_cached(keys_ptr, key_mask, later_slice, score_block, head_dim)
             more_keys = more_keys.to(queries.dtype)
             scores += tl.dot(more_queries, tl.trans(more_keys), input_precision="ieee")
         scores *= scale
@@ -293,7 +295,8 @@ def _load_cached(
     dim = slice_index * dim_block + tl.arange(0, dim_block)[None, :]
     vectors = _load_slice(rows_ptr[:, None], row_mask, dim, head_dim)
     if rows_ptr.dtype.element_ty == tl.int8:
-        scales_ptr = rows_ptr + (tl.cdiv(head_dim, _SCALE_BYTES) + slice_index) * _SCALE_BYTES
+        group = slice_index * dim_block // _GROUP_SIZE
+        scales_ptr = rows_ptr + (tl.cdiv(head_dim, _SCALE_BYTES) + group) * _SCALE_BYTES
         scales = tl.load(scales_ptr.to(tl.pointer_type(tl.float32)), mask=row_mask, other=0.0)
         vectors = vectors.to(tl.float32) * scales[:, None]
     return vectors

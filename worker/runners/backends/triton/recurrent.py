@@ -4,16 +4,14 @@ A program takes some channels of one sequence, or some columns of one head's sta
 the sequence's tokens in order. The state stays in registers meanwhile. Everything is float32.
 """
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.kernels.transfer import upload
 from worker.model import reference
 from worker.model.spec import CausalConv, LinearAttention, Recurrent
-from worker.runners.backends.torch.recurrent import RecurrentRun
+from worker.runners.backends.torch.recurrent import RecurrentMetadata
 
 _CHANNEL_BLOCK = 256
 _VALUE_BLOCK = 32
@@ -28,66 +26,65 @@ _UPDATES_STATE = tl.constexpr(4)
 _RUN_COLUMNS = tl.constexpr(5)
 
 
-class ParallelRecurrence:
-    """This runs a recurrent layer for all of a step's sequences at once, in two kernels."""
+def recur(
+    mixer: Recurrent, projected: Tensor, states: Tensor, metadata: RecurrentMetadata
+) -> Tensor:
+    """Run a recurrent layer for all of a step's sequences at once, in two kernels."""
+    with torch.cuda.device_of(states):
+        inputs = reference.conv_inputs(mixer, projected).contiguous()
+        convolved = _launch_convolution(mixer.conv, inputs, states, metadata.table)
+        if isinstance(mixer, LinearAttention):
+            return _launch_scan(mixer, convolved, projected, states, metadata.table)
+        return convolved
 
-    def __init__(self, runs: list[RecurrentRun], device: torch.device) -> None:
-        [self._runs] = upload([np.array(runs, np.int32)], device)
 
-    def __call__(self, mixer: Recurrent, projected: Tensor, states: Tensor) -> Tensor:
-        with torch.cuda.device_of(states):
-            inputs = reference.conv_inputs(mixer, projected).contiguous()
-            convolved = self._convolve(mixer.conv, inputs, states)
-            if isinstance(mixer, LinearAttention):
-                return self._scan(mixer, convolved, projected, states)
-            return convolved
+def _launch_convolution(conv: CausalConv, inputs: Tensor, states: Tensor, runs: Tensor) -> Tensor:
+    out = states.new_empty(inputs.shape)
+    _convolve[len(runs), triton.cdiv(conv.num_channels, _CHANNEL_BLOCK)](
+        inputs,
+        conv.weight.values.contiguous(),
+        conv.bias.values if conv.bias else None,
+        states,
+        runs,
+        out,
+        state_size=states.shape[1],
+        num_channels=conv.num_channels,
+        kernel_size=conv.kernel_size,
+        silu=conv.silu,
+        block=_CHANNEL_BLOCK,
+    )
+    return out
 
-    def _convolve(self, conv: CausalConv, inputs: Tensor, states: Tensor) -> Tensor:
-        out = states.new_empty(inputs.shape)
-        _convolve[len(self._runs), triton.cdiv(conv.num_channels, _CHANNEL_BLOCK)](
-            inputs,
-            conv.weight.values.contiguous(),
-            conv.bias.values if conv.bias else None,
-            states,
-            self._runs,
-            out,
-            state_size=states.shape[1],
-            num_channels=conv.num_channels,
-            kernel_size=conv.kernel_size,
-            silu=conv.silu,
-            block=_CHANNEL_BLOCK,
-        )
-        return out
 
-    def _scan(
-        self, mixer: LinearAttention, convolved: Tensor, projected: Tensor, states: Tensor
-    ) -> Tensor:
-        decay, strength = reference.decay_and_strength(mixer, projected)
-        out = states.new_empty(len(projected), mixer.out.in_features)
-        _scan[len(self._runs), mixer.num_heads, triton.cdiv(mixer.value_dim, _VALUE_BLOCK)](
-            convolved,
-            decay.contiguous(),
-            strength.contiguous(),
-            mixer.skip.values if mixer.skip else None,
-            states,
-            self._runs,
-            out,
-            query_length=mixer.key_dim**-0.5,
-            state_size=states.shape[1],
-            matrices_offset=mixer.conv.state_size,
-            num_channels=mixer.conv.num_channels,
-            q_offset=mixer.q_offset,
-            k_offset=mixer.k_offset,
-            v_offset=mixer.v_offset,
-            num_heads=mixer.num_heads,
-            heads_per_key=mixer.num_heads // mixer.num_key_heads,
-            key_dim=mixer.key_dim,
-            value_dim=mixer.value_dim,
-            is_delta_rule=mixer.is_delta_rule,
-            key_block=triton.next_power_of_2(mixer.key_dim),
-            value_block=_VALUE_BLOCK,
-        )
-        return out
+def _launch_scan(
+    mixer: LinearAttention, convolved: Tensor, projected: Tensor, states: Tensor, runs: Tensor
+) -> Tensor:
+    decay, strength = reference.decay_and_strength(mixer, projected)
+    out = states.new_empty(len(projected), mixer.out.in_features)
+    _scan[len(runs), mixer.num_heads, triton.cdiv(mixer.value_dim, _VALUE_BLOCK)](
+        convolved,
+        decay.contiguous(),
+        strength.contiguous(),
+        mixer.skip.values if mixer.skip else None,
+        states,
+        runs,
+        out,
+        query_length=mixer.key_dim**-0.5,
+        state_size=states.shape[1],
+        matrices_offset=mixer.conv.state_size,
+        num_channels=mixer.conv.num_channels,
+        q_offset=mixer.q_offset,
+        k_offset=mixer.k_offset,
+        v_offset=mixer.v_offset,
+        num_heads=mixer.num_heads,
+        heads_per_key=mixer.num_heads // mixer.num_key_heads,
+        key_dim=mixer.key_dim,
+        value_dim=mixer.value_dim,
+        is_delta_rule=mixer.is_delta_rule,
+        key_block=triton.next_power_of_2(mixer.key_dim),
+        value_block=_VALUE_BLOCK,
+    )
+    return out
 
 
 @triton.jit

@@ -4,7 +4,6 @@ The baseline runs transformers' `generate` in one thread for each request. Both 
 process, one after the other, with GLM-4-Voice's own sampling settings.
 """
 
-import argparse
 import random
 import time
 from collections.abc import Callable, Iterable
@@ -12,10 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from bench import plain
-from bench.glm_shape import EMBEDDING_BYTES, add_folder_flag, temporary_checkpoint
+from bench.glm_shape import EMBEDDING_BYTES, temporary_checkpoint
+from bench.gpu.machine import measure_bandwidth
 from tests.oracles import load_reference
 from worker import GenerateRequest, ModelWorker
 from worker.loading.hardware import release_memory
@@ -105,17 +103,6 @@ def _measure_system(system: _System, client_counts: list[int], prompt_tokens: in
     return results
 
 
-def measure_bandwidth(device: str) -> float:
-    """Return the device's memory bandwidth in bytes a second, from the fastest of several sums."""
-    values = torch.ones(1 << 29, device=device)  # These take 2 GiB.
-    durations = []
-    for _ in range(10):
-        start = time.perf_counter()
-        values.sum().item()
-        durations.append(time.perf_counter() - start)
-    return values.nbytes / min(durations)
-
-
 def print_results(dtype: str, results: list[Result], bandwidth: float) -> None:
     """Print the results of `measure`, with Tokenwell's next to the baseline's and the targets."""
     half = len(results) // 2
@@ -133,27 +120,12 @@ def print_results(dtype: str, results: list[Result], bandwidth: float) -> None:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--dtypes", nargs="+", default=["int4", "bfloat16"])
-    parser.add_argument("--new-tokens", type=int, default=64)
-    add_folder_flag(parser)
-    arguments = parser.parse_args()
-    bandwidth = measure_bandwidth(arguments.device)
-    with temporary_checkpoint(arguments.folder) as folder:
-        for dtype in arguments.dtypes:
+def compare(root: str, dtypes: list[str], device: str, new_tokens: int) -> None:
+    """Write the checkpoint under `root`, and print the results of each type as they come."""
+    bandwidth = measure_bandwidth(device)
+    with temporary_checkpoint(root) as folder:
+        for dtype in dtypes:
             release_memory()
-            results = measure(
-                folder,
-                dtype,
-                arguments.device,
-                client_counts=list(_TARGET_SPEEDUP_BY_CLIENTS),
-                prompt_tokens=_PROMPT_TOKENS,
-                new_tokens=arguments.new_tokens,
-            )
+            client_counts = list(_TARGET_SPEEDUP_BY_CLIENTS)
+            results = measure(folder, dtype, device, client_counts, _PROMPT_TOKENS, new_tokens)
             print_results(dtype, results, bandwidth)
-
-
-if __name__ == "__main__":
-    main()
