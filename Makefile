@@ -19,7 +19,7 @@ test-quick: lint
 test-gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"
 	$(BIN)/python -m pytest tests/worker/gpu --all-cases $(ARGS)
-	$(BIN)/python -m bench.gpu
+	$(BIN)/python -m bench.gpu --seconds 3600
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
