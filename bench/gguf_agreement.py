@@ -20,6 +20,7 @@ from torch import Tensor
 from tests.oracles import TOPICS, dequantized_model, reference_logits
 from tests.served_logits import served_logits
 from worker import ModelWorker
+from worker.client import EngineClient
 from worker.options import format_size
 from worker.request_types.messages import Conversation
 
@@ -49,6 +50,7 @@ def compare_ids(worker: ModelWorker, peer: httpx.Client) -> list[list[int]]:
         body = {"content": text, "add_special": add_special, "parse_special": True}
         return list(peer.post("/tokenize", json=body).raise_for_status().json()["tokens"])
 
+    assert isinstance(worker.client, EngineClient)
     processor = worker.client._input_processor
     encode = processor.tokenizer.hf_tokenizer.encode
     equal_texts = sum(encode(text) == peer_ids(text, add_special=True) for text in _TEXTS)

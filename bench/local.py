@@ -40,7 +40,7 @@ def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, Dra
     defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
     settings = Settings(**(defaults | flags))
     with ModelWorker(**settings.worker_options()) as worker:
-        server = DrainingServer(ServerState(worker, settings))
+        server = DrainingServer(ServerState([(worker, settings)], settings))
         listener = bind_socket(settings)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -193,7 +193,9 @@ def soak(model: str, requests: int, clients: int, runner: str = "auto") -> Repor
         new_threads = _new_threads_outside_pools(threads_before)
         if len(new_threads) > _SERVER_AND_ENGINE_THREADS:
             report.problems.append(f"threads leaked: {new_threads}")
-        preemptions = server.state.metrics.registry.get_sample_value("tokenwell_preemptions_total")
+        preemptions = server.state.models[0].metrics.registry.get_sample_value(
+            "tokenwell_preemptions_total"
+        )
         report.outcomes["preemptions"] = int(preemptions or 0)
     return report
 

@@ -12,7 +12,7 @@ from server.http.middleware import RequestMiddleware
 from server.http.openapi import document_api_key, hoist_body_schemas
 from server.http.state import ServerState
 from server.playground import route as playground
-from server.protocols import generate, status, tokenize
+from server.protocols import adapters, generate, pooling, status, tokenize
 from server.protocols.anthropic import route as anthropic
 from server.protocols.openai import chat, completions, models
 from server.protocols.openai.responses import route as responses
@@ -23,7 +23,9 @@ _ROUTERS = (
     chat.router,
     completions.router,
     responses.router,
+    pooling.router,
     models.router,
+    adapters.router,
     anthropic.router,
     tokenize.router,
     status.router,

@@ -1,4 +1,4 @@
-"""This is the entry point of `tokenwell`: `serve` (the default), `check`, `quantize` or `ray`."""
+"""This is the entry point of `tokenwell`, which runs a command. The default one is `serve`."""
 
 import argparse
 import logging
@@ -15,6 +15,7 @@ from server.flags import did_you_mean, parse_settings
 from server.logs import configure_logs
 from server.settings import (
     ALL_SETTING_NAMES,
+    BatchSettings,
     CheckSettings,
     QuantizeSettings,
     RaySettings,
@@ -29,12 +30,14 @@ log = logging.getLogger(__name__)
 class _Command:
     settings_class: type[Settings]
     description: str
+    takes_several_models: bool = False
 
 
 _COMMANDS = {
-    "serve": _Command(Settings, "Stream tokens from a Hugging Face causal language model."),
+    "serve": _Command(Settings, "Stream tokens from a Hugging Face causal language model.", True),
     "check": _Command(CheckSettings, "Load a model, run the start-up checks, and report."),
     "quantize": _Command(QuantizeSettings, "Write an NF4 checkpoint that is rounded with care."),
+    "batch": _Command(BatchSettings, "Run a file of requests in OpenAI's batch format.", True),
     "ray": _Command(RaySettings, "Serve several replicas on Ray Serve."),
 }
 _EPILOG = (
@@ -66,11 +69,14 @@ def _parse_arguments(arguments: list[str]) -> Settings:
     command = _COMMANDS[name]
     parser = argparse.ArgumentParser(
         prog="tokenwell",
-        usage=f"tokenwell {name} [MODEL] [flags]",
+        usage=f"tokenwell {name} [MODEL{' ...' if command.takes_several_models else ''}] [flags]",
         description=command.description,
         epilog=_EPILOG,
     )
-    return parse_settings(command.settings_class, arguments, parser)
+    settings = parse_settings(command.settings_class, arguments, parser)
+    if (settings.more_models or settings.models_config) and not command.takes_several_models:
+        raise SettingsError(f"Give one model to {name}. Any other value goes after its flag.")
+    return settings
 
 
 def _advice_for_unknown_command(name: str) -> str:
@@ -105,6 +111,12 @@ def _run_command(settings: Settings) -> int:
     # The server installs its own handlers when it starts.
     signal.signal(signal.SIGINT, lambda *_: _exit_now(128 + signal.SIGINT))
     signal.signal(signal.SIGTERM, lambda *_: _exit_now(0))
+    if isinstance(settings, BatchSettings):
+        from server.commands.batch import run_batch
+
+        # A scheduler that stops the job must not take it for finished.
+        signal.signal(signal.SIGTERM, lambda *_: _exit_now(128 + signal.SIGTERM))
+        return run_batch(settings)
     if isinstance(settings, CheckSettings):
         from server.commands.check import check
 

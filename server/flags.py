@@ -22,6 +22,9 @@ _HELP_GROUPS = {
         "revision",
         "tokenizer",
         "lora",
+        "lora_dir",
+        "task",
+        "pooling",
         "dtype",
         "calibrate",
         "bits",
@@ -31,6 +34,8 @@ _HELP_GROUPS = {
         "chat_template",
         "allow_control_tokens",
     ),
+    "Images": ("max_images", "max_image_size", "max_image_pixels", "image_hosts"),
+    "Several models": ("more_models", "models_config"),
     "Server": (
         "host",
         "port",
@@ -67,6 +72,7 @@ _HELP_GROUPS = {
         "max_tokenize_size",
         "max_reply_tokens",
         "max_sequences",
+        "max_inputs",
         "max_stop_strings",
         "max_stop_length",
         "max_schema_size",
@@ -77,12 +83,22 @@ _HELP_GROUPS = {
 _SETTINGS_BY_METAVAR = {
     "ADDRESS": ("host", "ray_address"),
     "DEVICE": ("device",),
-    "FILE": ("chat_template", "calibration_file"),
-    "FOLDER": ("output", "disk_cache_dir"),
+    "FILE": ("input", "models_config", "chat_template", "calibration_file"),
+    "PATH": ("output",),
+    "FOLDER": ("lora_dir", "disk_cache_dir"),
     "KEY": ("api_key",),
-    "LIST": ("cors_origins",),
+    "LIST": ("image_hosts", "cors_origins", "more_models"),
     "MODEL": ("model_path", "tokenizer", "draft_model"),
-    "NAME": ("revision", "served_model_name", "runner", "kernels", "log_format", "log_level"),
+    "NAME": (
+        "task",
+        "pooling",
+        "revision",
+        "served_model_name",
+        "runner",
+        "kernels",
+        "log_format",
+        "log_level",
+    ),
     "NAME=PATH": ("lora",),
     "SECONDS": (
         "keep_alive",
@@ -98,6 +114,7 @@ _SETTINGS_BY_METAVAR = {
         "kv_cache_size",
         "disk_cache_size",
         "max_body_size",
+        "max_image_size",
         "max_tokenize_size",
         "max_schema_size",
     ),
@@ -156,11 +173,14 @@ def parse_settings(
             raise SettingsError(_unknown_flag_message(word.partition("=")[0], parser))
 
     values = vars(namespace)
-    positional_model = values.pop("model", None)
-    if leftovers or (positional_model and "model_path" in values):
+    # argparse takes only the first run of words that are no flags.
+    positional_models = [*values.pop("model"), *leftovers]
+    if positional_models and "model_path" in values:
         raise SettingsError("Give one model. Any other value goes after its flag.")
-    if positional_model:
-        values["model_path"] = positional_model
+    if positional_models:
+        values["model_path"] = positional_models[0]
+    if positional_models[1:]:
+        values["more_models"] = positional_models[1:]
     if "lora" in values:
         values["lora"] = ",".join(values["lora"])
     for name, value in values.items():
@@ -199,7 +219,9 @@ def _unknown_flag_message(flag: str, parser: argparse.ArgumentParser) -> str:
 
 def _add_flags(settings_class: type[Settings], parser: argparse.ArgumentParser) -> None:
     """Add a flag for each setting. The command's own flags come first in --help."""
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="Short for --model-path MODEL.")
+    parser.add_argument(
+        "model", nargs="*", metavar="MODEL", help="Short for --model-path and --more-models."
+    )
     parser.add_argument("--version", action="version", version=f"tokenwell {VERSION}")
 
     fields = settings_class.model_fields

@@ -38,11 +38,23 @@ from worker.api import (
 ByteSize = Annotated[PositiveInt, byte_size_validator(16)]
 
 
+def _split_at_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
 class Settings(BaseSettings, WorkerOptions):
     """These are the settings of `tokenwell serve`: the worker's options, and the server's own."""
 
     model_config = SettingsConfigDict(str_strip_whitespace=True)
 
+    more_models: Annotated[list[str], BeforeValidator(_split_at_commas)] = Field(
+        [], description="Further models to serve, with commas, such as an embedder."
+    )
+    models_config: Path | None = Field(
+        None, description="TOML file that gives each of several models its own name and flags."
+    )
     calibrate: bool = Field(
         False, description="Serve in int4 with calibrated rounding. The first start takes long."
     )
@@ -70,6 +82,7 @@ class Settings(BaseSettings, WorkerOptions):
         1_000_000, ge=1, description="Most tokens in an unstreamed reply, with their alternatives."
     )
     max_sequences: PositiveInt = Field(256, description="Most of n times prompts in a request.")
+    max_inputs: PositiveInt = Field(2048, description="Most texts to embed or rerank in a request.")
     max_stop_strings: PositiveInt = Field(64, description="Most stop strings in a request.")
     max_stop_length: PositiveInt = Field(1024, description="Most characters in a stop string.")
     max_schema_size: ByteSize = Field(256_000, description="Largest output format, or tools.")
@@ -165,6 +178,13 @@ class RaySettings(Settings):
         None, ge=1, le=65535, description="Where Ray gives all replicas' metrics. Default: any."
     )
 
+    @field_validator("lora_dir")
+    @classmethod
+    def _refuse_lora_dir(cls, folder: Path | None) -> Path | None:
+        if folder is not None:
+            raise ValueError("a request would change the adapters of only one replica")
+        return folder
+
 
 class QuantizeSettings(Settings):
     """These are the settings of `tokenwell quantize`."""
@@ -178,5 +198,20 @@ class QuantizeSettings(Settings):
     )
 
 
+class BatchSettings(Settings):
+    """These are the settings of `tokenwell batch`."""
+
+    input: Path = Field(description="JSONL file of requests, in OpenAI's batch format.")
+    output: Path = Field(description="JSONL file for the results. A run resumes where it ends.")
+    max_pause: float = Field(
+        60, gt=0, allow_inf_nan=False, description="Target seconds for a step."
+    )
+
+
 # One environment may serve every command, so a name that any of them knows is no mistake.
-ALL_SETTING_NAMES = {*RaySettings.model_fields, *QuantizeSettings.model_fields, "json"}
+ALL_SETTING_NAMES = {
+    *RaySettings.model_fields,
+    *QuantizeSettings.model_fields,
+    *BatchSettings.model_fields,
+    "json",
+}

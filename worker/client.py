@@ -26,18 +26,26 @@ class EngineClient:
         """`input_processors` has the base model's first, and then each adapter's, by name."""
         self.adapter: str | None = None
         self._engine = engine
-        self._input_processors = dict(input_processors)
-        self._model_names = list(input_processors)
+        self._input_processors = input_processors  # Adapters may come and go.
+        # A client for an adapter keeps that one, even if it is replaced or unloaded meanwhile.
+        self._adapter_processor: InputProcessor | None = None
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._input_processors)[1:]
 
     def for_model(self, model: str | None) -> "EngineClient":
         """Return a client for the named adapter. With no adapters, any name means the model."""
-        base_model, *adapters = self._model_names
-        if model in (None, base_model) or not adapters:
+        if model in (None, *list(self._input_processors)[:1]) or not self.adapters:
             return self
-        if model not in adapters:
-            raise UnknownModelError(self._model_names)
+        return self.for_adapter(model)
+
+    def for_adapter(self, name: str | None) -> "EngineClient":
         client = copy.copy(self)
-        client.adapter = model
+        client.adapter = name
+        client._adapter_processor = self._input_processors.get(name or "")
+        if client._adapter_processor is None:
+            raise UnknownModelError(list(self._input_processors))
         return client
 
     def prepare(self, request: GenerationRequest, limits: RequestLimits) -> PreparedRequest:
@@ -93,7 +101,7 @@ class EngineClient:
 
     @property
     def _input_processor(self) -> "InputProcessor":
-        input_processor = self._input_processors.get(self.adapter or self._model_names[0])
-        if input_processor is None:  # The client has been closed.
+        processors = list(self._input_processors.values())
+        if not processors:  # The client has been closed.
             raise UnavailableError(self.stats().failure)
-        return input_processor
+        return self._adapter_processor or processors[0]

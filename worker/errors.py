@@ -85,9 +85,11 @@ class ContextLengthError(RequestError):
 
     code = "context_length_exceeded"
 
-    def __init__(self, tokens: str, context: int, field: str, counted_all: bool = True) -> None:
+    def __init__(
+        self, tokens: str, context: int, field: str, counted_all: bool = True, advice: str = ""
+    ) -> None:
         amount = tokens if counted_all else f"more than {tokens}"
-        super().__init__(f"it has {amount} tokens, and the context holds {context}", field)
+        super().__init__(f"it has {amount} tokens, and the context holds {context}{advice}", field)
         self.tokens = tokens
         self.max_model_len = context
         self.counted_all = counted_all

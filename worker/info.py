@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from worker.options import Task
 from worker.runners.checks import Check
 
 
@@ -33,3 +34,7 @@ class Info:
     reasoning: str
     kv_cache_dtype: str | None = None  # The generic runner leaves the type to the model's code.
     draft_model: str | None = None
+    task: Task = "generate"
+    dimensions: int | None = None  # An embedder's vectors have so many.
+    takes_images: bool = False
+    images_reason: str = ""  # If a model that generates takes only text, this says why.

@@ -32,6 +32,7 @@ _DTYPE_ALIASES = {
     "nf4": "int4",
 }
 _KILOTOKENS = re.compile(r"\s*(\d+(?:\.\d+)?) ?[kK]\s*")  # Examples are "8k" and "1.5 K".
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?")
 _DEVICES = re.compile(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*")
 
 
@@ -87,6 +88,15 @@ def _parse_lora_adapters(value: object) -> list[str]:
     return adapters
 
 
+def _parse_hosts(value: object) -> list[str]:
+    """Return the hosts in a list or a comma-separated string. Each may have a port."""
+    entries = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+    hosts = [str(entry).lower() for entry in entries]
+    if not all(map(_HOST.fullmatch, hosts)):
+        raise ValueError("use names such as example.com or 10.0.0.5:8080, with no scheme or path")
+    return hosts
+
+
 class _StrictByteSize(ByteSize):
     """This extends pydantic's parser of sizes with Kubernetes' units, such as 8Gi.
 
@@ -128,6 +138,7 @@ def format_size(num_bytes: float) -> str:
 # A number of tokens may be written with a k, as in 8k.
 TokenCount = Annotated[int, BeforeValidator(_parse_token_count)]
 Dtype = Literal["auto", "float32", "float16", "bfloat16", "int8", "int4"]
+Task = Literal["generate", "embed", "rerank"]
 
 
 class WorkerOptions(BaseModel):
@@ -144,6 +155,15 @@ class WorkerOptions(BaseModel):
     )
     lora: Annotated[list[str], BeforeValidator(_parse_lora_adapters)] = Field(
         [], description="NAME=PATH of a LoRA adapter. A request chooses it by `model`. Repeatable."
+    )
+    lora_dir: Path | None = Field(
+        None, description="Folder from which clients may load adapters while the server runs."
+    )
+    task: Annotated[Literal["auto"] | Task, BeforeValidator(_to_lowercase)] = Field(
+        "auto", description="generate, embed, rerank, or auto, which asks the checkpoint."
+    )
+    pooling: Annotated[Literal["mean", "cls", "last"], BeforeValidator(_to_lowercase)] | None = (
+        Field(None, description="mean, cls or last, for an embedder. Default: the checkpoint's.")
     )
     dtype: Annotated[Dtype, BeforeValidator(_parse_dtype)] = Field(
         "auto", description="auto, float32, float16 (or half), bfloat16, int8 or int4."
@@ -209,6 +229,14 @@ class WorkerOptions(BaseModel):
     )
     disk_cache_size: Annotated[PositiveInt, byte_size_validator(1_000_000)] = Field(
         20_000_000_000, description="Most disk space that the cache takes."
+    )
+    max_images: int = Field(32, ge=0, description="Most images in a request. 0 loads no tower.")
+    max_image_size: Annotated[PositiveInt, byte_size_validator(1024)] = Field(
+        20_000_000, description="Largest image file."
+    )
+    max_image_pixels: PositiveInt = Field(64_000_000, description="Most pixels in an image.")
+    image_hosts: Annotated[list[str], BeforeValidator(_parse_hosts)] = Field(
+        [], description="Hosts from which images may be fetched, with commas. Default: none."
     )
     chat_template: Path | None = Field(
         None, description="Jinja file that replaces the model's chat template."

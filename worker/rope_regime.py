@@ -7,6 +7,9 @@ manager needs this rule as much as the model does.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 
 class PositionSpan(NamedTuple):
     """A span is the positions [start, end) of a sequence, with the lengths that RoPE may read."""
@@ -15,6 +18,8 @@ class PositionSpan(NamedTuple):
     end: int
     sequence_length: int
     prompt_length: int | None
+    # With M-RoPE, these positions of the shape [tokens, pairs] replace the span's own.
+    rope_positions: npt.NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)

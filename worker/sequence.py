@@ -4,10 +4,56 @@ from array import array
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from worker.sampling.metadata import TokenParams
+from worker.sampling.params import FloatArray
 
 # Entry i is the page that holds positions [16 i, 16 i + 16) of a sequence.
 PageTable: TypeAlias = "array[int]"
+
+IntArray = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFeatures:
+    """This is all that the decoder gets of one image. Each array has a row for each token."""
+
+    digest: bytes  # The prefix cache tells images apart by this, since their token ids are alike.
+    embeds: FloatArray
+    # Qwen3-VL adds one of these to the hidden states after each of its first layers (DeepStack).
+    layer_addends: tuple[FloatArray, ...] = ()
+    # With M-RoPE, this has the position by which each pair of a head is rotated, counted from the
+    # image's first. The text after the image goes on from the largest.
+    rope_positions: IntArray | None = None
+    # Gemma's image tokens attend to each other both ways, in some or all of its layers.
+    bidirectional_in_full_layers: bool = False
+    bidirectional_in_window_layers: bool = False
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return self.bidirectional_in_full_layers or self.bidirectional_in_window_layers
+
+    @property
+    def nbytes(self) -> int:
+        return self.embeds.nbytes * (1 + len(self.layer_addends))
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    """This is an image within a prompt. There may be text tokens between its own."""
+
+    features: ImageFeatures
+    positions: IntArray
+
+    @property
+    def start(self) -> int:
+        return int(self.positions[0])
+
+    @property
+    def end(self) -> int:
+        return int(self.positions[-1]) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +67,14 @@ class SequenceInfo:
     prompt_length: int | None = None  # None means that all the tokens are prompt.
     cache_salt: bytes = b""  # Only sequences with the same salt share cached prefixes.
     adapter: int = 0  # This is the index of its LoRA adapter, where 0 is the base model.
+    images: tuple[PlacedImage, ...] = ()
+
+    def chunk_end_near(self, start: int, end: int) -> int:
+        """Return where a prefill chunk may end. It must not split a bidirectional image."""
+        for image in self.images:
+            if image.features.is_bidirectional and image.start < end < image.end:
+                return image.start if image.start > start else image.end
+        return end
 
 
 @dataclass(eq=False)

@@ -30,6 +30,11 @@ class ModelSources:
         elif (self.requested.folder / "adapter_config.json").is_file():
             log.warning("Serving the whole model's weights; --lora would add the adapter there")
 
+        if options.lora_dir is not None and not options.lora_dir.expanduser().is_dir():
+            raise LoadError(f"--lora-dir: there is no folder {options.lora_dir}.")
+        if options.lora_dir is not None and self.default_adapter is not None:
+            raise LoadError("--lora-dir needs a base model, and --model-path names an adapter.")
+
         for name_and_path in options.lora:
             name, path = name_and_path.split("=", 1)
             if name == options.model_path:

@@ -2,9 +2,11 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
+from worker.adapter_loading import AdapterLoader
 from worker.engine.engine import Engine
 from worker.errors import (
     LoadError,
@@ -26,18 +28,22 @@ from worker.loading.hardware import (
 )
 from worker.loading.introspection import declared_context, find_embedding, original_context
 from worker.loading.model import LoadedModel, load_model
+from worker.loading.pooling_recipe import find_task
 from worker.loading.tokenizer import round_trips
 from worker.lora.layers import LoRAManager
 from worker.model.hf_forward import HfForward
 from worker.options import WorkerOptions, format_size
+from worker.pooling_startup import StartedPoolingEngine, start_pooling_engine
 from worker.runners.capacity import MemoryBudget
 from worker.runners.checks import Check
 from worker.runners.draft_loader import load_draft_model, load_mtp_layer
 from worker.runners.kernel_warnings import holding_kernel_warnings
 from worker.runners.probes import ProbePrompts
 from worker.runners.selection import RunnerSelector
+from worker.sharing import SharedResources
 from worker.sources import ModelSources
 from worker.tokenizer import Tokenizer
+from worker.vision.startup import check_vision, load_vision
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +61,15 @@ class StartedEngine:
     # The model and each adapter have an input processor, under their name. The default is first.
     input_processors: dict[str, InputProcessor]
     info: Info
+    adapter_loader: AdapterLoader | None = None  # Only with --lora-dir is there one.
 
 
-def start_engine(options: WorkerOptions) -> StartedEngine:
+def start_engine(
+    options: WorkerOptions, shared: SharedResources
+) -> StartedEngine | StartedPoolingEngine:
     """Load the model and build its engine. Every failure is raised as a LoadError."""
     try:
-        started = _start_engine(options)
+        started = _start_engine(options, shared)
     except TokenwellError:
         raise
     except Exception as error:
@@ -73,15 +82,21 @@ def start_engine(options: WorkerOptions) -> StartedEngine:
     return started
 
 
-def _start_engine(options: WorkerOptions) -> StartedEngine:
+def _start_engine(
+    options: WorkerOptions, shared: SharedResources
+) -> StartedEngine | StartedPoolingEngine:
     # Whatever can fail without the weights comes first.
     log.info("Loading %s", options.model_path)
     torch.set_num_threads(options.threads or default_threads())
     hardware = find_hardware(options.device, options.max_memory, options.gpu_memory_utilization)
+    hardware = shared.remaining(hardware)
     sources = ModelSources(options)
+    task = find_task(sources.requested, options)
+    if task != "generate":
+        return start_pooling_engine(sources.requested, task, hardware, options, shared)
     trusted = options.trust_remote_code
     try:
-        return _start_with(ModelClasses(sources.base, trusted), sources, hardware, options)
+        return _start_with(ModelClasses(sources.base, trusted), sources, hardware, options, shared)
     except Exception as error:
         # Custom code may miss a package as it is imported, in a constructor, or in its forward.
         missing = find_missing_package(error)
@@ -96,11 +111,15 @@ def _start_engine(options: WorkerOptions) -> StartedEngine:
         del missing  # Its traceback holds any weights that were loaded.
     release_memory()
     classes = ModelClasses(sources.base, trusted, prefer_built_in=True)
-    return _start_with(classes, sources, hardware, options)
+    return _start_with(classes, sources, hardware, options, shared)
 
 
 def _start_with(
-    classes: ModelClasses, sources: ModelSources, hardware: Hardware, options: WorkerOptions
+    classes: ModelClasses,
+    sources: ModelSources,
+    hardware: Hardware,
+    options: WorkerOptions,
+    shared: SharedResources,
 ) -> StartedEngine:
     log.info("Loading the tokenizer")
     processor_factory = InputProcessorFactory(classes, sources, options)
@@ -114,13 +133,20 @@ def _start_with(
         extra_bytes += draft.weight_bytes
     hardware = _reserve_on_first_device(hardware, extra_bytes)
     loaded = load_model(classes, hardware, options)
-    adapters = _attach_adapters(loaded, sources)
+    adapters = _attach_adapters(loaded, sources, options)
     # On a GPU, an MTP layer would need every step's hidden states on the host.
     if options.speculation and options.mtp and loaded.kernels and not (draft or adapters):
         remaining = _reserve_on_first_device(hardware, loaded.plan.weight_bytes)
         if draft := load_mtp_layer(sources.base, remaining, options):
             extra_bytes += draft.weight_bytes
             hardware = _reserve_on_first_device(hardware, draft.weight_bytes)
+
+    turns = shared.turns_on(hardware)
+    # At least half of what the weights leave stays for the KV cache.
+    tower_room = (hardware.budgets[0] - loaded.plan.weight_bytes_per_device[0]) // 2
+    images = load_vision(sources.base, loaded, hf_tokenizer, tower_room, turns, options)
+    extra_bytes += images.nbytes
+    hardware = _reserve_on_first_device(hardware, images.nbytes)
 
     vocab_sizes = _vocab_sizes(loaded, adapters)
     if options.tokenizer and len(hf_tokenizer) > max(vocab_sizes):
@@ -137,11 +163,14 @@ def _start_with(
         loaded.plan,
         options,
         draft_token_bytes=draft.cache_bytes_per_token if draft else 0,
+        cache_share=shared.cache_share,
     )
     forward = HfForward(loaded.model, classes.cache_factory(loaded.model), adapters)
     probes = _probe_prompts(loaded, tokenizer)
     with torch.inference_mode(), holding_kernel_warnings() as kernel_warnings:
-        selected = RunnerSelector(loaded, forward, probes, budget).select()
+        selector = RunnerSelector(loaded, forward, probes, budget)
+        selected = selector.select()
+        images = check_vision(images, selected, loaded, options.max_step_tokens)
         draft_model = draft.attach(selected, budget, tokenizer.vocab_size) if draft else None
     if selected.runner.name == "generic" and hardware.kind == "cuda":
         for warning in kernel_warnings:
@@ -150,9 +179,9 @@ def _start_with(
     options = options.model_copy(update={"max_batch_size": capacity.max_batch_size})
 
     log.info("Learning the chat and tool-call formats")
+    processor_factory.measures_system_prompts = selected.runner.traits.num_state_slots > 0
+    processor_factory.image_encoder = images.encoder
     input_processors = processor_factory.build(loaded.model, vocab_sizes, capacity.context_length)
-    for processor in input_processors.values():
-        processor.measures_system_prompts = selected.runner.traits.num_state_slots > 0
     default_processor = input_processors[options.model_path]
     tool_calls, reasoning = _describe_reply_format(default_processor, tokenizer)
     layout = selected.runner.traits.cache_layout
@@ -172,7 +201,7 @@ def _start_with(
         weight_bytes=loaded.plan.weight_bytes + extra_bytes,
         cache_bytes=capacity.cache_bytes,
         shims=classes.shims.applied,
-        checks=checks + selected.checks,
+        checks=checks + selected.checks + ([images.check] if images.check else []),
         prefix_reuse=selected.reuses_prefixes,
         gpus=describe_gpus(hardware),
         tool_calls=tool_calls,
@@ -181,10 +210,27 @@ def _start_with(
         quantized_by=classes.scheme.method if classes.scheme else None,
         kv_cache_dtype=layout.buffers[0].dtype if layout and layout.buffers else None,
         draft_model=(options.draft_model or "mtp") if draft_model else None,
+        takes_images=images.encoder is not None,
+        images_reason=images.reason,
     )
     _log_summary(info)
-    engine = Engine(selected.runner, capacity.num_pages, tokenizer.decode, options, draft_model)
-    return StartedEngine(engine, input_processors, info)
+    shared.claim_for_generation(hardware, loaded.plan, capacity.cache_bytes, extra_bytes)
+    engine = Engine(
+        selected.runner, capacity.num_pages, tokenizer.decode, options, draft_model, turns
+    )
+    if options.lora_dir is None or adapters is None:
+        return StartedEngine(engine, input_processors, info)
+    update_runner = partial(selector.update_adapters, selected)
+    adapter_loader = AdapterLoader(
+        options.lora_dir,
+        loaded.model,
+        adapters,
+        update_runner,
+        processor_factory,
+        input_processors,
+        engine,
+    )
+    return StartedEngine(engine, input_processors, info, adapter_loader)
 
 
 def _reserve_on_first_device(hardware: Hardware, nbytes: int) -> Hardware:
@@ -192,8 +238,10 @@ def _reserve_on_first_device(hardware: Hardware, nbytes: int) -> Hardware:
     return replace(hardware, budgets=(first - nbytes, *others))
 
 
-def _attach_adapters(loaded: LoadedModel, sources: ModelSources) -> LoRAManager | None:
-    if not sources.adapters:
+def _attach_adapters(
+    loaded: LoadedModel, sources: ModelSources, options: WorkerOptions
+) -> LoRAManager | None:
+    if not sources.adapters and options.lora_dir is None:
         return None
     weights = {adapter.name: adapter.load_weights(loaded.model) for adapter in sources.adapters}
     return LoRAManager(loaded, weights, with_base=sources.default_adapter is None)

@@ -128,8 +128,8 @@ class Tokenizer:
 
     def without_duplicate_bos(self, token_ids: list[int]) -> list[int]:
         """Drop the tokens that the tokenizer prepended, such as BOS, if the text had them too."""
-        prefix_length = len(self._bos_ids)
-        if token_ids[: 2 * prefix_length] == self._bos_ids + self._bos_ids:
+        prefix_length = len(self.bos_ids)
+        if token_ids[: 2 * prefix_length] == self.bos_ids + self.bos_ids:
             return token_ids[prefix_length:]
         return token_ids
 
@@ -267,7 +267,7 @@ class Tokenizer:
         return self.encode(_ANCHOR_TEXT, add_special_tokens=False)
 
     @cached_property
-    def _bos_ids(self) -> list[int]:
+    def bos_ids(self) -> list[int]:
         """Return the special tokens that the tokenizer puts before a text. There may be several."""
         token_ids = self.encode(_ANCHOR_TEXT, add_special_tokens=True)
         first_text_id = self._anchor_ids[0]

@@ -7,13 +7,17 @@ import sys
 import time
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
 
 import psutil
 
 from server import VERSION
-from server.commands.loading import load_worker
+from server.commands.loading import load_workers
 from server.settings import CheckSettings
 from worker.api import GenerateRequest, Json, TokenwellError, format_size
+
+if TYPE_CHECKING:  # Importing it imports torch, which takes seconds.
+    from worker.api.model_worker import ModelWorker
 
 _SAMPLE_PROMPT = "The capital of France is"
 _SAMPLE_TOKENS = 24
@@ -38,7 +42,15 @@ def check(settings: CheckSettings) -> int:
 
 
 def _load_and_measure(settings: CheckSettings) -> Json:
-    """Return the model's info, the memory in use, the decode speed, and a sample of its text."""
+    """Return the model's info and the memory in use. A model that generates also gives a sample."""
+    [(worker, _)] = load_workers(settings)
+    with worker:
+        sample = _generate_sample(worker) if worker.info.task == "generate" else {}
+        resident_bytes = psutil.Process().memory_info().rss
+        return {**asdict(worker.info), "resident_bytes": resident_bytes, **sample}
+
+
+def _generate_sample(worker: "ModelWorker") -> Json:
     request = GenerateRequest.parse(
         {
             "prompt": _SAMPLE_PROMPT,
@@ -47,23 +59,17 @@ def _load_and_measure(settings: CheckSettings) -> Json:
             "ignore_eos": True,
         }
     )
-    with load_worker(settings) as worker:
-        sample = _SAMPLE_PROMPT
-        arrival_times = []
-        for token in worker.generate(request):
-            arrival_times.append(time.perf_counter())
-            sample += token.text
+    sample = _SAMPLE_PROMPT
+    arrival_times = []
+    for token in worker.generate(request):
+        arrival_times.append(time.perf_counter())
+        sample += token.text
 
-        decode_seconds = arrival_times[-1] - arrival_times[0]
-        tokens_per_second = None
-        if decode_seconds:
-            tokens_per_second = round((len(arrival_times) - 1) / decode_seconds, 1)
-        return {
-            **asdict(worker.info),
-            "resident_bytes": psutil.Process().memory_info().rss,
-            "tokens_per_second": tokens_per_second,
-            "sample": sample,
-        }
+    decode_seconds = arrival_times[-1] - arrival_times[0]
+    tokens_per_second = None
+    if decode_seconds:
+        tokens_per_second = round((len(arrival_times) - 1) / decode_seconds, 1)
+    return {"tokens_per_second": tokens_per_second, "sample": sample}
 
 
 def _versions() -> dict[str, str]:
@@ -111,6 +117,7 @@ def _table_rows(report: Json) -> list[tuple[str, str]]:
         ("chat template", report["chat_template"]),
         ("tool calls", report["tool_calls"]),
         ("reasoning", report["reasoning"]),
+        ("images", "yes" if report["takes_images"] else f"no ({report['images_reason']})"),
         ("context", f"{report['context_length']} tokens"),
         ("memory", memory),
     ]
@@ -118,6 +125,8 @@ def _table_rows(report: Json) -> list[tuple[str, str]]:
         verdict = "yes" if startup_check["passed"] else "NO"
         rows.append((startup_check["name"], f"{verdict} ({startup_check['detail']})"))
 
+    if report["task"] != "generate":
+        return rows
     terminal_has_unicode = sys.stdout.encoding.startswith("utf")
     rows.append(("speed", f"{report['tokens_per_second']} tokens/s"))
     rows.append(("sample", json.dumps(report["sample"], ensure_ascii=not terminal_has_unicode)))

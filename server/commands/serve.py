@@ -10,12 +10,12 @@ from types import FrameType
 import uvicorn
 
 from server.app import create_app
-from server.commands.loading import load_worker
+from server.commands.loading import load_workers
 from server.http.access import is_loopback
 from server.http.connections import ACCEPT_BATCH_SIZE, make_http_protocol, raise_open_file_limit
 from server.http.state import ServerState
 from server.settings import Settings
-from worker.api import TokenwellError
+from worker.api import Task, TokenwellError
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,24 @@ _LISTEN_BACKLOG = 2048
 _ERROR_DELIVERY_SECONDS = 1.0
 # A server that listens on all interfaces is announced with its loopback address.
 _LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_EXAMPLE_BY_TASK = {
+    "generate": (
+        "/generate_stream",
+        '{"prompt": "The capital of France is", "max_new_tokens": 16}',
+    ),
+    "embed": ("/v1/embeddings", '{"input": "The well is deep."}'),
+    "rerank": ("/v1/rerank", '{"query": "How deep?", "documents": ["It rained.", "42 metres."]}'),
+}
 
 
 def serve(settings: Settings) -> int:
     """Serve until a signal arrives or the engine dies. Return the process's exit status."""
     listener = bind_socket(settings)
     log_api_key_status(settings)
-    state = ServerState(load_worker(settings), settings)
+    state = ServerState(load_workers(settings), settings)
     DrainingServer(state).run([listener])
     log.info("Stopped after %d requests", state.ended_requests)
-    return 1 if state.engine_stats().died else 0
+    return 1 if state.has_dead_engine else 0
 
 
 def bind_socket(settings: Settings) -> socket.socket:
@@ -70,7 +78,7 @@ def log_api_key_status(settings: Settings) -> None:
         )
 
 
-def announce_ready(settings: Settings, port: int) -> None:
+def announce_ready(settings: Settings, port: int, task: Task = "generate") -> None:
     """Print the server's URL and a curl command to try. With JSON logs, only log the URL."""
     host = _LOOPBACK_BY_WILDCARD.get(settings.host, settings.host)
     if ":" in host:
@@ -81,8 +89,8 @@ def announce_ready(settings: Settings, port: int) -> None:
         return
 
     key_header = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
-    body = '{"prompt": "The capital of France is", "max_new_tokens": 16}'
-    example = f"curl -N {url}/generate_stream{key_header} -d '{body}'"
+    route, body = _EXAMPLE_BY_TASK[task]
+    example = f"curl -N {url}{route}{key_header} -d '{body}'"
     print(f"\nTokenwell is ready at {url}\n\n  {example}\n", flush=True)
 
 
@@ -126,7 +134,7 @@ class DrainingServer(uvicorn.Server):
         except OSError as error:  # Another server took the port while the model was loading.
             raise TokenwellError(f"Cannot listen: {error.strerror}.") from None
         port = self.servers[0].sockets[0].getsockname()[1]
-        announce_ready(self.state.settings, port)
+        announce_ready(self.state.settings, port, self.state.models[0].worker.info.task)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Start to drain. Only a first SIGTERM gets the grace period, and no other signal."""
@@ -138,7 +146,7 @@ class DrainingServer(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Advance the shutdown, if one has begun. uvicorn calls this ten times a second."""
-        engine_died = self.state.engine_stats().died
+        engine_died = self.state.has_dead_engine
         if engine_died and self._drain_deadline is None:
             self._drain_deadline = time.monotonic()
         if self._drain_deadline is not None:
@@ -154,7 +162,7 @@ class DrainingServer(uvicorn.Server):
 
         now = time.monotonic()
         if now >= deadline:
-            self.state.engine_client.stop("The server is shutting down.")
+            self.state.stop_engines("The server is shutting down.")
         # If the engine has died, stay up for _ERROR_DELIVERY_SECONDS so that /health can say why.
         is_drained = self.state.open_requests == 0 and not engine_died
         self.should_exit = is_drained or now >= deadline + _ERROR_DELIVERY_SECONDS

@@ -29,12 +29,18 @@ from server.http.limits import (
     parse_body,
 )
 from server.http.request_log import RequestLog
+from server.http.served_models import choose_model
 from server.http.state import ServerState
 from worker.api import (
+    EngineClient,
     GenerationRequest,
+    PoolingClient,
+    PoolingJob,
+    PoolingRequest,
     PreparedRequest,
     QueueFullError,
     RequestLimits,
+    Task,
     UnavailableError,
 )
 
@@ -58,7 +64,9 @@ class RequestContext:
         client_request_id: str,
     ) -> None:
         self.state = state
-        self.engine_client = state.engine_client  # A body that names a LoRA adapter replaces this.
+        self.model = state.models[0]  # The request's body may choose another model, or an adapter.
+        self._adapter_client: EngineClient | None = None
+        self._pooling_job: PoolingJob | None = None
         self.response_id = uuid.uuid4().hex[:24]
         self.request_id = self.response_id
         if _VALID_REQUEST_ID.fullmatch(client_request_id):
@@ -69,9 +77,29 @@ class RequestContext:
         self._budget = WorkBudget()
 
     @property
+    def client(self) -> EngineClient | PoolingClient:
+        return self._adapter_client or self.model.worker.client
+
+    @property
+    def engine_client(self) -> EngineClient:
+        """Return the client of the chosen model or adapter, for a route that generates text."""
+        assert isinstance(self.client, EngineClient)
+        return self.client
+
+    @property
+    def adapter(self) -> str | None:
+        return self._adapter_client.adapter if self._adapter_client else None
+
+    @property
     def model_name(self) -> str:
         """Return the name of the adapter that serves this request, or else that of the model."""
-        return self.engine_client.adapter or self.state.settings.model_name
+        return self.adapter or self.model.name
+
+    def choose(self, name: str | None, task: Task | None, *, strict: bool = False) -> None:
+        """Let a model or an adapter serve this request. The arguments are `choose_model`'s."""
+        self.model = choose_model(self.state.models, name, task, strict=strict)
+        if name != self.model.name and name in self.model.names:
+            self._adapter_client = self.engine_client.for_adapter(name)
 
     async def prepare(
         self, body_class: type[BodyT], work: Callable[["RequestContext", BodyT], ResultT]
@@ -90,7 +118,7 @@ class RequestContext:
             self.raise_if_disconnected()
             self._budget = budget
             body = parse_body(settings, body_class, data)
-            self.engine_client = state.engine_client_for(body.model, strict=body.checks_model_name)
+            self.choose(body.model, body.task, strict=body.checks_model_name)
             budget.charge(estimate_template_seconds(body))
             return work(self, body)
 
@@ -123,6 +151,18 @@ class RequestContext:
         self.generation.attach(self.engine_client.submit(prepared))
         return prepared
 
+    def submit_for_pooling(self, request: PoolingRequest) -> PoolingJob:
+        """Queue the inputs of an embedder or a reranker. Call this from the `work` of `prepare`."""
+        if health_error := self.state.health_error():
+            raise UnavailableError(health_error)
+        client = self.model.worker.client
+        assert isinstance(client, PoolingClient)
+        self._pooling_job = client.submit(request, self.raise_if_disconnected)
+        self.log.prompt_tokens = self._pooling_job.num_tokens
+        if self.generation.is_cancelled:  # The client left meanwhile, so `close` has missed this.
+            self._pooling_job.future.cancel()
+        return self._pooling_job
+
     def raise_if_disconnected(self) -> None:
         """End the `work` of `prepare` early if the client has left."""
         if self.generation.is_cancelled:
@@ -131,19 +171,25 @@ class RequestContext:
     def close(self) -> None:
         """Cancel whatever is unfinished, record the request's metrics, and write its log line."""
         self.generation.cancel()
+        job = self._pooling_job
+        if job is not None:
+            job.future.cancel()
         self.body_reader.release()
 
         outcome = self.log.final_outcome()
         self.state.ended_requests += 1
-        self.state.metrics.record_http_request(self.log.status, outcome)
+        self.model.metrics.record_http_request(self.log.status, outcome)
         if outcome in ("stop", "length"):
-            self.state.metrics.record_longest_sequence(self.generation.longest_sequence_length())
+            self.model.metrics.record_longest_sequence(self.generation.longest_sequence_length())
 
         self.log.write(
             body_bytes=self.body_reader.size,
-            adapter=self.engine_client.adapter,
-            reached_engine=self.generation.is_submitted,
-            queued_seconds=self.generation.queued_seconds(),
+            model=self.model.name
+            if len(self.state.models) > 1 and self.log.prompt_tokens
+            else None,
+            adapter=self.adapter,
+            reached_engine=self.generation.is_submitted or job is not None,
+            queued_seconds=job.queued_seconds if job else self.generation.queued_seconds(),
         )
 
 

@@ -34,7 +34,7 @@ def parse_body(settings: Settings, body_class: type[BodyT], body: bytearray) -> 
     data = _load_json(settings, body)
     if isinstance(data, dict):
         for field in _MESSAGE_FIELDS:
-            if field in body_class.model_fields:
+            if field in body_class.model_fields and body_class.task != "embed":
                 check_message_count(settings, data.get(field), field)
 
     request = body_class.parse(data, settings.max_json_depth)

@@ -5,7 +5,7 @@ read, or under both.
 """
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     ProcessCollector,
     generate_latest,
 )
@@ -65,9 +66,8 @@ class Metrics(StatLogger):
     ) -> None:
         """Create the metrics. With an `extra_backend`, each is recorded in that system too."""
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self.model_name = model_name
         self._get_engine_stats = get_engine_stats
-        self._model_name = model_name
         self._backends: list[MetricsBackend] = [self._create_prometheus_metric]
         if extra_backend:
             self._backends.append(extra_backend)
@@ -210,7 +210,7 @@ class Metrics(StatLogger):
         """Create a metric under each name in each backend. Return one recorder for all of them."""
         targets: list[tuple[Recorder, list[str]]] = []
         for name in names:
-            fixed_labels = {_MODEL_LABEL: self._model_name} if name.startswith("vllm:") else {}
+            fixed_labels = {_MODEL_LABEL: self.model_name} if name.startswith("vllm:") else {}
             spec = MetricSpec(kind, name, description, (*labels, *fixed_labels), buckets)
             for backend in self._backends:
                 targets.append((backend(spec), list(fixed_labels.values())))
@@ -237,7 +237,7 @@ class Metrics(StatLogger):
                 buckets=spec.buckets,
             )
         if spec.labels == (_MODEL_LABEL,):
-            metric.labels(self._model_name)  # This exports the metric before its first value.
+            metric.labels(self.model_name)  # This exports the metric before its first value.
 
         @cache  # Looking up labels is too slow to repeat for every token.
         def update_method(*label_values: str) -> Callable[[float], None]:
@@ -254,11 +254,22 @@ class Metrics(StatLogger):
         return record
 
 
-def render_metrics(registry: CollectorRegistry, extra_labels: dict[str, str]) -> bytes:
-    """Return the metrics in Prometheus's text format, with `extra_labels` on every sample."""
-    families = list(registry.collect())
-    for family in families:
-        family.samples = [
-            sample._replace(labels=sample.labels | extra_labels) for sample in family.samples
-        ]
-    return generate_latest(SimpleNamespace(collect=lambda: families))
+def render_metrics(all_metrics: Sequence[Metrics], extra_labels: dict[str, str]) -> bytes:
+    """Return the metrics in Prometheus's text format, with `extra_labels` on every sample.
+
+    With several models, each sample of a model also has the model's name as a label.
+    """
+    families: dict[str, Metric] = {}
+
+    def add(collected: Iterable[Metric], labels: dict[str, str]) -> None:
+        for family in collected:
+            family.samples = [each._replace(labels=each.labels | labels) for each in family.samples]
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+
+    add(ProcessCollector(registry=None).collect(), extra_labels)
+    for metrics in all_metrics:
+        metrics.update_gauges()
+        model_label = {_MODEL_LABEL: metrics.model_name} if len(all_metrics) > 1 else {}
+        add(metrics.registry.collect(), extra_labels | model_label)
+    return generate_latest(SimpleNamespace(collect=families.values))

@@ -43,6 +43,7 @@ class RequestLog:
         self,
         *,
         body_bytes: int,
+        model: str | None,
         adapter: str | None,
         reached_engine: bool,
         queued_seconds: float | None,
@@ -56,6 +57,8 @@ class RequestLog:
             "outcome": self.final_outcome(),
             "body_bytes": body_bytes,
         }
+        if model:
+            fields["model"] = model
         if adapter:
             fields["adapter"] = adapter
         if reached_engine:

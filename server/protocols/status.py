@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from server import VERSION
 from server.http.context import CurrentContext
 from server.http.metrics import render_metrics
+from worker.api import Json
 
 router = APIRouter(tags=["status"])
 
@@ -22,14 +23,20 @@ async def health(context: CurrentContext) -> Response:
 
 @router.get("/info")
 async def info(context: CurrentContext) -> Response:
-    """The model, its type and device, the runner and kernels in use, and the start-up checks."""
-    return JSONResponse({"version": VERSION, **asdict(context.state.model_info)})
+    """The model, its type and device, the runner and kernels in use, and the start-up checks.
+
+    With several models these are the first's, and `models` has them for each.
+    """
+    models = context.state.models
+    body: Json = {"version": VERSION, **asdict(models[0].worker.info)}
+    if len(models) > 1:
+        body["models"] = [{"name": model.name, **asdict(model.worker.info)} for model in models]
+    return JSONResponse(body)
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(context: CurrentContext) -> Response:
     state = context.state
-    state.metrics.update_gauges()
     extra_labels = {"replica": state.replica_name} if state.replica_name else {}
-    text = render_metrics(state.metrics.registry, extra_labels)
+    text = render_metrics([model.metrics for model in state.models], extra_labels)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

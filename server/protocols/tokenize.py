@@ -17,12 +17,14 @@ _MAX_DETOKENIZE_TOKENS = 1_000_000
 
 
 class TokenizeRequest(Conversation):
+    task = None
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class DetokenizeRequest(RequestBody):
+    task = None
     tokens: List[Integer] = Field(max_length=_MAX_DETOKENIZE_TOKENS)
 
 
@@ -40,6 +42,7 @@ async def detokenize(context: CurrentContext) -> Response:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(context: CurrentContext) -> Response:
+    context.choose(None, "generate")
     return JSONResponse(context.engine_client.tokenizer_info())
 
 
@@ -47,24 +50,27 @@ def _tokenize(context: RequestContext, request: TokenizeRequest) -> Json:
     if (request.prompt is None) == (request.messages is None):
         raise RequestError("Give exactly one of prompt and messages.")
 
-    client = context.engine_client
     if request.prompt is None:
+        context.choose(request.model, "generate")
         check_tokenize_size(context.state.settings, request, "messages")
-        token_ids = client.tokenize(request, request.add_special_tokens)
+        token_ids = context.engine_client.tokenize(request, request.add_special_tokens)
     else:
         check_tokenize_size(context.state.settings, request, "prompt")
-        token_ids = client.tokenize(request.prompt, request.add_special_tokens)
+        token_ids = context.client.tokenize(request.prompt, request.add_special_tokens)
 
     body: Json = {
         "tokens": token_ids,
         "count": len(token_ids),
-        "max_model_len": context.state.model_info.context_length,
+        "max_model_len": context.model.worker.info.context_length,
     }
     if request.return_token_strs:
-        names = {token_id: token_name(client.token_bytes(token_id)) for token_id in set(token_ids)}
+        names = {
+            token_id: token_name(context.client.token_bytes(token_id))
+            for token_id in set(token_ids)
+        }
         body["token_strs"] = lambda: [names[token_id] for token_id in token_ids]
     return body
 
 
 def _detokenize(context: RequestContext, request: DetokenizeRequest) -> str:
-    return context.engine_client.detokenize(request.tokens, "tokens")
+    return context.client.detokenize(request.tokens, "tokens")

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 _MAX_PATH_LENGTH = 100  # Only this much of a path is compared, to bound the work.
 _NOT_OLLAMA = "This server does not speak Ollama's API: use the client's OpenAI mode, with"
-_ONLY_GENERATES = "This server only generates text:"
 
 # The keys are routes of Ollama, llama.cpp, vLLM, SGLang, TGI, KoboldCpp, LM Studio, OpenAI and
 # Anthropic. Each also stands for the paths below it, with or without /v1 before it. A route that
@@ -24,35 +23,32 @@ _ADVICE = {
         "The model is chosen when the server starts, with --model-path."
     ),
     ("/load_lora_adapter", "/unload_lora_adapter", "/lora-adapters"): (
-        "Adapters are loaded when the server starts. /v1/models lists them, and a request's "
-        "`model` chooses one."
+        "Use /v1/load_lora_adapter and /v1/unload_lora_adapter. /v1/models lists the adapters, and "
+        "a request's `model` chooses one."
     ),
     ("/completion", "/api/v1/generate", "/api/extra/generate", "/invocations"): (
         "Use /v1/completions for a raw prompt, or /v1/chat/completions for messages."
     ),
     ("/complete",): "Use /v1/messages.",
-    ("/infill", "/fim"): (
-        "Write the model's own fill-in-the-middle tokens into the prompt of /v1/completions."
-    ),
+    ("/infill", "/fim"): "Use /v1/completions, with `prompt` and `suffix`.",
     ("/apply-template", "/chat_tokenize", "/responses/input_tokens"): (
         "/tokenize takes messages and counts their tokens, and /detokenize gives their text."
     ),
     ("/batches", "/files", "/uploads", "/messages/batches"): (
-        "There is no batch or file API. Send the requests at the same time to "
-        "/v1/chat/completions or /v1/messages, and the server batches them."
+        "There is no batch or file API. `tokenwell batch` runs such a file. Or send the requests "
+        "at the same time to /v1/chat/completions or /v1/messages, and the server batches them."
     ),
     ("/responses/compact",): "Let the client summarise its history through /v1/responses.",
     ("/responses/*", "/conversations", "/threads", "/assistants", "/vector_stores"): (
         "This server stores nothing: send the whole conversation to /v1/responses each time."
     ),
     ("/embeddings", "/embedding", "/embed", "/api/embed", "/api/embeddings", "/pooling"): (
-        f"{_ONLY_GENERATES} embeddings need an embedding server."
+        "Use /v1/embeddings."
     ),
-    ("/rerank", "/reranking", "/score", "/classify", "/moderations"): (
-        f"{_ONLY_GENERATES} to score a text, give /v1/completions `echo` and `logprobs`."
-    ),
+    ("/reranking", "/score"): "Use /v1/rerank.",
+    ("/classify", "/moderations"): "To score a text, give /v1/completions `echo` and `logprobs`.",
     ("/audio", "/images", "/videos", "/realtime"): (
-        f"{_ONLY_GENERATES} it has no routes for sound or pictures."
+        "This server has no routes that make sound or pictures."
     ),
     ("/slots", "/load"): "/metrics has the load.",
     ("/ping", "/healthz", "/readyz", "/health_generate"): "Use /health.",

@@ -25,11 +25,14 @@ from worker.options import (
     DEFAULT_CALIBRATION_TOKENS,
     INT8_BITS,
     NF4_BITS,
+    Task,
     TokenCount,
     WorkerOptions,
     byte_size_validator,
     format_size,
 )
+from worker.pooling.client import PoolingClient
+from worker.pooling.job import PoolingJob
 from worker.request_types.base import (
     Integer,
     List,
@@ -38,17 +41,24 @@ from worker.request_types.base import (
     nesting_error,
     require_type_in,
 )
-from worker.request_types.generation import GenerateRequest, GenerationRequest, SamplingFields
+from worker.request_types.generation import (
+    GenerateRequest,
+    GenerationRequest,
+    Infill,
+    SamplingFields,
+)
 from worker.request_types.json_values import Json, nested_values
 from worker.request_types.limits import RequestLimits
 from worker.request_types.messages import (
     Conversation,
     Function,
     Message,
+    image_url_of,
     normalize_role,
     replace_media_with_notes,
     without_billing_line,
 )
+from worker.request_types.pooling import EmbeddingRequest, PoolingRequest, RerankRequest
 from worker.tool_calls.deltas import (
     ArgumentsDelta,
     Delta,
@@ -69,11 +79,13 @@ __all__ = [
     "Conversation",
     "ConversationTooLargeError",
     "Delta",
+    "EmbeddingRequest",
     "EngineClient",
     "EngineStats",
     "Function",
     "GenerateRequest",
     "GenerationRequest",
+    "Infill",
     "Integer",
     "Json",
     "List",
@@ -81,6 +93,9 @@ __all__ = [
     "Outcome",
     "Parser",
     "PlainTextParser",
+    "PoolingClient",
+    "PoolingJob",
+    "PoolingRequest",
     "PreparedRequest",
     "QueueFullError",
     "ReasoningDelta",
@@ -89,8 +104,10 @@ __all__ = [
     "RequestLimits",
     "RequestObject",
     "RequestStats",
+    "RerankRequest",
     "SamplingFields",
     "StatLogger",
+    "Task",
     "TokenCount",
     "TokenwellError",
     "ToolCallEnd",
@@ -102,6 +119,7 @@ __all__ = [
     "error_line",
     "first_validation_error",
     "format_size",
+    "image_url_of",
     "nested_values",
     "nesting_error",
     "normalize_role",

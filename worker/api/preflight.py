@@ -2,7 +2,8 @@
 
 from worker.inputs.template_file import read_template_file
 from worker.loading.checkpoint import Checkpoint
-from worker.options import WorkerOptions
+from worker.loading.pooling_recipe import find_task
+from worker.options import Task, WorkerOptions
 
 
 def check_paths_exist(options: WorkerOptions) -> None:
@@ -14,3 +15,8 @@ def check_paths_exist(options: WorkerOptions) -> None:
     for name in (options.tokenizer, options.draft_model, *adapter_paths):
         if name:
             Checkpoint.require(name)
+
+
+def task_of(options: WorkerOptions) -> Task:
+    """Return what a model will be served for."""
+    return find_task(Checkpoint.find(options.model_path, options.revision), options)

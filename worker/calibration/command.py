@@ -20,6 +20,7 @@ from worker.calibration.passages import generate_passages, read_passages
 from worker.calibration.sensitivity import measure_sensitivities
 from worker.calibration.weights import write_weights
 from worker.calibration.writing import ShardWriter, copy_small_files, write_config
+from worker.client import EngineClient
 from worker.errors import LoadError, TokenwellError, summarize_error
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
@@ -163,6 +164,8 @@ def _generate_with_worker(
     worker_options = options.model_dump()
     worker_options.update(dtype=dtype, max_model_len=length, max_batch_size=64, max_pause=60)
     with ModelWorker(**worker_options) as worker:
+        if not isinstance(worker.client, EngineClient):
+            raise LoadError("Only a model that generates text can be calibrated.")
         has_chat_template = worker.info.chat_template != "none"
         return generate_passages(worker.client, count, length, has_chat_template=has_chat_template)
 

@@ -11,12 +11,13 @@ import numpy as np
 import numpy.typing as npt
 
 from streaming import TokenScore
+from worker.engine.image_rows import ImageRows, last_visible_keys, rope_positions, rows_of_image
 from worker.errors import TokenwellError
 from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.rope_regime import PositionSpan
 from worker.sampling.metadata import Logits, TokenParams
 from worker.sampling.params import FloatArray
-from worker.sequence import PageTable, SequenceInfo
+from worker.sequence import PageTable, PlacedImage, SequenceInfo
 
 Int32Array = npt.NDArray[np.int32]
 Int64Array = npt.NDArray[np.int64]
@@ -41,6 +42,7 @@ class Chunk:
     is_awaited: bool = False  # Other sequences are waiting to reuse this one's prompt.
     token_params: TokenParams = _GREEDY
     state_slot: int = 0  # The recurrent layers keep the sequence's state here.
+    images: tuple[PlacedImage, ...] = ()  # These are the sequence's. A draft model gets none.
 
     @property
     def size(self) -> int:
@@ -78,6 +80,7 @@ class Chunk:
             num_logits=1 if end == length else 0,
             is_decode=start + 1 == length,
             state_slot=state_slot,
+            images=sequence.images,
         )
 
 
@@ -147,8 +150,32 @@ class ForwardBatch:
         for chunk in self.chunks:
             sequence = chunk.sequence
             length = len(sequence.tokens)
-            spans.append(PositionSpan(chunk.start, chunk.end, length, sequence.prompt_length))
+            positions = rope_positions(chunk.images, chunk.start, chunk.end)
+            spans.append(
+                PositionSpan(chunk.start, chunk.end, length, sequence.prompt_length, positions)
+            )
         return tuple(spans)
+
+    @cached_property
+    def image_rows(self) -> ImageRows | None:
+        parts = []
+        for chunk, first_row in zip(self.chunks, self.first_rows, strict=False):
+            for image in chunk.images:
+                if part := rows_of_image(image, chunk.start, chunk.end, first_row):
+                    parts.append(part)
+        return ImageRows.join(parts) if parts else None
+
+    @cached_property
+    def last_visible_keys(self) -> Int32Array | None:
+        """Return the last key of each row for full layers, and then for layers with a window.
+
+        None means that attention is causal, so that this is each row's own position.
+        """
+        images = [image for chunk in self.chunks for image in chunk.images]
+        if self.image_rows is None or not any(each.features.is_bidirectional for each in images):
+            return None
+        parts = [last_visible_keys(chunk.images, chunk.start, chunk.end) for chunk in self.chunks]
+        return _read_only(np.concatenate(parts, 1).astype(np.int32))
 
     @cached_property
     def logits_rows(self) -> tuple[int, ...]:

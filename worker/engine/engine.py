@@ -3,7 +3,8 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from typing import Protocol
 
@@ -24,6 +25,7 @@ from worker.engine.speculative.ngram_cache import NgramCache
 from worker.engine.speculative.planner import DraftPlanner
 from worker.engine.speculative.speculator import Speculator
 from worker.engine.stats import EngineStats, Outcome, StatLogger
+from worker.engine.turns import Turns
 from worker.errors import (
     GenerationError,
     QueueFullError,
@@ -53,7 +55,7 @@ class EngineOptions(Protocol):
 
 
 class Engine:
-    """The engine runs the step loop. Only `submit`, `stats` and `stop` are thread-safe."""
+    """The engine runs the step loop. Its public methods but `run` are thread-safe."""
 
     def __init__(
         self,
@@ -62,12 +64,14 @@ class Engine:
         decode: Decode,
         options: EngineOptions,
         draft_model: LoadedDraftModel | None = None,
+        turns: Turns | None = None,
     ) -> None:
         self.runner = runner
         self.stat_logger = StatLogger()
         self.died = False
         self._decode = decode
         self._options = options
+        self._turns = turns or Turns()
         self._inbox = Inbox()
         self._request_ids = itertools.count()
         self._states: dict[Sequence, RequestState] = {}
@@ -100,6 +104,10 @@ class Engine:
         self._inbox.submit(states, require_room)
         return [state.streamer for state in states]
 
+    def between_steps(self, task: Callable[[], None]) -> Future[None]:
+        """Have the engine's thread run a task, which may therefore change the model."""
+        return self._inbox.add_task(task)
+
     def stats(self) -> EngineStats:
         started_at = self._step_started_at
         return EngineStats(
@@ -122,9 +130,11 @@ class Engine:
                 self._receive_requests()
                 if self._inbox.closed_reason:
                     break
-                self._step_started_at = time.monotonic()
-                self._step()
-                self._step_started_at = None
+                with self._turns:
+                    self._step_started_at = time.monotonic()
+                    self._run_tasks()
+                    self._step()
+                    self._step_started_at = None
         except BaseException as error:
             log.exception("The engine has died")
             self.died = True
@@ -171,6 +181,17 @@ class Engine:
             if state := self._states.get(sequence):
                 self._remove(sequence, "cancelled")
                 self._inbox.mark_finished(state)
+
+    def _run_tasks(self) -> None:
+        for task, future in self._inbox.take_tasks():
+            try:
+                task()
+            except Exception as error:
+                future.set_exception(error)
+                if is_device_lost(error):
+                    raise
+            else:
+                future.set_result(None)
 
     def _step(self) -> None:
         chunks = self.scheduler.schedule(self._prefill_budget)

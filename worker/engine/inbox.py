@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from worker.engine.request_state import RequestState
 from worker.errors import UnavailableError
@@ -19,6 +20,7 @@ class Inbox:
         self._condition = threading.Condition()
         self._arrivals: list[RequestState] = []
         self._cancellations: list[Sequence] = []
+        self._tasks: list[tuple[Callable[[], None], Future[None]]] = []
         self._unfinished: set[RequestState] = set()
 
     @property
@@ -37,6 +39,22 @@ class Inbox:
         with self._condition:
             self._cancellations.append(sequence)
 
+    def add_task(self, task: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        with self._condition:
+            if self.closed_reason:
+                future.set_exception(UnavailableError(self.closed_reason))
+            else:
+                self._tasks.append((task, future))
+                self._condition.notify()
+        return future
+
+    def take_tasks(self) -> list[tuple[Callable[[], None], Future[None]]]:
+        with self._condition:
+            tasks = self._tasks
+            self._tasks = []
+        return tasks
+
     def receive(self, add: Callable[[RequestState], None], wait: bool) -> list[Sequence]:
         """Pass each arrival to `add`, and return the cancelled sequences.
 
@@ -44,7 +62,9 @@ class Inbox:
         """
         with self._condition:
             if wait:
-                self._condition.wait_for(lambda: self._arrivals or self.closed_reason)
+                self._condition.wait_for(
+                    lambda: self._arrivals or self._tasks or self.closed_reason
+                )
             for state in self._arrivals:
                 add(state)
             cancellations = self._cancellations
@@ -63,5 +83,7 @@ class Inbox:
             self.closed_reason = self.closed_reason or reason
             unfinished = list(self._unfinished)
             self._condition.notify()
+        for _, future in self.take_tasks():
+            future.set_exception(UnavailableError(self.closed_reason))
         for state in unfinished:
             state.streamer.fail(UnavailableError(self.closed_reason))

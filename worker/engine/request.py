@@ -6,6 +6,7 @@ from typing import Protocol
 
 from worker.sampling.constraint import Constraint
 from worker.sampling.params import SamplingParams, StopConditions
+from worker.sequence import PlacedImage
 
 # This turns token ids into text. Its second argument says whether to keep special tokens.
 Decode = Callable[[list[int], bool], str]
@@ -46,5 +47,7 @@ class EngineRequest:
     keep_special_tokens: bool = False
     cache_salt: bytes = b""  # Only requests with the same salt share cached prefixes.
     adapter: int = 0  # This is the index of the LoRA adapter, where 0 is the base model.
+    adapter_lease: object = None  # An unloaded adapter keeps its weights while this object lives.
+    images: tuple[PlacedImage, ...] = ()
     system_prompt_length: int = 0  # A model with recurrent layers keeps a snapshot after this.
     decode: Decode | None = None  # An adapter may bring its own tokenizer.

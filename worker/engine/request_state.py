@@ -144,6 +144,7 @@ def _new_sequence(request: EngineRequest, request_id: int) -> Sequence:
         # An adapter changes the keys and values, so each one has a prefix cache of its own.
         cache_salt=request.cache_salt + request.adapter.to_bytes(4),
         adapter=request.adapter,
+        images=request.images,
     )
     sequence = Sequence(info, request_id, request.system_prompt_length)
     if request.score_prompt:

@@ -50,6 +50,7 @@ class ScheduledChunk:
             is_awaited=sequence.is_awaited,
             state_slot=sequence.state_slot or 0,
             token_params=sequence.token_params,
+            images=sequence.info.images,
         )
 
 

@@ -187,8 +187,9 @@ class Scheduler:
                 continue
             if self._traits.chunked_prefill and self.cache.allows_chunked_prefill(sequence):
                 size = min(size, max(1, room))
-            share_left -= size / tokens_per_step
             start = sequence.num_computed
+            size = sequence.info.chunk_end_near(start, start + size) - start
+            share_left -= size / tokens_per_step
             chunks.append(ScheduledChunk(sequence, start, start + size))
         return chunks
 

@@ -66,6 +66,7 @@ class ChatTemplate:
         )
         # The probes need a reply format too, so the default serves until the real one is known.
         self.reply_format = ReplyFormat()
+        self._needs_content_parts = _ignores_plain_content(source, token_variables)
         self._features = detect_template_features(
             source, partial(self._render_probe, add_generation_prompt=True)
         )
@@ -186,7 +187,9 @@ class ChatTemplate:
                 messages = [{"role": "system", "content": "", "tools": tools}, *messages]
             else:  # The other placements are the names of variables.
                 conversation_variables[features.tool_placement] = tools
-        conversation_variables["messages"] = messages
+        conversation_variables["messages"] = transforms.split_content_into_parts(
+            messages, always=self._needs_content_parts
+        )
 
         # The template gets a copy, because it may change the lists and objects that it is given.
         all_variables = self._token_variables | variables | copy.deepcopy(conversation_variables)
@@ -231,6 +234,20 @@ class ChatTemplate:
         if features.needs_string_arguments:
             messages = transforms.serialize_call_arguments(messages)
         return messages
+
+
+def _ignores_plain_content(source: str, token_variables: Json) -> bool:
+    """True for a template that writes a message only if its content is a list of parts."""
+    text = "Is the well dry?"
+
+    def writes(content: object) -> bool:
+        variables = token_variables | {"messages": [{"role": "user", "content": content}]}
+        try:
+            return text in _compile_template(source).render(variables)
+        except Exception:
+            return False
+
+    return not writes(text) and writes([{"type": "text", "text": text}])
 
 
 def _has_system_message(messages: Messages) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from worker.inputs.images import ImageEncoder
 from worker.inputs.legacy_chat import find_legacy_chat_format
 from worker.inputs.processor import InputProcessor
 from worker.inputs.renderer import ChatRenderer, load_chat_template
@@ -32,6 +33,10 @@ class InputProcessorFactory:
         self._classes = classes
         self._sources = sources
         self._options = options
+        self._shared_processors: dict[tuple[int, int, str], InputProcessor] = {}
+        # Every processor gets these two, which are known once the runner has been chosen.
+        self.measures_system_prompts = False
+        self.image_encoder: ImageEncoder | None = None
         self._template_override: TemplateSources | None = None
         if options.chat_template:
             self._template_override = load_chat_template(options.chat_template)
@@ -51,9 +56,6 @@ class InputProcessorFactory:
 
         `vocab_sizes` has the size of the base model's vocabulary, and then that of each adapter.
         """
-        # A processor takes seconds to build at a large vocabulary, so adapters share one if
-        # they can.
-        shared_processors: dict[tuple[int, int, str], InputProcessor] = {}
         processors_by_name = {}
         for adapter, hf_tokenizer in zip(self._served_adapters, self._hf_tokenizers, strict=True):
             if adapter is None:
@@ -63,16 +65,41 @@ class InputProcessorFactory:
                 name = adapter.name
                 adapter_index = self._sources.adapters.index(adapter) + 1
             vocab_size = vocab_sizes[adapter_index]
-            generation_config = self._read_generation_config(adapter)
-
-            key = (id(hf_tokenizer), vocab_size, str(generation_config))
-            if key not in shared_processors:
-                tokenizer = Tokenizer(hf_tokenizer, vocab_size)
-                shared_processors[key] = self._build_processor(
-                    model, tokenizer, generation_config, max_model_len
-                )
-            processors_by_name[name] = shared_processors[key].for_adapter(adapter_index)
+            shared = self._processor_for(model, adapter, hf_tokenizer, vocab_size, max_model_len)
+            processors_by_name[name] = shared.for_adapter(adapter_index)
         return processors_by_name
+
+    def build_for_new_adapter(
+        self, model: CausalModel, adapter: LoRAAdapter, like: InputProcessor
+    ) -> InputProcessor:
+        """Return a processor for an adapter that has the vocabulary of another processor."""
+        hf_tokenizer = self.hf_tokenizer
+        checkpoint = self._sources.tokenizer_of(adapter)
+        if checkpoint is adapter.checkpoint:
+            own = load_tokenizer(self._classes, checkpoint)
+            known = (each.tokenizer.hf_tokenizer for each in self._shared_processors.values())
+            hf_tokenizer = next((each for each in known if _are_equivalent(own, each)), own)
+        vocab_size = like.tokenizer.vocab_size
+        return self._processor_for(model, adapter, hf_tokenizer, vocab_size, like.max_model_len)
+
+    def _processor_for(
+        self,
+        model: CausalModel,
+        adapter: LoRAAdapter | None,
+        hf_tokenizer: HFTokenizer,
+        vocab_size: int,
+        max_model_len: int,
+    ) -> InputProcessor:
+        """A processor takes seconds to build at a large vocabulary, so adapters share one."""
+        generation_config = self._read_generation_config(adapter)
+        key = (id(hf_tokenizer), vocab_size, str(generation_config))
+        if key not in self._shared_processors:
+            tokenizer = Tokenizer(hf_tokenizer, vocab_size)
+            processor = self._build_processor(model, tokenizer, generation_config, max_model_len)
+            processor.measures_system_prompts = self.measures_system_prompts
+            processor.image_encoder = self.image_encoder
+            self._shared_processors[key] = processor
+        return self._shared_processors[key]
 
     def _load_tokenizers(self) -> list[HFTokenizer]:
         """Return each served model's tokenizer. Any that equals the first is the same object."""
@@ -120,6 +147,7 @@ class InputProcessorFactory:
             legacy_format,
             eos_ids,
             escape_control_tokens=not self._options.allow_control_tokens,
+            image_format=self.image_encoder.format if self.image_encoder else None,
         )
         return InputProcessor(tokenizer, renderer, generation_config, eos_ids, max_model_len)
 

@@ -4,12 +4,16 @@ None of them changes the messages that it is given.
 """
 
 import hashlib
+import re
 from collections import deque
 from typing import Literal
 
 from worker.request_types.json_values import Json
-from worker.request_types.messages import SYSTEM_ROLES
+from worker.request_types.messages import IMAGE_MARKER, SYSTEM_ROLES
 from worker.tool_calls.format import ToolCallFormat, dumps
+
+# The line breaks around an image only joined it to the parts beside it.
+_IMAGE_LINE = re.compile(f"\n?{IMAGE_MARKER}\n?")
 
 Messages = list[Json]
 # A tool call's id is the client's own ("given"), a hash of nine characters as Mistral's templates
@@ -254,3 +258,19 @@ def _merge_messages(messages: Messages) -> Json:
     """Return the last of the messages, with the content of all of them."""
     content = "\n\n".join(message["content"] for message in messages)
     return {**messages[-1], "content": content}
+
+
+def split_content_into_parts(messages: Messages, *, always: bool) -> Messages:
+    """Turn each content that has images into the list of parts that a template for images takes."""
+    converted = []
+    for message in messages:
+        content = message.get("content")
+        if isinstance(content, str) and (always or IMAGE_MARKER in content):
+            parts: list[Json] = []
+            for text in _IMAGE_LINE.split(content):
+                if text:
+                    parts.append({"type": "text", "text": text})
+                parts.append({"type": "image"})
+            message = {**message, "content": parts[:-1] or [{"type": "text", "text": ""}]}
+        converted.append(message)
+    return converted

@@ -4,22 +4,25 @@ import copy
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from worker.engine.request import EngineRequest
 from worker.errors import ContextLengthError, RequestError, summarize_error
+from worker.inputs.images import ImageEncoder, ImagePromptBuilder
+from worker.inputs.infill import InfillFormat
 from worker.inputs.prepared import PreparedRequest
 from worker.inputs.renderer import ChatRenderer
 from worker.inputs.reply_plan import ReplyPlan
 from worker.inputs.sampling_defaults import resolve_sampling_params
-from worker.request_types.generation import GenerationRequest, Prompt, SamplingFields
+from worker.request_types.generation import GenerationRequest, Infill, Prompt, SamplingFields
 from worker.request_types.json_values import Json
 from worker.request_types.limits import RequestLimits
 from worker.request_types.messages import Conversation
 from worker.request_types.output_formats import OutputFormat
 from worker.sampling.constraint import Constraint
 from worker.sampling.params import StopConditions
+from worker.sequence import PlacedImage
 from worker.structured.compiler import GrammarCache, GrammarCompiler
 from worker.structured.grammar import GrammarBackend
 from worker.structured.rules import grammar_of
@@ -64,6 +67,9 @@ class InputProcessor:
         self.adapter_index = 0  # This is the index of the LoRA adapter, or 0 for the base model.
         # The engine needs to know where the system prompt ends only if it keeps recurrent state.
         self.measures_system_prompts = False
+        self.adapter_lease: object = None
+        self.image_encoder: ImageEncoder | None = None
+        self._infill_format = InfillFormat.find(tokenizer)
         self._generation_config = generation_config
         self._eos_ids = frozenset(eos_ids)
         self._grammar_cache = GrammarCache()
@@ -89,7 +95,15 @@ class InputProcessor:
         If `max_model_len` is given, text that is far longer is refused before it is all tokenized.
         """
         if isinstance(prompt, Conversation):
+            if self.image_encoder and prompt.image_urls:
+                return self._with_images(prompt, RequestLimits(), salt=b"", runs_tower=False)[0]
             return self.renderer.encode(prompt, max_model_len)
+        if isinstance(prompt, Infill):
+            if self._infill_format is None:
+                raise RequestError("this model has no fill-in-the-middle tokens", "suffix")
+            texts = [prompt.prefix, prompt.suffix]
+            self.tokenizer.require_plausible_length(texts, max_model_len, "prompt")
+            return self._infill_format.encode(prompt.prefix, prompt.suffix, add_special_tokens)
         if not isinstance(prompt, str):
             return prompt
         self.tokenizer.require_plausible_length([prompt], max_model_len, "prompt")
@@ -103,13 +117,22 @@ class InputProcessor:
         self._validate(request)
         fields = request.sampling_fields
         output_format = fields.output_format()
-        prompts = [self._encode_and_check(prompt, request, limits) for prompt in request.prompts]
-        max_tokens = self._resolve_max_tokens(request, prompts, limits)
         salt_hash = hashlib.blake2b(fields.cache_salt.encode(), digest_size=_CACHE_SALT_BYTES)
         cache_salt = salt_hash.digest()
+        first_prompt = request.prompts[0]
+        images: tuple[PlacedImage, ...] = ()
+        if (
+            isinstance(first_prompt, Conversation)
+            and first_prompt.image_urls
+            and self.image_encoder
+        ):
+            token_ids, images = self._with_images(first_prompt, limits, cache_salt, runs_tower=True)
+            prompts = [self._encode_and_check(token_ids, request, limits)]
+        else:
+            prompts = [self._encode_and_check(each, request, limits) for each in request.prompts]
+        max_tokens = self._resolve_max_tokens(request, prompts, limits)
         compiler = GrammarCompiler(self._grammar_backend, self._grammar_cache, cache_salt, limits)
 
-        first_prompt = request.prompts[0]
         system_prompt_length = 0
         if isinstance(first_prompt, Conversation):
             if self.measures_system_prompts:
@@ -124,6 +147,9 @@ class InputProcessor:
         else:
             output = _plan_completion_output(output_format, compiler)
             stopping = self._stop_conditions(fields, output.answer_stops, is_chat=False)
+            if isinstance(first_prompt, Infill) and self._infill_format and not fields.ignore_eos:
+                stop_ids = stopping.token_ids | self._infill_format.stop_ids
+                stopping = replace(stopping, token_ids=stop_ids)
             continues_prompt = True
 
         new_stop_finder = None
@@ -157,11 +183,20 @@ class InputProcessor:
                     keep_special_tokens=not fields.skip_special_tokens,
                     cache_salt=cache_salt,
                     adapter=self.adapter_index,
+                    adapter_lease=self.adapter_lease,
+                    images=images,
                     system_prompt_length=system_prompt_length,
                     decode=decode,
                 )
                 engine_requests.append(engine_request)
         return PreparedRequest(prompts, engine_requests, new_stop_finder or output.new_parser)
+
+    def _with_images(
+        self, conversation: Conversation, limits: RequestLimits, salt: bytes, *, runs_tower: bool
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        assert self.image_encoder is not None
+        builder = ImagePromptBuilder(self.renderer, self.image_encoder, self.max_model_len, limits)
+        return builder.build(conversation, salt, runs_tower=runs_tower)
 
     def _validate(self, request: GenerationRequest) -> None:
         fields = request.sampling_fields

@@ -1,9 +1,10 @@
 """This module turns the messages of a chat request into the token ids of its prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from worker.errors import LoadError, RequestError, summarize_error
 from worker.inputs import message_transforms as transforms
@@ -15,7 +16,7 @@ from worker.inputs.message_transforms import Messages
 from worker.inputs.template_file import TemplateSources, read_template_file
 from worker.inputs.tool_results import sort_results_by_call
 from worker.request_types.json_values import Json, nested_values
-from worker.request_types.messages import Conversation, Message
+from worker.request_types.messages import IMAGE_MARKER, Conversation, Message
 from worker.tokenizer import Tokenizer
 from worker.tool_calls.format import HERMES, ReplyFormat
 
@@ -53,6 +54,17 @@ def _require_usable_template(source: str, path: Path) -> None:
         raise LoadError(f"The chat template {path} does not write the messages it is given.")
 
 
+class ImageFormat(NamedTuple):
+    """This says how a model's prompt shows an image."""
+
+    placeholder: str  # The chat template writes this token, which the image's own text replaces.
+    template: str | None  # The processor's template may differ from the tokenizer's.
+
+
+class MissingImageError(RequestError):
+    """The chat template did not write one placeholder for each image."""
+
+
 class ChatRenderer:
     """A renderer writes a conversation in the model's chat format, and tokenizes it.
 
@@ -67,10 +79,18 @@ class ChatRenderer:
         legacy_format: LegacyChatFormat | None,
         eos_ids: set[int],
         escape_control_tokens: bool,
+        image_format: ImageFormat | None = None,
     ) -> None:
         """With `escape_control_tokens`, control tokens typed in a message stay plain text."""
         self._tokenizer = tokenizer
         self._template_sources = template_override or tokenizer.hf_tokenizer.chat_template
+        self._image_format = image_format
+        # A conversation with images takes this template, if there is one.
+        self._image_source = (
+            image_format.template if image_format and not template_override else None
+        )
+        self._image_template: ChatTemplate | None = None
+        self._template_sources = self._template_sources or self._image_source
         self._legacy_format: LegacyChatFormat | None = None
         # A chat reply stops at these ids and strings, as well as at the EOS tokens.
         self.stop_ids: frozenset[int] = frozenset()
@@ -101,6 +121,8 @@ class ChatRenderer:
             special_tokens.update(tokenizer.special_tokens.values())
             if legacy_format:
                 special_tokens.update(legacy_format.control_tokens)
+            if image_format:
+                special_tokens.add(image_format.placeholder)
             template_tags = self._added_tokens_in_templates()
         self._escaper = ControlTokenEscaper(special_tokens | template_tags)
         # Templates look inside an assistant's message for their own tags, such as </think>.
@@ -121,8 +143,10 @@ class ChatRenderer:
             return ReplyFormat()
         return self._templates[tools].reply_format
 
-    def encode(self, conversation: Conversation, max_model_len: int | None) -> list[int]:
-        """Return the prompt's token ids.
+    def encode(
+        self, conversation: Conversation, max_model_len: int | None, image_texts: Sequence[str] = ()
+    ) -> list[int]:
+        """Return the prompt's token ids. `image_texts` has the text that stands for each image.
 
         If `max_model_len` is given, a conversation that is far longer is refused before rendering.
         """
@@ -133,6 +157,10 @@ class ChatRenderer:
                 "--chat-template",
                 field,
             )
+        if conversation.image_urls and not image_texts:
+            conversation = conversation.without_tool_images()
+            if conversation.image_urls:
+                raise RequestError("this model takes only text here. /info says why", field)
         variables = conversation.template_variables
         if reserved_names := _RESERVED_VARIABLES.intersection(variables):
             raise RequestError(f"{min(reserved_names)} cannot be set", "chat_template_kwargs")
@@ -152,6 +180,7 @@ class ChatRenderer:
             tools=self._escaper.escape(tools),
             variables=self._escaper.escape(variables),
             field=field,
+            image_texts=image_texts,
         )
         if self._legacy_format:
             if conversation.continue_final_message:
@@ -201,6 +230,12 @@ class ChatRenderer:
                 end_of_turn_tokens |= template.end_of_turn_tokens
             self._templates[with_tools] = templates_by_source[source]
 
+        if self._image_source:
+            source = self._image_source
+            self._image_template = templates_by_source.get(source) or ChatTemplate(
+                source, token_variables, eos_tokens, control_token_ids
+            )
+
         for text in sorted(end_of_turn_tokens):
             if text in control_token_ids:
                 self.stop_ids |= {control_token_ids[text]}
@@ -217,6 +252,8 @@ class ChatRenderer:
         """Return a message as the dict that a chat template takes."""
         fields = message.model_dump()
         fields["content"] = message.content or ""
+        if not message.image_urls:
+            fields["content"] = fields["content"].replace(IMAGE_MARKER, "")
         if message.role == "developer" and "developer" not in (self.template_source() or ""):
             fields["role"] = "system"
         if not message.tool_calls:
@@ -229,11 +266,16 @@ class ChatRenderer:
         return self._escaper.escape(message)
 
     def _encode_messages(
-        self, messages: Messages, tools: list[Json], variables: Json, field: str
+        self,
+        messages: Messages,
+        tools: list[Json],
+        variables: Json,
+        field: str,
+        image_texts: Sequence[str],
     ) -> list[int]:
         """Render and tokenize escaped messages. An error names the request's `field`."""
         try:
-            prompt = self._render(messages, tools, variables)
+            prompt = self._render(messages, tools, variables, has_images=bool(image_texts))
         except RequestError:
             raise
         except DroppedMessageError as error:
@@ -244,6 +286,8 @@ class ChatRenderer:
             ) from error
 
         if isinstance(prompt, str):
+            if image_texts:
+                prompt = self._with_image_texts(prompt, image_texts, field)
             # A chat template writes BOS itself, but a legacy format leaves it to the tokenizer.
             is_legacy = self._legacy_format is not None
             return self._encode_escaped_text(prompt, field, add_special_tokens=is_legacy)
@@ -254,6 +298,18 @@ class ChatRenderer:
             else:
                 token_ids += self._encode_escaped_text(segment, field, add_special_tokens=False)
         return token_ids
+
+    def _with_image_texts(self, prompt: str, image_texts: Sequence[str], field: str) -> str:
+        assert self._image_format is not None
+        first, *after_images = prompt.split(self._image_format.placeholder)
+        if len(after_images) != len(image_texts):
+            raise MissingImageError(
+                f"they have {len(image_texts)} images, but the chat template writes "
+                f"{len(after_images)}. It may take none in a message of that role",
+                field,
+            )
+        pairs = zip(image_texts, after_images, strict=True)
+        return first + "".join(image_text + text for image_text, text in pairs)
 
     def _encode_legacy_continuation(
         self, messages: Messages, encode_messages: Callable[[Messages], list[int]]
@@ -292,8 +348,10 @@ class ChatRenderer:
         return generation_prompt + reply_ids
 
     def _render(
-        self, messages: Messages, tools: list[Json], variables: Json
+        self, messages: Messages, tools: list[Json], variables: Json, *, has_images: bool
     ) -> str | PromptSegments:
+        if has_images and self._image_template:
+            return self._image_template.render(messages, tools, variables)
         if not self._legacy_format:
             return self._templates[bool(tools)].render(messages, tools, variables)
 

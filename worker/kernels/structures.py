@@ -303,6 +303,7 @@ class Batch(_StrictStructure):
         ("draft_log", c_void_p),
         ("chunks", c_void_p),
         ("page_tables", c_void_p),
+        ("last_visible_keys", c_void_p),
         ("page_table_stride", c_int32),
         ("num_rows", c_int32),
         ("num_chunks", c_int32),

@@ -1,4 +1,4 @@
-"""Prefix caching names each page by a hash of all the tokens up to its end."""
+"""Prefix caching names each page by a hash of all the tokens and images up to its end."""
 
 from worker.kv_cache.page_pool import PAGE_SIZE, hash_page
 from worker.sequence import Sequence
@@ -19,6 +19,9 @@ def prefix_hash(sequence: Sequence, length: int) -> bytes:
         parent_hash = sequence.info.cache_salt + sequence.rope_regime.to_bytes(4)
     else:
         parent_hash = full_page_hash(sequence, index - 1)
+    for image in sequence.info.images:
+        if index * PAGE_SIZE <= image.start < length:
+            parent_hash += image.features.digest
     return hash_page(parent_hash, sequence.tokens[index * PAGE_SIZE : length])
 
 

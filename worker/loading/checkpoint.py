@@ -136,17 +136,21 @@ class Checkpoint:
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Return the object in a JSON file, or an empty one if there is no such file."""
-        path = self.folder / file
-        if not path.is_file():
-            return {}
-        require_not_lfs_pointer(path)
-        try:
-            values = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise LoadError(f"{file} of {self.name} is not valid JSON: {error}.") from None
+        values = self.read_json_value(file, default={})
         if not isinstance(values, dict):
             raise LoadError(f"{file} of {self.name} is not a JSON object.")
         return values
+
+    def read_json_value(self, file: str, default: object) -> object:
+        """Return whatever a JSON file holds, or `default` if there is no such file."""
+        path = self.folder / file
+        if not path.is_file():
+            return default
+        require_not_lfs_pointer(path)
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise LoadError(f"{file} of {self.name} is not valid JSON: {error}.") from None
 
     @cached_property
     def utf8_folder(self) -> Path:

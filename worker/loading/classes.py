@@ -19,6 +19,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
 )
 
 from worker.compat.configs import build_custom_config, restore_old_attributes
@@ -37,6 +39,12 @@ from worker.quantization.scheme import find_scheme
 
 log = logging.getLogger(__name__)
 
+_CAUSAL = "AutoModelForCausalLM"
+_MAPPING_BY_AUTO_CLASS = {
+    "AutoModel": MODEL_MAPPING,
+    "AutoModelForSequenceClassification": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "AutoModelForImageTextToText": MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+}
 # Some checkpoints, such as ChatGLM's, register their causal model only under one of these.
 _OTHER_AUTO_CLASSES = ("AutoModelForSeq2SeqLM", "AutoModel")
 
@@ -45,7 +53,8 @@ class ModelClasses:
     """This holds a checkpoint's config and model class, from transformers or from custom code.
 
     Custom code wins over a built-in class if it is `trusted`, unless `prefer_built_in` is set. A
-    multimodal model's class builds no towers, unless `with_towers` is set.
+    multimodal model's class builds no towers, unless `with_towers` is set. An embedder or a
+    reranker has another `auto_class`.
     """
 
     def __init__(
@@ -55,12 +64,14 @@ class ModelClasses:
         *,
         prefer_built_in: bool = False,
         with_towers: bool = False,
+        auto_class: str = _CAUSAL,
     ) -> None:
         self.checkpoint = checkpoint
         self.opened_at_ns = time.time_ns()  # No file of the checkpoint was read before this.
         self.trusted = trusted
         self._prefers_custom_code = trusted and not prefer_built_in
         self._with_towers = with_towers
+        self._auto_class = auto_class
         self.shims = Shims()
         self.model_code: CustomCode | None = None  # It stays None for a built-in model class.
         self.is_mtp_layer = False  # mtp.py sets this in a copy that stands for the MTP layer alone.
@@ -83,6 +94,10 @@ class ModelClasses:
         for config in (self.config, self.config.get_text_config()):
             vars(config).pop("quantization_config", None)
         self.model_class = self._find_model_class(auto_map)
+
+    def is_unused(self, parameter_name: str) -> bool:
+        """True for BERT's pooler in an embedder, which pools by itself. It may be missing."""
+        return self._auto_class == "AutoModel" and parameter_name.startswith("pooler.")
 
     @property
     def code_folders(self) -> list[Path]:
@@ -154,6 +169,8 @@ class ModelClasses:
     def _find_model_class(self, auto_map: dict[str, str]) -> Any:
         if getattr(self.config, "is_encoder_decoder", False):
             raise self._not_causal_error("an encoder-decoder model")
+        if self._auto_class != _CAUSAL:
+            return self._class_for_other_task(auto_map.get(self._auto_class))
         is_built_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
         reference = auto_map.get("AutoModelForCausalLM")
         if not reference and not is_built_in:
@@ -163,6 +180,14 @@ class ModelClasses:
 
         return self._built_in_model_class()
 
+    def _class_for_other_task(self, reference: str | None) -> Any:
+        built_in = _MAPPING_BY_AUTO_CLASS[self._auto_class].get(type(self.config), None)
+        if reference and (self._prefers_custom_code or built_in is None):
+            return self._custom_model_class(reference)
+        if built_in is None:
+            raise LoadError(f"{self.checkpoint.name} has no class for {self._auto_class}.")
+        return built_in
+
     def _built_in_model_class(self) -> Any:
         config_class = type(self.config)
         architectures = self.config_json.get("architectures") or [self.config.model_type]
@@ -170,7 +195,8 @@ class ModelClasses:
         if model_class is None:
             model_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, None)
         if model_class is None or self._is_encoder() or "Classification" in architectures[0]:
-            raise self._not_causal_error(f"a {architectures[0]}")
+            hint = " To serve its embeddings, give --pooling." if self._is_encoder() else ""
+            raise self._not_causal_error(f"a {architectures[0]}", hint)
 
         text_config = self.config.get_text_config()
         if text_config is self.config:
@@ -204,8 +230,9 @@ class ModelClasses:
         is_decoder = getattr(self.config, "is_decoder", True)
         return is_decoder is False and type(self.config) in MODEL_FOR_MASKED_LM_MAPPING
 
-    def _not_causal_error(self, description: str) -> LoadError:
-        return LoadError(f"{self.checkpoint.name} is {description}, not a causal language model.")
+    def _not_causal_error(self, description: str, hint: str = "") -> LoadError:
+        name = self.checkpoint.name
+        return LoadError(f"{name} is {description}, not a causal language model.{hint}")
 
 
 def _read_config_json(checkpoint: Checkpoint) -> dict[str, Any]:

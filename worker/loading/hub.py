@@ -30,7 +30,8 @@ _SMALL_FILE_PATTERNS = (
     "*.spm",
     "*vocab*",
 )
-_SMALL_FILE_PATTERNS_IN_SUBFOLDERS = ("*.py", "additional_chat_templates/*")
+# sentence-transformers keeps each step of its pooling in a numbered folder, such as 1_Pooling.
+_SMALL_FILE_PATTERNS_IN_SUBFOLDERS = ("*.py", "additional_chat_templates/*", "[1-9]_*/*")
 # Without one of these files a model may well load, and then stop or chat wrongly.
 _ESSENTIAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _DOWNLOAD_THREADS = 8

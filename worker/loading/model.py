@@ -139,8 +139,8 @@ def build_model(
         misshapen.append(f"{name} ({list(found)}, where config.json implies {list(expected)})")
     if misshapen:
         raise LoadError(f"The checkpoint has the wrong shape for {_first_few(misshapen)}.")
-    if missing_names:
-        raise LoadError(f"The checkpoint lacks {_first_few(list(missing_names))}.")
+    if lacking := [name for name in missing_names if not classes.is_unused(name)]:
+        raise LoadError(f"The checkpoint lacks {_first_few(lacking)}.")
     return model.eval().requires_grad_(False)
 
 

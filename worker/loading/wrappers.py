@@ -24,7 +24,7 @@ def without_towers(wrapper_class: Any) -> type:
             for field in list(filter(_PLACEHOLDER_FIELD.fullmatch, vars(config))):
                 setattr(config, field, _NO_TOKEN)
             super().__init__(config)
-            self.removed_towers = _find_towers(self)
+            self.removed_towers = find_towers(self)
             for name in self.removed_towers:
                 parent_name, _, child_name = name.rpartition(".")
                 setattr(self.get_submodule(parent_name), child_name, None)
@@ -44,7 +44,7 @@ def removed_towers(model: nn.Module) -> list[str]:
     return list(getattr(model, "removed_towers", []))
 
 
-def _find_towers(model: PreTrainedModel) -> list[str]:
+def find_towers(model: PreTrainedModel) -> list[str]:
     """Return the names of the modules that have weights, and lie beside the language model."""
     language_model = model.get_decoder()
     text_modules = {language_model, model.get_input_embeddings(), model.get_output_embeddings()}

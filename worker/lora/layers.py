@@ -66,43 +66,57 @@ class LoRAManager:
 
         `with_base` says whether requests may also ask for the base model with no adapter.
         """
-        self.names = dict(enumerate(weights_by_name, start=1))
+        self.names: dict[int, str] = {}
         # These are the adapter ids that a request may ask for.
-        self.served_ids = frozenset(self.names)
-        if with_base:
-            self.served_ids |= {BASE_ADAPTER_ID}
+        self.served_ids = frozenset([BASE_ADAPTER_ID] if with_base else [])
         self.mapping = LoRAMapping(active_ids=frozenset([BASE_ADAPTER_ID]), row_ids=[])
-
-        self._embedding = find_embedding(loaded.model)
-        self._lm_head = find_lm_head(loaded.model)
-        # Each adapter id maps to the size of its vocabulary, since an adapter may add tokens.
-        self.vocab_sizes = dict.fromkeys(
-            [BASE_ADAPTER_ID, *self.names], len(self._embedding.weight)
-        )
-
+        # An id is never used twice, because it is part of the prefix cache's keys.
+        self.last_id = BASE_ADAPTER_ID
         self.layers_by_path: dict[str, LoRALayer] = {}
-        for path, module in loaded.model.named_modules():
-            self._add_layer(loaded, path, module, weights_by_name)
-        self._check_added_tokens()
-
         # The rows of these adapters cannot share a batch with rows of any other.
         self.unbatchable_ids: set[int] = set()
-        for path, layer in self.layers_by_path.items():
-            loaded.model.get_submodule(path).forward = layer
-            if not layer.supports_mixed_batches:
-                self.unbatchable_ids.update(layer.weights_by_adapter)
+
+        self._loaded = loaded
+        self._embedding = find_embedding(loaded.model)
+        self._lm_head = find_lm_head(loaded.model)
+        self._weights_by_id: dict[int, dict[str, LoRAWeights]] = {}
+        # If only one adapter is served, its norms and biases can overwrite the base model's.
+        self._may_overwrite_base = len(weights_by_name) == 1 and not with_base
+        # Each adapter id maps to the size of its vocabulary, since an adapter may add tokens.
+        self.vocab_sizes = {BASE_ADAPTER_ID: len(self._embedding.weight)}
+        for name, weights in weights_by_name.items():
+            self._register(name, weights)
+        self._install_layers()
+
+    def add(self, name: str, weights: dict[str, LoRAWeights]) -> int:
+        """Install one more adapter, and return its id. If that fails, nothing has changed."""
+        try:
+            self._register(name, weights)
+            self._install_layers()
+        except Exception:
+            self.remove(self.last_id)
+            raise
+        return self.last_id
+
+    def remove(self, adapter_id: int) -> None:
+        for table in (self.names, self.vocab_sizes, self._weights_by_id):
+            table.pop(adapter_id, None)
+        self.served_ids -= {adapter_id}
+        self._install_layers()
 
     def representative_ids(self) -> list[int]:
         """Return one adapter id for each distinct set of target modules.
 
         Adapters that target the same modules run the same code, so checking one checks them all.
         """
-        layers = self.layers_by_path.values()
         adapter_by_targets = {}
         for adapter_id in self.names:
-            targets = tuple(adapter_id in layer.weights_by_adapter for layer in layers)
-            adapter_by_targets[targets] = adapter_id
+            adapter_by_targets[self.targets_of(adapter_id)] = adapter_id
         return list(adapter_by_targets.values())
+
+    def targets_of(self, adapter_id: int) -> frozenset[str]:
+        """Return the paths of the modules that an adapter changes."""
+        return frozenset(self._weights_by_id[adapter_id])
 
     def activate(self, row_ids: list[int]) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the rows of a batch have these adapter ids.
@@ -130,28 +144,43 @@ class LoRAManager:
         finally:
             self.mapping = previous
 
-    def _add_layer(
-        self,
-        loaded: LoadedModel,
-        path: str,
-        module: nn.Module,
-        weights_by_name: dict[str, dict[str, LoRAWeights]],
-    ) -> None:
-        """Create the `LoRALayer` of one module, if any adapter needs one there."""
-        weights_by_adapter = {}
-        for adapter_id, name in self.names.items():
-            weights = weights_by_name[name].get(path)
-            if weights is None:
-                continue
-            self._prepare_saved_tensors(loaded, adapter_id, path, module, weights)
+    def _register(self, name: str, weights_by_path: dict[str, LoRAWeights]) -> None:
+        """Give an adapter its id, and convert its weights for the model."""
+        self.last_id += 1
+        adapter_id = self.last_id
+        self.names[adapter_id] = name
+        self.served_ids |= {adapter_id}
+        self.vocab_sizes[adapter_id] = self.vocab_sizes[BASE_ADAPTER_ID]
+        self._weights_by_id[adapter_id] = {}
+        for path, weights in weights_by_path.items():
+            module = self._loaded.model.get_submodule(path)
+            self._prepare_saved_tensors(self._loaded, adapter_id, path, module, weights)
             if weights.saved_tensors or weights.lora_a is not None:
-                weights_by_adapter[adapter_id] = weights
-        if not weights_by_adapter:
-            return
-        # The C backend applies LoRA inside the decoder layers itself. It calls a `LoRALayer` only
-        # for the embedding and the lm_head.
-        kernels = loaded.kernels if self._depends_on_vocabulary(module) else None
-        self.layers_by_path[path] = LoRALayer(self, path, module, weights_by_adapter, kernels)
+                self._weights_by_id[adapter_id][path] = weights
+
+    def _install_layers(self) -> None:
+        """Give a new `LoRALayer` to each module that any adapter changes."""
+        for layer in self.layers_by_path.values():
+            vars(layer.module).pop("forward", None)
+        self.layers_by_path = {}
+        for path, module in self._loaded.model.named_modules():
+            weights_by_adapter = {}
+            for adapter_id, weights_by_path in self._weights_by_id.items():
+                if path in weights_by_path:
+                    weights_by_adapter[adapter_id] = weights_by_path[path]
+            if weights_by_adapter:
+                # The C backend applies LoRA inside the decoder layers itself. It calls a
+                # `LoRALayer` only for the embedding and the lm_head.
+                kernels = self._loaded.kernels if self._depends_on_vocabulary(module) else None
+                layer = LoRALayer(self, path, module, weights_by_adapter, kernels)
+                self.layers_by_path[path] = layer
+        self._check_added_tokens()
+
+        self.unbatchable_ids = set()
+        for layer in self.layers_by_path.values():
+            layer.module.forward = layer
+            if not layer.supports_mixed_batches:
+                self.unbatchable_ids.update(layer.weights_by_adapter)
 
     def _depends_on_vocabulary(self, module: nn.Module) -> bool:
         return module is self._embedding or module is self._lm_head
@@ -170,8 +199,7 @@ class LoRAManager:
         elif module is not self._lm_head:
             self._check_saved_shapes(adapter_id, path, module, weights)
 
-        # If only this adapter is served, its norms and biases can overwrite the base model's.
-        may_overwrite_base = len(self.served_ids) == 1 and not self._depends_on_vocabulary(module)
+        may_overwrite_base = self._may_overwrite_base and not self._depends_on_vocabulary(module)
         remaining = {}
         for key, values in weights.saved_tensors.items():
             tensor = _convert_like_base(loaded, module, key, values)
@@ -250,7 +278,7 @@ class LoRALayer:
             self._lora = StackedLoRA(
                 module,
                 low_rank_weights,
-                num_adapters=len(manager.names),
+                num_adapters=manager.last_id,
                 num_weight_rows=self._max_weight_rows,
                 kernels=kernels,
             )

@@ -57,6 +57,13 @@ class Rotary:
         if self.original_context:
             inv_freq = self._inv_freq_by_position(spans)
         angles = np.array(positions, np.float32)[:, None] * inv_freq
+        first_row = 0
+        for span in spans:
+            rows = slice(first_row, first_row + span.end - span.start)
+            first_row = rows.stop
+            if span.rope_positions is not None:
+                frequencies = np.broadcast_to(inv_freq, angles.shape)[rows]
+                angles[rows] = span.rope_positions.astype(np.float32) * frequencies
         cos_sin: FloatArray = np.concatenate([np.cos(angles), np.sin(angles)], 1)
         return cos_sin * np.float32(attention_scaling)
 

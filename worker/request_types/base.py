@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from worker.errors import RequestError, first_validation_error
+from worker.options import Task
 from worker.request_types.json_values import MAX_JSON_DEPTH, Json, require_safe_json
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,10 @@ _REFUSAL_ADVICE = {
         ["options", "parameters", "sampling_params"],
         "give its values at the top level of the body, as temperature, max_tokens and so on",
     ),
-    **dict.fromkeys(["images", "image_data", "multi_modal_data"], "this server takes only text"),
+    **dict.fromkeys(
+        ["images", "image_data", "multi_modal_data"],
+        "send an image as a part of a message's content, of the type image_url",
+    ),
     **dict.fromkeys(
         ["thinking_budget", "thinking_token_budget"],
         "a thinking budget is taken on /v1/chat/completions and /v1/messages",
@@ -145,6 +149,8 @@ class RequestObject(BaseModel):
 class RequestBody(RequestObject):
     """This is the base of the whole body of a request."""
 
+    # The request needs a model for this task. None accepts a model for any.
+    task: ClassVar[Task | None] = "generate"
     # If this is true, a `model` other than --served-model-name is refused.
     checks_model_name: ClassVar[bool] = False
     # The route accepts and ignores these fields, besides those that every route does.
@@ -152,7 +158,7 @@ class RequestBody(RequestObject):
     # The route refuses these fields, unless they are empty or false. Each maps to the message.
     refused_fields: ClassVar[dict[str, str]] = {}
 
-    model: str | None = Field(None, description="The name of a LoRA adapter chooses that adapter.")
+    model: str | None = Field(None, description="The name of a served model, or of an adapter.")
 
     @classmethod
     def parse(cls, data: object, depth: int = MAX_JSON_DEPTH) -> Self:

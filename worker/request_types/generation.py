@@ -21,8 +21,18 @@ StopStrings = Annotated[
     List[str], BeforeValidator(_wrap_string_in_list, json_schema_input_type=str | list[str])
 ]
 LogitBias = Annotated[dict[int, Annotated[Number, Field(ge=-100, le=100)]], Field(fail_fast=True)]
-# A prompt is raw text, token ids, or a conversation for the chat template.
-Prompt = str | list[int] | Conversation
+
+
+@dataclass(frozen=True)
+class Infill:
+    """The model is to write what goes between these two texts."""
+
+    prefix: str
+    suffix: str
+
+
+# A prompt is raw text, token ids, a gap to fill, or a conversation for the chat template.
+Prompt = str | list[int] | Infill | Conversation
 
 
 class SamplingFields(FormatFields):

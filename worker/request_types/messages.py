@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from worker.errors import RequestError
 from worker.request_types.base import List, RequestBody, RequestObject
@@ -13,11 +14,14 @@ from worker.request_types.json_values import Json, require_safe_json
 
 SYSTEM_ROLES = ("system", "developer")
 _STANDARD_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+# In a message's content, this Unicode noncharacter stands for an image, on a line of its own.
+IMAGE_MARKER = "\ufdd1"
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _MAX_ARGUMENTS_DEPTH = 32  # The arguments of a tool call stay text if they nest deeper than this.
 
 # A note that replaces a content part of one of these types starts with these words.
 _MEDIA_DESCRIPTIONS = {
-    **dict.fromkeys(["image", "image_url", "input_image"], "An image"),
+    **dict.fromkeys(_IMAGE_TYPES, "An image"),
     **dict.fromkeys(["document", "file", "input_file"], "A file"),
     **dict.fromkeys(["audio", "audio_url", "input_audio"], "A recording"),
     **dict.fromkeys(["video", "video_url"], "A video"),
@@ -52,10 +56,29 @@ def without_billing_line(text: str) -> str:
     return _BILLING_LINE.sub("", text, count=1)
 
 
+def image_url_of(content_part: object) -> str | None:
+    """Return the URL of an image in any protocol's form, or None for any other part."""
+    if not isinstance(content_part, dict) or content_part.get("type") not in _IMAGE_TYPES:
+        return None
+    match content_part:
+        case {"image_url": str(url)} | {"image_url": {"url": str(url)}}:
+            return url
+        case {"source": {"type": "url", "url": str(url)}}:
+            return url
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return f"data:;base64,{data}"
+    return None
+
+
+def media_note(description: str = "An image") -> str:
+    return f"[{description} was left out here, because you can read only text.]"
+
+
 def replace_media_with_notes(content: object) -> object:
-    """Replace each image, file or recording among a tool result's parts with a line of text.
+    """Replace each file or recording among a tool result's parts with a line of text.
 
     An agent cannot take a result out of its history, so a refusal would fail every later turn.
+    An image gets such a note later, if the model cannot see it.
     """
     if not isinstance(content, list):
         return content
@@ -66,10 +89,9 @@ def _replace_media_part(content_part: object) -> object:
     if not isinstance(content_part, dict):
         return content_part
     description = _MEDIA_DESCRIPTIONS.get(str(content_part.get("type")))
-    if description is None:
+    if description is None or image_url_of(content_part):
         return content_part
-    note = f"[{description} was left out here, because you can read only text.]"
-    return {"type": "text", "text": note}
+    return {"type": "text", "text": media_note(description)}
 
 
 class FunctionCall(RequestObject):
@@ -108,33 +130,40 @@ class Message(RequestObject):
     role: str = Field(pattern=r"^[A-Za-z_]+$")
     content: str | None = None
     tool_calls: List[ToolCall] = Field(default_factory=list)
+    # These are taken out of the content, which has an IMAGE_MARKER for each.
+    image_urls: SkipJsonSchema[list[str]] = Field(default_factory=list, exclude=True)
 
     @classmethod
     def _normalize_raw_fields(cls, data: Json) -> Json:
         if data.get("images"):  # Ollama's clients attach images in this field.
-            raise ValueError("images are not supported")
+            raise ValueError("send images as parts of the content, of the type image_url")
         if "refusal" in data:
             data.setdefault("content", data["refusal"])
         if "role" in data:
             data["role"] = normalize_role(data["role"])
         if data.get("role") == "tool" and "content" in data:
             data["content"] = replace_media_with_notes(data["content"])
+        parts = data["content"] if isinstance(data.get("content"), list) else []
+        data["image_urls"] = [url for url in map(image_url_of, parts) if url]
         return data
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Json])
     @classmethod
     def _join_content_parts(cls, content: object) -> object:
-        """Join a list of text parts into one string, with a line break between parts."""
+        """Join a list of parts into one string, with a line break between parts."""
         if not isinstance(content, list):
             return content
         texts = []
         for content_part in content:
             text = None
-            if isinstance(content_part, dict):
+            if image_url_of(content_part):
+                text = IMAGE_MARKER
+            elif isinstance(content_part, dict):
                 text = content_part.get("text", content_part.get("refusal"))
             if not isinstance(text, str):
                 raise ValueError(
-                    'only parts of the form {"type": "text", "text": ...} are supported'
+                    'only parts of the form {"type": "text", "text": ...} and '
+                    '{"type": "image_url", "image_url": {"url": ...}} are supported'
                 )
             texts.append(text)
         return "\n".join(texts)
@@ -234,6 +263,20 @@ class Conversation(RequestBody):
         if self.enable_thinking is not None:
             raise RequestError("it needs messages", "enable_thinking")
         return self
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [url for message in self.messages or () for url in message.image_urls]
+
+    def without_tool_images(self) -> Self:
+        """Return a copy in which a note stands in place of each image of a tool's result."""
+        messages = []
+        for message in self.messages or ():
+            if message.role == "tool" and message.image_urls:
+                content = (message.content or "").replace(IMAGE_MARKER, media_note())
+                message = message.model_copy(update={"content": content, "image_urls": []})
+            messages.append(message)
+        return self.model_copy(update={"messages": messages})
 
     @property
     def has_named_tool_choice(self) -> bool:

@@ -11,6 +11,7 @@ from worker.kv_cache.page_pool import PAGE_SIZE, pages_for
 from worker.kv_cache.spec import KVCacheLayout
 from worker.loading.plan import USABLE_BUDGET_SHARE, LoadPlan
 from worker.options import WorkerOptions, format_size
+from worker.runners.probes import PROBE_STATE_SLOTS, pages_to_allocate
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +99,18 @@ class MemoryBudget:
     options: WorkerOptions
     activation_peaks: tuple[int, ...] | None = None  # These are set once they have been measured.
     draft_token_bytes: int = 0  # A draft model's cache adds this much for each token.
+    # If more models are still to be loaded, the default cache takes only this share of its room.
+    cache_share: float = 1.0
     # A draft model has no say in its capacity: it takes that of the served model.
     fixed_capacity: Capacity | None = None
+
+    def allocation(self, capacity: Capacity, layout: KVCacheLayout) -> tuple[int, int]:
+        """Return the pages and the state slots of a backend, with those that its checks need."""
+        probes_later = self.options.lora_dir is not None
+        num_state_slots = capacity.num_state_slots
+        if probes_later and num_state_slots:
+            num_state_slots += PROBE_STATE_SLOTS
+        return pages_to_allocate(capacity.num_pages, layout, probes_later), num_state_slots
 
     @property
     def cache_room(self) -> int:
@@ -219,6 +230,7 @@ class MemoryBudget:
         else:
             pages_per_group *= options.max_batch_size
             default_limit = int(_DEFAULT_GPU_SHARE * most_pages)
+        default_limit = int(self.cache_share * default_limit)
         num_pages = min(pages_per_group * len(footprint.layout.groups), default_limit)
         if options.max_model_len:
             one_context = footprint.layout.peak_pages(self.context_length)

@@ -30,26 +30,31 @@ class Check:
 
 
 class Checker:
-    """A checker compares runners with `reference`, the model's own forward without a cache.
+    """A checker compares runners with the logits of the model's own forward, without a cache.
 
-    If `reference` is None, it trusts whatever runs without an error, and reports nothing.
+    If it has none, it trusts whatever runs without an error, and reports nothing.
     """
 
-    def __init__(
-        self,
-        reference: Callable[[list[int]], Tensor] | None,
-        probes: ProbePrompts,
-        dtype: str,
-        kernels: str,
-    ) -> None:
+    def __init__(self, expected: Tensor | None, dtype: str, kernels: str) -> None:
         self.results: list[Check] = []
         self._tolerance = _TOLERANCE[dtype]
         if dtype == "int8" and kernels == "bitsandbytes":
             self._tolerance = _LLM_INT8_TOLERANCE
-        self._expected: Tensor | None = None
-        if reference is not None:
-            self._expected = _reference_logits(reference, probes, dtype)
-            self.record(Check("finite logits", True, "on plain text"))
+        self._expected = expected
+
+    @classmethod
+    def for_probes(
+        cls,
+        reference: Callable[[list[int]], Tensor] | None,
+        probes: ProbePrompts,
+        dtype: str,
+        kernels: str,
+    ) -> "Checker":
+        """Return a checker that expects what `reference` gives for the probes, if there is one."""
+        expected = None if reference is None else _reference_logits(reference, probes, dtype)
+        checker = cls(expected, dtype, kernels)
+        checker.record(Check("finite logits", True, "on plain text"))
+        return checker
 
     def verify(
         self, name: str, run_probe: Callable[[], Tensor], extra_tolerance: float = 0

@@ -46,6 +46,9 @@ class Backend(Protocol[HiddenT]):
     def to_numpy(self, hidden: HiddenT) -> FloatArray:
         """Return a copy of hidden states on the host."""
 
+    def replace_decoder(self, decoder: Decoder) -> None:
+        """Go on with the same model under other adapters, and keep the caches as they are."""
+
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page of every buffer to another."""
 

@@ -13,7 +13,6 @@ from worker.runners.backends.torch.caches import torch_cache_specs
 from worker.runners.capacity import Capacity, Footprint, MemoryBudget
 from worker.runners.checks import Check
 from worker.runners.fused import FusedRunner
-from worker.runners.probes import pages_to_allocate
 from worker.sampling.gpu import LogitsFactory
 
 
@@ -41,10 +40,8 @@ def build_fused_runner(
             FusedRunner(decoder, backend, capacity.num_state_slots), capacity, checks
         )
     capacity = budget.capacity(Footprint.of_layout(layout))
-    num_pages = pages_to_allocate(capacity.num_pages, layout)
-    native = NativeBackend(
-        decoder, loaded.kernels, layout, num_pages, capacity.num_state_slots, loaded.plan
-    )
+    num_pages, num_state_slots = budget.allocation(capacity, layout)
+    native = NativeBackend(decoder, loaded.kernels, layout, num_pages, num_state_slots, loaded.plan)
     return BuiltRunner(FusedRunner(decoder, native, capacity.num_state_slots), capacity, [])
 
 

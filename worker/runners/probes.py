@@ -1,5 +1,6 @@
 """The start-up checks run these short prompts through a runner."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -19,12 +20,23 @@ _TEXT = (
 _TEXT_REPEATS = 40
 _LONGEST_PROMPT = 20  # This does not count the special tokens.
 PROBE_PAGES = 8  # The probes need this many pages in each KV cache group.
+PROBE_STATE_SLOTS = 2
 DECODE_STEPS = 4
 
 
-def pages_to_allocate(num_pages: int, layout: KVCacheLayout) -> int:
-    """Return the pages that a backend needs. However small the cache is, the probes must fit."""
+def pages_to_allocate(num_pages: int, layout: KVCacheLayout, probes_later: bool = False) -> int:
+    """Return the pages that a backend needs. However small the cache is, the probes must fit.
+
+    With `probes_later`, they get pages of their own, from `first_spare_page` on.
+    """
+    if probes_later:
+        return (first_spare_page(num_pages, layout) + PROBE_PAGES) * len(layout.groups)
     return max(num_pages, PROBE_PAGES * len(layout.groups))
+
+
+def first_spare_page(num_pages: int, layout: KVCacheLayout) -> int:
+    """Return the first page beyond a cache, as `page_tables_on` numbers them."""
+    return math.ceil(num_pages / len(layout.groups))
 
 
 class ProbePrompts:
@@ -35,6 +47,9 @@ class ProbePrompts:
     ) -> None:
         self.vocab_size = vocab_size
         self.adapter = 0
+        # Once requests are being served, the probes must keep to pages and states beyond theirs.
+        self.first_page = 0
+        self.first_state_slot = 0
         # Some models fail without the special tokens that their tokenizer puts around a text.
         with_special_tokens = encode(_TEXT, True)
         plain = encode(_TEXT, False)
@@ -77,7 +92,11 @@ class ProbePrompts:
         starts = [num_cached, 0]
         if chunked:
             starts[0] = len(prompts[0]) // 2
-            runner.run(ForwardBatch((Chunk.of(sequences[0], 0, starts[0], tables[0]),)))
+            runner.run(
+                ForwardBatch(
+                    (Chunk.of(sequences[0], 0, starts[0], tables[0], self.first_state_slot),)
+                )
+            )
 
         steps = []
         for step in range(DECODE_STEPS + 1):
@@ -87,7 +106,12 @@ class ProbePrompts:
                     starts[index] = len(sequence.tokens)
                     sequence.tokens.append(self._continuations[index][step - 1])
                 chunks.append(
-                    Chunk.of(sequence, starts[index], page_tables=tables[index], state_slot=index)
+                    Chunk.of(
+                        sequence,
+                        starts[index],
+                        page_tables=tables[index],
+                        state_slot=self.first_state_slot + index,
+                    )
                 )
             output = runner.run(ForwardBatch(tuple(chunks)))
             if num_cached and step == 0 and output.resumed_from.get(sequences[0]) != num_cached:
@@ -100,7 +124,7 @@ class ProbePrompts:
         layout = runner.traits.cache_layout
         num_groups = len(layout.groups) if layout else 0
         tables = []
-        first_page = 0
+        first_page = self.first_page
         for tokens in self.whole_sequences:
             end_page = first_page + pages_for(len(tokens))
             tables.append(page_tables_on(range(first_page, end_page), num_groups))

@@ -21,10 +21,11 @@ from worker.runners.backends.torch.device_weights import model_matrices
 from worker.runners.backends.torch.matmul_selection import MatmulSelector
 from worker.runners.capacity import Capacity, MemoryBudget
 from worker.runners.checks import INT8_CACHE_TOLERANCE, Check, Checker, check_fast_path
+from worker.runners.fused import FusedRunner
 from worker.runners.fused_builder import build_fused_runner
 from worker.runners.generic.probe import CapabilityProbe
 from worker.runners.generic.runner import GenericRunner
-from worker.runners.probes import ProbePrompts
+from worker.runners.probes import ProbePrompts, first_spare_page
 from worker.sampling.gpu import GpuLogits, LogitsFactory, compare_with_cpu, make_cpu_logits
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class RunnerSelector:
         self._probes = probes
         self._budget = budget
         self._options = budget.options
+        self._base_decoder: Decoder | None = None
+        self._checked_targets: set[frozenset[str]] = set()
         _warn_of_overrides(forward)
         self._cached_checks = self._read_cached_checks()
         if self._cached_checks is None:
@@ -81,11 +84,30 @@ class RunnerSelector:
         # This is outside the handler, so that the fused runner's memory has been freed.
         return self._generic(reason)
 
+    def update_adapters(self, selected: SelectedRunner, new_id: int | None = None) -> None:
+        """Make a running runner follow the manager's adapters, and check it with a new one.
+
+        Raise `UnsupportedError` if the fused runner cannot serve that one.
+        """
+        runner = selected.runner
+        adapters = self._forward.adapters
+        if not isinstance(runner, FusedRunner) or not (adapters and self._base_decoder):
+            return
+        runner.backend.replace_decoder(with_adapters(self._base_decoder, adapters))
+        if new_id is None or not self._options.startup_checks:
+            return
+        if adapters.targets_of(new_id) not in self._checked_targets:
+            layout = runner.backend.layout
+            self._probes.first_page = first_spare_page(selected.capacity.num_pages, layout)
+            self._probes.first_state_slot = selected.capacity.num_state_slots
+            self._check_adapter(runner, adapters, new_id, layout.is_int8)
+
     def _fused(self) -> SelectedRunner:
         log.info("Finding the model's structure")
         decoder, evidence = find_structure(
             self._loaded, self._forward.new_cache, self._probes.text, self._budget.context_length
         )
+        self._base_decoder = decoder
         if self._forward.adapters:
             decoder = with_adapters(decoder, self._forward.adapters)
         try:
@@ -160,13 +182,20 @@ class RunnerSelector:
             store.write_json(name, [asdict(check) for check in checks])
 
     def _check_adapters(self, runner: Runner, adapters: LoRAManager, has_int8_cache: bool) -> None:
-        for index in adapters.representative_ids():
-            probes = copy.copy(self._probes)
-            probes.adapter = index
-            with self._forward.activate_adapters([index]):
-                checker = self._new_checker(probes)
-            name = f"fused = own forward, with {adapters.names[index]}"
-            self._checker.record(_require_match(checker, name, probes, runner, has_int8_cache))
+        for adapter_id in adapters.representative_ids():
+            self._checker.record(self._check_adapter(runner, adapters, adapter_id, has_int8_cache))
+
+    def _check_adapter(
+        self, runner: Runner, adapters: LoRAManager, adapter_id: int, has_int8_cache: bool
+    ) -> Check:
+        probes = copy.copy(self._probes)
+        probes.adapter = adapter_id
+        with self._forward.activate_adapters([adapter_id]):
+            checker = self._new_checker(probes)
+        name = f"fused = own forward, with {adapters.names[adapter_id]}"
+        check = _require_match(checker, name, probes, runner, has_int8_cache)
+        self._checked_targets.add(adapters.targets_of(adapter_id))
+        return check
 
     def _generic(self, reason: str) -> SelectedRunner:
         if self._loaded.plan.has_int8_kv_cache:
@@ -199,7 +228,7 @@ class RunnerSelector:
     def _new_checker(self, probes: ProbePrompts) -> Checker:
         reference = self._forward.reference_logits if self._options.startup_checks else None
         weight_format = self._loaded.plan.weight_format.value
-        return Checker(reference, probes, weight_format, self._loaded.kernel_name)
+        return Checker.for_probes(reference, probes, weight_format, self._loaded.kernel_name)
 
 
 def _warn_of_overrides(forward: HfForward) -> None:

@@ -14,13 +14,15 @@ class Replica:
     """Ray Serve creates one of these in each replica's process, and calls its methods by name."""
 
     def __init__(self, setting_values: Json) -> None:
-        from server.commands.loading import load_worker
+        from server.commands.loading import load_workers
         from server.http.state import ServerState
 
         settings = Settings(**setting_values)
         configure_logs(settings.log_format, settings.log_level)
         replica_name = serve.get_replica_context().replica_id.unique_id
-        self._state = ServerState(load_worker(settings), settings, replica_name, _create_ray_metric)
+        self._state = ServerState(
+            load_workers(settings), settings, replica_name, _create_ray_metric
+        )
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         from server.app import create_app
@@ -29,7 +31,7 @@ class Replica:
 
     def check_health(self) -> None:
         """Raise if Ray should restart this replica. Ray's regular call also updates the gauges."""
-        self._state.metrics.update_gauges()
+        self._state.models[0].metrics.update_gauges()
         if health_error := self._state.health_error():
             raise RuntimeError(health_error)
 

@@ -1,10 +1,10 @@
 """This module defines the body of /v1/messages, and converts it to a conversation."""
 
-from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from server.protocols.content import ContentPart, chat_content
 from worker.api import (
     Conversation,
     GenerationRequest,
@@ -19,7 +19,7 @@ from worker.api import (
     require_type_in,
 )
 
-_CONTENT_BLOCK_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_CONTENT_BLOCK_TYPES = ("text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result")
 _RUNS_NO_TOOLS = "this server runs no tools itself"
 
 
@@ -30,7 +30,7 @@ def _string_as_blocks(value: object) -> object:
 
 
 def _tool_result_as_text_blocks(content: object) -> object:
-    """Return the content of a tool result with every block turned into text."""
+    """Return the content of a tool result with every block turned into text or an image."""
     if not isinstance(content, list):
         return content
     blocks = []
@@ -53,7 +53,7 @@ def _unpack_block(block: object) -> list[object]:
     return [block]
 
 
-class TextBlock(RequestObject):
+class TextBlock(ContentPart):
     type: str = "text"
     # A `tool_reference` block names a tool that the client's tool search has found. Its name is
     # text enough, because the model is shown every tool from the start.
@@ -61,7 +61,7 @@ class TextBlock(RequestObject):
 
 
 TextBlocks = Annotated[
-    List[Annotated[TextBlock, require_type_in("a block", "text", "tool_reference")]],
+    List[Annotated[TextBlock, require_type_in("a block", "text", "tool_reference", "image")]],
     BeforeValidator(_string_as_blocks, json_schema_input_type=str | list[TextBlock]),
 ]
 
@@ -88,10 +88,11 @@ class ContentBlock(TextBlock):
 
     def to_chat_tool_message(self) -> Json:
         """Return a `tool_result` block as the tool message of a chat completion."""
-        text = _join_text(self.content)
+        content = chat_content(self.content)
         if self.is_error or self.status == "failed":
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+            label = {"type": "text", "text": "Error:"}
+            content = f"Error: {content}" if isinstance(content, str) else [label, *content]
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 class InputMessage(RequestObject):
@@ -115,13 +116,13 @@ class InputMessage(RequestObject):
             raise RequestError("only a system message takes clear_at", "messages")
 
         messages = [block.to_chat_tool_message() for block in tool_results]
-        text_blocks = self._blocks_of_type("text")
+        text_blocks = [block for block in self.content if block.type in ("text", "image")]
         if text_blocks or not tool_results:
             reasoning = "".join(block.thinking for block in self._blocks_of_type("thinking"))
             messages.append(
                 {
                     "role": self.role,
-                    "content": _join_text(text_blocks),
+                    "content": chat_content(text_blocks),
                     "tool_calls": [block.to_chat_tool_call() for block in tool_uses],
                     "reasoning_content": reasoning or None,
                 }
@@ -227,7 +228,7 @@ class CountRequest(SamplingFields):
     def to_conversation(self) -> Conversation:
         messages: list[Json] = []
         if self.system:
-            messages.append({"role": "system", "content": _join_text(self.system)})
+            messages.append({"role": "system", "content": chat_content(self.system)})
         for message in self._uncleared_messages():
             messages.extend(message.to_chat_messages())
 
@@ -287,7 +288,3 @@ class MessagesRequest(CountRequest):
             parse_reply=True,
             reasoning_budget=self.thinking.budget_tokens,
         )
-
-
-def _join_text(blocks: Sequence[TextBlock]) -> str:
-    return "\n".join(block.text for block in blocks)

@@ -122,7 +122,7 @@ class _MessagesEncoder(TurnEncoder):
             return "tool_use"
         if turn.finish_reason == "stop":
             return "stop_sequence" if stop_sequence else "end_turn"
-        context_length = self._context.state.model_info.context_length
+        context_length = self._context.model.worker.info.context_length
         context_is_full = self._prompt_tokens + turn.num_tokens >= context_length
         if context_is_full and turn.num_tokens != self._request.max_tokens:
             return "model_context_window_exceeded"

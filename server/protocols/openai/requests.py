@@ -7,6 +7,7 @@ from pydantic import Field, StrictInt, model_validator
 from worker.api import (
     Conversation,
     GenerationRequest,
+    Infill,
     Integer,
     List,
     Message,
@@ -39,6 +40,7 @@ class CompletionRequest(OpenAIRequest):
     echo: bool = False
     logprobs: Integer | None = Field(None, ge=0, le=20)
     add_special_tokens: bool = True
+    suffix: str = Field("", description="Text after the gap to fill. It needs a model for code.")
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -56,9 +58,19 @@ class CompletionRequest(OpenAIRequest):
             return self.max_tokens
         return _DEFAULT_COMPLETION_TOKENS
 
+    def _gaps(self) -> list[Infill]:
+        if self.echo:
+            raise RequestError("it cannot be combined with echo", "suffix")
+        gaps = []
+        for prompt in self.prompts:
+            if not isinstance(prompt, str):
+                raise RequestError("it needs a prompt that is text", "suffix")
+            gaps.append(Infill(prompt, self.suffix))
+        return gaps
+
     def to_generation_request(self) -> GenerationRequest:
         return GenerationRequest(
-            prompts=self.prompts,
+            prompts=self._gaps() if self.suffix else self.prompts,
             prompt_field="prompt",
             sampling_fields=self,
             max_tokens=max(self.token_limit, 1),  # The engine always generates a token.

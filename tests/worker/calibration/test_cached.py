@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from server.commands.loading import load_worker
+from server.commands.loading import load_workers
 from server.settings import Settings
 from tests.support import ROOT, save_tiny
 from worker import TokenwellError
@@ -34,7 +34,8 @@ def serve(tmp_path, monkeypatch, caplog):
         calls.clear()
         caplog.clear()
         flags = {"calibrate": True, "disk_cache_dir": tmp_path / "cache", **flags}
-        with load_worker(Settings(model_path=folder, device="cpu", **flags)) as worker:
+        [(worker, _)] = load_workers(Settings(model_path=folder, device="cpu", **flags))
+        with worker:
             assert worker.info.dtype == "int4"
             assert (worker.info.quantized_by == "bitsandbytes") == flags["calibrate"]
         return bool(calls)

@@ -47,7 +47,7 @@ FAULTS = {
     "norms": (triton_rows, "add_norm", lambda f, x, y, _, n: f(x, y, 1.0, n)),
     "activation": (triton_rows, "activate", lambda f, part, up: f(part, up[::-1])),
     "rotary": (triton_rows, "rope_and_store_kv", lambda f, *args: f(*args[:-1], args[-1] - 1)),
-    "attention": (triton_attention, "_launch", lambda f, *a: f(*a[:5], a[5].flip(0), a[6])),
+    "attention": (triton_attention, "_launch", lambda f, *a: f(*a[:5], a[5].flip(0), *a[6:])),
     "sampler": (device_rows, "_sample", lambda f, *args: f(*args[:-1], False)),
 }
 

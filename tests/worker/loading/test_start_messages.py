@@ -12,6 +12,7 @@ from tests.support import ROOT
 from worker import LoadError
 from worker.api.preflight import check_paths_exist
 from worker.options import WorkerOptions
+from worker.sharing import SharedResources
 from worker.startup import start_engine
 
 
@@ -32,7 +33,7 @@ def test_a_wrong_value_in_the_config_is_named(small_llama, tmp_path, values, mes
     config = json.loads((small_llama / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | values))
     with pytest.raises(LoadError, match=f"^config.json of .* cannot be used: .*{message}"):
-        start_engine(WorkerOptions(model_path=tmp_path, device="cpu"))
+        start_engine(WorkerOptions(model_path=tmp_path, device="cpu"), SharedResources())
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ typedef struct {
     const float *query[TW_MAX_TASK_QUERIES];
     float *out[TW_MAX_TASK_QUERIES];
     int position[TW_MAX_TASK_QUERIES];
+    int last_key[TW_MAX_TASK_QUERIES]; /* This is the position, except in a bidirectional image. */
     float alibi_slope[TW_MAX_TASK_QUERIES];
     float sink[TW_MAX_TASK_QUERIES];
 } tw_attention_task;

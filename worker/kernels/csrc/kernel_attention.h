@@ -128,7 +128,8 @@ TW_INLINE void mask_scores(float *scores, int visible_start, int visible_end, fl
 TW_NOINLINE float update_softmax(const tw_attention_task *task, int query, int first_position,
                                  float *scores, tw_softmax_state *state) {
     int own_key = task->position[query] - first_position; /* It may lie outside the block. */
-    int visible_end = TW_MAX(0, TW_MIN(KEY_BLOCK_SIZE, own_key + 1));
+    int last_key = task->last_key[query] - first_position;
+    int visible_end = TW_MAX(0, TW_MIN(KEY_BLOCK_SIZE, last_key + 1));
     int visible_start = 0;
     if (task->sliding_window) {
         visible_start = TW_MIN(KEY_BLOCK_SIZE, TW_MAX(0, own_key + 1 - task->sliding_window));
@@ -238,7 +239,7 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
                                 tw_softmax_state *states) {
     const int vectors = VECTORS_PER_ROW(rows);
     const int padded_dim = TW_ROUND_UP(value_dim(task), TW_LANES);
-    int last_position = task->position[first_query + rows - 1];
+    int last_position = task->last_key[first_query + rows - 1];
     int end_key = TW_MIN(KEY_BLOCK_SIZE, last_position + 1 - block->first_position);
     if (end_key <= 0) {
         return;
@@ -284,7 +285,7 @@ TW_INLINE int oldest_visible(const tw_attention_task *task) {
 TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format, int segment,
                                  tw_softmax_state *states) {
     float latent_values[KEY_BLOCK_PAGES][TW_PAGE * TW_MAX_HEAD_DIM];
-    const int last_position = task->position[task->num_queries - 1];
+    const int last_position = task->last_key[task->num_queries - 1];
     const int oldest_position = oldest_visible(task);
     /* Only these entries of the page table are valid. Where a block reaches beyond them, it repeats
      * the nearest valid page, whose scores are then masked. */

@@ -85,7 +85,7 @@ static void attend(const tw_attention_task *task) {
     for (int query = 0; query < task->num_queries; query++) {
         start_total(task, query, &totals[query]);
     }
-    const int last_segment = task->position[task->num_queries - 1] / TW_KEY_SEGMENT;
+    const int last_segment = task->last_key[task->num_queries - 1] / TW_KEY_SEGMENT;
     for (int segment = oldest_visible(task) / TW_KEY_SEGMENT; segment <= last_segment; segment++) {
         attend_segment(task, segment, states);
         for (int query = 0; query < task->num_queries; query++) {

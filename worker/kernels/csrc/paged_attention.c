@@ -118,6 +118,10 @@ static void fill_task(const tw_forward_state *state, const tw_layer *layer, int 
     task->softcap = attention->softcap;
     task->has_sinks = attention->sinks != NULL;
     task->num_queries = run->num_queries;
+    const int32_t *last_keys = state->batch->last_visible_keys;
+    if (last_keys && attention->sliding_window) {
+        last_keys += state->batch->num_rows;
+    }
     for (int i = 0; i < run->num_queries; i++) {
         int token = (run->first_query + i) / group_size;
         int head_in_group = (run->first_query + i) % group_size;
@@ -127,6 +131,7 @@ static void fill_task(const tw_forward_state *state, const tw_layer *layer, int 
         task->query[i] = group_queries + head_in_group * (attention->head_dim + attention->q_gap);
         task->out[i] = tw_row(results, row) + head * attention->head_dim;
         task->position[i] = chunk->first_position + token;
+        task->last_key[i] = last_keys ? last_keys[row] : task->position[i];
         task->alibi_slope[i] = attention->alibi_slopes ? attention->alibi_slopes[head] : 0;
         task->sink[i] = attention->sinks ? attention->sinks[head] : 0;
     }

@@ -399,6 +399,10 @@ typedef struct {
     float *draft_log;
     const tw_chunk *chunks;
     const int32_t *page_tables;
+    /* If attention is causal, this is NULL. Otherwise it is [2][num_rows]: the position of the last
+     * key that each row sees, in layers without a sliding window and in layers with one. Within a
+     * chunk it never falls, and it stays before the chunk's end. */
+    const int32_t *last_visible_keys;
     int32_t page_table_stride;
     int32_t num_rows;
     int32_t num_chunks;

@@ -23,6 +23,7 @@ from worker.model.reference.attention import (
 )
 from worker.model.reference.basics import ACTIVATIONS, add_norm, norm, project, project_all
 from worker.model.reference.decoder import (
+    ImageTensors,
     decoder_devices,
     hidden_states,
     layer_device,
@@ -53,6 +54,7 @@ __all__ = [
     "TORCH_OPERATIONS",
     "Activate",
     "AddNorm",
+    "ImageTensors",
     "Move",
     "Operations",
     "ProjectAll",

@@ -138,19 +138,31 @@ def scale_queries(
 
 
 def attention_mask(
-    attention: Attention, positions: Tensor, num_keys: int, dtype: torch.dtype
+    attention: Attention,
+    positions: Tensor,
+    num_keys: int,
+    dtype: torch.dtype,
+    last_keys: Tensor | None = None,
 ) -> Tensor:
     """Return the additive mask for queries at these positions, of shape [sequences, queries]."""
     key_positions = torch.arange(num_keys, device=positions.device)
-    return mask_of_keys(attention, positions, key_positions, dtype)
+    return mask_of_keys(attention, positions, key_positions, dtype, last_keys)
 
 
 def mask_of_keys(
-    attention: Attention, positions: Tensor, key_positions: Tensor, dtype: torch.dtype
+    attention: Attention,
+    positions: Tensor,
+    key_positions: Tensor,
+    dtype: torch.dtype,
+    last_keys: Tensor | None = None,
 ) -> Tensor:
-    """Return the additive mask for the keys at these positions, which may have gaps."""
+    """Return the additive mask for the keys at these positions, which may have gaps.
+
+    A query sees the keys up to its own position, or up to its entry of `last_keys`.
+    """
     distance = positions[:, None, None, :, None] - key_positions
-    is_masked = distance < 0
+    last_keys = positions if last_keys is None else last_keys
+    is_masked = last_keys[:, None, None, :, None] < key_positions
     if attention.sliding_window:
         is_masked = is_masked | (distance >= attention.sliding_window)
     if attention.alibi_slopes is None:

@@ -1,7 +1,7 @@
 """This module computes a whole decoder, from the token ids to the logits."""
 
 from collections.abc import Callable
-from typing import Protocol, assert_never
+from typing import NamedTuple, Protocol, assert_never
 
 import torch
 from torch import Tensor
@@ -33,6 +33,14 @@ from worker.model.spec import (
 FeedForward = Callable[[int, Tensor, Tensor], Tensor]
 
 
+class ImageTensors(NamedTuple):
+    """These rows take their embeddings from images, which may also add to the first layers."""
+
+    rows: Tensor
+    embeds: Tensor
+    layer_addends: list[Tensor]
+
+
 class CachedMixers(Protocol):
     """These are the steps of each mixer that use a cache. The caller owns it, and supplies them."""
 
@@ -56,10 +64,13 @@ def hidden_states(
     ops: Operations = TORCH_OPERATIONS,
     feed: FeedForward | None = None,
     input_embeds: Tensor | None = None,
+    images: ImageTensors | None = None,
 ) -> Tensor:
     """Run the model up to the lm_head. If given, `feed` replaces the feed-forward sublayers."""
     if input_embeds is None:
         input_embeds = scaled(_look_up(decoder.embedding, token_ids), decoder.embedding_scale)
+    if images is not None:
+        input_embeds = input_embeds.index_copy(0, images.rows, images.embeds.to(input_embeds.dtype))
     if decoder.position_embedding:
         rows = positions + decoder.first_position
         input_embeds = input_embeds + functional.embedding(rows, decoder.position_embedding.weight)
@@ -96,6 +107,9 @@ def hidden_states(
             stream.add(Residual(None, layer.per_layer_input.post_norm), output)
         if layer.output_scale is not None:
             stream.values = stream.read(None) * layer.output_scale.values.to(stream.values.dtype)
+        if images is not None and index < len(images.layer_addends):
+            rows, addend = ops.move([images.rows, images.layer_addends[index]], layer_device(layer))
+            stream.values = stream.read(None).index_add(0, rows, addend.to(stream.values.dtype))
 
     stream.move_to(decoder.lm_head.weight.device)
     return scaled(stream.read(decoder.final_norm), decoder.final_scale)

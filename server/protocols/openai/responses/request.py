@@ -2,8 +2,9 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
+from server.protocols.content import ContentPart, chat_content
 from server.protocols.openai.responses.custom_tools import custom_input_as_arguments
 from server.protocols.openai.responses.tools import (
     ToolChoice,
@@ -54,13 +55,12 @@ def _reject_item_reference(item: object) -> object:
     return item
 
 
-class TextPart(RequestObject):
-    text: str = ""
-    refusal: str = ""
+class TextPart(ContentPart):
+    text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
 
 
 TextParts = Annotated[
-    List[Annotated[TextPart, require_type_in("a part", *_TEXT_TYPES)]],
+    List[Annotated[TextPart, require_type_in("a part", *_TEXT_TYPES, "input_image")]],
     BeforeValidator(_string_as_parts, json_schema_input_type=str | list[TextPart]),
 ]
 Role = Annotated[
@@ -207,19 +207,19 @@ class ResponsesRequest(SamplingFields):
                 message = _assistant_message(messages)
                 message.setdefault("tool_calls", []).append(item.to_chat_tool_call())
             elif item.type in _TOOL_OUTPUT_TYPES:
-                output = _join_text(item.output)
+                output = chat_content(item.output)
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
             elif item.type == "reasoning":
-                if reasoning := _join_text(item.content or item.summary):
+                if reasoning := chat_content(item.content or item.summary):
                     # Reasoning begins a reply, so it never joins a message that has anything.
                     fields = ("reasoning_content", "content", "tool_calls")
                     message = _assistant_message(messages, without=fields)
                     message["reasoning_content"] = reasoning
             elif item.role == "assistant":
                 message = _assistant_message(messages, without=("content",))
-                message["content"] = _join_text(item.content)
+                message["content"] = chat_content(item.content)
             elif item.role:
-                messages.append({"role": item.role, "content": _join_text(item.content)})
+                messages.append({"role": item.role, "content": chat_content(item.content)})
             else:
                 raise RequestError("a message needs a role", f"input.{index}")
         return messages
@@ -236,7 +236,3 @@ def _assistant_message(messages: list[Json], without: tuple[str, ...] = ()) -> J
             return last
     messages.append({"role": "assistant"})
     return messages[-1]
-
-
-def _join_text(parts: list[TextPart]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)

@@ -40,12 +40,10 @@ class NativeBackend:
         self.layout = layout
         self.kernels = kernels
         self.attention_cost = _QUANTIZED_SPEEDUP if plan.weight_format.is_quantized else 1.0
-        self._decoder = decoder
+        self._cache_dtype = cache_dtype(plan.kv_cache_dtype)
         specs = native_cache_specs(decoder, plan.kv_cache_dtype)
         self._caches = NativeCaches(specs, layout, num_pages, num_state_slots)
-        self._model = NativeModel(
-            decoder, kernels, self._caches.layers, cache_dtype(plan.kv_cache_dtype)
-        )
+        self.replace_decoder(decoder)
         # Most of a prompt's tokens need only the layers up to the last that writes a cache. If that
         # has plain attention, they need only its keys and values.
         num_caching_layers = _num_caching_layers(specs)
@@ -55,6 +53,9 @@ class NativeBackend:
         self._draft_chunks: list[Chunk] = []
         self._draft_log: FloatArray = np.empty((0, self._model.draft_log_width), np.float32)
 
+    def replace_decoder(self, decoder: Decoder) -> None:
+        self._model = NativeModel(decoder, self.kernels, self._caches.layers, self._cache_dtype)
+        self._decoder = decoder
         self._embedding = self._model.weights.packed(decoder.embedding)
         self._position_embedding = None
         if decoder.position_embedding is not None:
@@ -70,6 +71,9 @@ class NativeBackend:
     def hidden_states(self, batch: ForwardBatch) -> FloatArray:
         decoder = self._decoder
         hidden = self._input_embeds(batch)
+        images = batch.image_rows
+        if images is not None:
+            hidden[images.rows] = images.embeds
         if self._position_embedding is not None:
             rows = batch.positions + decoder.first_position
             hidden += self._position_embedding.rows_array(rows.tolist())
@@ -80,15 +84,24 @@ class NativeBackend:
             batch.page_tables,
             self._per_layer_rows(batch),
             self._start_draft_log(batch),
+            batch.last_visible_keys,
         )
+        first_layer = 0
+        if images is not None:
+            for addend in images.layer_addends:
+                self._model.forward(inputs, range(first_layer, first_layer + 1))
+                hidden[images.rows] += addend
+                first_layer += 1
         if (
             self._num_prompt_layers == len(decoder.layers)
+            or first_layer >= self._num_prompt_layers
             or batch.is_decode_only
             or batch.return_hidden_states
         ):
-            self._model.forward(inputs)
+            self._model.forward(inputs, range(first_layer, len(decoder.layers)))
         else:
-            self._model.forward(inputs, range(self._num_prompt_layers), self._stops_at_kv)
+            layers = range(first_layer, self._num_prompt_layers)
+            self._model.forward(inputs, layers, self._stops_at_kv)
             self._run_remaining_layers(batch, inputs)
         if decoder.final_scale != 1:
             hidden *= decoder.final_scale

@@ -45,6 +45,7 @@ class NativeBatch:
     page_tables: Int32s  # This is [KV cache groups, entries].
     per_layer_inputs: Floats | None = None
     draft_log: Floats | None = None
+    last_visible_keys: Int32s | None = None
 
 
 class NativeModel:
@@ -98,6 +99,7 @@ class NativeModel:
         batch.angles = inputs.angles.ctypes.data
         batch.per_layer_inputs = _address(inputs.per_layer_inputs)
         batch.draft_log = _address(inputs.draft_log)
+        batch.last_visible_keys = _address(inputs.last_visible_keys)
         batch.chunks = inputs.chunks.ctypes.data
         batch.page_tables = inputs.page_tables.ctypes.data
         batch.page_table_stride = inputs.page_tables.shape[1]
@@ -211,5 +213,5 @@ def _scaled_router_norm(branches: MoEBranches) -> Norm:
     return replace(norm, weight=norm.weight * scales, bias=bias)
 
 
-def _address(array: Floats | None) -> int | None:
+def _address(array: Floats | Int32s | None) -> int | None:
     return None if array is None else array.ctypes.data

@@ -102,7 +102,7 @@ class NativeWeights:
         struct.bias = self.floats(projection.bias)
         adapters = self._adapters
         if adapters and isinstance(projection.forward, LoRALayer):
-            loras = (structures.LoRA * (len(adapters.names) + 1))()  # Index 0 means no adapter.
+            loras = (structures.LoRA * (adapters.last_id + 1))()  # Index 0 means no adapter.
             for index, weights in projection.forward.weights_by_adapter.items():
                 loras[index] = self._build_lora(weights, adapters.names[index], projection.name)
             self._keep_alive.append(loras)

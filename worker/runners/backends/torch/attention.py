@@ -30,7 +30,7 @@ class GatheredAttention:
             arrays.append(_key_slots(metadata, chunk_indices))
         tensors = upload(arrays, metadata.positions.device)
         self._calls = list(zip(tensors[::2], tensors[1::2], strict=True))
-        self._positions = metadata.positions
+        self._metadata = metadata
         self._masks_by_kind: dict[object, list[Tensor]] = {}
 
     def __call__(self, attention: Attention, queries: Tensor, cache: Tensor) -> Tensor:
@@ -49,12 +49,16 @@ class GatheredAttention:
         """Return each call's mask. Layers with the same heads, window and slopes share them."""
         kind = (attention.heads, attention.sliding_window, id(attention.alibi_slopes))
         if kind not in self._masks_by_kind:
+            all_last_keys = self._metadata.last_keys_for(attention)
             masks = []
             for rows, slots in self._calls:
-                positions = self._positions[rows]
+                positions = self._metadata.positions[rows]
+                last_keys = None if all_last_keys is None else all_last_keys[rows]
                 num_keys = slots.shape[1]
                 masks.append(
-                    reference.attention_mask(attention, positions, num_keys, queries.dtype)
+                    reference.attention_mask(
+                        attention, positions, num_keys, queries.dtype, last_keys
+                    )
                 )
             self._masks_by_kind[kind] = masks
         return self._masks_by_kind[kind]

@@ -75,13 +75,20 @@ class TorchBackend:
         self._kernels = kernels
         self._make_logits = make_logits
         self._devices = reference.decoder_devices(decoder)
-        # One page more is for the rows that pad a batch to the size of a CUDA graph.
-        self._caches = TorchCaches(decoder, layout, num_pages + 1, num_state_slots)
+        # The CUDA graphs have pages of their own, for their checks and for rows that pad a batch.
+        self._caches = TorchCaches(
+            decoder, layout, num_pages + CudaGraphs.NUM_PAGES, num_state_slots
+        )
         self._token_params: UploadedParams | None = None
         self._last_batch = ForwardBatch(())
         self._draft_log: dict[int, Tensor] = {}
         self._forward = TorchForward(decoder, layout, self._caches, kernels)
-        self.graphs = CudaGraphs(decoder, layout.groups, self._forward, padding_page=num_pages)
+        self.graphs = CudaGraphs(decoder, layout.groups, self._forward, first_page=num_pages)
+
+    def replace_decoder(self, decoder: Decoder) -> None:
+        self._decoder = with_constants_on_devices(decoder)
+        self._forward = TorchForward(self._decoder, self.layout, self._caches, self._kernels)
+        self.graphs.recapture(self._decoder, self._forward)
 
     def capture_graphs(self, max_rows: int, context_length: int) -> Check:
         """Capture steps of up to so many decodes, unless a plain kernel is in the way."""

@@ -17,7 +17,6 @@ from worker.runners.backends.torch.backend import TorchBackend, with_constants_o
 from worker.runners.backends.torch.kernel_selection import SelectedKernels, select_kernels
 from worker.runners.capacity import Capacity, Footprint, MemoryBudget
 from worker.runners.checks import Check
-from worker.runners.probes import pages_to_allocate
 from worker.sampling.gpu import LogitsFactory
 from worker.sampling.metadata import SamplingMetadata, TokenParams
 from worker.sampling.params import PROMPT_LOGPROBS_ROWS
@@ -43,10 +42,8 @@ def build_torch_backend(
         torch.cuda.empty_cache()
 
     capacity = budget.capacity(Footprint.of_layout(layout))
-    num_pages = pages_to_allocate(capacity.num_pages, layout)
-    backend = TorchBackend(
-        decoder, layout, num_pages, capacity.num_state_slots, kernels, make_logits
-    )
+    num_pages, num_state_slots = budget.allocation(capacity, layout)
+    backend = TorchBackend(decoder, layout, num_pages, num_state_slots, kernels, make_logits)
     if not is_cuda:
         return backend, capacity, checks
 

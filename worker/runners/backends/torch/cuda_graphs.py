@@ -45,19 +45,22 @@ class CudaGraphs:
     A batch is padded to the next larger graph.
     """
 
+    NUM_PAGES = 2  # A capture uses only these, so it may happen while sequences are running.
+
     def __init__(
         self,
         decoder: Decoder,
         groups: tuple[CacheGroup, ...],
         forward: TorchForward,
-        padding_page: int,
+        first_page: int,
     ) -> None:
         self.captured: dict[int, CapturedGraph] = {}
         self._decoder = decoder
         self._groups = groups
         self._forward = forward
         self._devices = reference.decoder_devices(decoder)
-        self._padding = self._uncached_decode((0,), padding_page)
+        self._first_page = first_page
+        self._padding = self._uncached_decode((0,), page=0)
 
     def capture(self, max_rows: int, max_pages_per_row: int) -> Check:
         """Capture every size, and leave out any that fails or differs from an eager step."""
@@ -71,8 +74,19 @@ class CudaGraphs:
             self._buffers[device] = torch.empty(size, dtype=torch.uint8, device=device)
         self._draft_buffers = self._allocate_draft_buffers(max_rows)
         self._memory = GraphMemory(self._devices)
+        return self._capture_sizes(graph_batch_sizes(max_rows))
+
+    def recapture(self, decoder: Decoder, forward: TorchForward) -> None:
+        """Replace the graphs with those of another decoder over the same caches."""
+        self._decoder = decoder
+        self._forward = forward
+        sizes = sorted(self.captured)
+        self.captured = {}
+        self._capture_sizes(sizes)
+
+    def _capture_sizes(self, sizes: list[int]) -> Check:
         problems = []
-        for size in reversed(graph_batch_sizes(max_rows)):
+        for size in reversed(sizes):
             try:
                 self.captured[size] = self._capture_size(size)
             except Exception as error:
@@ -91,7 +105,8 @@ class CudaGraphs:
         """Return a step's tensors, valid until the next call, or None if no graph fits."""
         num_rows = batch.num_tokens
         size = min((size for size in self.captured if size >= num_rows), default=None)
-        if size is None or not batch.is_decode_only or batch.input_embeds is not None:
+        has_embeds = batch.input_embeds is not None or batch.image_rows is not None
+        if size is None or not batch.is_decode_only or has_embeds:
             return None
         num_padding = size - num_rows
         if num_padding:
@@ -105,6 +120,10 @@ class CudaGraphs:
         staged = StagedBatch(self._decoder, self._groups, batch, num_padding)
         return {device: staged.upload(device, buffer) for device, buffer in self._buffers.items()}
 
+    def _upload_probe(self, num_rows: int, page: int) -> StepInputs:
+        batch = self._probe_batch(num_rows, page)
+        return self._upload(batch, num_padding=len(batch.chunks))  # Padding changes no state.
+
     def _allocate_draft_buffers(self, max_rows: int) -> dict[int, Tensor]:
         dtype = self._decoder.embedding.weight.dtype
         buffers = {}
@@ -116,7 +135,7 @@ class CudaGraphs:
         return buffers
 
     def _capture_size(self, size: int) -> CapturedGraph:
-        inputs = self._upload(self._probe_batch(size, page=0))
+        inputs = self._upload_probe(size, page=0)
         graph = PiecewiseGraph(self._memory)
         with self._memory.on_capture_streams():
             self._forward(inputs)  # Libraries set up their state for a stream on first use.
@@ -124,7 +143,7 @@ class CudaGraphs:
                 outputs = self._forward(inputs, graph.move, self._draft_buffers)
 
         # The graph is checked on other tokens and another page than it was captured with.
-        inputs = self._upload(self._probe_batch(size, page=1))
+        inputs = self._upload_probe(size, page=1)
         graph.replay()
         replayed = outputs.hidden_states.float().clone()
         eager = self._forward(inputs).hidden_states.float()
@@ -152,7 +171,7 @@ class CudaGraphs:
             SequenceInfo([token_ids[0]]),
             start=0,
             token_ids=token_ids,
-            page_tables=(array("i", [page]),) * len(self._groups),
+            page_tables=(array("i", [self._first_page + page]),) * len(self._groups),
             num_logits=len(token_ids),
             is_decode=True,
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from worker.engine.batch import ForwardBatch, Int32Array
 from worker.kernels.transfer import Array, packed_bytes, upload
 from worker.kv_cache.spec import CacheGroup
-from worker.model.spec import Decoder
+from worker.model.spec import Attention, Decoder
 from worker.runners.backends.torch.recurrent import RecurrentMetadata, recurrent_runs, run_table
 from worker.sampling.gpu import UploadedParams, params_to_array
 from worker.sampling.metadata import TokenParams
@@ -34,6 +34,13 @@ class AttentionMetadata:
     decodes: Tensor  # Each decoded token is a run of its own, and so is each draft token.
     prefills: Tensor
     tables: Tensor  # All the page tables of all the groups lie end to end.
+    last_visible_keys: Tensor | None = None  # This is `ForwardBatch.last_visible_keys`.
+
+    def last_keys_for(self, attention: Attention) -> Tensor | None:
+        """Return the last key that each row sees in a layer, unless that is its own position."""
+        if self.last_visible_keys is None:
+            return None
+        return self.last_visible_keys[1 if attention.sliding_window else 0]
 
 
 @dataclass(frozen=True)
@@ -99,12 +106,23 @@ class StagedBatch:
     def upload(self, device: torch.device, into: Tensor | None = None) -> DeviceBatch:
         tensors = upload(self._arrays, device, into)
         token_ids, positions, adapters, angles, token_params, runs, *per_group, tables = tensors
+        last_keys = None
+        if self._batch.last_visible_keys is not None:
+            [last_keys] = upload([self._batch.last_visible_keys], device)
         attention = []
         for index, group in enumerate(self._groups):
             slots, decodes, prefills = per_group[3 * index : 3 * index + 3]
             attention.append(
                 AttentionMetadata(
-                    self._batch, index, group, positions, slots, decodes, prefills, tables
+                    self._batch,
+                    index,
+                    group,
+                    positions,
+                    slots,
+                    decodes,
+                    prefills,
+                    tables,
+                    last_keys,
                 )
             )
         return DeviceBatch(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worker.kernels.transfer import upload
 from worker.kv_cache.spec import KVCacheLayout
 from worker.model import reference
 from worker.model.reference.kv_cache import to_rows
@@ -65,6 +66,12 @@ class TorchForward:
         input_embeds = None
         if first.batch.input_embeds is not None:
             input_embeds = torch.tensor(first.batch.input_embeds).to(weight.device, weight.dtype)
+        images = None
+        if rows := first.batch.image_rows:
+            indices, embeds, *addends = upload(
+                [rows.rows, rows.embeds, *rows.layer_addends], weight.device
+            )
+            images = reference.ImageTensors(indices, embeds, addends)
         adapted: AbstractContextManager[object] = nullcontext()
         if decoder.adapters:
             row_ids = {device: batch.adapters for device, batch in inputs.items()}
@@ -82,6 +89,7 @@ class TorchForward:
                     self,
                     self._ops,
                     input_embeds=input_embeds,
+                    images=images,
                 )
             return StepOutputs(hidden, self._draft_log)
         finally:  # The step's masks and index tensors may be large.

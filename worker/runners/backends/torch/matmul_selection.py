@@ -36,15 +36,18 @@ EXPERTS_CHECK = "Triton experts = plain"
 class MergedProjections:
     """This is `Operations.project_all`. Projections of one format share a launch."""
 
-    # Each key is the first of some consecutive projections. Its value has their number and matmul.
-    matmuls: dict[Projection, tuple[int, FastMatmul]]
+    # Each key is the first of some consecutive projections. Its value has them, and their matmul.
+    matmuls: dict[Projection, tuple[list[Projection], FastMatmul]]
 
     def __call__(self, projections: Sequence[Projection], x: Tensor) -> list[Tensor]:
         outputs = []
         index = 0
         while index < len(projections):
-            count, matmul = self.matmuls.get(projections[index], (1, None))
-            merged = matmul(x) if matmul else None
+            run, matmul = self.matmuls.get(projections[index], ([], None))
+            # An adapter that was loaded later may have replaced one of the projections.
+            is_intact = bool(run) and list(projections[index : index + len(run)]) == run
+            count = len(run) if is_intact else 1
+            merged = matmul(x) if matmul and is_intact else None
             if merged is None:
                 outputs.extend(reference.project_all(projections[index : index + count], x))
             else:
@@ -91,7 +94,7 @@ class MatmulSelector:
     def _select_dense(
         self, matrices: list[DeviceMatrix], groups: list[tuple[Projection, ...]]
     ) -> reference.ProjectAll:
-        merged: dict[Projection, tuple[int, FastMatmul]] = {}
+        merged: dict[Projection, tuple[list[Projection], FastMatmul]] = {}
 
         def trial() -> str:
             singles = {}
@@ -108,7 +111,7 @@ class MatmulSelector:
                 Product(weights, partial(reference.project_all, run)) for run, weights in runs
             ]
             for (run, _), matmul in zip(runs, self._tuner.tune(products), strict=True):
-                merged[run[0]] = (len(run), matmul)
+                merged[run[0]] = (run, matmul)
             return _describe(tuned, len(matrices), self._tuner.row_counts)
 
         if matrices and not self._check(MATMUL_CHECK, trial):

@@ -59,8 +59,18 @@ class PagedAttention:
         out = queries.new_empty(len(queries), attention.heads.num_heads * attention.heads.head_dim)
         with torch.cuda.device_of(queries):
             for runs, tokens_per_run in ((metadata.decodes, 1), (metadata.prefills, RUN_TOKENS)):
+                last_keys = metadata.last_keys_for(attention) if tokens_per_run > 1 else None
                 if len(runs):
-                    _launch(attention, queries, cache, runs, tokens_per_run, metadata.tables, out)
+                    _launch(
+                        attention,
+                        queries,
+                        cache,
+                        runs,
+                        tokens_per_run,
+                        metadata.tables,
+                        out,
+                        last_keys,
+                    )
         return out
 
 
@@ -72,6 +82,7 @@ def _launch(
     tokens_per_run: int,
     page_tables: Tensor,
     out: Tensor,
+    last_keys: Tensor | None,
 ) -> None:
     """Compute attention for runs of at most `tokens_per_run` tokens, into their rows of `out`."""
     heads = attention.heads
@@ -105,6 +116,7 @@ def _launch(
         cache[-1],
         runs,
         page_tables,
+        last_keys,
         attention.alibi_slopes,
         attention.sinks.values if attention.sinks else None,
         out,
@@ -143,13 +155,14 @@ def _launch(
         )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["last_keys_ptr"])
 def _attend(
     queries_ptr: tl.tensor,
     key_cache_ptr: tl.tensor,
     value_cache_ptr: tl.tensor,
     runs_ptr: tl.tensor,
     page_tables_ptr: tl.tensor,
+    last_keys_ptr: tl.tensor,
     alibi_slopes_ptr: tl.tensor,
     sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -194,6 +207,11 @@ def _attend(
     key_start = first_position * 0  # This is a zero of the positions' type.
     end_token = tl.minimum(num_tokens, tl.cdiv(first_query + query_block, group_size))
     key_end = first_position + end_token
+    row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
+    last_key = first_position + token
+    if last_keys_ptr is not None:  # The tokens of an image may see each other both ways.
+        last_key = tl.load(last_keys_ptr + row, mask=query_mask, other=0)
+        key_end = tl.max(last_key) + 1
     if sliding_window > 0:
         key_start = tl.maximum(0, first_position + first_query // group_size + 1 - sliding_window)
     keys_per_split = tl.maximum(tl.cdiv(key_end - key_start, num_splits), _MIN_KEYS_PER_SPLIT)
@@ -205,7 +223,6 @@ def _attend(
         return
 
     dim = tl.arange(0, score_block)[None, :]
-    row = (tl.load(run_ptr + _FIRST_ROW) + token).to(tl.int64)
     query_offsets = (row * num_heads + head)[:, None] * head_dim
     queries = _load_slice(queries_ptr + query_offsets, query_mask, dim, head_dim)
     output_slice = tl.program_id(1) % num_slices
@@ -246,7 +263,7 @@ def _attend(
         distance = (first_position + token)[:, None] - key_position[None, :]
         if alibi_slopes_ptr is not None:
             scores -= alibi_slope * distance
-        visible = (distance >= 0) & key_mask[None, :]
+        visible = (key_position[None, :] <= last_key[:, None]) & key_mask[None, :]
         if sliding_window > 0:
             visible = visible & (distance < sliding_window)
         scores = tl.where(visible, scores, _MASKED_SCORE)
