@@ -11,9 +11,11 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from server.commands.serve import DrainingServer, bind_socket
 from server.http.state import ServerState
+from server.model_list import settings_of_each_model
 from server.settings import Settings
 from worker import ModelWorker
 from worker.options import DEFAULT_MODEL
+from worker.sharing import SharedResources
 
 
 def save_tiny_model(folder: str) -> None:
@@ -36,11 +38,18 @@ def save_tiny_model(folder: str) -> None:
 
 @contextlib.contextmanager
 def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, DrainingServer, str]]:
-    """Start a server on a free port, and yield its worker, the server itself and its URL."""
-    defaults: dict[str, Any] = {"model_path": model, "dtype": "float32", "device": "cpu", "port": 0}
+    """Start a server on a free port, and yield its first worker, the server itself and its URL."""
+    defaults: dict[str, Any] = {"dtype": "float32", "device": "cpu", "port": 0}
+    if model is not None:  # Otherwise `models_config` lists the models.
+        defaults["model_path"] = model
     settings = Settings(**(defaults | flags))
-    with ModelWorker(**settings.worker_options()) as worker:
-        server = DrainingServer(ServerState([(worker, settings)], settings))
+    with contextlib.ExitStack() as stack:
+        shared = SharedResources()
+        models = []
+        for own in settings_of_each_model(settings):
+            worker = stack.enter_context(ModelWorker(**own.worker_options(), shared=shared))
+            models.append((worker, own))
+        server = DrainingServer(ServerState(models, settings))
         listener = bind_socket(settings)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -48,7 +57,7 @@ def local_server(model: object, **flags: Any) -> Iterator[tuple[ModelWorker, Dra
         try:
             while thread.is_alive() and not server.started:
                 time.sleep(0.01)
-            yield worker, server, url
+            yield models[0][0], server, url
         finally:
             server.should_exit = True
             thread.join()

@@ -43,7 +43,7 @@ def pytest_unconfigure():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "smol_server" in item.fixturenames:  # It has real weights.
+        if {"smol_server", "app_server"} & set(item.fixturenames):  # They have real weights.
             item.add_marker(pytest.mark.slow)
 
 
@@ -115,3 +115,20 @@ def smol_server():
 
     with serving(support.SMOL) as live:
         yield live
+
+
+@pytest.fixture(scope="session")
+def app_server():
+    """Return a server with all that a retrieval app needs: a chat model, an embedder, a reranker."""
+    from tests.live import serving
+
+    with serving(support.SMOL, more_models=[support.EMBEDDER, support.RERANKER]) as live:
+        yield live
+
+
+@pytest.fixture(scope="session")
+def multimodal(tmp_path_factory):
+    """Return a small Qwen3-VL with random weights."""
+    from tests.images import save_multimodal
+
+    return save_multimodal("Qwen/Qwen3-VL-2B-Instruct", tmp_path_factory.mktemp("multimodal"))

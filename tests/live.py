@@ -25,7 +25,7 @@ class LiveServer:
         self.url = url
         self.port = httpx.URL(url).port
         self.worker = worker
-        self.tap = Tap(self.worker)
+        self.tap = Tap(worker) if worker.info.task == "generate" else None
         self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
 
     def post(self, path, **body):
@@ -64,7 +64,8 @@ def serving(path, **flags):
         try:
             yield live
         finally:
-            live.tap.reset()
+            if live.tap:
+                live.tap.reset()
             live.client.close()
 
 

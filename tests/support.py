@@ -17,6 +17,8 @@ from worker.kv_cache.spec import KVCacheLayout
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 PATIENCE = 60  # Only a failing test waits this many seconds.
 
 _SIZES = {

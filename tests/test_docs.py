@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from server.settings import QuantizeSettings, RaySettings
+from server.settings import BatchSettings, QuantizeSettings, RaySettings
 from tests.support import ROOT
 
 DOCS = ROOT / "docs"
@@ -41,10 +41,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code", "documented_output"), examples())
-def test_example(smol_server, capsys, language, code, documented_output):
-    code = code.replace(DOCUMENTED_URL, smol_server.url)
+def test_example(app_server, capsys, language, code, documented_output):
+    code = code.replace(DOCUMENTED_URL, app_server.url)
     if language == "sh":
         script = code.replace("curl ", "curl --fail --silent ")
         output = subprocess.check_output(["sh", "-ec", script], cwd=ROOT, encoding="utf-8")
@@ -58,17 +57,19 @@ def test_example(smol_server, capsys, language, code, documented_output):
         assert json_lines(output) == json_lines(documented_output)
 
 
-def test_the_openapi_examples(server):
-    paths = server.client.get("/openapi.json").json()["paths"]
+def test_the_openapi_examples(app_server):
+    paths = app_server.client.get("/openapi.json").json()["paths"]
     for path, operations in paths.items():
         if "post" in operations:
             example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
-            assert server.post(path, **example).status_code == 200
+            response = app_server.post(path, **example)
+            # The routes for adapters parse a body before they say that they are turned off.
+            assert response.status_code == (404 if "lora" in path else 200), response.text
 
 
 def test_every_flag_is_documented():
     text = "".join((DOCS / page).read_text("utf-8") for page in PAGES_WITH_FLAGS)
-    settings = RaySettings.model_fields | QuantizeSettings.model_fields
+    settings = BatchSettings.model_fields | RaySettings.model_fields | QuantizeSettings.model_fields
     flags = [f"--{name.replace('_', '-')}" for name in settings]
     assert [flag for flag in flags if f"`{flag}`" not in text] == []
 

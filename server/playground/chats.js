@@ -7,7 +7,8 @@
 //   updated   This is the time of the last change.
 //
 // Every turn of a thread has an `id`, a `role` and its `content`. The role is "user", "assistant" or
-// "raw". A raw turn holds both a raw prompt and its completion. A reply also has these properties:
+// "raw". A raw turn holds both a raw prompt and its completion. A user's turn may have `images`,
+// which is an array of data URLs. A reply also has these properties:
 //   given      This is the prompt of a raw turn.
 //   reasoning  This is the model's reasoning text.
 //   tokens     Each token is an array of [id, text, logprob]. They are dropped if storage is full.

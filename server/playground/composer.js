@@ -1,6 +1,7 @@
 // The composer is the message box, its buttons, and the line that shows the speed of the latest reply.
 
 import { apiKey } from "./api.js";
+import { attachments, setAttachments } from "./attachments.js";
 import { copyToClipboard } from "./clipboard.js";
 import { byId, onPress, setEnabled, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
@@ -62,8 +63,8 @@ function setDraft(mode, text) {
 
 // Returns true if there is something to send. White space alone is a valid raw prompt, but not a message.
 function hasDraft() {
-  const text = state.fields.mode === "chat" ? box.value.trim() : box.value;
-  return text !== "";
+  if (state.fields.mode === "raw") return box.value !== "";
+  return box.value.trim() !== "" || attachments().length > 0;
 }
 
 async function send() {
@@ -75,10 +76,13 @@ async function send() {
     requestRawCompletion(text, currentTurns().length);
     return;
   }
+  const images = attachments();
   setDraft("chat", "");
-  const answered = await requestChatReply([...currentTurns(), userTurn(text)]);
+  setAttachments([]);
+  const answered = await requestChatReply([...currentTurns(), userTurn(text, images)]);
   if (answered) return;
   // No reply came, so the message goes back into the box, ahead of anything typed in the meantime.
+  setAttachments([...images, ...attachments()]);
   const typedSince = state.drafts.chat;
   setDraft("chat", typedSince ? `${text}\n${typedSince}` : text);
 }
@@ -88,7 +92,7 @@ function copyAsCurl() {
   const turns = currentTurns();
   const last = turns.at(-1);
   let history;
-  if (hasDraft() || !last) history = [...turns, userTurn(box.value)];
+  if (hasDraft() || !last) history = [...turns, userTurn(box.value, attachments())];
   else if (last.role === "raw") history = [userTurn(last.given)];
   else history = turns.slice(0, -1);
   copyToClipboard(curlCommand(buildRequest(history)), byId("curl"));

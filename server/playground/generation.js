@@ -16,8 +16,9 @@ const WAITING_REDRAW_MS = 1000;
 // This maps the id of each reply that this page requested to its times: { sent, firstToken, lastToken }.
 export const timings = new Map();
 
-export function userTurn(content) {
-  return { id: newId(), role: "user", content };
+export function userTurn(content, images = []) {
+  const turn = { id: newId(), role: "user", content };
+  return images.length > 0 ? { ...turn, images } : turn;
 }
 
 // Requests a reply to the last turn of `history`. The thread then holds that history and the reply.

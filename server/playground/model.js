@@ -1,16 +1,17 @@
-// This module shows which model and adapters the server has. It asks again whenever the server may
+// This module shows which models and adapters the server has. It asks again whenever the server may
 // have been restarted with another model.
 
 import { ApiKeyError, UnreachableError, fetchJson } from "./api.js";
 import { addElement, byId, setText } from "./dom.js";
 import { errors, setError } from "./errors.js";
+import { requestDraw } from "./frame.js";
 import { retryMarkdown } from "./markdown.js";
 import { setFields } from "./settings.js";
 import { currentTurns, state } from "./store.js";
 
 const HEALTH_INTERVAL_MS = 3000;
 
-// Once the server has answered, this is { info, adapters }.
+// Once the server has answered, this is { version, models }.
 let served = null;
 // Refreshes are numbered, so that a slow answer cannot overwrite a newer one.
 let latestRefresh = 0;
@@ -18,6 +19,7 @@ let wasHealthy = true;
 
 export function initModel() {
   byId("key").addEventListener("change", refreshModel);
+  byId("chosen-model").addEventListener("change", showChosenModel);
   document.addEventListener("visibilitychange", () => {
     if (!document.hidden) refreshModel();
   });
@@ -56,41 +58,74 @@ export async function refreshModel() {
   if (errors.server) retryMarkdown();
   if (errors.request instanceof ApiKeyError) setError("request", null);
   setError("server", null);
-  // The first model in the list is the base model.
-  const adapters = models.data.slice(1).map((model) => model.id);
-  if (JSON.stringify({ info, adapters }) !== JSON.stringify(served)) showModel(info, adapters);
-}
-
-function showModel(info, adapters) {
-  served = { info, adapters };
-  setText(byId("model"), info.model);
-  byId("model").title = info.model;
-
-  const { version, dtype, device, runner, kernels, context_length: context } = info;
-  byId("details").replaceChildren();
-  for (const [name, value] of Object.entries({ version, dtype, device, runner, kernels, context })) {
-    addElement(byId("details"), "dt", "", name);
-    addElement(byId("details"), "dd", "", value);
-  }
-
-  const options = adapters.map((name) => new Option(name, name, false, name === state.fields.adapter));
-  byId("adapter").replaceChildren(new Option("None", ""), ...options);
-  byId("adapters").hidden = adapters.length === 0;
-  dropUnknownAdapter();
-
+  const answer = { version: info.version, models: describeModels(info, models.data) };
+  if (JSON.stringify(answer) === JSON.stringify(served)) return;
+  served = answer;
+  showChosenModel();
   const hasBegunChat = currentTurns().length > 0 || state.drafts.chat !== "";
   if (lacksChatTemplate() && !hasBegunChat) setFields({ mode: "raw" });
 }
 
-// Deselects the adapter if the server lacks it. The stored setting may come from an earlier server.
-export function dropUnknownAdapter() {
-  const { adapter } = state.fields;
-  if (served && adapter && !served.adapters.includes(adapter)) setFields({ adapter: "" });
+// Returns what /info says of each model, with the `name` and the `adapters` that /v1/models gives it.
+function describeModels(info, cards) {
+  const names = cards.filter((card) => !card.parent).map((card) => card.id);
+  return (info.models ?? [info]).map((model, index) => {
+    const adapters = cards.filter((card) => card.parent === names[index]).map((card) => card.id);
+    return { ...model, name: names[index], adapters };
+  });
+}
+
+function chatModels() {
+  return served.models.filter((model) => model.task === "generate");
+}
+
+function chosenModel() {
+  if (!served) return undefined;
+  return chatModels().find((model) => model.name === state.fields.model) ?? chatModels()[0] ?? served.models[0];
+}
+
+// Shows the model that the settings name. They may come from an earlier server, so a model or an adapter
+// that this one lacks is deselected.
+export function showChosenModel() {
+  const model = chosenModel();
+  if (!model) return;
+  setText(byId("model"), model.model);
+  byId("model").title = model.model;
+
+  const { dtype, device, runner, kernels, context_length: context } = model;
+  const details = Object.entries({ version: served.version, dtype, device, runner, kernels, context });
+  for (const { task, name } of served.models) {
+    if (task !== "generate") details.push([task === "embed" ? "embedder" : "reranker", name]);
+  }
+  byId("details").replaceChildren();
+  for (const [name, value] of details) {
+    addElement(byId("details"), "dt", "", name);
+    addElement(byId("details"), "dd", "", value);
+  }
+
+  const hasChoice = chatModels().length > 1;
+  const name = hasChoice ? model.name : "";
+  const adapter = model.adapters.includes(state.fields.adapter) ? state.fields.adapter : "";
+  byId("chosen-model").replaceChildren(...optionsFor(chatModels().map((each) => each.name), name));
+  byId("models").hidden = !hasChoice;
+  byId("adapter").replaceChildren(new Option("None", ""), ...optionsFor(model.adapters, adapter));
+  byId("adapters").hidden = model.adapters.length === 0;
+  if (name !== state.fields.model || adapter !== state.fields.adapter) setFields({ model: name, adapter });
+  requestDraw();
+}
+
+function optionsFor(names, selected) {
+  return names.map((name) => new Option(name, name, false, name === selected));
+}
+
+export function takesImages() {
+  return Boolean(chosenModel()?.takes_images);
 }
 
 // Returns false if an adapter is selected, because an adapter may bring its own chat template.
 function lacksChatTemplate() {
-  return served?.info.chat_template === "none" && !state.fields.adapter;
+  const model = chosenModel();
+  return model?.task === "generate" && model.chat_template === "none" && !state.fields.adapter;
 }
 
 export function drawModel() {

@@ -1,6 +1,7 @@
 // This is the page's entry point. Event handlers change the state in store.js and request a redraw.
 // The draw functions below then update the page from that state.
 
+import { drawAttachments, initAttachments } from "./attachments.js";
 import { drawComposer, initComposer } from "./composer.js";
 import { byId } from "./dom.js";
 import { drawErrors } from "./errors.js";
@@ -15,9 +16,11 @@ initSettings();
 initSidebar();
 initToolbar();
 initComposer();
+initAttachments();
 initModel();
 
-for (const draw of [drawTurns, drawSidebar, drawToolbar, drawModel, drawErrors, drawComposer]) onDraw(draw);
+const draws = [drawTurns, drawSidebar, drawToolbar, drawModel, drawErrors, drawComposer, drawAttachments];
+for (const draw of draws) onDraw(draw);
 pauseWhilePressed(byId("log"));
 pauseWhilePressed(byId("chats"));
 requestDraw();

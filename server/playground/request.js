@@ -11,7 +11,7 @@ export function buildRequest(history) {
   const { fields } = state;
   const isChat = fields.mode === "chat";
   const body = isChat ? chatBody(history, fields.system) : { prompt: history.at(-1).content, logprobs: 0 };
-  if (fields.adapter) body.model = fields.adapter;
+  body.model = fields.adapter || fields.model || undefined;
   for (const name of NUMBER_FIELDS) {
     if (fields[name] !== "") body[name] = Number(fields[name]);
   }
@@ -20,10 +20,16 @@ export function buildRequest(history) {
 
 function chatBody(history, system) {
   const messages = system ? [{ role: "system", content: system }] : [];
-  for (const { role, content, reasoning } of history) {
-    messages.push({ role, content, reasoning_content: reasoning || undefined });
+  for (const { role, content, images, reasoning } of history) {
+    const parts = images && contentParts(images, content);
+    messages.push({ role, content: parts ?? content, reasoning_content: reasoning || undefined });
   }
   return { messages, stream: true, logprobs: true };
+}
+
+function contentParts(images, text) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
 }
 
 // A seed may have more digits than a JavaScript number holds, so it is written in as text.

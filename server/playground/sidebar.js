@@ -5,7 +5,7 @@ import { addButton, addElement, byId, onPress, setText } from "./dom.js";
 import { setError } from "./errors.js";
 import { requestDraw } from "./frame.js";
 import { stopGeneration } from "./generation.js";
-import { dropUnknownAdapter } from "./model.js";
+import { showChosenModel } from "./model.js";
 import { setFields } from "./settings.js";
 import { state } from "./store.js";
 import { scrollToEnd } from "./turns.js";
@@ -98,7 +98,7 @@ function openChat(id) {
 function showChat(chat) {
   state.chat = chat;
   setFields(chat.fields);
-  dropUnknownAdapter();
+  showChosenModel();
   setError("request", null);
   scrollToEnd();
 }

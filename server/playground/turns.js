@@ -1,6 +1,7 @@
 // This module draws the conversation, with one row for each turn and its buttons.
 // Rows are updated in place, so that clicks, the selection and the focus survive a redraw.
 
+import { addImage } from "./attachments.js";
 import { copyToClipboard } from "./clipboard.js";
 import { addButton, addElement, byId, setEnabled, setText } from "./dom.js";
 import { requestDraw } from "./frame.js";
@@ -67,6 +68,7 @@ class MessageRow {
   constructor(index) {
     this.index = index;
     this.element = addElement(log, "div", "row mine");
+    this.images = addElement(this.element, "div", "images");
     this.text = addElement(this.element, "div", "turn user");
     this.editor = addElement(this.element, "textarea", "editor");
     this.editor.setAttribute("aria-label", "Edited message");
@@ -80,11 +82,17 @@ class MessageRow {
   }
 
   draw(turn) {
+    if (turn.id !== this.turn?.id) {
+      this.images.replaceChildren();
+      this.images.hidden = !turn.images;
+      for (const url of turn.images ?? []) addImage(this.images, url);
+    }
     this.turn = turn;
     const edit = state.edits[turn.id];
     const isEditing = edit !== undefined;
     for (const element of [this.text, this.editButton, this.deleteButton]) element.hidden = isEditing;
     for (const element of [this.editor, this.cancelButton, this.resendButton]) element.hidden = !isEditing;
+    if (turn.content === "") this.text.hidden = true;
     setText(this.text, turn.content);
     if (isEditing && this.editor.value !== edit) this.editor.value = edit;
     setEnabled(this.deleteButton, !state.request);
@@ -122,10 +130,10 @@ class MessageRow {
 
   // Sends the edited message. If no reply comes, the old turn returns with its editor still open.
   async resend() {
-    const { id } = this.turn;
+    const { id, images } = this.turn;
     const text = state.edits[id];
     if (state.request || !text?.trim()) return;
-    const answering = requestChatReply([...currentTurns().slice(0, this.index), userTurn(text)]);
+    const answering = requestChatReply([...currentTurns().slice(0, this.index), userTurn(text, images)]);
     if (state.request) {
       drawTurns();
       this.editButton.focus();

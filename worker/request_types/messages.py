@@ -15,7 +15,7 @@ from worker.request_types.json_values import Json, require_safe_json
 SYSTEM_ROLES = ("system", "developer")
 _STANDARD_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # In a message's content, this Unicode noncharacter stands for an image, on a line of its own.
-IMAGE_MARKER = "\ufdd1"
+IMAGE_MARKER = "\ufdd2"
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _MAX_ARGUMENTS_DEPTH = 32  # The arguments of a tool call stay text if they nest deeper than this.
 

@@ -88,6 +88,10 @@ def check_vision(
         with encoder.towers.blocks_skipped():
             check = _compare(encoder, selected, loaded, max_step_tokens)
         if not check.passed:
+            # The quick features are unlike any that the decoder was trained on, and may amplify
+            # the rounding of a quantized one. The whole tower is slower, and has the last word.
+            check = _compare(encoder, selected, loaded, max_step_tokens)
+        if not check.passed:
             raise LoadError(
                 f"the fused runner differs from the model's own forward ({check.detail})"
             )

@@ -51,7 +51,7 @@ def post_and_log(server, caplog, path, body, **headers):
         ("/v1/completions", {"prompt": "private " * 3000}, "the context holds 2048"),
         ("/generate", {"prompt": "a", "regex": "private("}, "regex: it cannot be enforced"),
         ("/generate", {"messages": [{"role": "user", "content": "private"}]}, "template refuses"),
-        ("/v1/embeddings", {"input": "private"}, "no such route"),
+        ("/v1/moderations", {"input": "private"}, "no such route"),
     ],
 )
 def test_a_refusal_has_its_reason_and_none_of_the_text(

@@ -140,7 +140,7 @@ def test_a_field_of_another_route_is_refused(server, path, fields):
         ({"format": "json"}, "response_format"),
         ({"format": COLOR_SCHEMA}, "response_format"),
         ({"options": {"temperature": 0}}, "top level"),
-        ({"images": ["AA"]}, "only text"),
+        ({"images": ["AA"]}, "image_url"),
         ({"raw": False}, "send messages"),
         ({"template": "{{ .Prompt }}"}, "send messages"),
         ({"context": [1, 2]}, "input_ids"),
@@ -282,12 +282,12 @@ def test_a_near_miss_of_a_route_gives_the_path(server, path, meant):
         ("/api/chat", "OpenAI mode, with /v1/chat/completions"),
         ("/api/generate", "OpenAI mode, with /v1/chat/completions"),
         ("/api/tags", "/v1/models"),
-        ("/infill", "fill-in-the-middle"),
+        ("/infill", "suffix"),
         ("/completion", "/v1/completions"),
         ("/v1/batches", "at the same time"),
         ("/v1/messages/batches/msgbatch_1/results", "at the same time"),
         ("/v1/responses/resp_1", "stores nothing"),
-        ("/v1/embeddings", "embedding server"),
+        ("/api/embed", "/v1/embeddings"),
     ],
 )
 def test_a_route_of_another_server_says_what_to_use(server, path, advice):
