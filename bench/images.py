@@ -11,8 +11,8 @@ import httpx
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from bench.pictures import SMOL_VLM, picture, user_message
 from bench.process import server_process
-from tests.images import SMOL_VLM, picture, user_message
 
 PHOTO_SIZE = (1024, 768)
 _QUESTION = "What is in this picture?"

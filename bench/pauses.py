@@ -8,9 +8,9 @@ import numpy as np
 
 from bench.client import Target, Timing
 from bench.images import ask_about_a_picture
+from bench.pictures import SMOL_VLM
 from bench.pooling import EMBEDDERS, embed, mixed_passages
 from bench.process import server_process
-from tests.images import SMOL_VLM
 
 _STREAM_TOKENS = 4000
 _NUM_PASSAGES = 1000
@@ -53,7 +53,8 @@ async def measure_all(url: str) -> None:
 
 def main() -> None:
     flags = ("--model-path", SMOL_VLM, "--more-models", EMBEDDERS[0], "--dtype", "int8")
-    with server_process("server", *flags, "--device", "cpu") as server:
+    # Accepted drafts arrive in bursts, which would hide the gaps among many of zero.
+    with server_process("server", *flags, "--device", "cpu", "--no-speculation") as server:
         asyncio.run(measure_all(server.url))
 
 

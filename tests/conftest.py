@@ -119,7 +119,7 @@ def smol_server():
 
 @pytest.fixture(scope="session")
 def app_server():
-    """Return a server with all that a retrieval app needs: a chat model, an embedder, a reranker."""
+    """Return a server with a real chat model, embedder and reranker."""
     from tests.live import serving
 
     with serving(support.SMOL, more_models=[support.EMBEDDER, support.RERANKER]) as live:
@@ -129,6 +129,6 @@ def app_server():
 @pytest.fixture(scope="session")
 def multimodal(tmp_path_factory):
     """Return a small Qwen3-VL with random weights."""
-    from tests.images import save_multimodal
+    from tests.multimodal_models import save_multimodal
 
     return save_multimodal("Qwen/Qwen3-VL-2B-Instruct", tmp_path_factory.mktemp("multimodal"))

@@ -106,6 +106,7 @@ class Kernels:
             [context, matrix, address, address, c_float, address, address],
             returns=c_int,
         )
+        self.gelu_tanh = self._bind("tw_gelu_tanh", [context, address, c_size_t, address])
         self.forward_workspace_bytes = self._bind(
             "tw_forward_workspace_bytes", [model, c_int], returns=c_size_t, is_brief=True
         )

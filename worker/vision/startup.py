@@ -90,7 +90,8 @@ def check_vision(
         if not check.passed:
             # The quick features are unlike any that the decoder was trained on, and may amplify
             # the rounding of a quantized one. The whole tower is slower, and has the last word.
-            check = _compare(encoder, selected, loaded, max_step_tokens)
+            with encoder.towers.first_outputs_repeated():
+                check = _compare(encoder, selected, loaded, max_step_tokens)
         if not check.passed:
             raise LoadError(
                 f"the fused runner differs from the model's own forward ({check.detail})"

@@ -4,6 +4,7 @@ The result is the checkpoint's whole model. Its forward shows what the language 
 an image, and is also the reference for the start-up check.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from worker.options import format_size
 from worker.quantization.factory import NativeMatrixFactory
 from worker.quantization.linear.tensor import PackedTensor
 from worker.quantization.policy import WeightFormat
+from worker.vision.cpu_layers import speed_up
 
 _INT8_BYTES = 1.04
 
@@ -91,6 +93,9 @@ class VisionTowers:
         self._towers = [self.model.get_submodule(name) for name in tower_names]
         for tower in self._towers:
             tower.forward = partial(_one_tile_at_a_time, tower.forward)
+        self._blocks = [block for tower in self._towers for block in _blocks_of(tower)]
+        if kernels:
+            speed_up(self._blocks, kernels)
 
         served: Any = loaded.model
         self.language_model = _LanguageModelProxy(served.get_decoder())
@@ -124,18 +129,25 @@ class VisionTowers:
     @contextmanager
     def blocks_skipped(self) -> Iterator[None]:
         """Skip the towers' transformer blocks, for a quick check of all that comes after them."""
-        blocks: list[nn.Module] = []
-        for tower in self._towers:
-            for name, module in tower.named_modules():
-                if isinstance(module, nn.ModuleList) and name.endswith(("layers", "blocks")):
-                    blocks.extend(module)
-        for block in blocks:
+        for block in self._blocks:
             block.forward = _first_argument
         try:
             yield
         finally:
-            for block in blocks:
+            for block in self._blocks:
                 del block.forward
+
+    @contextmanager
+    def first_outputs_repeated(self) -> Iterator[None]:
+        """Run each tower only once, for a caller that gives it the same image again."""
+        forwards = [tower.forward for tower in self._towers]
+        for tower in self._towers:
+            tower.forward = partial(_run_once, tower.forward, [])
+        try:
+            yield
+        finally:
+            for tower, forward in zip(self._towers, forwards, strict=True):
+                tower.forward = forward
 
     def _on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
         moved = {}
@@ -144,6 +156,18 @@ class VisionTowers:
                 value = value.to(self._device, self._dtype if value.is_floating_point() else None)
             moved[name] = value
         return moved
+
+
+def _blocks_of(tower: nn.Module) -> Iterator[nn.Module]:
+    for name, module in tower.named_modules():
+        if isinstance(module, nn.ModuleList) and name.endswith(("layers", "blocks")):
+            yield from module
+
+
+def _run_once(forward: Callable[..., Any], kept: list[Any], *arguments: Any, **options: Any) -> Any:
+    if not kept:
+        kept.append(forward(*arguments, **options))
+    return copy.copy(kept[0])  # A wrapper assigns to the fields of its tower's output.
 
 
 def _first_argument(*arguments: Any, **options: Any) -> Any:

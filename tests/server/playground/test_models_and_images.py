@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.images import file_bytes, picture
+from bench.pictures import file_bytes, picture
 from tests.live import serving
 from tests.pooling_models import save_embedder
 from tests.server.playground.browsing import buttons, load_playground, press, send, wait_for_reply

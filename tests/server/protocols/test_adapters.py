@@ -1,6 +1,7 @@
 """Adapters are loaded, replaced and unloaded while the server runs."""
 
 import gc
+import threading
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.worker.lora.test_lora import ALL_LINEAR, load_base, train
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PROMPT = list(range(10, 50))
 COUNT = 12
+LONG_COUNT = 300
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +50,16 @@ def test_a_running_request_finishes_on_the_weights_that_it_began_with(small_llam
         assert load_adapter(live, "old").status_code == 200
         assert generate(live, "tuned") == expected["old"]
 
-        running = start(live.worker, PROMPT, 2000, model="tuned")
+        # Its steps are slowed, so that it is still running after all the requests below.
+        is_hurried = threading.Event()
+        live.tap.before = lambda chunks: len(chunks) == 1 and is_hurried.wait(0.03)
+        running = start(live.worker, PROMPT, LONG_COUNT, model="tuned")
         assert load_adapter(live, str(folder / "new"), load_inplace=True).status_code == 200
         assert generate(live, "tuned") == expected["new"]  # It reuses none of the old one's cache.
         assert generate(live, None) == expected[None]
         assert live.post("/v1/unload_lora_adapter", lora_name="tuned").status_code == 200
         assert live.load().running == 1
+        is_hurried.set()
         first_ids = ids_of(running)
         assert live.post("/v1/completions", model="tuned", prompt=PROMPT).status_code == 404
 
@@ -61,7 +67,7 @@ def test_a_running_request_finishes_on_the_weights_that_it_began_with(small_llam
         gc.collect()
         wait_for(lambda: not live.worker.adapter_loader._manager.layers_by_path)
         assert load_adapter(live, "old").status_code == 200
-        assert ids_of(start(live.worker, PROMPT, 2000, model="tuned")) == first_ids
+        assert ids_of(start(live.worker, PROMPT, LONG_COUNT, model="tuned")) == first_ids
         assert live.client.get("/info").json()["adapters"] == ["tuned"]
 
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from tests.images import data_url, file_bytes, picture, user_message
+from bench.pictures import data_url, file_bytes, picture, user_message
 from tests.live import serving
 from worker.vision.sources import decode
 

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.live import serving
 
-PREFIX, SUFFIX = "def add(a, b):\n    ", "\n    return total\n"
+PREFIX, SUFFIX = "def add(a, b):\n    total =", "\n    return total\n"
 
 
 @pytest.mark.parametrize(
@@ -44,5 +44,5 @@ def test_granite_fills_the_gap():
     with serving("ibm-granite/granite-4.0-350m") as live:
         body = {"prompt": PREFIX, "suffix": SUFFIX, "temperature": 0, "max_tokens": 30}
         [choice] = live.post("/v1/completions", **body).json()["choices"]
-    assert "total = a + b" in choice["text"]
+    assert choice["text"].strip() == "a + b"
     assert choice["finish_reason"] == "stop"

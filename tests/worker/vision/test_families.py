@@ -1,12 +1,15 @@
 """Each family of multimodal models gives transformers' own tokens for a prompt with images."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
+from bench.pictures import SMOL_VLM, data_url, disc, picture, user_message
 from server.protocols.openai.requests import ChatRequest
-from tests.images import SMOL_VLM, disc, picture, save_multimodal, user_message
-from tests.support import Tap, ids_of
+from tests.multimodal_models import save_multimodal
+from tests.support import Tap, ids_of, input_processor_of
 from worker.api import RequestLimits
 from worker.loading.checkpoint import Checkpoint
 from worker.vision.processor import load_processor
@@ -104,11 +107,49 @@ def test_a_family_gives_transformers_tokens_with_one_image_and_with_two(name, tm
         assert_same_reply(ask(worker, *parts), reply)
 
 
+def smolvlm_with_one_tile(folder):
+    """Return the real checkpoint, with a processor that does not split an image into tiles."""
+    for file in Checkpoint.find(SMOL_VLM).folder.iterdir():
+        (folder / file.name).symlink_to(file)
+    file = folder / "preprocessor_config.json"
+    settings = json.loads(file.read_text())
+    file.unlink()
+    file.write_text(json.dumps({**settings, "do_image_splitting": False}))
+    return folder
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("num_images", [pytest.param(1, marks=pytest.mark.extended), 2])
-def test_smolvlm_gives_transformers_tokens(num_images, load):
-    parts = (*[disc("red"), disc("blue", (100, 800))][:num_images], "What do you see?")
-    processor = AutoProcessor.from_pretrained(SMOL_VLM, backend="pil")
-    model = AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
-    expected = expected_reply(model, processor, processor, parts)
-    assert_same_reply(ask(load(SMOL_VLM), *parts), expected)
+@pytest.mark.parametrize("has_tiles", [False, pytest.param(True, marks=pytest.mark.extended)])
+def test_smolvlm_gives_transformers_tokens(has_tiles, tmp_path, load):
+    name = SMOL_VLM if has_tiles else smolvlm_with_one_tile(tmp_path)
+    processor = AutoProcessor.from_pretrained(name, backend="pil")
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    worker = load(name)
+    images = [disc("red"), disc("blue", (100, 800))]
+    for count in (1, 2) if has_tiles else (2,):
+        parts = (*images[:count], "What do you see?")
+        expected = expected_reply(model, processor, processor, parts)
+        assert_same_reply(ask(worker, *parts), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_quantized_smolvlm_sees_colours(dtype, load):
+    worker = load(SMOL_VLM, dtype)
+    for colour in ("red", "blue"):
+        events = ask(worker, disc(colour), "What colour is the circle?")
+        assert colour in "".join(event.text for event in events).lower()
+
+
+@pytest.mark.parametrize("name", ["google/gemma-3-27b-it", "Qwen/Qwen3-VL-2B-Instruct"])
+def test_a_tower_in_int8_stays_close_to_float32(name, tmp_path, load):
+    folder = save_multimodal(name, tmp_path)
+    embeds = []
+    for dtype in ("float32", "int8"):
+        encoder = input_processor_of(load(folder, dtype, max_model_len=512)).image_encoder
+        image = encoder.encode(
+            data_url(picture(1)), b"", RequestLimits(), room=512, runs_tower=True
+        )
+        embeds.append(torch.from_numpy(image.features.embeds))
+    assert (embeds[1] - embeds[0]).norm() < 0.05 * embeds[0].norm()

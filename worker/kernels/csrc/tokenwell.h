@@ -455,6 +455,9 @@ TW_API void tw_linear_bounds(const tw_context *context, const tw_matrix *matrix,
 TW_API int tw_linear_where(const tw_context *context, const tw_matrix *matrix, const float *x,
                            const float *scores, float threshold, float *out, void *workspace);
 
+/* Computes GELU's tanh approximation of `count` values. */
+TW_API void tw_gelu_tanh(const tw_context *context, const float *x, size_t count, float *out);
+
 /* Returns the size of the workspace that tw_forward needs. */
 TW_API size_t tw_forward_workspace_bytes(const tw_model *model, int num_rows);
 

@@ -1,16 +1,11 @@
-"""These helpers make pictures, and small multimodal checkpoints from published configs."""
+"""These helpers make small multimodal checkpoints from published configs."""
 
-import base64
-import io
 import json
 
-import numpy as np
-from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 
 from bench import published_shapes
 
-SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 END_OF_TURN = "<|end|>"
 
 _TEMPLATE = (
@@ -28,41 +23,6 @@ _QWEN_TOKENS = {
     "vision_end_token_id": "<|vision_end|>",
 }
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
-
-
-def picture(seed, size=(150, 100)):
-    """Return a picture of coloured blocks. Each seed gives another."""
-    blocks = np.random.default_rng(seed).integers(256, size=(5, 7, 3), dtype=np.uint8)
-    return Image.fromarray(blocks).resize(size, Image.Resampling.NEAREST)
-
-
-def disc(colour, size=(640, 160)):
-    image = Image.new("RGB", size, "white")
-    ImageDraw.Draw(image).circle((size[0] // 2, size[1] // 2), min(size) * 0.4, fill=colour)
-    return image
-
-
-def file_bytes(image, kind="PNG", **options):
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def data_url(image_or_bytes):
-    data = image_or_bytes if isinstance(image_or_bytes, bytes) else file_bytes(image_or_bytes)
-    return "data:image/png;base64," + base64.b64encode(data).decode()
-
-
-def user_message(*parts):
-    """Return an OpenAI message. A part is a text, a picture, or a dict that has an image's URL."""
-    content = []
-    for part in parts:
-        if isinstance(part, str):
-            content.append({"type": "text", "text": part})
-        else:
-            source = part if isinstance(part, dict) else {"url": data_url(part)}
-            content.append({"type": "image_url", "image_url": source})
-    return {"role": "user", "content": content}
 
 
 def save_multimodal(name, folder):
