@@ -44,7 +44,9 @@ def run(tmp_path, capsys):
 
 
 def test_retrieval(run, app_server):
-    assert "42" in run("Retrieval", app_server.url)
+    source, answer = run("Retrieval", app_server.url).split("\n", 1)
+    assert source == "Source: The well is 42 metres deep."
+    assert "well" in answer
 
 
 def test_an_agent(run):

@@ -56,9 +56,11 @@ class EngineClient:
         """Queue a request's sequences in the engine, and return a token stream for each."""
         return self._engine.submit(prepared.engine_requests)
 
-    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, add_special_tokens: bool = True, limits: RequestLimits | None = None
+    ) -> list[int]:
         """Return the ids that generation would use, whether or not they fit the context."""
-        return self._input_processor.encode(prompt, add_special_tokens)
+        return self._input_processor.encode(prompt, add_special_tokens, limits=limits)
 
     def detokenize(self, token_ids: list[int], field: str) -> str:
         """Return the text of the ids, with special tokens. An error names the request's `field`."""

@@ -52,15 +52,14 @@ class BodyReader:
             message = f"The body took more than {seconds:g} s (--client-timeout)."
             raise HTTPError(408, message) from None
 
-    def take(self) -> bytearray:
-        """Return the body, and keep no reference to it. Any thread may call this."""
-        data = self._data
-        self._data = bytearray()
-        return data
+    @property
+    def data(self) -> bytearray:
+        """Return the body, which is empty after `release`. Any thread may read this."""
+        return self._data
 
     def release(self) -> None:
         """Drop the body, and give back its share of the budget for large bodies."""
-        self.take()
+        self._data = bytearray()
         self._set_reserved_bytes(0)
 
     async def discard_remainder(self) -> None:

@@ -12,7 +12,6 @@ The middleware creates the context, and closes it when the response ends or the 
 import re
 import uuid
 from collections.abc import Callable
-from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
@@ -106,15 +105,17 @@ class RequestContext:
     ) -> ResultT:
         """Parse the body and call `work` with it, both in a thread. Return what `work` returns.
 
-        Meanwhile the request counts as waiting. `work` may be interrupted and started again in the
-        slow lane, but never after its call of `submit` has queued anything.
+        Meanwhile the request counts as waiting. `work` may be interrupted and started again in
+        another lane, but never after its call of `submit` has queued anything.
         """
         state = self.state
         settings = state.settings
         if state.num_preparing >= settings.max_queue + settings.max_batch_size:
             raise QueueFullError.for_limit(settings.max_queue)
 
-        def parse_and_work(data: bytearray, budget: WorkBudget) -> ResultT:
+        def parse_and_work(budget: WorkBudget) -> ResultT:
+            # The reader keeps the body until its turn, so that a disconnect frees it.
+            data = self.body_reader.data
             self.raise_if_disconnected()
             self._budget = budget
             body = parse_body(settings, body_class, data)
@@ -122,28 +123,26 @@ class RequestContext:
             budget.charge(estimate_template_seconds(body))
             return work(self, body)
 
-        def take_and_work(budget: WorkBudget) -> ResultT:
-            # The reader keeps a large body until its turn, so that a disconnect frees it.
-            self.raise_if_disconnected()
-            return parse_and_work(self.body_reader.take(), budget)
-
         state.num_preparing += 1
         try:
-            if self.body_reader.is_large:
-                return await state.lanes.run_slow(take_and_work)
-            return await state.lanes.run(partial(parse_and_work, self.body_reader.take()))
+            return await state.lanes.run(parse_and_work, is_slow=self.body_reader.is_large)
         finally:
             state.num_preparing -= 1
             self.body_reader.release()
 
+    def limits(self, *, streamed: bool = False) -> RequestLimits:
+        return RequestLimits(
+            self.state.settings.max_reply_tokens,
+            streamed,
+            self.raise_if_disconnected,
+            self._budget.charge,
+            self._budget.charge_for_image,
+        )
+
     def submit(self, request: GenerationRequest, *, streamed: bool) -> PreparedRequest:
         """Tokenize a request and queue its sequences. Call this from the `work` of `prepare`."""
-        settings = self.state.settings
-        check_generation_size(settings, request)
-        limits = RequestLimits(
-            settings.max_reply_tokens, streamed, self.raise_if_disconnected, self._budget.charge
-        )
-        prepared = self.engine_client.prepare(request, limits)
+        check_generation_size(self.state.settings, request)
+        prepared = self.engine_client.prepare(request, self.limits(streamed=streamed))
         if health_error := self.state.health_error():
             raise UnavailableError(health_error)
         self.raise_if_disconnected()

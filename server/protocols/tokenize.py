@@ -53,7 +53,9 @@ def _tokenize(context: RequestContext, request: TokenizeRequest) -> Json:
     if request.prompt is None:
         context.choose(request.model, "generate")
         check_tokenize_size(context.state.settings, request, "messages")
-        token_ids = context.engine_client.tokenize(request, request.add_special_tokens)
+        token_ids = context.engine_client.tokenize(
+            request, request.add_special_tokens, context.limits()
+        )
     else:
         check_tokenize_size(context.state.settings, request, "prompt")
         token_ids = context.client.tokenize(request.prompt, request.add_special_tokens)

@@ -7,9 +7,12 @@ import numpy as np
 
 from worker.errors import ContextLengthError, RequestError
 from worker.inputs.renderer import ChatRenderer, ImageFormat, MissingImageError
+from worker.options import format_size
 from worker.request_types.limits import RequestLimits
 from worker.request_types.messages import Conversation
 from worker.sequence import ImageFeatures, PlacedImage
+
+MAX_FEATURE_BYTES = 3 << 30  # The encoded images of one request may take this much.
 
 
 class EncodedImage(NamedTuple):
@@ -55,6 +58,11 @@ class ImagePromptBuilder:
         """Return the prompt's ids and its images. Without `runs_tower`, only the ids are wanted."""
         encoder = self._encoder
         field = conversation.messages_field
+        # An agent cannot take a tool's result out of its history. So an image there that cannot be
+        # used becomes a note, where any other is an error.
+        excess = max(0, len(conversation.image_urls) - encoder.max_images)
+        oldest = conversation.tool_image_indices[:excess]
+        conversation = conversation.without_images(dict.fromkeys(oldest, _note("is too old")))
         if len(conversation.image_urls) > encoder.max_images:
             raise RequestError(
                 f"they have more than {encoder.max_images} images (--max-images)", field
@@ -67,19 +75,29 @@ class ImagePromptBuilder:
             num_tokens = self._count_text(conversation)
 
         images = []
-        for number, url in enumerate(conversation.image_urls, start=1):
+        notes_by_index = {}
+        num_bytes = 0
+        for index, url in enumerate(conversation.image_urls):
             self._limits.raise_if_disconnected()
             room = self._max_model_len - num_tokens
             try:
                 image = encoder.encode(url, salt, self._limits, room=room, runs_tower=runs_tower)
             except ValueError as error:
-                raise RequestError(f"image {number} {error}", field) from None
+                if index not in conversation.tool_image_indices:
+                    raise RequestError(f"image {index + 1} {error}", field) from None
+                notes_by_index[index] = _note(str(error))
+                continue
             num_tokens += image.num_tokens
             if runs_tower and num_tokens > self._max_model_len:
-                counted_all = number == len(conversation.image_urls)
+                counted_all = index + 1 == len(conversation.image_urls)
                 raise ContextLengthError(str(num_tokens), self._max_model_len, field, counted_all)
+            num_bytes += image.features.nbytes if image.features else 0
+            if num_bytes > MAX_FEATURE_BYTES:
+                limit = format_size(MAX_FEATURE_BYTES)
+                raise RequestError(f"their images encode to over {limit}: send smaller ones", field)
             images.append(image)
 
+        conversation = conversation.without_images(notes_by_index)
         token_ids = self._renderer.encode(conversation, None, [image.text for image in images])
         features = [image.features for image in images if image.features is not None]
         if not runs_tower:
@@ -90,6 +108,10 @@ class ImagePromptBuilder:
         placeholders = [self._encoder.format.placeholder] * len(conversation.image_urls)
         token_ids = self._renderer.encode(conversation, self._max_model_len, placeholders)
         return len(token_ids) - len(placeholders)
+
+
+def _note(reason: str) -> str:
+    return f"[An image was left out here, because it {reason}.]"
 
 
 def place_images(

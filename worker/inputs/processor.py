@@ -88,7 +88,11 @@ class InputProcessor:
         return processor
 
     def encode(
-        self, prompt: Prompt, add_special_tokens: bool = True, max_model_len: int | None = None
+        self,
+        prompt: Prompt,
+        add_special_tokens: bool = True,
+        max_model_len: int | None = None,
+        limits: RequestLimits | None = None,
     ) -> list[int]:
         """Return a prompt's token ids.
 
@@ -96,7 +100,8 @@ class InputProcessor:
         """
         if isinstance(prompt, Conversation):
             if self.image_encoder and prompt.image_urls:
-                return self._with_images(prompt, RequestLimits(), salt=b"", runs_tower=False)[0]
+                limits = limits or RequestLimits()
+                return self._with_images(prompt, limits, salt=b"", runs_tower=False)[0]
             return self.renderer.encode(prompt, max_model_len)
         if isinstance(prompt, Infill):
             if self._infill_format is None:

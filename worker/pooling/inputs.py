@@ -79,14 +79,23 @@ class PoolingInputProcessor:
             raise RequestError("it is empty", "query")
         self.tokenizer.require_plausible_length([request.query], self._max_length, "query")
         prompt = self._prompt(request)
+        texts = request.texts
+        if request.max_tokens_per_doc:
+            texts = [self._first_tokens(text, request.max_tokens_per_doc) for text in texts]
+            request = request.model_copy(update={"truncate": True})
         if not (self._recipe.answer_token_ids and self._hf_tokenizer.chat_template):
             query = prompt + request.query
-            return self._tokenize(request, "documents", request.texts, check_cancelled, query)
+            return self._tokenize(request, "documents", texts, check_cancelled, query)
         inputs = []
-        for index, text in enumerate(request.texts):
+        for index, text in enumerate(texts):
             check_cancelled()
             inputs.append(self._from_template(request, prompt, text, index))
         return inputs
+
+    def _first_tokens(self, text: str, count: int) -> str:
+        start = text[: _MAX_CHARACTERS_PER_TOKEN * self._max_length]
+        ids = self.tokenizer.encode_prompt(start, False, "documents")
+        return text if len(ids) <= count else self.tokenizer.decode(ids[:count], keep_special=True)
 
     def _prompt(self, request: PoolingRequest) -> str:
         name = request.prompt_name

@@ -17,3 +17,5 @@ class RequestLimits:
     # This is called before slow work, such as compiling a grammar, with the estimated seconds.
     # It may raise to prevent the work.
     reserve_seconds: Callable[[float], None] = lambda seconds: None
+    # This is called before an image is fetched or encoded, and may raise to prevent that too.
+    reserve_image: Callable[[], None] = lambda: None

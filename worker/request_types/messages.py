@@ -1,5 +1,6 @@
 """These types hold a conversation as a client sends it: its messages, tools and chat options."""
 
+import itertools
 import json
 import re
 from dataclasses import dataclass
@@ -268,15 +269,31 @@ class Conversation(RequestBody):
     def image_urls(self) -> list[str]:
         return [url for message in self.messages or () for url in message.image_urls]
 
-    def without_tool_images(self) -> Self:
-        """Return a copy in which a note stands in place of each image of a tool's result."""
+    @property
+    def tool_image_indices(self) -> list[int]:
+        """Return the indices in `image_urls` of the images that are in tools' results."""
+        roles = [message.role for message in self.messages or () for _ in message.image_urls]
+        return [index for index, role in enumerate(roles) if role == "tool"]
+
+    def without_images(self, notes_by_index: dict[int, str]) -> Self:
+        """Return a copy in which notes stand in place of some of `image_urls`."""
+        indices = itertools.count()
         messages = []
         for message in self.messages or ():
-            if message.role == "tool" and message.image_urls:
-                content = (message.content or "").replace(IMAGE_MARKER, media_note())
-                message = message.model_copy(update={"content": content, "image_urls": []})
+            content, *texts = (message.content or "").split(IMAGE_MARKER, len(message.image_urls))
+            kept_urls = []
+            for url, text in zip(message.image_urls, texts, strict=False):
+                note = notes_by_index.get(next(indices))
+                content += (note or IMAGE_MARKER) + text
+                if note is None:
+                    kept_urls.append(url)
+            if kept_urls != message.image_urls:
+                message = message.model_copy(update={"content": content, "image_urls": kept_urls})
             messages.append(message)
         return self.model_copy(update={"messages": messages})
+
+    def without_tool_images(self) -> Self:
+        return self.without_images(dict.fromkeys(self.tool_image_indices, media_note()))
 
     @property
     def has_named_tool_choice(self) -> bool:

@@ -18,7 +18,6 @@ class PoolingRequest(RequestBody):
     truncate_prompt_tokens: Integer | None = Field(
         None,
         ge=-1,
-        validation_alias=AliasChoices("truncate_prompt_tokens", "max_tokens_per_doc"),
         description="Cut each input to so many tokens. -1 stands for the context.",
     )
     truncation_side: Literal["right"] = "right"
@@ -59,6 +58,9 @@ class RerankRequest(PoolingRequest):
     documents: List[str | Json] = Field(validation_alias=AliasChoices("documents", "texts"))
     top_n: Integer | None = Field(None, ge=0, description="Return only the best. 0 is all.")
     return_documents: bool = True
+    max_tokens_per_doc: Integer | None = Field(
+        None, ge=1, description="Cut each document to so many tokens, and then to the context."
+    )
 
     @field_validator("documents")
     @classmethod

@@ -16,7 +16,7 @@ from PIL import Image
 
 from worker.engine.turns import Turns
 from worker.errors import GenerationError, QueueFullError, summarize_error
-from worker.inputs.images import EncodedImage
+from worker.inputs.images import MAX_FEATURE_BYTES, EncodedImage
 from worker.inputs.renderer import ImageFormat
 from worker.options import WorkerOptions
 from worker.request_types.limits import RequestLimits
@@ -26,10 +26,10 @@ from worker.vision import sources
 from worker.vision.features import read_features
 from worker.vision.towers import VisionTowers
 
-_CACHE_BYTES = 256 << 20
+_CACHE_BYTES = 512 << 20
 # Requests hold their images' features while they wait, so new images are refused beyond this.
-_MAX_HELD_BYTES = 2 << 30
-_SLOW_SECONDS = 1.0  # Fetching or encoding takes at least about so long, as the lanes count.
+# It leaves room for the cache and for the largest request, so an idle server refuses none.
+_MAX_HELD_BYTES = MAX_FEATURE_BYTES + 2 * _CACHE_BYTES
 
 
 class VisionEncoder:
@@ -63,14 +63,14 @@ class VisionEncoder:
     ) -> EncodedImage:
         options = self._options
         if not sources.is_data_url(url):
-            limits.reserve_seconds(_SLOW_SECONDS)
+            limits.reserve_image()
         data = sources.read_bytes(url, options.image_hosts, options.max_image_size)
         digest = hashlib.sha256(salt + data).digest()
         with self._lock:
             cached = self._cache.get(digest)
         if cached is not None:
             return cached
-        limits.reserve_seconds(_SLOW_SECONDS)
+        limits.reserve_image()
         return self._thread.submit(self._encode_new, data, digest, room, runs_tower).result()
 
     def preprocess(self, image: Image.Image, text: str) -> dict[str, Any]:

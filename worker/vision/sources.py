@@ -69,7 +69,8 @@ def _fetch(url: str, allowed_hosts: list[str], max_bytes: int) -> bytes:
         target = httpx.URL(url)
         for _ in range(1 + _MAX_REDIRECTS):
             _require_allowed(target, allowed_hosts)
-            with httpx.stream("GET", target, headers=headers, timeout=_FETCH_SECONDS) as response:
+            seconds_left = _seconds_until(deadline)
+            with httpx.stream("GET", target, headers=headers, timeout=seconds_left) as response:
                 if response.next_request is None:
                     return _read_body(response, max_bytes, deadline)
                 target = response.next_request.url
@@ -97,9 +98,15 @@ def _read_body(response: httpx.Response, max_bytes: int, deadline: float) -> byt
         data += chunk
         if len(data) > max_bytes:
             raise _too_large(max_bytes)
-        if time.monotonic() > deadline:
-            raise ValueError(f"took more than {_FETCH_SECONDS} s to fetch")
+        _seconds_until(deadline)
     return bytes(data)
+
+
+def _seconds_until(deadline: float) -> float:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise ValueError(f"took more than {_FETCH_SECONDS} s to fetch")
+    return seconds
 
 
 def _too_large(max_bytes: int) -> ValueError:

@@ -43,7 +43,7 @@ def _count_prompt_tokens(context: RequestContext, request: CountRequest) -> int:
     check_tokenize_size(settings, request, "messages")
     conversation = request.to_conversation()
     check_message_count(settings, conversation.messages, "messages")
-    return len(context.engine_client.tokenize(conversation))
+    return len(context.engine_client.tokenize(conversation, limits=context.limits()))
 
 
 class _MessagesEncoder(TurnEncoder):

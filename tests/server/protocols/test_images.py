@@ -2,6 +2,7 @@
 
 import base64
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 
 from bench.pictures import data_url, file_bytes, picture, user_message
 from tests.live import serving
+from tests.support import PATIENCE, input_processor_of, wait_for
 from worker.vision.sources import decode
 
 PNG = file_bytes(picture(1, (256, 256)))
@@ -160,3 +162,36 @@ def test_a_file_is_seen_as_a_viewer_shows_it():
     assert decode(clear, 1).getpixel((0, 0)) == (255, 255, 255)
     deep_grey = file_bytes(Image.new("I;16", (1, 1), 0x8000))
     assert decode(deep_grey, 1).getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_a_tools_image_that_cannot_be_used_becomes_a_note(live):
+    urls = [data_url(picture(1)), data_url(picture(2)), data_url(b"<svg/>"), data_url(picture(3))]
+    result = {**user_message(*({"url": url} for url in urls)), "role": "tool"}
+    tokens = live.post("/tokenize", messages=[user_message("Look."), result]).json()["tokens"]
+    prompt = live.post("/detokenize", tokens=tokens).json()["prompt"]
+    assert prompt.count("<|vision_start|>") == 2
+    assert prompt.index("too old") < prompt.index("<|vision_start|>") < prompt.index("is damaged")
+
+
+def test_a_requests_own_images_are_never_told_to_try_again(live, monkeypatch):
+    monkeypatch.setattr("worker.inputs.images.MAX_FEATURE_BYTES", 1000)
+    response = ask(live, data_url(PNG))
+    assert (response.status_code, "smaller ones" in response.text) == (400, True)
+
+
+def test_waiting_for_the_tower_delays_no_request_without_new_images(live):
+    scores(ask(live, data_url(PNG)))
+    release = threading.Event()
+    input_processor_of(live.worker).image_encoder._thread.submit(release.wait, PATIENCE)
+    new = [[user_message(picture(seed))] for seed in range(20, 25)]
+    with ThreadPoolExecutor(6) as pool:
+        try:
+            waiting = [pool.submit(live.post, "/tokenize", messages=each) for each in new]
+            waiting.append(pool.submit(chat, live, *new[0]))
+            wait_for(lambda: live.server.state.num_preparing == len(waiting))
+            scores(ask(live, data_url(PNG)))
+            scores(chat(live, user_message("Hi"), user="a large body " * 30_000))
+            assert not any(each.done() for each in waiting)
+        finally:
+            release.set()
+    assert {each.result().status_code for each in waiting} == {200}

@@ -40,9 +40,9 @@ def test_a_model_without_such_tokens_refuses_a_suffix(server):
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_granite_fills_the_gap():
+def test_granite_reads_the_suffix():
     with serving("ibm-granite/granite-4.0-350m") as live:
-        body = {"prompt": PREFIX, "suffix": SUFFIX, "temperature": 0, "max_tokens": 30}
-        [choice] = live.post("/v1/completions", **body).json()["choices"]
-    assert choice["text"].strip() == "a + b"
-    assert choice["finish_reason"] == "stop"
+        for module, call in (("json", "dumps(1)"), ("random", "randint(1, 6)")):
+            body = {"prompt": "import", "suffix": f"\n\nprint({module}.{call})\n", "max_tokens": 1}
+            [choice] = live.post("/v1/completions", **body, temperature=0).json()["choices"]
+            assert choice["text"] == f" {module}"

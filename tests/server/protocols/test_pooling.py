@@ -168,3 +168,10 @@ def test_a_server_without_an_embedder_says_how_to_add_one(server):
     response = server.post("/v1/embeddings", input="a")
     assert response.status_code == 404
     assert "tokenwell serve" in response.text
+
+
+def test_coheres_limit_cuts_only_the_document(live, models):
+    query = TEXTS[4]
+    body = {"query": query, "documents": ["The well is deep and cold."], "max_tokens_per_doc": 4}
+    [result] = live.post("/v2/rerank", **body).json()["results"]
+    assert_close(result["relevance_score"], models[3].predict((query, "The well is deep")))

@@ -220,7 +220,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools.0: .*'web_search'"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "store: false"),
         ("/v1/responses", {"input": [{"id": "msg_1"}]}, "input.0: .*store: false"),
-        ("/v1/responses", {"input": IMAGE}, "an image must be given"),
+        ("/v1/responses", {"input": IMAGE}, "'image'"),
         ("/v1/responses", {"input": QUESTION * 10_001}, "input: .*--max-messages"),
         (
             "/v1/responses",
