@@ -44,6 +44,7 @@ def generate(live, model):
 
 
 @pytest.mark.parametrize("flags", [{}, {"kernels": "torch"}, {"runner": "generic"}], ids=str)
+@pytest.mark.sweep(every=2)
 def test_a_running_request_finishes_on_the_weights_that_it_began_with(small_llama, trained, flags):
     folder, expected = trained
     with serving(small_llama, lora_dir=folder, speculation=False, **flags) as live:
@@ -78,7 +79,8 @@ def test_a_bad_request_changes_nothing(small_llama, trained):
         causes_by_path = {**dict.fromkeys(outside, "within --lora-dir"), "damaged": "cannot be"}
         for path, cause in causes_by_path.items():
             response = load_adapter(live, path, load_inplace=True)
-            assert (response.status_code, cause in response.text) == (400, True), response.text
+            assert response.status_code == 400
+            assert cause in response.text
         assert "load_inplace" in load_adapter(live, "new").text
         assert load_adapter(live, "new", lora_name=str(small_llama)).status_code == 400
         assert live.post("/v1/unload_lora_adapter", lora_name="other").status_code == 404

@@ -122,7 +122,8 @@ def test_an_image_is_fetched_only_from_a_listed_host(live, hosts):
     }
     for url, cause in causes_by_url.items():
         response = ask(live, url)
-        assert (response.status_code, cause in response.text) == (400, True), response.text
+        assert response.status_code == 400
+        assert cause in response.text
     assert unlisted.paths == []
 
 
@@ -176,7 +177,8 @@ def test_a_tools_image_that_cannot_be_used_becomes_a_note(live):
 def test_a_requests_own_images_are_never_told_to_try_again(live, monkeypatch):
     monkeypatch.setattr("worker.inputs.images.MAX_FEATURE_BYTES", 1000)
     response = ask(live, data_url(PNG))
-    assert (response.status_code, "smaller ones" in response.text) == (400, True)
+    assert response.status_code == 400
+    assert "smaller ones" in response.text
 
 
 def test_waiting_for_the_tower_delays_no_request_without_new_images(live):

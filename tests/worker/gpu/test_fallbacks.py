@@ -53,7 +53,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("piece", FAULTS)
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=3)
 def test_a_wrong_piece_falls_back_alone(load, tiny, monkeypatch, caplog, piece):
     spoil(monkeypatch, *FAULTS[piece])
     worker = load(tiny[0], device=GPU, **SMALL)

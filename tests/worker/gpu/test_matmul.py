@@ -34,7 +34,7 @@ DEVICE = torch.device(GPU)
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_random_shapes(name, seed, pretend_card):
     pretend_card(capability=(7, 5) if seed == 4 else (8, 0))
     try_format(name, seed, HALVES[seed % 2], GPU)
@@ -84,7 +84,7 @@ def test_llm_int8():
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("name", ["floats", "NF4", "MXFP4", "GPTQ with act-order", "FP8", "Q4_K"])
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=7)
 def test_grouped_experts(name, seed):
     dtypes = [*HALVES, torch.float32] if name == "floats" else HALVES
     try_experts(name, seed, dtypes[seed % len(dtypes)], GPU)

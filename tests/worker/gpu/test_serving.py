@@ -139,6 +139,14 @@ def test_published_families_match_generate(load, gpus, published, name):
     assert_plain_step(worker, gpus, [[7], [8], [9]])
 
 
+@pytest.mark.extended
+def test_an_image_passes_its_start_up_check(load, multimodal):
+    options = {**SMALL, "max_step_tokens": 64, "max_model_len": 128}
+    worker = load(multimodal, device=GPU, **options)
+    assert worker.info.takes_images, worker.info.images_reason
+    assert failed(worker) == []
+
+
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
 @pytest.mark.parametrize(
     ("kind", "values"),
@@ -161,6 +169,7 @@ def test_every_matrix_is_quantized_as_planned(load, tmp_path, caplog, kind, valu
 
 
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
+@pytest.mark.sweep(every=2)
 def test_a_checkpoint_that_was_saved_quantized(load, tmp_path, dtype):
     folder, _ = save_tiny(tmp_path / "floats", "llama")
     load_reference(folder, dtype, "cpu").save_pretrained(saved := tmp_path / "saved")
@@ -287,6 +296,7 @@ def test_drafts_run_in_the_graphs_and_parts_of_pages_are_reused(load, gpus, tmp_
     assert REAL or Counter(kind for kind, _ in gpus.events[seen:])["launch"] == 0
 
 
+@pytest.mark.extended
 def test_a_draft_model(load, tmp_path, monkeypatch):
     folder, model = save_tiny(tmp_path, "llama", num_hidden_layers=1, **NARROW)
     monkeypatch.setattr(DraftPlanner, "draft_lengths", lambda _, __, each: list(map(len, each)))
@@ -329,6 +339,7 @@ def test_the_cache_takes_what_the_dearest_step_leaves(load, gpus, tmp_path):
 
 @pretend_only
 @pytest.mark.parametrize("megabytes", [30, 60])
+@pytest.mark.sweep(every=2)
 def test_the_default_cache_follows_the_free_memory(load, gpus, tmp_path, megabytes):
     sizes = {"num_hidden_layers": 1, "head_dim": 128, "max_position_embeddings": 128, **NARROW}
     folder, _ = save_tiny(tmp_path, "llama", **sizes)
@@ -359,6 +370,7 @@ def test_the_benchmark_runs(tmp_path):
 
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
+@pytest.mark.sweep(every=2)
 def test_adapters_over_gptq(load, gpus, tmp_path, runner):
     folder, _ = save_tiny(tmp_path / "gptq", "llama", **NARROW)
     twin = shutil.copytree(folder, tmp_path / "floats")

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -44,6 +45,23 @@ def test_attention(seed, pretend_card):
     trials.attention(triton_attention.PagedAttention, spans)
 
 
+@pytest.mark.parametrize(("window", "cores"), [(0, 1), (24, 16)])
+def test_the_tokens_of_an_image_see_each_other_both_ways(window, cores, pretend_card, monkeypatch):
+    pretend_card(cores)
+    trials = KernelTrials(random_decoder(0, torch.float32, GPU, kv=1, group=2, window=window))
+    upload = trials._upload
+    positions = torch.arange(110, 190, device=GPU)
+    last_keys = torch.where((positions >= 115) & (positions < 185), 184, positions)
+
+    def upload_with_an_image(batch, attention):
+        inputs = upload(batch, attention)
+        metadata = replace(inputs.attention[0], last_visible_keys=torch.stack([last_keys] * 2))
+        return replace(inputs, attention=(metadata,))
+
+    monkeypatch.setattr(trials, "_upload", upload_with_an_image)
+    trials.attention(triton_attention.PagedAttention, [(110, 190)])
+
+
 @pytest.mark.parametrize("cores", [1, 16])
 @pytest.mark.parametrize("dim", [512, 576])
 def test_attention_over_heads_that_are_cut_into_slices(dim, cores, pretend_card):
@@ -78,7 +96,7 @@ def compile_for(architecture, what, folder):
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_the_main_job_compiles_without_spills(architecture, tmp_path):
     compile_for(architecture, "the main job", tmp_path)
 

@@ -43,6 +43,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [EMBEDDER, "intfloat/e5-small-v2"])
+@pytest.mark.sweep(every=2)
 def test_a_real_embedder(name, load):
     texts = [*TEXTS, "This is longer than any context. " * 100]
     expected = SentenceTransformer(name, device="cpu").encode(texts)

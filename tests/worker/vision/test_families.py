@@ -143,6 +143,7 @@ def test_a_quantized_smolvlm_sees_colours(dtype, load):
 
 
 @pytest.mark.parametrize("name", ["google/gemma-3-27b-it", "Qwen/Qwen3-VL-2B-Instruct"])
+@pytest.mark.sweep(every=2)
 def test_a_tower_in_int8_stays_close_to_float32(name, tmp_path, load):
     folder = save_multimodal(name, tmp_path)
     embeds = []

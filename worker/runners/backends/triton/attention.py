@@ -94,9 +94,9 @@ def _launch(
     key_block = min(_MAX_BLOCK, max(_MIN_BLOCK, vectors_that_fit))
     query_block = _MIN_BLOCK if tokens_per_run == 1 else key_block
     score_block = dim_block
-    max_registers = None
+    num_warps = 4 if num_slices == 1 else 8  # A head of several slices needs more registers.
     if not card.uses_tensor_cores(queries.dtype):
-        max_registers = cards.MAX_REGISTERS  # The compiler would otherwise take fewer, and spill.
+        num_warps = 4
         query_block = _MIN_BLOCK
         key_block = _FMA_KEY_BLOCK
         score_block = min(dim_block, _FMA_SCORE_BLOCK)
@@ -140,7 +140,8 @@ def _launch(
         score_block=score_block,
         num_slices=num_slices,
         num_stages=2,
-        maxnreg=max_registers,
+        num_warps=num_warps,
+        maxnreg=cards.MAX_REGISTERS,
     )
     if num_splits > 1:
         _merge[len(runs) * tokens_per_run, heads.num_heads](
