@@ -114,6 +114,7 @@ def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
 
 
 @pytest.mark.parametrize("name", [*FUSED, *GENERIC] if REAL else ["gemma", "gated shared"])
+@pytest.mark.sweep(every=2)
 def test_float32_matches_generate(load, gpus, tmp_path, name):
     kind, values = {**FUSED, **GENERIC}[name]
     folder, model = save_tiny(tmp_path, kind, **values | ({} if REAL else NARROW))

@@ -119,7 +119,8 @@ def smolvlm_with_one_tile(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_tiles", [False, pytest.param(True, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("has_tiles", [False, True])
 def test_smolvlm_gives_transformers_tokens(has_tiles, tmp_path, load):
     name = SMOL_VLM if has_tiles else smolvlm_with_one_tile(tmp_path)
     processor = AutoProcessor.from_pretrained(name, backend="pil")
