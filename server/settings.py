@@ -199,7 +199,7 @@ class QuantizeSettings(Settings):
 
 
 class BatchSettings(Settings):
-    """These are the settings of `tokenwell batch`."""
+    """`tokenwell batch` takes the server's settings, an input file and an output file."""
 
     input: Path = Field(description="JSONL file of requests, in OpenAI's batch format.")
     output: Path = Field(description="JSONL file for the results. A run resumes where it ends.")

@@ -14,7 +14,7 @@ from worker.loading.classes import ModelClasses
 from worker.loading.hardware import Hardware, describe_gpus
 from worker.loading.introspection import config_value, declared_context, find_embedding
 from worker.loading.model import LoadedModel, load_model
-from worker.loading.pooling_recipe import PoolingRecipe, read_recipe
+from worker.loading.pooling_recipe import PoolerConfig, read_recipe
 from worker.loading.tokenizer import load_tokenizer
 from worker.options import Task, WorkerOptions, format_size
 from worker.pooling.client import PoolingClient
@@ -139,7 +139,7 @@ def _dtype(options: WorkerOptions, hardware: Hardware) -> str:
 
 
 def _context_length(
-    config: Any, hf_tokenizer: Any, recipe: PoolingRecipe, options: WorkerOptions
+    config: Any, hf_tokenizer: Any, recipe: PoolerConfig, options: WorkerOptions
 ) -> int:
     """Return the length that the model was trained on, or that --max-model-len asks for."""
     # RoBERTa's config counts two positions that it cannot use, and its tokenizer does not.
@@ -184,7 +184,7 @@ def _check_padding(
     return check
 
 
-def _describe(recipe: PoolingRecipe) -> str:
+def _describe(recipe: PoolerConfig) -> str:
     if recipe.task == "rerank":
         steps = ["answer logits" if recipe.answer_token_ids else "classifier", recipe.activation]
     else:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.loading.hardware import Hardware
 from worker.loading.introspection import is_linear
 from worker.loading.plan import LoadPlan
@@ -22,11 +22,11 @@ class SharedResources:
 
     def __init__(self, num_generating_models: int = 1) -> None:
         self._num_caches_to_come = num_generating_models
-        self._turns: defaultdict[torch.device, Turns] = defaultdict(Turns)
+        self._turns: defaultdict[torch.device, ComputeLock] = defaultdict(ComputeLock)
         self._budgets: dict[torch.device, int] = {}
         self._claimed: Counter[torch.device] = Counter()
 
-    def turns_on(self, hardware: Hardware) -> Turns:
+    def turns_on(self, hardware: Hardware) -> ComputeLock:
         return self._turns[hardware.devices[0]]
 
     def remaining(self, hardware: Hardware) -> Hardware:
@@ -59,7 +59,7 @@ class SharedResources:
         return 1 / max(1, self._num_caches_to_come)
 
 
-def yield_between_matmuls(model: nn.Module, turns: Turns, max_pause: float) -> None:
+def yield_between_matmuls(model: nn.Module, turns: ComputeLock, max_pause: float) -> None:
     """Make a model's own forward, which must run within a turn, pause for other streams' steps."""
     offer_turn = partial(turns.yield_after, _SHARE_OF_PAUSE * max_pause)
     for module in filter(is_linear, model.modules()):

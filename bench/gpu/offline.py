@@ -62,7 +62,7 @@ class OfflineCompiler:
             get_current_target=lambda: target, get_current_device=int, get_current_stream=int
         )
         triton.runtime.driver.set_active(driver)
-        card = cards.Card(_CORES, divmod(architecture, 10))
+        card = cards.GpuProperties(_CORES, divmod(architecture, 10))
         cards.card_of = lambda device: card  # type: ignore[assignment]
         launch = JITFunction.run
 

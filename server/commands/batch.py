@@ -10,7 +10,7 @@ import httpx
 from tqdm import tqdm
 
 from server.app import create_app
-from server.commands.batch_files import BatchLine, OutputFile, read_lines
+from server.commands.batch_files import BatchLine, BatchOutputFile, read_lines
 from server.commands.loading import load_workers
 from server.http.state import ServerState
 from server.settings import BatchSettings
@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.1
 def run_batch(settings: BatchSettings) -> int:
     """Answer each line that the output file has no answer to yet."""
     line_ids = {line.id for line in read_lines(settings.input)}
-    with OutputFile(settings.output, settings.input, line_ids) as output:
+    with BatchOutputFile(settings.output, settings.input, line_ids) as output:
         if output.done_ids != line_ids:
             # A line of log for each request would only bury the progress bar.
             logging.getLogger("server.requests").setLevel(logging.WARNING)
@@ -40,7 +40,7 @@ def run_batch(settings: BatchSettings) -> int:
 
 
 async def _run_all(
-    state: ServerState, lines: Iterator[BatchLine], output: OutputFile, bar: "tqdm[NoReturn]"
+    state: ServerState, lines: Iterator[BatchLine], output: BatchOutputFile, bar: "tqdm[NoReturn]"
 ) -> None:
     transport = httpx.ASGITransport(create_app(state))
 
@@ -56,7 +56,7 @@ async def _run_all(
 
 
 async def _run_line(
-    state: ServerState, client: httpx.AsyncClient, line: BatchLine, output: OutputFile
+    state: ServerState, client: httpx.AsyncClient, line: BatchLine, output: BatchOutputFile
 ) -> None:
     if line.problem:
         output.write_error(line, line.problem)

@@ -76,7 +76,7 @@ def _parse_line(number: int, text: str, seen_custom_ids: set[str]) -> BatchLine:
     return line._replace(url=request["url"], body=json.dumps(body).encode())
 
 
-class OutputFile:
+class BatchOutputFile:
     """The output is also the record of what is done: each result is one whole line of it."""
 
     def __init__(self, path: Path, input_path: Path, line_ids: set[str]) -> None:

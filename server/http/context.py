@@ -114,7 +114,7 @@ class RequestContext:
             raise QueueFullError.for_limit(settings.max_queue)
 
         def parse_and_work(budget: WorkBudget) -> ResultT:
-            # The reader keeps the body until its turn, so that a disconnect frees it.
+            # Only the reader holds a waiting body, so that a disconnect frees it.
             data = self.body_reader.data
             self.raise_if_disconnected()
             self._budget = budget

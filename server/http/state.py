@@ -39,7 +39,7 @@ class ServerState:
         self.open_requests = 0
         self.ended_requests = 0
         self.num_preparing = 0  # These requests are in a preparation lane, or waiting for one.
-        self.large_body_bytes = 0  # Large bodies count while they upload and wait to be parsed.
+        self.large_body_bytes = 0  # Large bodies count until their requests have been prepared.
 
     def engine_stats(self, index: int = 0) -> EngineStats:
         """Return an engine's statistics. Requests in preparation count as waiting for the first."""

@@ -1,4 +1,4 @@
-"""These are vLLM's two routes that load and unload a LoRA adapter while the server runs."""
+"""This module serves vLLM's two routes that load and unload a LoRA adapter at run time."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -19,14 +19,14 @@ if TYPE_CHECKING:  # Importing it imports torch, which takes seconds.
 router = APIRouter(tags=["adapters"])
 
 
-class UnloadRequest(RequestBody):
+class UnloadLoRAAdapterRequest(RequestBody):
     task = None
     ignored_fields = frozenset({"lora_int_id"})
 
     lora_name: str = Field(pattern=r"^[\w.:/@+-]{1,128}$")
 
 
-class LoadRequest(UnloadRequest):
+class LoadLoRAAdapterRequest(UnloadLoRAAdapterRequest):
     lora_path: str = Field(min_length=1, description="A folder within --lora-dir.")
     load_inplace: bool = Field(False, description="Replace an adapter that has this name.")
 
@@ -34,9 +34,11 @@ class LoadRequest(UnloadRequest):
 _LOAD_EXAMPLE = {"lora_name": "support", "lora_path": "support/checkpoint-500"}
 
 
-@router.post("/v1/load_lora_adapter", openapi_extra=json_body(LoadRequest, _LOAD_EXAMPLE))
+@router.post(
+    "/v1/load_lora_adapter", openapi_extra=json_body(LoadLoRAAdapterRequest, _LOAD_EXAMPLE)
+)
 async def load_adapter(context: CurrentContext) -> Response:
-    request = await context.prepare(LoadRequest, lambda _, request: request)
+    request = await context.prepare(LoadLoRAAdapterRequest, lambda _, request: request)
     model = _model_for(context, request)
     for other in context.state.models:
         if request.lora_name == other.name or (
@@ -51,15 +53,16 @@ async def load_adapter(context: CurrentContext) -> Response:
 
 
 @router.post(
-    "/v1/unload_lora_adapter", openapi_extra=json_body(UnloadRequest, {"lora_name": "support"})
+    "/v1/unload_lora_adapter",
+    openapi_extra=json_body(UnloadLoRAAdapterRequest, {"lora_name": "support"}),
 )
 async def unload_adapter(context: CurrentContext) -> Response:
-    request = await context.prepare(UnloadRequest, lambda _, request: request)
+    request = await context.prepare(UnloadLoRAAdapterRequest, lambda _, request: request)
     await asyncio.to_thread(_loader_of(_model_for(context, request)).unload, request.lora_name)
     return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' removed successfully.")
 
 
-def _model_for(context: RequestContext, request: UnloadRequest) -> ServedModel:
+def _model_for(context: RequestContext, request: UnloadLoRAAdapterRequest) -> ServedModel:
     """Return the model that the request names, or that has the adapter, or that can have any."""
     if request.model is not None:
         return context.model

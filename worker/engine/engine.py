@@ -25,7 +25,7 @@ from worker.engine.speculative.ngram_cache import NgramCache
 from worker.engine.speculative.planner import DraftPlanner
 from worker.engine.speculative.speculator import Speculator
 from worker.engine.stats import EngineStats, Outcome, StatLogger
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.errors import (
     GenerationError,
     QueueFullError,
@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 class EngineOptions(Protocol):
-    """These are the fields of `WorkerOptions` that the engine reads."""
+    """This protocol names the fields of `WorkerOptions` that the engine reads."""
 
     max_batch_size: int
     max_step_tokens: int
@@ -64,14 +64,14 @@ class Engine:
         decode: Decode,
         options: EngineOptions,
         draft_model: LoadedDraftModel | None = None,
-        turns: Turns | None = None,
+        turns: ComputeLock | None = None,
     ) -> None:
         self.runner = runner
         self.stat_logger = StatLogger()
         self.died = False
         self._decode = decode
         self._options = options
-        self._turns = turns or Turns()
+        self._turns = turns or ComputeLock()
         self._inbox = Inbox()
         self._request_ids = itertools.count()
         self._states: dict[Sequence, RequestState] = {}

@@ -9,7 +9,7 @@ from worker.sequence import IntArray, PlacedImage
 
 
 class ImageRows(NamedTuple):
-    """These rows take their embeddings from images, in place of the lookup of their token ids."""
+    """A batch's image rows take their embeddings from images, and not from their token ids."""
 
     rows: IntArray
     embeds: FloatArray

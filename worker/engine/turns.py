@@ -9,7 +9,7 @@ import time
 from collections import deque
 
 
-class Turns:
+class ComputeLock:
     """This is a fair lock. An engine holds it for one step."""
 
     def __init__(self) -> None:

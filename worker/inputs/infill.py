@@ -32,7 +32,7 @@ _END_TOKENS = (
 
 @dataclass(frozen=True)
 class InfillFormat:
-    """These are the ids of one vocabulary's fill-in-the-middle tokens."""
+    """An infill format holds the ids of one vocabulary's fill-in-the-middle tokens."""
 
     tokenizer: Tokenizer
     prefix_id: int

@@ -34,8 +34,8 @@ class DenseStep:
 
 
 @dataclass(frozen=True)
-class PoolingRecipe:
-    """A recipe has all that is done before and after the transformer."""
+class PoolerConfig:
+    """A pooler config is the recipe for all that is done before and after the transformer."""
 
     task: Task
     prompts: dict[str, str] = field(default_factory=dict)  # These prefixes go by their names.
@@ -78,12 +78,12 @@ def find_task(checkpoint: Checkpoint, options: WorkerOptions) -> Task:
     return "generate"
 
 
-def read_recipe(checkpoint: Checkpoint, task: Task, pooling: str | None) -> PoolingRecipe:
+def read_recipe(checkpoint: Checkpoint, task: Task, pooling: str | None) -> PoolerConfig:
     """Return a checkpoint's recipe. `pooling` is the value of --pooling, which overrides it."""
     settings = checkpoint.read_json("config_sentence_transformers.json")
     text_settings = checkpoint.read_json("sentence_bert_config.json")
     prompts = settings.get("prompts") or {}
-    recipe = PoolingRecipe(
+    recipe = PoolerConfig(
         task,
         prompts,
         default_prompt=prompts.get(settings.get("default_prompt_name"), ""),
@@ -118,9 +118,7 @@ def _read_steps(checkpoint: Checkpoint) -> list[dict[str, Any]]:
     return steps
 
 
-def _with_step(
-    recipe: PoolingRecipe, checkpoint: Checkpoint, step: dict[str, Any]
-) -> PoolingRecipe:
+def _with_step(recipe: PoolerConfig, checkpoint: Checkpoint, step: dict[str, Any]) -> PoolerConfig:
     package, _, kind = str(step.get("type")).rpartition(".")
     folder = str(step.get("path") or "")
     is_in_place = not folder if kind == "Transformer" else not recipe.normalizes

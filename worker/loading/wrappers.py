@@ -26,8 +26,7 @@ def without_towers(wrapper_class: Any) -> type:
             super().__init__(config)
             self.removed_towers = find_towers(self)
             for name in self.removed_towers:
-                parent_name, _, child_name = name.rpartition(".")
-                setattr(self.get_submodule(parent_name), child_name, None)
+                set_submodule(self, name, None)
             self._keys_to_ignore_on_load_unexpected = {
                 *(getattr(self, "_keys_to_ignore_on_load_unexpected", None) or ()),
                 *(rf"^{re.escape(name)}\." for name in self.removed_towers),
@@ -42,6 +41,12 @@ def without_towers(wrapper_class: Any) -> type:
 def removed_towers(model: nn.Module) -> list[str]:
     """Return the names of the modules that `without_towers` took out of a model."""
     return list(getattr(model, "removed_towers", []))
+
+
+def set_submodule(model: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Replace a submodule. Unlike torch's own method, this also takes None, which removes it."""
+    parent_name, _, child_name = name.rpartition(".")
+    setattr(model.get_submodule(parent_name), child_name, module)
 
 
 def find_towers(model: PreTrainedModel) -> list[str]:

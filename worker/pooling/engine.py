@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.engine.stats import EngineStats, Outcome, StatLogger
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.errors import (
     GenerationError,
     QueueFullError,
@@ -34,7 +34,7 @@ _MIN_NORM = 1e-12
 
 
 class BatchLimits(NamedTuple):
-    """These bound a batch, and the queue before it."""
+    """Batch limits bound the size of a pooling batch, and of the queue before it."""
 
     max_tokens: int
     max_queue: int
@@ -57,7 +57,7 @@ class PoolingEngine:
         forward: Callable[[Sequence[PoolingInput]], FloatArray],
         normalizes: bool,
         limits: BatchLimits,
-        turns: Turns,
+        turns: ComputeLock,
     ) -> None:
         self.forward = forward
         self.stat_logger = StatLogger()

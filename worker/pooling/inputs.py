@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from worker.errors import ContextLengthError, RequestError, summarize_error
-from worker.loading.pooling_recipe import PoolingRecipe
+from worker.loading.pooling_recipe import PoolerConfig
 from worker.pooling.job import PoolingInput, PoolingJob
 from worker.request_types.pooling import EmbeddingRequest, PoolingRequest, RerankRequest
 from worker.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ class PoolingInputProcessor:
     """This turns a request into a job. Any thread may use it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, recipe: PoolingRecipe, max_length: int, num_dimensions: int
+        self, tokenizer: Tokenizer, recipe: PoolerConfig, max_length: int, num_dimensions: int
     ) -> None:
         self.tokenizer = tokenizer
         # This copy is told to truncate, which must not affect the other users of the tokenizer.
@@ -37,10 +37,9 @@ class PoolingInputProcessor:
         self._num_dimensions = num_dimensions
         self._lock = threading.Lock()  # A fast tokenizer keeps its truncation as state.
         # The tokenizer puts these before and after every text, as BERT's does [CLS] and [SEP].
+        self._leading_ids = tokenizer.bos_ids
         plain, wrapped = (tokenizer.encode("a", adds) for adds in (False, True))
-        start = wrapped.index(plain[0])
-        self._leading_ids = wrapped[:start]
-        self._trailing_ids = wrapped[start + len(plain) :]
+        self._trailing_ids = wrapped[len(self._leading_ids) + len(plain) :]
 
     def prepare(self, request: PoolingRequest, check_cancelled: Callable[[], None]) -> PoolingJob:
         """Tokenize a request, or raise RequestError."""

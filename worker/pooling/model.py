@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from worker.errors import LoadError
 from worker.loading.model import LoadedModel
-from worker.loading.pooling_recipe import DenseStep, PoolingRecipe
+from worker.loading.pooling_recipe import DenseStep, PoolerConfig
 from worker.loading.weights import read_weights
 from worker.pooling.job import PoolingInput
 from worker.sampling.params import FloatArray
@@ -18,7 +18,7 @@ from worker.sampling.params import FloatArray
 class PoolingModel:
     """This gives a vector for each input of an embedder, and one score for each of a reranker."""
 
-    def __init__(self, loaded: LoadedModel, recipe: PoolingRecipe, pad_token_id: int) -> None:
+    def __init__(self, loaded: LoadedModel, recipe: PoolerConfig, pad_token_id: int) -> None:
         self._model = loaded.model
         self._recipe = recipe
         self._pad_token_id = pad_token_id

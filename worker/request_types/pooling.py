@@ -1,4 +1,4 @@
-"""These are the bodies of /v1/embeddings and /v1/rerank."""
+"""This module defines the request bodies of /v1/embeddings and /v1/rerank."""
 
 from typing import ClassVar, Literal, cast
 

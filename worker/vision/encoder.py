@@ -14,7 +14,7 @@ import torch
 from cachetools import LRUCache
 from PIL import Image
 
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.errors import GenerationError, QueueFullError, summarize_error
 from worker.inputs.images import MAX_FEATURE_BYTES, EncodedImage
 from worker.inputs.renderer import ImageFormat
@@ -36,7 +36,7 @@ class VisionEncoder:
     """Any thread may call `encode`. The tower runs on a thread of its own, between engine steps."""
 
     def __init__(
-        self, processor: Any, towers: VisionTowers, turns: Turns, options: WorkerOptions
+        self, processor: Any, towers: VisionTowers, turns: ComputeLock, options: WorkerOptions
     ) -> None:
         template = processor.chat_template
         if isinstance(template, dict):

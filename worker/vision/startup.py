@@ -13,7 +13,7 @@ from torch import Tensor
 
 from worker.engine.batch import Chunk, ForwardBatch, page_tables_on
 from worker.engine.runner import Runner
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.errors import LoadError, is_device_lost, summarize_error
 from worker.inputs.images import place_images
 from worker.kv_cache.page_pool import pages_for
@@ -56,7 +56,7 @@ def load_vision(
     loaded: LoadedModel,
     tokenizer: HFTokenizer,
     max_bytes: int,
-    turns: Turns,
+    turns: ComputeLock,
     options: WorkerOptions,
 ) -> ImageSupport:
     config = {} if checkpoint.gguf else checkpoint.read_json("config.json")

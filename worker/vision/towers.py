@@ -19,7 +19,7 @@ from worker.loading.classes import ModelClasses
 from worker.loading.introspection import find_lm_head, is_linear
 from worker.loading.model import LoadedModel, build_model, build_skeleton, read_model_weights
 from worker.loading.weight_loader import copy_out_of_mapped_files
-from worker.loading.wrappers import find_towers
+from worker.loading.wrappers import find_towers, set_submodule
 from worker.options import format_size
 from worker.quantization.factory import NativeMatrixFactory
 from worker.quantization.linear.tensor import PackedTensor
@@ -99,7 +99,7 @@ class VisionTowers:
 
         served: Any = loaded.model
         self.language_model = _LanguageModelProxy(served.get_decoder())
-        _set_submodule(self.model, decoder_name, self.language_model)
+        set_submodule(self.model, decoder_name, self.language_model)
         self._lm_head_name = lm_head_name
         self._lm_head = find_lm_head(served)
 
@@ -116,13 +116,13 @@ class VisionTowers:
 
     def own_logits(self, inputs: dict[str, Any], num_positions: int) -> Tensor:
         """Return the last logits of the checkpoint's own forward."""
-        _set_submodule(self.model, self._lm_head_name, self._lm_head)
+        set_submodule(self.model, self._lm_head_name, self._lm_head)
         try:
             output = self.model(
                 **self._on_device(inputs), use_cache=False, logits_to_keep=num_positions
             )
         finally:
-            _set_submodule(self.model, self._lm_head_name, None)
+            set_submodule(self.model, self._lm_head_name, None)
         logits: Tensor = output.logits[0, -num_positions:].float().cpu()
         return logits
 
@@ -201,7 +201,7 @@ def _without_modules(wrapper_class: Any, names: set[str]) -> type:
         def __init__(self, config: object) -> None:
             super().__init__(config)
             for name in names:
-                _set_submodule(self, name, None)
+                set_submodule(self, name, None)
             self.all_tied_weights_keys: dict[str, str] = {}
             self._keys_to_ignore_on_load_unexpected = {".*"}
 
@@ -230,8 +230,3 @@ def _convert_weights(model: nn.Module, int8_factory: NativeMatrixFactory | None)
 
 def _name_of(model: nn.Module, module: nn.Module) -> str:
     return next(str(name) for name, each in model.named_modules() if each is module)
-
-
-def _set_submodule(model: nn.Module, name: str, module: nn.Module | None) -> None:
-    parent_name, _, child_name = name.rpartition(".")
-    setattr(model.get_submodule(parent_name), child_name, module)

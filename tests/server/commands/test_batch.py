@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from server.commands.batch_files import OutputFile, read_lines
+from server.commands.batch_files import BatchOutputFile, read_lines
 from tests.live import command
 from tests.support import PATIENCE, ROOT, wait_for
 from worker import TokenwellError
@@ -75,12 +75,15 @@ def test_a_file_from_windows_is_read_as_a_clean_one(tmp_path, encoding):
 def test_an_output_file_that_holds_something_else_is_left_alone(tmp_path, text):
     output = tmp_path / "out.jsonl"
     output.write_text(text)
-    with pytest.raises(TokenwellError, match="another --output"), OutputFile(output, output, set()):
+    with (
+        pytest.raises(TokenwellError, match="another --output"),
+        BatchOutputFile(output, output, set()),
+    ):
         pass
     assert output.read_text() == text
 
 
 def test_two_jobs_cannot_write_one_file(tmp_path):
-    first, second = (OutputFile(tmp_path / "out.jsonl", tmp_path, set()) for _ in range(2))
+    first, second = (BatchOutputFile(tmp_path / "out.jsonl", tmp_path, set()) for _ in range(2))
     with first, pytest.raises(TokenwellError, match="Another process"), second:
         pass

@@ -35,6 +35,6 @@ def pretend_card(monkeypatch):
     from worker.runners.backends.triton import cards
 
     def pretend(cores=1, capability=(8, 0)):
-        monkeypatch.setattr(cards, "card_of", lambda _: cards.Card(cores, capability))
+        monkeypatch.setattr(cards, "card_of", lambda _: cards.GpuProperties(cores, capability))
 
     return pretend

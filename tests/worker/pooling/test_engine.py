@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import PATIENCE, wait_for
-from worker.engine.turns import Turns
+from worker.engine.turns import ComputeLock
 from worker.errors import GenerationError, QueueFullError
 from worker.pooling.engine import BatchLimits, PoolingEngine
 from worker.pooling.job import PoolingInput, PoolingJob
@@ -19,7 +19,7 @@ class Bench:
 
     def __init__(self):
         self.batches = []
-        self.engine = PoolingEngine(self._forward, False, BatchLimits(400, 4), Turns())
+        self.engine = PoolingEngine(self._forward, False, BatchLimits(400, 4), ComputeLock())
         self._thread = threading.Thread(target=self.engine.run)
 
     def _forward(self, inputs):
@@ -80,7 +80,7 @@ def test_a_cancelled_request_is_not_computed_and_frees_the_queue():
 
 
 def test_a_long_turn_lets_a_waiting_thread_go_first():
-    turns, order = Turns(), []
+    turns, order = ComputeLock(), []
 
     def take_a_turn():
         with turns:

@@ -34,7 +34,7 @@ FeedForward = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class ImageTensors(NamedTuple):
-    """These rows take their embeddings from images, which may also add to the first layers."""
+    """This class holds a batch's `ImageRows` as tensors on the model's device."""
 
     rows: Tensor
     embeds: Tensor

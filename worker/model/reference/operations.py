@@ -1,4 +1,4 @@
-"""These are the operations of the reference implementation that a backend may replace."""
+"""This module lists the reference implementation's operations that a backend may replace."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Activate = Callable[[MLP, list[Tensor]], Tensor]
 RopeAndStoreKV = Callable[[Attention, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 ProjectAll = Callable[[Sequence[Projection], Tensor], list[Tensor]]
 # This takes the arguments of `loop_over_experts`. It returns None to leave a step to that loop.
-GroupedExperts = Callable[[MoE, Tensor, Tensor, Tensor], Tensor | None]
+GroupedExpertsOp = Callable[[MoE, Tensor, Tensor, Tensor], Tensor | None]
 Move = Callable[[list[Tensor], torch.device], list[Tensor]]
 
 
@@ -27,13 +27,13 @@ def move(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Operations:
-    """On a GPU, Triton kernels replace these operations, and a graph's capture replaces `move`."""
+    """A forward calls the operations of this table, which a GPU fills with Triton kernels."""
 
     add_norm: AddNorm = add_norm
     activate: Activate = activate
     rope_and_store_kv: RopeAndStoreKV = rope_and_store_kv
     project_all: ProjectAll = project_all
-    grouped_experts: GroupedExperts | None = None
+    grouped_experts: GroupedExpertsOp | None = None
     move: Move = move
 
     def norm(self, spec: Norm | None, x: Tensor) -> Tensor:

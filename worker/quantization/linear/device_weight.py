@@ -39,7 +39,7 @@ class CodeFormat:
 
 
 class WeightTensors(NamedTuple):
-    """These contiguous tensors hold one matrix. A weight is the following, without absent terms:
+    """This class holds one matrix in contiguous tensors. Without any absent terms, a weight is:
 
     level * (scale * sub_scale + scale_offset) - min * min_scale
     """

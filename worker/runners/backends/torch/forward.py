@@ -19,7 +19,7 @@ from worker.runners.backends.torch.recurrent import RecurrentMetadata, Recurrent
 
 
 class StepOutputs(NamedTuple):
-    """These are the tensors that one step leaves behind."""
+    """A step's outputs are its hidden states, and what is needed to commit its drafts."""
 
     hidden_states: Tensor
     # If the step may have drafts, this has what each recurrent layer projected, by its index.

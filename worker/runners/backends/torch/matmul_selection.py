@@ -25,7 +25,12 @@ from worker.runners.backends.torch.device_weights import (
     device_matrix_of,
     device_weight_of,
 )
-from worker.runners.backends.torch.tuning import GroupedExperts, Product, TunedMatmul, Tuner
+from worker.runners.backends.torch.tuning import (
+    GroupedExperts,
+    MatmulCase,
+    MatmulTuner,
+    TunedMatmul,
+)
 from worker.runners.checks import Check, check_fast_path
 
 MATMUL_CHECK = "Triton matmul = plain"
@@ -75,7 +80,7 @@ class MatmulSelector:
     def __init__(self, dtype: torch.dtype, max_rows: int, *, as_graph: bool) -> None:
         self.checks: list[Check] = []
         self._max_rows = max_rows
-        self._tuner = Tuner(dtype, max_rows, as_graph=as_graph)
+        self._tuner = MatmulTuner(dtype, max_rows, as_graph=as_graph)
 
     def select_for_matrices(self, matrices: list[DeviceMatrix]) -> None:
         """Give each matrix its fast matmul. This serves a model's own forward."""
@@ -100,17 +105,17 @@ class MatmulSelector:
             singles = {}
             for matrix in matrices:
                 if weight := matrix.device_weight():
-                    singles[matrix] = Product([weight], partial(_multiply_plainly, matrix))
+                    singles[matrix] = MatmulCase([weight], partial(_multiply_plainly, matrix))
             tuned = self._tuner.tune(list(singles.values()))
             for matrix, matmul in zip(singles, tuned, strict=True):
                 matrix.fast_matmul = matmul
 
             # A merged launch has to beat the separate ones, each of which is now at its fastest.
             runs = [run for group in groups for run in _mergeable_runs(group)]
-            products = [
-                Product(weights, partial(reference.project_all, run)) for run, weights in runs
+            cases = [
+                MatmulCase(weights, partial(reference.project_all, run)) for run, weights in runs
             ]
-            for (run, _), matmul in zip(runs, self._tuner.tune(products), strict=True):
+            for (run, _), matmul in zip(runs, self._tuner.tune(cases), strict=True):
                 merged[run[0]] = (run, matmul)
             return _describe(tuned, len(matrices), self._tuner.row_counts)
 

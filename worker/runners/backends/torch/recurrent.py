@@ -28,7 +28,7 @@ _EMPTY_RUN = RecurrentRun(0, 0, 0, is_first=True, updates_state=False)
 
 
 class RecurrentMetadata(NamedTuple):
-    """These are a step's runs, on the host and as a table on one device."""
+    """This class holds a step's recurrent runs, on the host and as a table on one device."""
 
     runs: list[RecurrentRun]
     table: Tensor  # It has a row for each run, and may end in empty ones.

@@ -23,7 +23,7 @@ from worker.runners.backends.torch import comparison, timing
 from worker.runners.backends.torch.triton_import import import_kernel
 
 ItemT = TypeVar("ItemT")
-Launch = Hashable  # This is one way to run a matmul, which only the matmul itself reads.
+LaunchConfig = Hashable  # This is one way to run a matmul, which only the matmul itself reads.
 
 # Each of these is timed, and stands for the range of rows that it ends. The last has no end.
 _ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -35,9 +35,9 @@ _MAX_TIMED_LAYERS = 16
 class Matmul(Protocol):
     """This is what the tuner uses of `triton.matmul.Matmul`."""
 
-    def launches(self, num_rows: int) -> Sequence[Launch]: ...
+    def launches(self, num_rows: int) -> Sequence[LaunchConfig]: ...
 
-    def __call__(self, x: Tensor, launch: Launch) -> Tensor: ...
+    def __call__(self, x: Tensor, launch: LaunchConfig) -> Tensor: ...
 
 
 class GroupedExperts(Protocol):
@@ -48,8 +48,8 @@ class GroupedExperts(Protocol):
     def __call__(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor: ...
 
 
-class Product(NamedTuple):
-    """A product is some matrices with one input, and the plain way to multiply by them."""
+class MatmulCase(NamedTuple):
+    """A case to time is some matrices with one input, and the plain way to multiply by them."""
 
     weights: list[DeviceWeight]
     plain: Callable[[Tensor], list[Tensor]]
@@ -61,7 +61,7 @@ class TunedMatmul:
 
     matmul: Matmul
     dtype: torch.dtype
-    launches: tuple[Launch | None, ...]  # Each of the first `_ROW_COUNTS` has an entry.
+    launches: tuple[LaunchConfig | None, ...]  # Each of the first `_ROW_COUNTS` has an entry.
 
     def __call__(self, x: Tensor) -> Tensor | None:
         num_rows = math.prod(x.shape[:-1])
@@ -74,7 +74,7 @@ class TunedMatmul:
         return self.matmul(x.reshape(num_rows, -1), launch).view(*x.shape[:-1], -1)
 
 
-class Tuner:
+class MatmulTuner:
     """A tuner times and checks the matmuls of one model. A mismatch raises."""
 
     def __init__(self, dtype: torch.dtype, max_rows: int, *, as_graph: bool) -> None:
@@ -82,19 +82,19 @@ class Tuner:
         self._dtype = dtype
         self._as_graph = as_graph
 
-    def tune(self, products: Sequence[Product]) -> list[TunedMatmul]:
-        """Return a matmul for each product. Products of one shape and format are timed together."""
+    def tune(self, cases: Sequence[MatmulCase]) -> list[TunedMatmul]:
+        """Return a matmul for each case. Cases of one shape and format are timed together."""
         new_matmul = import_kernel("matmul.Matmul")
-        matmuls = [new_matmul(product.weights, self._dtype) for product in products]
+        matmuls = [new_matmul(case.weights, self._dtype) for case in cases]
         tuned = {}
-        for indices in _grouped(range(len(products)), lambda index: _shape(products[index])):
-            weights = products[indices[0]].weights
+        for indices in _grouped(range(len(cases)), lambda index: _shape(cases[index])):
+            weights = cases[indices[0]].weights
             nbytes = sum(weight.tensors.codes.nbytes for weight in weights)
             timed = indices[: min(_MAX_TIMED_LAYERS, math.ceil(_TIMED_BYTES / nbytes))]
-            launches = self._choose([products[i] for i in timed], [matmuls[i] for i in timed])
+            launches = self._choose([cases[i] for i in timed], [matmuls[i] for i in timed])
             for index in indices:
                 tuned[index] = TunedMatmul(matmuls[index], self._dtype, launches)
-        return [tuned[index] for index in range(len(products))]
+        return [tuned[index] for index in range(len(cases))]
 
     def tune_experts(
         self, layers: Sequence[MoE], ops: reference.Operations
@@ -109,15 +109,17 @@ class Tuner:
             max_rows = min(max_rows, self._rows_for_grouping(moe, experts, ops))
         return grouped, max_rows
 
-    def _choose(self, products: list[Product], matmuls: list[Matmul]) -> tuple[Launch | None, ...]:
-        first_weight = products[0].weights[0]
+    def _choose(
+        self, cases: list[MatmulCase], matmuls: list[Matmul]
+    ) -> tuple[LaunchConfig | None, ...]:
+        first_weight = cases[0].weights[0]
         device = first_weight.tensors.codes.device
         inputs = self._random_inputs(first_weight.format.num_inputs, device)
         choices = []
         for num_rows in self.row_counts:
             x = inputs[:num_rows]
-            actions: dict[Launch | None, list[Callable[[], object]]] = {}
-            actions[None] = [partial(product.plain, x) for product in products]
+            actions: dict[LaunchConfig | None, list[Callable[[], object]]] = {}
+            actions[None] = [partial(case.plain, x) for case in cases]
             for launch in matmuls[0].launches(num_rows):
                 actions[launch] = [partial(matmul, x, launch) for matmul in matmuls]
             seconds = {}
@@ -129,7 +131,7 @@ class Tuner:
         for choice, num_rows in dict(zip(choices, self.row_counts, strict=True)).items():
             if choice is not None:
                 x = inputs[: max(1, num_rows - 1)]  # The last tile is then not full.
-                expected = torch.cat(products[-1].plain(x), 1)
+                expected = torch.cat(cases[-1].plain(x), 1)
                 actual = matmuls[-1](x, choice)
                 comparison.require_close(actual, expected, comparison.QUANTIZED_TOLERANCE)
         return tuple(choices)
@@ -174,8 +176,8 @@ def _grouped(items: Sequence[ItemT], key: Callable[[ItemT], Hashable]) -> list[l
     return list(groups.values())
 
 
-def _shape(product: Product) -> Hashable:
-    return product.weights[0].layout, tuple(weight.num_outputs for weight in product.weights)
+def _shape(case: MatmulCase) -> Hashable:
+    return case.weights[0].layout, tuple(weight.num_outputs for weight in case.weights)
 
 
 def _expert_shape(layer: tuple[MoE, GroupedExperts]) -> Hashable:

@@ -11,8 +11,8 @@ _FIRST_WITH_MMA = (8, 0)
 MAX_REGISTERS = 255
 
 
-class Card(NamedTuple):
-    """These are the properties of a GPU that the sizes of tiles and splits depend on."""
+class GpuProperties(NamedTuple):
+    """A GPU's properties decide the sizes of tiles, and the number of splits."""
 
     cores: int  # These are its streaming multiprocessors.
     capability: tuple[int, int]
@@ -23,6 +23,6 @@ class Card(NamedTuple):
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def card_of(device: torch.device) -> GpuProperties:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, (properties.major, properties.minor))
+    return GpuProperties(properties.multi_processor_count, (properties.major, properties.minor))

@@ -44,7 +44,7 @@ _WARPS_PER_CORE = (16, 8, 4)  # Splits are proposed that give each core so many 
 _SUM_BLOCK = 512
 
 
-class Launch(NamedTuple):
+class LaunchConfig(NamedTuple):
     """This is one way to run a matmul. It is right for any number of rows, and fast for some."""
 
     tile: Tile
@@ -52,7 +52,7 @@ class Launch(NamedTuple):
 
 
 class ExpertBlocks(NamedTuple):
-    """These are the pairs of a token and an expert, in blocks that each have one expert."""
+    """Expert blocks hold the pairs of a token and an expert, with one expert to a block."""
 
     block_experts: Tensor
     sorted_pairs: Tensor  # Each block has as many entries as a tile has rows.
@@ -81,7 +81,7 @@ class Matmul:
         self._table, *codebook = upload(arrays, device)
         self._codebook = codebook[0] if codebook else None
 
-    def launches(self, num_rows: int, num_experts: int = 1) -> list[Launch]:
+    def launches(self, num_rows: int, num_experts: int = 1) -> list[LaunchConfig]:
         """Propose launches for so many rows of each busy expert, with the most splits first."""
         has_mma = self._card.uses_tensor_cores(self._dtype)
         tiles = _TENSOR_CORE_TILES if has_mma else _FMA_TILES
@@ -93,12 +93,14 @@ class Matmul:
         launches = []
         for warps in _WARPS_PER_CORE:
             wanted_splits = self._card.cores * warps // (tile.num_warps * num_programs)
-            launch = Launch(tile, max(1, min(wanted_splits, most_splits)))
+            launch = LaunchConfig(tile, max(1, min(wanted_splits, most_splits)))
             if launch not in launches:
                 launches.append(launch)
         return launches
 
-    def __call__(self, x: Tensor, launch: Launch, blocks: ExpertBlocks | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, launch: LaunchConfig, blocks: ExpertBlocks | None = None
+    ) -> Tensor:
         """Multiply rows of `x`. With experts, the result has a row for each pair."""
         tile, num_splits = launch
         code_format = self._format
