@@ -14,7 +14,7 @@ import numpy.typing as npt
 import torch
 
 from worker.errors import LoadError
-from worker.kernels.structures import Batch, Codes, Context, Matrix, Model
+from worker.kernels.structures import Batch, Codes, Context, Matrix, Model, Ranking
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
@@ -99,11 +99,11 @@ class Kernels:
         )
         self.linear = self._bind("tw_linear", [context, matrix, address, c_int, address, address])
         self.linear_bounds = self._bind(
-            "tw_linear_bounds", [context, matrix, address, c_int, address, address]
+            "tw_linear_bounds", [context, matrix, address, c_int, c_float, address, address]
         )
-        self.linear_where = self._bind(
-            "tw_linear_where",
-            [context, matrix, address, address, c_float, address, address],
+        self.linear_top_k = self._bind(
+            "tw_linear_top_k",
+            [context, matrix, address, POINTER(Ranking), address, address],
             returns=c_int,
         )
         self.gelu_tanh = self._bind("tw_gelu_tanh", [context, address, c_size_t, address])

@@ -11,9 +11,13 @@ MAX_CONV_TAPS = 8
 MAX_CONV_RUN = 512
 MAX_EXPERT_GROUPS = 64
 MAX_BOUND_ROWS = 4
+MAX_TOP_K = 64
 MAX_LORA_RANK = 1024
 NO_GATE = -1
 NO_DRAFT = -1
+LOWERED = 1
+RAISED = 2
+MASKED = 4
 
 
 class _StrictStructure(Structure):
@@ -68,6 +72,15 @@ class Codes(_StrictStructure):
         ("high_bits", c_int32),
         ("flip", c_int32),
         ("code_xor", c_int32),
+    )
+
+
+class Ranking(_StrictStructure):
+    _fields_ = (
+        ("bias", c_void_p),
+        ("changes", c_void_p),
+        ("k", c_int32),
+        ("saturation", c_float),
     )
 
 

@@ -156,25 +156,51 @@ static bool drafts_change_no_bit(const tw_context *context, int format, int mixe
            memcmp(actual, expected + LAST * HIDDEN_SIZE, HIDDEN_SIZE * sizeof(float)) == 0;
 }
 
-/* Returns whether the two passes over a PLANES matrix bound, and then give, tw_linear's outputs. */
+/* Returns whether a few rows, for which a tall matrix is read in several streams, get the bits that
+ * they get among more rows. */
+static bool streams_change_no_bit(const tw_context *context, int format) {
+    enum { MANY_ROWS = 5 };
+    const tw_context one_thread = {.isa = context->isa, .threads = 1};
+    const int num_rows = 1 + random_below(MANY_ROWS - 1);
+    const int outputs = (coin_flip() ? 200 : 400) + random_below(64);
+    const int cols = 1 + random_below(130);
+    const tw_matrix matrix = random_matrix(context, format, outputs, cols);
+    const float *x = random_floats((size_t)MANY_ROWS * cols, 0, 2);
+    const float *expected = linear(context, &matrix, x, MANY_ROWS);
+    const float *actual = linear(&one_thread, &matrix, x, num_rows);
+    return memcmp(actual, expected, (size_t)num_rows * outputs * sizeof(float)) == 0;
+}
+
+/* Returns whether the two passes over a PLANES matrix bound all outputs, and give the best. */
 static bool two_passes_are_exact(const tw_context *context) {
     const int num_rows = 1 + random_below(TW_MAX_BOUND_ROWS);
-    const int outputs = 1 + random_below(100);
+    const int outputs = 1 + random_below(300);
     const int cols = 1 + random_below(200);
     const tw_matrix matrix = random_matrix(context, TW_PLANES, outputs, cols);
     const float *x = random_floats((size_t)num_rows * cols, 0, 2);
     const float *exact = linear(context, &matrix, x, num_rows);
     float *bounds = allocate((size_t)num_rows * outputs * sizeof(float));
     void *workspace = allocate(tw_linear_workspace_bytes(&matrix, num_rows));
-    tw_linear_bounds(context, &matrix, x, num_rows, bounds, workspace);
+    const tw_context one_thread = {.isa = context->isa, .threads = 1}; /* It may use two streams. */
+    tw_linear_bounds(&one_thread, &matrix, x, num_rows, (float)random_below(3), bounds, workspace);
     for (int i = 0; i < num_rows * outputs; i++) {
         if (!(bounds[i] >= exact[i] && bounds[i] < exact[i] + 2)) {
             return false;
         }
     }
     workspace = allocate(tw_linear_workspace_bytes(&matrix, 1));
-    tw_linear_where(context, &matrix, x, exact, -INFINITY, bounds, workspace);
-    return memcmp(bounds, exact, outputs * sizeof(float)) == 0;
+    const tw_ranking ranking = {.k = 1 + random_below(3), .saturation = INFINITY};
+    tw_linear_top_k(context, &matrix, x, &ranking, bounds, workspace);
+    for (int i = 0; i < outputs; i++) {
+        int num_better = 0;
+        for (int other = 0; other < outputs; other++) {
+            num_better += exact[other] > bounds[i];
+        }
+        if (num_better < ranking.k && bounds[i] != exact[i]) {
+            return false;
+        }
+    }
+    return true;
 }
 
 /* Returns whether a decode after a long context gives the same bits when threads split its keys.
@@ -272,6 +298,10 @@ static bool run_trial(const tw_context *tested, const tw_context *portable, int 
     }
     if (!drafts_change_no_bit(tested, format, round % 3 ? LINEAR_ATTENTION : SHORT_CONV)) {
         printf("%s gives other bits after a draft in trial %d\n", isa_name, trial);
+        return false;
+    }
+    if (!streams_change_no_bit(tested, format)) {
+        printf("%s gives other bits in several streams in trial %d\n", isa_name, trial);
         return false;
     }
     if (!two_passes_are_exact(tested)) {

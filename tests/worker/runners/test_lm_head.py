@@ -41,9 +41,10 @@ def test_planes_hold_and_multiply_the_same_bits_as_int8(isa, num_inputs):
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("cols", [1, 64, 200, 4096])
-def test_no_input_exceeds_its_bound(isa, cols):
+@pytest.mark.parametrize("outlier_ratio", [0, 4])
+def test_no_input_exceeds_its_bound(isa, cols, outlier_ratio):
     torch.manual_seed(0)
-    weight = torch.randn(50, cols) * torch.randn(cols).exp()
+    weight = torch.randn(1190 if cols == 200 else 50, cols) * torch.randn(cols).exp()
     weight[1] = 0
     weight[2] = 1
     matrix = planes(weight, isa)
@@ -51,9 +52,10 @@ def test_no_input_exceeds_its_bound(isa, cols):
     absmax = int8_scales(weight).scales.repeat_interleave(64, 1)[:, :cols].clamp(min=1e-9)
     along_low_nibbles = (weight / absmax * 127).round() % 16 - 7.5
     with_outliers = torch.randn(8, cols) * torch.randn(8, cols).mul(3).exp()
-    inputs = torch.cat([along_low_nibbles, with_outliers, torch.zeros(1, cols), -weight[2:3]])
+    inputs = torch.cat([along_low_nibbles[::7], with_outliers, torch.zeros(1, cols), -weight[2:3]])
     for x in inputs.split(3):
-        assert (matrix.upper_bounds(x.numpy()) >= matrix.multiply_array(x.numpy())).all()
+        bounds = matrix.upper_bounds(x.numpy(), outlier_ratio)
+        assert (bounds >= matrix.multiply_array(x.numpy())).all()
 
 
 def make_lm_head(weight, scale=1.0, softcap=0.0, bias=None):

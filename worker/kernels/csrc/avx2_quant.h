@@ -1,8 +1,9 @@
 /* This replaces kernel_quant.h on AVX2, where a run of 16 inputs is added up in 16 bits first.
  * avx2_dot.h says why.
  *
- * A few input rows are multiplied by the weights as they are decoded. For more rows, a few blocks
- * are decoded into a buffer first. Both ways do the same arithmetic, so they give the same bits.
+ * With a few input rows, their sums stay in registers while the weights go past. With more, a run
+ * of weights stays in registers while the rows go past. Both ways do the same arithmetic, so they
+ * give the same bits.
  */
 
 enum { RUN_COLS = 16, RUNS_PER_BLOCK = TW_BLOCK / RUN_COLS };
@@ -31,24 +32,11 @@ TW_INLINE void quantize_input_block(const float *x, int count, tw_input_block *b
     block->scale = isnan(total) ? total : range / 127;
 }
 
-/* Left to itself, GCC unrolls the blocks until their sums no longer fit the registers. */
-#if defined(__GNUC__)
-#define NO_UNROLL _Pragma("GCC unroll 1")
-#else
-#define NO_UNROLL
-#endif
-
 enum {
     QUADS_PER_BLOCK = TW_BLOCK / 4, /* A quad is four columns, which one dot_add takes. */
     QUADS_PER_RUN = RUN_COLS / 4,
-    BUFFERED_BLOCKS = 8
+    ROWS_PER_PASS = 48 /* The inputs and sums of so many rows stay in the CPU's cache. */
 };
-
-/* A decoded block holds one block of a tile as unsigned bytes. */
-typedef struct {
-    i8x64 weights[QUADS_PER_BLOCK];
-    f32x16 scales;
-} decoded_block;
 
 /* A block reader goes through the blocks of one tile in order. */
 typedef struct {
@@ -57,60 +45,41 @@ typedef struct {
     const uint8_t *low_lines; /* For PLANES, these are the block's lines in the low plane. */
 } block_reader;
 
-/* Moves a reader on by so many blocks. */
-TW_INLINE void skip_blocks(const int format, block_reader *reader, int count) {
-    reader->block += count * tw_block_bytes(format);
+/* Moves a reader on to the next block. */
+TW_INLINE void next_block(const int format, block_reader *reader) {
+    reader->block += tw_block_bytes(format);
     if (format == TW_PLANES) {
-        reader->low_lines += count * TW_BLOCK_LINES * TW_LINE;
+        reader->low_lines += TW_BLOCK_LINES * TW_LINE;
     }
 }
 
-/* Returns one quad of the reader's block. It may also prefetch the weights that follow. */
+/* Returns a reader that is at the first block of a tile. */
+TW_INLINE block_reader start_block_reader(const int format, const tw_matrix *matrix, int tile) {
+    const block_reader reader = {
+        .codebook = codebook_load(matrix->codebook),
+        .block = tw_tile_data(matrix, tile),
+        .low_lines = format == TW_PLANES ? tw_low_tile_data(matrix, tile) + TW_LINE : NULL,
+    };
+    return reader;
+}
+
+/* Returns one quad of the reader's block, and issues that quad's share of a turn's prefetches. */
 TW_INLINE i8x64 read_quad(const int format, const block_reader *reader, const int quad,
-                          const bool prefetches) {
+                          const size_t *distances) {
     const int offset = (format == TW_INT8 ? quad : quad / 2) * TW_LINE;
     const uint8_t *line = reader->block + TW_SCALE_BYTES + offset;
-    if (prefetches && quad == 0) {
-        prefetch_ahead(reader->block, PREFETCH_BYTES);
-    }
-    if (prefetches && (format == TW_INT8 || quad % 2 == 0)) {
-        prefetch_ahead(line, PREFETCH_BYTES);
-    } else if (prefetches && format == TW_PLANES) {
-        prefetch_ahead(reader->low_lines + offset, PREFETCH_BYTES);
-    }
+    prefetch_for_turn(distances, reader->block, tw_block_bytes(format), quad, QUADS_PER_BLOCK);
     if (format == TW_INT8) {
         return weights_load(line);
     }
     if (format == TW_PLANES) {
+        if (quad % 2 == 1) {
+            prefetch_ahead(reader->low_lines + offset, PREFETCH_BYTES);
+        }
         return weights_load_planes(line, reader->low_lines + offset, quad % 2);
     }
     return codebook_look_up(reader->codebook, weights_load_nibbles(line, quad % 2));
 }
-
-/* This sets sums[r] to the 32-bit dot products of `rows` input blocks with one block of weights.
- * WEIGHTS is an expression for the weights of the quad with the index `quad`. */
-#define SUM_BLOCK(sums, rows, inputs, WEIGHTS)                                           \
-    TW_UNROLL                                                                            \
-    for (int run = 0; run < RUNS_PER_BLOCK; run++) {                                     \
-        i32x16 lanes[QUANT_ROWS];                                                        \
-        TW_UNROLL                                                                        \
-        for (int r = 0; r < (rows); r++) {                                               \
-            lanes[r] = dot_start(&(inputs)[r].corrections[run]);                         \
-        }                                                                                \
-        TW_UNROLL                                                                        \
-        for (int quad = run * QUADS_PER_RUN; quad < (run + 1) * QUADS_PER_RUN; quad++) { \
-            const i8x64 weights = WEIGHTS;                                               \
-            TW_UNROLL                                                                    \
-            for (int r = 0; r < (rows); r++) {                                           \
-                lanes[r] = dot_add(lanes[r], weights, (inputs)[r].values + 4 * quad);    \
-            }                                                                            \
-        }                                                                                \
-        TW_UNROLL                                                                        \
-        for (int r = 0; r < (rows); r++) {                                               \
-            const wide_sum run_sum = widen_sums(lanes[r]);                               \
-            (sums)[r] = run == 0 ? run_sum : add_sums((sums)[r], run_sum);               \
-        }                                                                                \
-    }
 
 /* A wide sum holds a 32-bit integer for each of a tile's rows. */
 typedef i8x64 wide_sum;
@@ -132,131 +101,150 @@ TW_INLINE f32x16 add_block_sums(f32x16 total, wide_sum sums, f32x16 weight_scale
     return vec_fma(dots, vec_mul(weight_scales, vec_broadcast(inputs->scale)), total);
 }
 
-/* Multiplies `rows` input rows by one tile, whose weights it decodes on the way. */
-TW_INLINE void multiply_packed_blocks(const int format, const int rows, block_reader reader,
-                                      const tw_input_block *inputs, int num_blocks,
-                                      f32x16 *totals) {
+/* Adds the products of `rows` input blocks with one block of weights to their totals. */
+TW_INLINE void multiply_block(const int format, const int rows, const block_reader *reader,
+                              const size_t *distances, const tw_input_block *inputs,
+                              f32x16 *totals) {
+    wide_sum sums[QUANT_ROWS];
+    TW_UNROLL
+    for (int run = 0; run < RUNS_PER_BLOCK; run++) {
+        i32x16 lanes[QUANT_ROWS];
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            lanes[r] = dot_start(&inputs[r].corrections[run]);
+        }
+        TW_UNROLL
+        for (int quad = run * QUADS_PER_RUN; quad < (run + 1) * QUADS_PER_RUN; quad++) {
+            const i8x64 weights = read_quad(format, reader, quad, distances);
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                lanes[r] = dot_add(lanes[r], weights, inputs[r].values + 4 * quad);
+            }
+        }
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            sums[r] = run == 0 ? widen_sums(lanes[r]) : add_sums(sums[r], widen_sums(lanes[r]));
+        }
+    }
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = add_block_sums(totals[r], sums[r], vec_load_f16(reader->block), inputs + r);
+    }
+}
+
+/* Multiplies a task's `rows` input rows, which are few, by one tile of each stream. */
+TW_INLINE void multiply_stream_tiles(const int format, const int rows, const tw_matmul_task *task,
+                                     const stream_plan *streams, int tile) {
+    const tw_matrix *matrix = task->matrix;
+    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
+    const size_t low_bytes_apart = streams->tiles_apart * tw_low_tile_bytes(matrix);
+    const tw_input_block *inputs = task->inputs;
+    inputs += first_input_block(task->first_row, num_blocks);
+    stream_totals totals;
+    clear_stream_totals(rows, totals);
+
+    block_reader first_reader = start_block_reader(format, matrix, tile);
     NO_UNROLL
     for (int block = 0; block < num_blocks; block++) {
-        wide_sum sums[QUANT_ROWS];
-        SUM_BLOCK(sums, rows, inputs, read_quad(format, &reader, quad, true))
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            totals[r] = add_block_sums(totals[r], sums[r], vec_load_f16(reader.block), inputs + r);
+        NO_UNROLL
+        for (int stream = 0; stream < streams->count; stream++) {
+            FORBID_HOISTING(inputs);
+            block_reader reader = first_reader;
+            reader.block += stream * streams->bytes_apart;
+            if (format == TW_PLANES) {
+                reader.low_lines += stream * low_bytes_apart;
+            }
+            multiply_block(format, rows, &reader, streams->distances[stream], inputs,
+                           totals[stream]);
         }
-        skip_blocks(format, &reader, 1);
+        next_block(format, &first_reader);
         inputs += TW_ROW_GROUP;
     }
-}
-
-/* Multiplies `rows` input rows by decoded blocks, and adds that to their totals. All the sums come
- * first and their scaling second, so that its long latency holds up no dot product. */
-TW_INLINE void multiply_decoded_blocks(const int rows, const decoded_block *blocks, int num_blocks,
-                                       const tw_input_block *inputs, f32x16 *out) {
-    wide_sum sums[BUFFERED_BLOCKS][QUANT_ROWS];
-    NO_UNROLL
-    for (int i = 0; i < num_blocks; i++) {
-        wide_sum block_sums[QUANT_ROWS];
-        SUM_BLOCK(block_sums, rows, inputs + i * TW_ROW_GROUP, blocks[i].weights[quad])
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            sums[i][r] = block_sums[r];
-        }
-    }
-    f32x16 totals[QUANT_ROWS];
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        totals[r] = out[r];
-    }
-    NO_UNROLL
-    for (int i = 0; i < num_blocks; i++) {
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const tw_input_block *input = inputs + i * TW_ROW_GROUP + r;
-            totals[r] = add_block_sums(totals[r], sums[i][r], blocks[i].scales, input);
-        }
-    }
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        out[r] = totals[r];
+    for (int stream = 0; stream < streams->count; stream++) {
+        write_tile(task, tile + stream * streams->tiles_apart, totals[stream]);
     }
 }
 
-/* Multiplies all of a task's input rows by decoded blocks. Every format shares this code. `inputs`
- * is the first row's input for the first of these blocks, and `next` is just past what was decoded.
- */
-TW_NOINLINE void multiply_rows_by_blocks(const tw_matmul_task *task, const decoded_block *blocks,
-                                         int num_blocks, const block_reader *next,
-                                         const tw_input_block *inputs, f32x16 *totals) {
+/* Adds one input row's dot products with a run of weights to its sum. After the block's last run,
+ * that sum is scaled and added to the row's total. */
+TW_INLINE void multiply_run(const int run, const i8x64 *weights, f32x16 scales,
+                            const tw_input_block *inputs, wide_sum *sum, f32x16 *total) {
+    i32x16 lanes = dot_start(&inputs->corrections[run]);
+    TW_UNROLL
+    for (int quad = 0; quad < QUADS_PER_RUN; quad++) {
+        lanes = dot_add(lanes, weights[quad], inputs->values + run * RUN_COLS + 4 * quad);
+    }
+    const wide_sum new_sum = run == 0 ? widen_sums(lanes) : add_sums(*sum, widen_sums(lanes));
+    if (run < RUNS_PER_BLOCK - 1) {
+        *sum = new_sum;
+    } else {
+        *total = add_block_sums(*total, new_sum, scales, inputs);
+    }
+}
+
+/* Multiplies a task's input rows, of which there are up to ROWS_PER_PASS, by one tile. */
+TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const size_t *distances,
+                             int tile) {
     const int num_rows = task->end_row - task->first_row;
-    const int blocks_per_row = TW_CEIL_DIV(task->matrix->cols, TW_BLOCK);
-    const int next_bytes = BUFFERED_BLOCKS * tw_block_bytes(task->matrix->format);
-    const int bytes_per_pass = next_bytes / TW_CEIL_DIV(num_rows, QUANT_ROWS) + 1;
-    int prefetched = 0;
-    for (int row = 0; row < num_rows; row += QUANT_ROWS) {
-        /* The weights that follow are fetched a little at a time, so that no burst stalls. */
-        for (; prefetched < (row / QUANT_ROWS + 1) * bytes_per_pass; prefetched += TW_LINE) {
-            prefetch_ahead(next->block, prefetched);
-            if (next->low_lines) {
-                prefetch_ahead(next->low_lines, prefetched);
-            }
-        }
-        const tw_input_block *x = inputs + first_input_block(row, blocks_per_row);
-#define CALL(rows) multiply_decoded_blocks(rows, blocks, num_blocks, x, totals + row)
-        WITH_CONSTANT_ROWS(TW_MIN(QUANT_ROWS, num_rows - row), QUANT_ROWS, CALL);
-#undef CALL
+    const int num_blocks = TW_CEIL_DIV(task->matrix->cols, TW_BLOCK);
+    const tw_input_block *inputs = task->inputs;
+    inputs += first_input_block(task->first_row, num_blocks);
+    wide_sum sums[ROWS_PER_PASS];
+    f32x16 totals[ROWS_PER_PASS];
+    for (int row = 0; row < num_rows; row++) {
+        totals[row] = vec_broadcast(0);
+        prefetch(task->out + (task->first_row + row) * task->out_stride + tile * TW_TILE);
     }
-}
 
-/* Multiplies all of a task's input rows by one tile, which is decoded a few blocks at a time. */
-TW_INLINE void multiply_through_buffer(const int format, const tw_matmul_task *task,
-                                       block_reader reader, const tw_input_block *inputs,
-                                       int num_blocks, f32x16 *totals) {
-    decoded_block buffer[BUFFERED_BLOCKS];
-    for (int first = 0; first < num_blocks; first += BUFFERED_BLOCKS) {
-        const int count = TW_MIN(BUFFERED_BLOCKS, num_blocks - first);
-        NO_UNROLL
-        for (int i = 0; i < count; i++) {
-            buffer[i].scales = vec_load_f16(reader.block);
+    block_reader reader = start_block_reader(format, task->matrix, tile);
+    NO_UNROLL
+    for (int block = 0; block < num_blocks; block++) {
+        const f32x16 scales = vec_load_f16(reader.block);
+        TW_UNROLL
+        for (int run = 0; run < RUNS_PER_BLOCK; run++) {
+            i8x64 weights[QUADS_PER_RUN];
             TW_UNROLL
-            for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
-                buffer[i].weights[quad] = read_quad(format, &reader, quad, false);
+            for (int quad = 0; quad < QUADS_PER_RUN; quad++) {
+                weights[quad] = read_quad(format, &reader, run * QUADS_PER_RUN + quad, distances);
             }
-            skip_blocks(format, &reader, 1);
+            const tw_input_block *group = inputs;
+            int row = 0;
+            NO_UNROLL
+            for (; row + TW_ROW_GROUP <= num_rows; row += TW_ROW_GROUP) {
+                TW_UNROLL
+                for (int r = 0; r < TW_ROW_GROUP; r++) {
+                    multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
+                }
+                group += num_blocks * TW_ROW_GROUP;
+            }
+            NO_UNROLL
+            for (int r = 0; row + r < num_rows; r++) {
+                multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
+            }
         }
-        multiply_rows_by_blocks(task, buffer, count, &reader, inputs + first * TW_ROW_GROUP,
-                                totals);
+        next_block(format, &reader);
+        inputs += TW_ROW_GROUP;
     }
+    write_tile(task, tile, totals);
 }
 
 /* Runs a matmul task on INT8, PLANES or NIBBLE weights. */
 TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
-    const tw_matrix *matrix = task->matrix;
-    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
     const int num_rows = task->end_row - task->first_row;
-    const tw_input_block *inputs = task->inputs;
-    inputs += first_input_block(task->first_row, num_blocks);
-
-    for (int tile = task->first_tile; tile < task->end_tile; tile++) {
-        const block_reader reader = {
-            .codebook = codebook_load(matrix->codebook),
-            .block = matrix->data + (size_t)tile * num_blocks * tw_block_bytes(format),
-            .low_lines = format == TW_PLANES ? tw_low_tile_data(matrix, tile) + TW_LINE : NULL,
-        };
-        f32x16 totals[TW_MAX_TASK_ROWS];
-        for (int row = 0; row < num_rows; row++) {
-            totals[row] = vec_broadcast(0);
-        }
-        if (num_rows <= QUANT_ROWS) {
-#define CALL(rows) multiply_packed_blocks(format, rows, reader, inputs, num_blocks, totals)
-            WITH_CONSTANT_ROWS(num_rows, QUANT_ROWS, CALL);
+    const stream_plan streams = plan_streams(task, tw_block_bytes(format));
+    if (num_rows <= TW_MAX_STREAMED_ROWS) {
+        for (int tile = task->first_tile; tile < task->end_tile; tile++) {
+#define CALL(rows) multiply_stream_tiles(format, rows, task, &streams, tile)
+            WITH_CONSTANT_ROWS(num_rows, TW_MAX_STREAMED_ROWS, CALL);
 #undef CALL
-        } else {
-            multiply_through_buffer(format, task, reader, inputs, num_blocks, totals);
         }
-        for (int row = 0; row < num_rows; row++) {
-            totals[row] = vec_mul(totals[row], vec_broadcast(matrix->scale));
+        return;
+    }
+    tw_matmul_task pass = *task;
+    for (; pass.first_row < task->end_row; pass.first_row += ROWS_PER_PASS) {
+        pass.end_row = TW_MIN(task->end_row, pass.first_row + ROWS_PER_PASS);
+        for (int tile = task->first_tile; tile < task->end_tile; tile++) {
+            multiply_tile(format, &pass, streams.distances[0], tile);
         }
-        write_outputs(task, task->first_row, num_rows, tile, 1, (const float *)totals);
     }
 }

@@ -33,6 +33,16 @@
 #define TW_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+/* Left to itself, GCC unrolls a kernel's outer loops, and loads what does not change in one before
+ * it starts, until the sums no longer fit the registers. */
+#if defined(__GNUC__)
+#define NO_UNROLL _Pragma("GCC unroll 1")
+#define FORBID_HOISTING(pointer) __asm__ volatile("" : "+r"(pointer))
+#else
+#define NO_UNROLL
+#define FORBID_HOISTING(pointer)
+#endif
+
 #if defined(_MSC_VER) && !defined(__clang__)
 #define TW_NOINLINE static __declspec(noinline)
 #else

@@ -7,6 +7,8 @@
 enum {
     /* A matmul task has at most this many input rows. They stay in L2 while weights stream past. */
     TW_MAX_TASK_ROWS = 96,
+    /* A matmul is bound by memory up to this many input rows, so it may read several streams. */
+    TW_MAX_STREAMED_ROWS = 4,
     /* An attention task has at most this many query vectors. */
     TW_MAX_TASK_QUERIES = 48,
     /* At most this many input rows share one pass over an adapter's matrices. */
@@ -16,7 +18,11 @@ enum {
 };
 
 /* A matmul task multiplies input rows [first_row, end_row) by tiles [first_tile, end_tile).
- * Its first row starts a row group. For float weights, its first tile starts a panel. */
+ * Its first row starts a row group. For float weights, its first tile starts a panel.
+ *
+ * The task may cut the matrix into `num_streams` equal parts, which it reads side by side. Its
+ * tiles are then those of the first part, and the same ones of every other. kernel_streams.h says
+ * why. */
 typedef struct {
     const tw_matrix *matrix;
     const void *inputs; /* The inputs are as tw_isa.prepare_row left them. */
@@ -26,6 +32,7 @@ typedef struct {
     int end_row;
     int first_tile;
     int end_tile;
+    int num_streams;
     int accumulate; /* If this is set, the result is added to `out`. */
 } tw_matmul_task;
 
@@ -38,8 +45,9 @@ typedef struct {
 /* This is what the upper bounds need besides the prepared inputs. kernel_bounds.h explains it. */
 typedef struct {
     tw_bound_terms *terms; /* The shape is [blocks][TW_MAX_BOUND_ROWS]. */
-    int32_t *low_lines;    /* These lines of each low tile are read. There are as many as blocks. */
+    int32_t *low_lines;    /* These lines of each low tile are read, at most one for each block. */
     float *line_energies;  /* This has room for a value for each line of a tile. */
+    int num_low_lines;
 } tw_bound_inputs;
 
 /* Returns the size of those three arrays together, for a matrix with so many columns. */
@@ -123,11 +131,13 @@ typedef struct {
  * files document each function. */
 typedef struct tw_isa {
     const char *name;
+    int max_streams;
     void (*prepare_row)(const tw_matrix *matrix, const float *x, int row, void *inputs);
     void (*matmul)(const tw_matmul_task *task);
     void (*prepare_bounds)(const tw_matrix *matrix, const void *inputs, int num_rows,
-                           const tw_bound_inputs *bound_inputs);
+                           float outlier_ratio, tw_bound_inputs *bound_inputs);
     void (*bound_outputs)(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs);
+    void (*multiply_lone_tile)(const tw_matmul_task *task);
     void (*add_lora)(const tw_matrix *matrix, const tw_lora *lora, const float *x, size_t x_stride,
                      int num_rows, float *out, size_t out_stride);
     void (*attend)(const tw_attention_task *task);

@@ -14,6 +14,7 @@
 
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
+#define MAX_STREAMS 4
 #define VECTORS_PER_ROW(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
 typedef struct {

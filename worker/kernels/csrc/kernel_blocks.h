@@ -9,7 +9,6 @@
 
 enum {
     QUADS_PER_STRIP = TW_STRIP / 4, /* A quad is four columns, which one dot_add takes. */
-    MAX_UNBUFFERED_ROWS = 4,
     BUFFERED_STRIPS = 8
 };
 
@@ -169,33 +168,38 @@ TW_INLINE i32x16 start_sum(const int scaling, const tw_input_strip *inputs, int 
         }                                                                              \
     }
 
-/* Multiplies `rows` input rows by one tile, whose weights it decodes on the way. */
-TW_INLINE void multiply_few_rows(const tw_block_format format, const int rows, tile_reader reader,
-                                 const tw_input_strip *inputs, int num_strips, f32x16 *out) {
+/* Returns the most bytes that reading one strip passes over. */
+TW_INLINE int max_strip_bytes(const tw_block_format format) {
+    return tw_span_header_bytes(format) + tw_strip_bytes(format);
+}
+
+/* Multiplies `rows` input rows by one tile of each stream, whose weights it decodes on the way. */
+TW_INLINE void multiply_few_rows(const tw_block_format format, const int rows,
+                                 const tw_matmul_task *task, const stream_plan *streams,
+                                 tile_reader *readers, const tw_input_strip *inputs,
+                                 stream_totals totals) {
     const int scaling = scaling_of(format);
-    f32x16 totals[MAX_UNBUFFERED_ROWS];
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        totals[r] = vec_broadcast(0);
-    }
+    const int num_strips = TW_CEIL_DIV(task->matrix->cols, TW_STRIP);
+    clear_stream_totals(rows, totals);
     for (int strip = 0; strip < num_strips; strip++) {
-        block_scales scales;
-        const uint8_t *codes = read_strip(format, &reader, &scales);
-        TW_UNROLL
-        for (int offset = 0; offset <= tw_strip_bytes(format); offset += TW_LINE) {
-            prefetch_ahead(codes, PREFETCH_BYTES + offset);
-        }
-        i32x16 sums[MAX_UNBUFFERED_ROWS][2];
-        SUM_STRIP(sums, scaling, rows, inputs, decode_quad(format, codes, reader.codebook, quad))
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            totals[r] = add_scaled(scaling, totals[r], sums[r], &scales, inputs + r);
+        NO_UNROLL
+        for (int stream = 0; stream < streams->count; stream++) {
+            FORBID_HOISTING(inputs);
+            tile_reader *reader = &readers[stream];
+            prefetch_for_turn(streams->distances[stream], reader->next, max_strip_bytes(format),
+                              0, 1);
+            block_scales scales;
+            const uint8_t *codes = read_strip(format, reader, &scales);
+            i32x16 sums[TW_MAX_STREAMED_ROWS][2];
+            SUM_STRIP(sums, scaling, rows, inputs,
+                      decode_quad(format, codes, reader->codebook, quad))
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                totals[stream][r] =
+                    add_scaled(scaling, totals[stream][r], sums[r], &scales, inputs + r);
+            }
         }
         inputs += TW_ROW_GROUP;
-    }
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        out[r] = totals[r];
     }
 }
 
@@ -298,20 +302,27 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
     const tw_input_strip *inputs = task->inputs;
     inputs += first_input_block(task->first_row, num_strips);
 
+    if (num_rows > TW_MAX_STREAMED_ROWS) {
+        for (int tile = task->first_tile; tile < task->end_tile; tile++) {
+            f32x16 totals[TW_MAX_TASK_ROWS];
+            multiply_many_rows(format, task, start_reading(format, matrix, tile), inputs, totals);
+            write_tile(task, tile, totals);
+        }
+        return;
+    }
+    const stream_plan streams = plan_streams(task, max_strip_bytes(format));
     for (int tile = task->first_tile; tile < task->end_tile; tile++) {
-        tile_reader reader = start_reading(format, matrix, tile);
-        f32x16 totals[TW_MAX_TASK_ROWS];
-        if (num_rows <= MAX_UNBUFFERED_ROWS) {
-#define CALL(rows) multiply_few_rows(format, rows, reader, inputs, num_strips, totals)
-            WITH_CONSTANT_ROWS(num_rows, MAX_UNBUFFERED_ROWS, CALL);
+        tile_reader readers[MAX_STREAMS];
+        for (int stream = 0; stream < streams.count; stream++) {
+            readers[stream] = start_reading(format, matrix, tile + stream * streams.tiles_apart);
+        }
+        stream_totals totals;
+#define CALL(rows) multiply_few_rows(format, rows, task, &streams, readers, inputs, totals)
+        WITH_CONSTANT_ROWS(num_rows, TW_MAX_STREAMED_ROWS, CALL);
 #undef CALL
-        } else {
-            multiply_many_rows(format, task, reader, inputs, totals);
+        for (int stream = 0; stream < streams.count; stream++) {
+            write_tile(task, tile + stream * streams.tiles_apart, totals[stream]);
         }
-        for (int row = 0; row < num_rows; row++) {
-            totals[row] = vec_mul(totals[row], vec_broadcast(matrix->scale));
-        }
-        write_outputs(task, task->first_row, num_rows, tile, 1, (const float *)totals);
     }
 }
 

@@ -6,12 +6,12 @@
  *   16 * h.x - 128 * sum(x) + l.x
  *
  * By the Cauchy-Schwarz inequality, the last term is at most 7.5 * sum(x) + |l - 7.5| * |x|. The
- * matrix stores the first of those two norms. A few outliers make up much of |x|. So one line in
- * eight of the low plane is read after all, where the inputs are largest, and the inequality is
+ * matrix stores the first of those two norms. A few outliers make up much of |x|. So up to one line
+ * in eight of the low plane is read after all, where the inputs are largest, and the inequality is
  * applied only to the other columns.
  */
 
-enum { LINE_COLS = TW_BLOCK / TW_BLOCK_LINES };
+enum { LINE_COLS = TW_BLOCK / TW_BLOCK_LINES, STRIPS_PER_BLOCK = TW_BLOCK / TW_STRIP };
 #define READ_LINE (-1.0f) /* This takes the place of a line's energy once the line is chosen. */
 
 /* Returns the quantized inputs of one row that a line of weights is multiplied by. */
@@ -29,18 +29,22 @@ TW_INLINE int sum_of_squares(const int8_t *values) {
     return sum;
 }
 
-/* Chooses the lines of the low plane whose inputs are largest, over all the rows. */
+/* Chooses the lines of the low plane whose inputs are largest, over all the rows. Each must have at
+ * least `outlier_ratio` times the mean energy of the lines that are left. */
 TW_NOINLINE void choose_low_lines(const tw_input_block *inputs, int num_rows, int num_blocks,
-                                  const tw_bound_inputs *bound_inputs) {
+                                  float outlier_ratio, tw_bound_inputs *bound_inputs) {
     const int num_lines = num_blocks * TW_BLOCK_LINES;
     float *energies = bound_inputs->line_energies;
+    float unread_energy = 0;
     for (int line = 0; line < num_lines; line++) {
         energies[line] = 0;
         for (int row = 0; row < num_rows; row++) {
             float scale = inputs[line / TW_BLOCK_LINES * TW_ROW_GROUP + row].scale;
             energies[line] += scale * scale * (float)sum_of_squares(line_inputs(inputs, row, line));
         }
+        unread_energy += energies[line];
     }
+    bound_inputs->num_low_lines = 0;
     for (int i = 0; i < num_blocks; i++) {
         int best = 0;
         for (int line = 1; line < num_lines; line++) {
@@ -48,19 +52,24 @@ TW_NOINLINE void choose_low_lines(const tw_input_block *inputs, int num_rows, in
                 best = line;
             }
         }
+        if (energies[best] < outlier_ratio * unread_energy / (float)(num_lines - i)) {
+            return;
+        }
         bound_inputs->low_lines[i] = best;
+        bound_inputs->num_low_lines++;
+        unread_energy -= energies[best];
         energies[best] = READ_LINE;
     }
 }
 
 /* Fills `bound_inputs` for up to TW_MAX_BOUND_ROWS prepared input rows. */
 static void prepare_bounds(const tw_matrix *matrix, const void *inputs, int num_rows,
-                           const tw_bound_inputs *bound_inputs) {
+                           float outlier_ratio, tw_bound_inputs *bound_inputs) {
     const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
     /* This kernel and the exact one add up terms of at most 1,200 * |x| for each block, in at most
      * 2 * num_blocks + 8 roundings of 2^-24 each. This multiple of |x| covers both their errors. */
     const float rounding_margin = (float)(num_blocks + 4) / 2048;
-    choose_low_lines(inputs, num_rows, num_blocks, bound_inputs);
+    choose_low_lines(inputs, num_rows, num_blocks, outlier_ratio, bound_inputs);
     for (int block = 0; block < num_blocks; block++) {
         for (int row = 0; row < num_rows; row++) {
             float offset = 0;
@@ -106,79 +115,107 @@ TW_INLINE void add_nibble_dots(const int rows, const uint8_t *lines, const int n
     }
 }
 
-/* Bounds the outputs of one tile for `rows` input rows. */
-TW_INLINE void bound_tile(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs,
-                          const int rows, int tile) {
+/* Adds the bound of one block of the high plane to the totals of `rows` input rows. */
+TW_INLINE void add_high_block(const int rows, const uint8_t *packed, const uint8_t *low_norms,
+                              const tw_input_block *inputs, const tw_bound_terms *terms,
+                              const size_t *distances, f32x16 *totals) {
+    f32x16 dots[TW_MAX_BOUND_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        dots[r] = vec_broadcast(0);
+    }
+    TW_UNROLL
+    for (int strip = 0; strip < STRIPS_PER_BLOCK; strip++) {
+        const int col = strip * TW_STRIP;
+        const uint8_t *lines = packed + TW_SCALE_BYTES + col * TW_NIBBLE_COLUMN_BYTES;
+        prefetch_for_turn(distances, packed, tw_block_bytes(TW_PLANES), strip, STRIPS_PER_BLOCK);
+        add_nibble_dots(rows, lines, TW_STRIP / LINE_COLS, inputs, col, dots);
+    }
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        f32x16 bound = vec_fma(dots[r], vec_broadcast(16), vec_broadcast(terms[r].offset));
+        bound = vec_fma(vec_load(low_norms), vec_broadcast(terms[r].norm), bound);
+        f32x16 scales = vec_mul(vec_load_f16(packed), vec_broadcast(inputs[r].scale));
+        totals[r] = vec_fma(bound, scales, totals[r]);
+    }
+}
+
+/* Adds the exact products with one line of the low plane. `inputs` and `scales` are its block's. */
+TW_INLINE void add_low_line(const int rows, const uint8_t *low_line, const uint8_t *scales,
+                            const tw_input_block *inputs, int first_col, f32x16 *totals) {
+    f32x16 dots[TW_MAX_BOUND_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        dots[r] = vec_broadcast(0);
+    }
+    add_nibble_dots(rows, low_line, 1, inputs, first_col, dots);
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        f32x16 both_scales = vec_mul(vec_load_f16(scales), vec_broadcast(inputs[r].scale));
+        totals[r] = vec_fma(dots[r], both_scales, totals[r]);
+    }
+}
+
+/* Bounds the outputs of one tile of each stream, for `rows` input rows. */
+TW_INLINE void bound_tiles(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs,
+                           const stream_plan *streams, const int rows, int tile) {
     const tw_matrix *matrix = task->matrix;
     const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
     const int block_bytes = tw_block_bytes(TW_PLANES);
     const size_t low_tile_bytes = tw_low_tile_bytes(matrix);
+    const size_t low_bytes_apart = streams->tiles_apart * low_tile_bytes;
     const uint8_t *high_tile = tw_tile_data(matrix, tile);
     const uint8_t *low_tile = tw_low_tile_data(matrix, tile);
     const tw_input_block *inputs = task->inputs;
-    prefetch_ahead(low_tile, low_tile_bytes);
+    stream_totals totals;
+    clear_stream_totals(rows, totals);
 
-    f32x16 totals[TW_MAX_BOUND_ROWS];
-    f32x16 dots[TW_MAX_BOUND_ROWS];
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        totals[r] = vec_broadcast(0);
-    }
     for (int block = 0; block < num_blocks; block++) {
-        const uint8_t *packed = high_tile + block * block_bytes;
-        const tw_input_block *block_inputs = inputs + block * TW_ROW_GROUP;
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            dots[r] = vec_broadcast(0);
-        }
-        prefetch_ahead(packed, PREFETCH_BYTES);
-        TW_UNROLL
-        for (int col = 0; col < TW_BLOCK; col += TW_STRIP) {
-            const uint8_t *lines = packed + TW_SCALE_BYTES + col * TW_NIBBLE_COLUMN_BYTES;
-            TW_UNROLL
-            for (int line = 0; line < TW_STRIP / LINE_COLS; line++) {
-                prefetch_ahead(lines, PREFETCH_BYTES + line * TW_LINE);
-            }
-            add_nibble_dots(rows, lines, TW_STRIP / LINE_COLS, block_inputs, col, dots);
-        }
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const tw_bound_terms *terms = &bound_inputs->terms[block * TW_MAX_BOUND_ROWS + r];
-            f32x16 bound = vec_fma(dots[r], vec_broadcast(16), vec_broadcast(terms->offset));
-            bound = vec_fma(vec_load(low_tile), vec_broadcast(terms->norm), bound);
-            f32x16 scales = vec_mul(vec_load_f16(packed), vec_broadcast(block_inputs[r].scale));
-            totals[r] = vec_fma(bound, scales, totals[r]);
-            dots[r] = vec_broadcast(0);
-        }
-
-        /* One line of the low plane goes with each block, which spreads out their prefetches. */
-        const int line = bound_inputs->low_lines[block];
-        const uint8_t *low_line = low_tile + TW_LINE + line * TW_LINE;
-        const uint8_t *line_scales = high_tile + line / TW_BLOCK_LINES * block_bytes;
-        block_inputs = inputs + line / TW_BLOCK_LINES * TW_ROW_GROUP;
-        prefetch_ahead(low_line, low_tile_bytes);
-        prefetch_ahead(line_scales, tw_tile_bytes(matrix));
-        add_nibble_dots(rows, low_line, 1, block_inputs, line % TW_BLOCK_LINES * LINE_COLS, dots);
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            f32x16 input_scale = vec_broadcast(block_inputs[r].scale);
-            f32x16 scales = vec_mul(vec_load_f16(line_scales), input_scale);
-            totals[r] = vec_fma(dots[r], scales, totals[r]);
+        const tw_bound_terms *terms = &bound_inputs->terms[block * TW_MAX_BOUND_ROWS];
+        /* With each block goes the prefetch of one line of the next low tile, or of its norms. */
+        const int line = block < bound_inputs->num_low_lines ? bound_inputs->low_lines[block] : -1;
+        NO_UNROLL
+        for (int stream = 0; stream < streams->count; stream++) {
+            FORBID_HOISTING(inputs);
+            const uint8_t *packed = high_tile + stream * streams->bytes_apart + block * block_bytes;
+            const uint8_t *low = low_tile + stream * low_bytes_apart;
+            prefetch_ahead(low, low_tile_bytes + (1 + line) * TW_LINE);
+            add_high_block(rows, packed, low, inputs + block * TW_ROW_GROUP, terms,
+                           streams->distances[stream], totals[stream]);
         }
     }
-    float results[TW_MAX_BOUND_ROWS * TW_TILE];
-    TW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        vec_store(results + r * TW_TILE, vec_mul(totals[r], vec_broadcast(matrix->scale)));
+    for (int stream = 0; stream < streams->count; stream++) {
+        const uint8_t *high = high_tile + stream * streams->bytes_apart;
+        const uint8_t *low = low_tile + stream * low_bytes_apart;
+        prefetch_ahead(low, low_tile_bytes);
+        for (int i = 0; i < bound_inputs->num_low_lines; i++) {
+            const unsigned line = bound_inputs->low_lines[i];
+            const unsigned block = line / TW_BLOCK_LINES;
+            add_low_line(rows, low + (1 + line) * TW_LINE, high + block * block_bytes,
+                         inputs + block * TW_ROW_GROUP, line % TW_BLOCK_LINES * LINE_COLS,
+                         totals[stream]);
+        }
+        write_tile(task, tile + stream * streams->tiles_apart, totals[stream]);
     }
-    write_outputs(task, 0, rows, tile, 1, results);
 }
 
 /* Runs a matmul task that starts at row 0, but writes upper bounds in place of its outputs. */
 static void bound_outputs(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs) {
+    const stream_plan streams = plan_streams(task, tw_block_bytes(TW_PLANES));
     for (int tile = task->first_tile; tile < task->end_tile; tile++) {
-#define CALL(rows) bound_tile(task, bound_inputs, rows, tile)
+#define CALL(rows) bound_tiles(task, bound_inputs, &streams, rows, tile)
         WITH_CONSTANT_ROWS(task->end_row, TW_MAX_BOUND_ROWS, CALL);
 #undef CALL
     }
+}
+
+/* Runs a matmul task on one tile of the second pass. No earlier task has prefetched its start. */
+static void multiply_lone_tile(const tw_matmul_task *task) {
+    const uint8_t *high_tile = tw_tile_data(task->matrix, task->first_tile);
+    const uint8_t *low_tile = tw_low_tile_data(task->matrix, task->first_tile);
+    for (int offset = 0; offset < PREFETCH_BYTES; offset += TW_LINE) {
+        prefetch_ahead(high_tile, offset);
+        prefetch_ahead(low_tile, offset);
+    }
+    matmul(task);
 }

@@ -36,6 +36,29 @@ TW_NOINLINE void write_outputs(const tw_matmul_task *task, int first_row, int nu
     }
 }
 
+/* Scales one tile's totals, of which there is one for each of the task's rows, and writes them. */
+TW_NOINLINE void write_tile(const tw_matmul_task *task, int tile, f32x16 *totals) {
+    const int num_rows = task->end_row - task->first_row;
+    for (int row = 0; row < num_rows; row++) {
+        totals[row] = vec_mul(totals[row], vec_broadcast(task->matrix->scale));
+    }
+    write_outputs(task, task->first_row, num_rows, tile, 1, (const float *)totals);
+}
+
+/* These are the running totals of one tile of each stream, for each input row. */
+typedef f32x16 stream_totals[MAX_STREAMS][TW_MAX_STREAMED_ROWS];
+
+/* Sets the totals of `rows` input rows to zero. */
+TW_INLINE void clear_stream_totals(const int rows, stream_totals totals) {
+    TW_UNROLL
+    for (int stream = 0; stream < MAX_STREAMS; stream++) {
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            totals[stream][r] = vec_broadcast(0);
+        }
+    }
+}
+
 /* Returns the index of a row's first quantized input block or strip. Its later ones follow at
  * intervals of TW_ROW_GROUP, as the diagram in layout.h shows. */
 TW_INLINE size_t first_input_block(int row, int num_blocks) {

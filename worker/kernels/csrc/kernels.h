@@ -46,17 +46,12 @@
 enum {
     FLOAT_ROWS = 6,  /* This many input rows share one pass over float weights, or over keys. */
     MAX_ROWS = 8,    /* No pass has more input rows than this. */
-    MAX_VECTORS = 4, /* VECTORS_PER_ROW is never more than this. */
-    PREFETCH_BYTES = 4096 /* Weights are prefetched this far ahead of where they are read. */
+    MAX_VECTORS = 4  /* VECTORS_PER_ROW is never more than this. */
 };
-
-/* Prefetches the memory `distance` bytes past an address. It may lie outside any allocation. */
-TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
-    prefetch((const void *)((uintptr_t)address + distance));
-}
 
 /* Each of these uses only those before it. */
 #include "kernel_elementwise.h"
+#include "kernel_streams.h"
 #include "kernel_matmul.h"
 #include "kernel_bounds.h"
 #include "kernel_lora.h"
@@ -66,10 +61,12 @@ TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
 
 const tw_isa ISA = {
     .name = ISA_NAME,
+    .max_streams = MAX_STREAMS,
     .prepare_row = prepare_row,
     .matmul = matmul,
     .prepare_bounds = prepare_bounds,
     .bound_outputs = bound_outputs,
+    .multiply_lone_tile = multiply_lone_tile,
     .add_lora = add_lora,
     .attend = attend,
     .attend_segment = attend_segment,

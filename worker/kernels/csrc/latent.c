@@ -51,6 +51,7 @@ static void multiply_head(const tw_isa *isa, const tw_matrix *matrix, tw_buffer 
         .out_stride = out.stride,
         .end_row = num_rows,
         .end_tile = TW_CEIL_DIV(matrix->rows, TW_TILE),
+        .num_streams = 1,
     };
     isa->matmul(&task);
 }

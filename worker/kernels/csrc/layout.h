@@ -118,6 +118,12 @@ static inline size_t tw_num_padded_tiles(const tw_matrix *matrix) {
     return TW_ROUND_UP(matrix->rows, TW_PANEL) / TW_TILE;
 }
 
+/* Returns the number of tiles in each of `num_streams` equal parts of a matrix, which is 1, 2 or 4.
+ * The last parts may end in tiles that are only padding. */
+static inline int tw_tiles_per_stream(const tw_matrix *matrix, int num_streams) {
+    return TW_CEIL_DIV(matrix->rows, TW_TILE * num_streams);
+}
+
 /* Returns the size of one tile of a PLANES matrix's low plane. */
 static inline size_t tw_low_tile_bytes(const tw_matrix *matrix) {
     return TW_LINE + (size_t)TW_CEIL_DIV(matrix->cols, TW_BLOCK) * TW_BLOCK_LINES * TW_LINE;

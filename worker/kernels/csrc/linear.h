@@ -33,6 +33,15 @@ typedef struct {
     tw_buffer out;
 } tw_product;
 
+/* This is an upper bound on the scores of one tile of an lm_head. */
+typedef struct {
+    float bound;
+    int32_t tile;
+} tw_tile_bound;
+
+/* Returns how many streams each task should read, in a phase that is bound by memory. */
+int tw_num_streams(const tw_context *context, int total_tiles);
+
 /* Computes up to TW_MAX_PRODUCTS products in one phase. */
 void tw_grouped_matmul(tw_thread *thread, const tw_context *context, const tw_product *products,
                        int num_products, tw_write_mode mode);

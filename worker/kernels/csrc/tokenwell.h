@@ -28,6 +28,7 @@ enum {
     TW_MAX_CONV_RUN = 512,
     TW_MAX_EXPERT_GROUPS = 64,
     TW_MAX_BOUND_ROWS = 4,
+    TW_MAX_TOP_K = 64,
     TW_MAX_LORA_RANK = 1024
 };
 
@@ -131,6 +132,18 @@ typedef struct {
     int32_t flip;
     int32_t code_xor; /* This is 128 to turn 8-bit codes with that zero point into int8. */
 } tw_codes;
+
+/* These bits say what the sampler will do to a token's logit before it ranks the tokens. */
+enum { TW_LOWERED = 1, TW_RAISED = 2, TW_MASKED = 4 };
+
+/* This describes the ranking of an lm_head's outputs. A token's score is its output plus its bias.
+ */
+typedef struct {
+    const float *bias;      /* This may be NULL. */
+    const uint8_t *changes; /* This has those bits for each token, or is NULL if none is changed. */
+    int32_t k;
+    float saturation; /* Under a soft cap, scores beyond this magnitude may give equal logits. */
+} tw_ranking;
 
 /* A launcher runs `body` on a team of threads and waits for it. GOMP_parallel is one. */
 typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
@@ -445,15 +458,15 @@ TW_API void tw_linear(const tw_context *context, const tw_matrix *matrix, const 
                       int num_rows, float *out, void *workspace);
 
 /* Computes an upper bound on each output of tw_linear, from little more than the high plane of a
- * PLANES matrix. There may be up to TW_MAX_BOUND_ROWS input rows. */
+ * PLANES matrix. There may be up to TW_MAX_BOUND_ROWS input rows. The low plane is read only where
+ * the inputs' squares are `outlier_ratio` times their mean, so 0 gives the tightest bounds. */
 TW_API void tw_linear_bounds(const tw_context *context, const tw_matrix *matrix, const float *x,
-                             int num_rows, float *out, void *workspace);
+                             int num_rows, float outlier_ratio, float *out, void *workspace);
 
-/* Computes tw_linear for one input row and a PLANES matrix, but only in the tiles where some
- * output's score reaches the threshold. The other outputs keep what they hold. Returns the number
- * of tiles that it computed. */
-TW_API int tw_linear_where(const tw_context *context, const tw_matrix *matrix, const float *x,
-                           const float *scores, float threshold, float *out, void *workspace);
+/* Takes one input row and its bounds in `out`, and replaces by its exact output every bound that
+ * might rank among the k best. Returns the number of tiles that it computed. */
+TW_API int tw_linear_top_k(const tw_context *context, const tw_matrix *matrix, const float *x,
+                           const tw_ranking *ranking, float *out, void *workspace);
 
 /* Computes GELU's tanh approximation of `count` values. */
 TW_API void tw_gelu_tanh(const tw_context *context, const float *x, size_t count, float *out);

@@ -44,7 +44,7 @@ class NativeMatrix:
 
     A float weight is held exactly, or is rounded as `quantization` says. Saved codes are held
     unchanged, and `native_format` must have a layout for them. An int8 matrix `in_planes` has the
-    same values as any other, and also offers `upper_bounds` and `multiply_where`.
+    same values as any other, and also offers `upper_bounds` and `refine_top_k`.
     """
 
     device = torch.device("cpu")
@@ -152,7 +152,7 @@ class NativeMatrix:
         unpack(self.struct, ids_address, len(ids), rows.ctypes.data)
         return rows
 
-    def upper_bounds(self, x: Floats) -> Floats:
+    def upper_bounds(self, x: Floats, outlier_ratio: float) -> Floats:
         """Return values that none of `multiply_array(x)` exceeds, from about half of the bytes."""
         assert self.format == NativeFormat.PLANES
         if x.shape[1:] != self.shape[1:] or len(x) > structures.MAX_BOUND_ROWS:
@@ -161,25 +161,27 @@ class NativeMatrix:
         y = np.empty((len(x), self.shape[0]), np.float32)
         workspace = self._workspace(len(x))
         self.kernels.linear_bounds(
-            self.kernels.context, self.struct, x.ctypes.data, len(x), y.ctypes.data, workspace
-        )
-        return y
-
-    def multiply_where(self, x: Floats, scores: Floats, threshold: float, out: Floats) -> int:
-        """Multiply one input row by each tile in which a score reaches the threshold.
-
-        The outputs go to their places in `out`. Return the number of those tiles.
-        """
-        assert (len(out), len(x)) == self.shape and len(scores) == len(out)
-        x = np.ascontiguousarray(x, np.float32)
-        num_tiles: int = self.kernels.linear_where(
             self.kernels.context,
             self.struct,
             x.ctypes.data,
-            scores.ctypes.data,
-            threshold,
-            out.ctypes.data,
-            self._workspace(1),
+            len(x),
+            outlier_ratio,
+            y.ctypes.data,
+            workspace,
+        )
+        return y
+
+    def refine_top_k(self, x: Floats, ranking: structures.Ranking, bounds: Floats) -> int:
+        """Replace one input row's bounds by exact outputs, wherever they may be among the k best.
+
+        Return the number of tiles that this read.
+        """
+        assert (len(bounds), len(x)) == self.shape and 0 < ranking.k <= structures.MAX_TOP_K
+        x = np.ascontiguousarray(x, np.float32)
+        kernels = self.kernels
+        workspace = self._workspace(1)
+        num_tiles: int = kernels.linear_top_k(
+            kernels.context, self.struct, x.ctypes.data, ranking, bounds.ctypes.data, workspace
         )
         return num_tiles
 

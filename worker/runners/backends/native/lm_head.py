@@ -6,27 +6,26 @@ the tokens whose bounds reach the k-th best. Every other token keeps its bound, 
 be chosen. So the sampled token is always the one that the whole lm_head would give.
 """
 
+import math
 from collections import defaultdict
 
 import numpy as np
 
 from worker.errors import TokenwellError
-from worker.kernels.structures import MAX_BOUND_ROWS
+from worker.kernels.library import Bytes
+from worker.kernels.structures import LOWERED, MASKED, MAX_BOUND_ROWS, MAX_TOP_K, RAISED, Ranking
 from worker.model.spec import Decoder
 from worker.quantization.linear.formats import NativeFormat
 from worker.quantization.linear.native import TILE, NativeMatrix
-from worker.sampling.cpu import CpuLogits, apply_penalties_and_mask
+from worker.sampling.cpu import CpuLogits
 from worker.sampling.metadata import Logits, SamplerOutput, SamplingMetadata
 from worker.sampling.params import FloatArray
 
 _MIN_TWO_PASS_BYTES = 8 << 20  # A smaller lm_head is read sooner than its bounds are searched.
-_MAX_TOP_K = 64
-# The bounds that are this close to the k-th largest are the first to be made exact.
-_GUESS_RANGES = (1.0, 4.0)
-_FEW_CANDIDATES = 0.005  # This is a share of the vocabulary.
-_LOWEST_FLOAT = float(np.finfo(np.float32).min)
-# numpy's tanh is monotonic only up to its rounding, which this relative margin covers.
-_THRESHOLD_MARGIN = 1e-5
+# Up to this argument, tanh is steep enough to tell apart scores that the kernels' margin does.
+_TANH_SATURATION = 2.0
+# Looser bounds take less time, and still leave few candidates for the single best token.
+_GREEDY_OUTLIER_RATIO = 4.0
 # Two passes save nothing once the second reads more than this share of the tiles.
 _MAX_TILE_SHARE = 0.35
 _SHARE_LEARNING_RATE = 0.1
@@ -39,13 +38,12 @@ class NativeLmHead:
     def __init__(self, decoder: Decoder, matrix: NativeMatrix) -> None:
         self.matrix = matrix
         bias = decoder.lm_head.bias
-        self._bias = None if bias is None else bias.float().numpy()
+        self._bias = None if bias is None else bias.float().contiguous().numpy()
         self._scale = decoder.logit_scale
         self._softcap = decoder.logit_softcap
         self._has_bounds = (
             matrix.format == NativeFormat.PLANES
             and matrix.nbytes >= _MIN_TWO_PASS_BYTES
-            and matrix.shape[0] > _MAX_TOP_K
             and self._scale > 0  # A negative scale would turn upper bounds into lower ones.
         )
         # This is the share of the tiles that recent second passes read, for each k.
@@ -78,6 +76,20 @@ class NativeLmHead:
         self._tile_shares[k] -= _SHARE_DRIFT_RATE
         return False
 
+    def make_best_exact(
+        self, hidden: FloatArray, bounds: FloatArray, metadata: SamplingMetadata
+    ) -> None:
+        """Replace a row's bounds by exact outputs, wherever a token may be among the k best."""
+        changes = _changes_to_logits(metadata, len(bounds))
+        ranking = Ranking(
+            bias=None if self._bias is None else self._bias.ctypes.data,
+            changes=None if changes is None else changes.ctypes.data,
+            k=_num_logits_needed(metadata),
+            saturation=_TANH_SATURATION * (self._softcap or math.inf) / self._scale,
+        )
+        num_tiles = self.matrix.refine_top_k(hidden, ranking, bounds)
+        self.record_second_pass(ranking.k, num_tiles)
+
     def record_second_pass(self, k: int, num_tiles: int) -> None:
         share = num_tiles * TILE / self.matrix.shape[0]
         self._tile_shares[k] += _SHARE_LEARNING_RATE * (share - self._tile_shares[k])
@@ -100,7 +112,7 @@ class TwoPassLogits:
             return CpuLogits(self.numpy()).sample(rows, metadata)
         for row, row_metadata in zip(rows, metadata, strict=True):
             for attempt in row_metadata.attempts():
-                self._make_best_exact(self._hidden[row], bounds[row], attempt)
+                self._lm_head.make_best_exact(self._hidden[row], bounds[row], attempt)
             self._lm_head.finish_in_place(bounds[row])
         return CpuLogits(bounds).sample(rows, metadata)
 
@@ -117,47 +129,31 @@ class TwoPassLogits:
         if self._bounds is None:
             if not all(map(self._lm_head.should_use_bounds, counts)):
                 return None
-            bounds = self._lm_head.matrix.upper_bounds(self._hidden)
+            outlier_ratio = _GREEDY_OUTLIER_RATIO if max(counts) == 1 else 0.0
+            bounds = self._lm_head.matrix.upper_bounds(self._hidden, outlier_ratio)
             if not np.isfinite(bounds.max()):
                 return None
             self._bounds = bounds
         return self._bounds
 
-    def _make_best_exact(
-        self, hidden: FloatArray, bounds: FloatArray, metadata: SamplingMetadata
-    ) -> None:
-        """Replace a row's bounds by exact outputs, wherever a token may be among the k best."""
-        k = _num_logits_needed(metadata)
-        metadata = metadata.clipped_to_vocab(len(bounds))
-        matrix = self._lm_head.matrix
-        scores = self._as_sampled(bounds, metadata)
-        kth_bound = _kth_largest(scores, k)
-        if kth_bound == -np.inf:  # Fewer than k tokens are allowed, so all of those are needed.
-            matrix.multiply_where(hidden, scores, _LOWEST_FLOAT, bounds)
-            return
-        # The tokens with the largest bounds come first. The k-th best logit is at least theirs. If
-        # that rules out too few others, the best tokens have smaller bounds, so more are tried.
-        first_scores = scores
-        for guess_range in _GUESS_RANGES:
-            guess_threshold = np.float32(kth_bound - guess_range)
-            matrix.multiply_where(hidden, first_scores, float(guess_threshold), bounds)
-            scores = self._as_sampled(bounds, metadata)
-            kth_guess = _kth_largest(scores[first_scores >= guess_threshold], k)
-            threshold = kth_guess - _THRESHOLD_MARGIN * (1 + abs(kth_guess))
-            if np.count_nonzero(scores >= threshold) < _FEW_CANDIDATES * len(scores):
-                break
-        num_tiles = matrix.multiply_where(hidden, scores, threshold, bounds)
-        self._lm_head.record_second_pass(k, num_tiles)
 
-    def _as_sampled(self, products: FloatArray, metadata: SamplingMetadata) -> FloatArray:
-        """Return a row as the sampler will rank it. Each of these steps keeps a bound a bound."""
-        scores = self._lm_head.finish_in_place(products.copy())
-        apply_penalties_and_mask(scores, metadata)
-        return scores
-
-
-def _kth_largest(values: FloatArray, k: int) -> float:
-    return float(values.max() if k == 1 else np.partition(values, -k)[-k])
+def _changes_to_logits(metadata: SamplingMetadata, vocab_size: int) -> Bytes | None:
+    """Return which tokens the sampler will lower, raise or mask, or None if it changes none."""
+    if not metadata.repetition_penalty and not metadata.logit_offsets and metadata.mask is None:
+        return None
+    metadata = metadata.clipped_to_vocab(vocab_size)
+    changes = np.zeros(vocab_size, np.uint8)
+    if metadata.repetition_penalty:
+        token_ids, penalty = metadata.repetition_penalty
+        changes[token_ids] = LOWERED if penalty > 1 else RAISED
+    for token_ids, offsets in metadata.logit_offsets:
+        changes[token_ids[offsets < 0]] |= LOWERED
+        changes[token_ids[offsets > 0]] |= RAISED
+    if metadata.mask is not None:
+        mask_bytes = metadata.mask.view(np.uint8)
+        is_allowed = np.unpackbits(mask_bytes, count=vocab_size, bitorder="little")
+        changes |= (1 - is_allowed) * MASKED
+    return changes
 
 
 def _num_logits_needed(metadata: SamplingMetadata) -> int:
@@ -167,4 +163,4 @@ def _num_logits_needed(metadata: SamplingMetadata) -> int:
         return 0  # A log-probability depends on every logit.
     if not params.temperature:
         return 1
-    return params.top_k if params.top_k <= _MAX_TOP_K else 0
+    return params.top_k if params.top_k <= MAX_TOP_K else 0
