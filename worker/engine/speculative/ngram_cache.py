@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 MAX_CONTEXT_TOKENS = 3
 # For each length of context, longest first, this pseudo-count stands for the tokens not yet seen
 # after it. Their share of the probability goes to the next shorter context.
-_UNSEEN_COUNTS = {3: 1.0, 2: 1.5, 1: 4.0}
+_UNSEEN_COUNTS = {3: 2.0, 2: 3.0, 1: 3.0, 0: 100.0}
 _MAX_CONTEXTS = 50_000  # They take about 25 MB.
 _MAX_SUCCESSORS = 8
 _MAX_TOTAL = 256  # A context's counts are halved at this total, so that old replies fade.
@@ -73,4 +73,4 @@ class NgramCache:
 
 def _context_key(salt: bytes, previous: Sequence[int], length: int) -> int:
     """Return a hash, which is smaller to keep. A collision could only spoil a draft."""
-    return hash((salt, length, *previous[-length:]))
+    return hash((salt, length, *previous[max(0, len(previous) - length) :]))

@@ -7,7 +7,7 @@ from worker.engine.scheduled_chunk import ScheduledChunk
 from worker.engine.speculative.proposer import MAX_DRAFT_TOKENS, DraftToken
 
 _MAX_DRAFT_MODEL_PASSES = 6
-_MIN_SPEEDUP = 1.03  # The cost model is no more precise than this.
+_MIN_SPEEDUP = 1.01  # The cost model is no more precise than this.
 
 
 def max_decode_rows(max_batch_size: int) -> int:

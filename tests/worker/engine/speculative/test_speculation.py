@@ -168,7 +168,7 @@ def test_prompt_lookup_follows_the_longest_match_and_learns_its_worth():
             misled.propose(None)
             misled.append(token)
     assert trusting.propose(None)[-1].probability > 0.5
-    assert misled.propose(None) == []
+    assert all(token.probability < 0.15 for token in misled.propose(None))
 
 
 def generate(proposer, tokens):
@@ -187,6 +187,14 @@ def test_one_reply_drafts_another_but_only_under_the_same_salt():
     assert tokens_of(new_proposer([90, 1, 2], cache, b"theirs")) == []
 
 
+def test_an_unknown_context_drafts_the_commonest_token():
+    cache = NgramCache()
+    for token in range(100, 200):
+        cache.add(b"", [token], 5 if token % 2 else token)
+    assert cache.predict(b"", [7])[0] == 5
+    assert cache.predict(b"other salt", [7]) is None
+
+
 def test_the_ngram_cache_is_bounded_and_follows_new_habits(monkeypatch):
     monkeypatch.setattr(ngram_cache, "_MAX_CONTEXTS", 30)
     cache = NgramCache()
@@ -194,7 +202,7 @@ def test_the_ngram_cache_is_bounded_and_follows_new_habits(monkeypatch):
         cache.add(b"", [token] * 3, 5)
         cache.add(b"", [1, 2, 3], token)
     assert len(cache._contexts) == 30
-    assert cache.predict(b"", [100] * 3) is None
+    assert cache.predict(b"", [100] * 3) == cache.predict(b"", [99] * 3)  # Both are unknown.
     assert max(len(successors.counts) for successors in cache._contexts.values()) == 8
     for token, count in ((6, 2000), (7, 300)):
         for _ in range(count):
@@ -262,6 +270,18 @@ def test_one_slow_step_is_forgotten():
     for _ in range(300):
         costs.record(1, 1.0)
     assert costs.seconds_for(4) == pytest.approx(1 + 9 * 3 / 99)
+
+
+@pytest.mark.parametrize("slowdown", [0.6, 1.5])
+def test_a_change_of_the_machines_speed_keeps_the_price_of_a_draft(slowdown):
+    costs = CostModel(RunnerTraits())
+    for _ in range(10):
+        costs.record(1, 1.0)
+        costs.record(2, 1.1)
+    for _ in range(20):
+        costs.record(1, slowdown)
+    assert costs.seconds_for(1) == pytest.approx(slowdown, rel=0.01)
+    assert costs.seconds_for(2) / costs.seconds_for(1) == pytest.approx(1.1, rel=0.08)
 
 
 @pytest.mark.parametrize(
