@@ -154,7 +154,7 @@ async def arrivals(target: Target, rng: random.Random) -> Figures:
     return {
         "pause ms": max(gaps_ms),
         "their tokens/s": request_count * (prompt_words + new_tokens) / seconds,
-        "decode step ms": float(np.median(gaps_ms[: warm_up_tokens - 1])),
+        "decode step ms": float(np.mean(gaps_ms[: warm_up_tokens - 1])),
     }
 
 

@@ -7,6 +7,7 @@
 import argparse
 import asyncio
 import json
+import operator
 import random
 import statistics
 from urllib.parse import urlsplit
@@ -58,8 +59,11 @@ async def compare(targets: list[Target], cases: list[str], rounds: int) -> None:
 
 
 def _print_results(case: str, rounds_by_target: dict[str, list[Figures]]) -> None:
-    """Print each target's medians, and how its headline figure compares with the first target's."""
-    first_target_headline = None
+    """Print each target's medians, and how its headline figure compares with the first target's.
+
+    The ratio is given twice: that of the two medians, and the median of each round's own ratio.
+    """
+    first_headlines: list[float] = []
     for target_name, rounds in rounds_by_target.items():
         medians = []
         for figure_name in rounds[0]:
@@ -68,13 +72,13 @@ def _print_results(case: str, rounds_by_target: dict[str, list[Figures]]) -> Non
 
         headline_name = next(iter(rounds[0]))
         headlines = [figures[headline_name] for figures in rounds]
-        headline = statistics.median(headlines)
-        if first_target_headline is None:
-            first_target_headline = headline
+        first_headlines = first_headlines or headlines
+        ratio = statistics.median(first_headlines) / statistics.median(headlines)
+        ratio_by_round = statistics.median(map(operator.truediv, first_headlines, headlines))
         print(
             f"{case:<12} {target_name:<17} {', '.join(medians)} "
             f"(rounds {min(headlines):.4g} to {max(headlines):.4g}; "
-            f"first/this {first_target_headline / headline:.2f})",
+            f"first/this {ratio:.2f}, by round {ratio_by_round:.2f})",
             flush=True,
         )
 

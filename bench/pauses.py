@@ -53,8 +53,9 @@ async def measure_all(url: str) -> None:
 
 def main() -> None:
     flags = ("--model-path", SMOL_VLM, "--more-models", EMBEDDERS[0], "--dtype", "int8")
-    # Accepted drafts arrive in bursts, which would hide the gaps among many of zero.
-    with server_process("server", *flags, "--device", "cpu", "--no-speculation") as server:
+    # Accepted drafts and delayed tokens arrive in bursts, whose gaps of zero would hide the others.
+    no_bursts = ("--no-speculation", "--max-stream-delay", "0")
+    with server_process("server", *flags, "--device", "cpu", *no_bursts) as server:
         asyncio.run(measure_all(server.url))
 
 

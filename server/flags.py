@@ -43,6 +43,7 @@ _HELP_GROUPS = {
         "api_key",
         "cors_origins",
         "keep_alive",
+        "max_stream_delay",
         "client_timeout",
         "step_timeout",
         "shutdown_grace",
@@ -102,6 +103,7 @@ _SETTINGS_BY_METAVAR = {
     "NAME=PATH": ("lora",),
     "SECONDS": (
         "keep_alive",
+        "max_stream_delay",
         "client_timeout",
         "step_timeout",
         "shutdown_grace",

@@ -90,6 +90,9 @@ class Settings(BaseSettings, WorkerOptions):
         60, description="Seconds allowed for an upload, and for a reader to take what is sent."
     )
     keep_alive: PositiveInt = Field(75, description="Seconds that an idle connection stays open.")
+    max_stream_delay: float = Field(
+        0.04, ge=0, le=1, description="Seconds that a fast stream's token may wait for the next."
+    )
     step_timeout: PositiveFloat = Field(300, description="Seconds of one step that fail /health.")
     shutdown_grace: float = Field(25, ge=0, description="Seconds that streams get after SIGTERM.")
     log_format: Annotated[Literal["text", "json"], BeforeValidator(str.lower)] = Field(

@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Self
 
 from streaming.events import TokenEvent
+
+# Batching saves too little unless tokens come within this share of the allowed delay.
+_FAST_SHARE_OF_DELAY = 0.6
 
 
 class TokenStreamer:
@@ -15,11 +20,16 @@ class TokenStreamer:
 
     The producer never blocks, so a slow reader slows nobody. An error is raised in the reader
     after the events that preceded it. Closing the streamer cancels the work behind it.
+
+    Waking an event loop takes CPU time from the model. So a reader that sets `max_delay` is woken
+    by a timer while tokens come faster than that, and takes several at once. The first token and
+    the end of the stream are never delayed.
     """
 
     def __init__(self, on_cancel: Callable[[], None] | None = None) -> None:
         # The engine sets this to the time spent in the queue, when it first schedules the sequence.
         self.queued_seconds: float | None = None
+        self.max_delay = 0.0
         self._on_cancel = on_cancel
         # The condition's lock guards the attributes below it. A synchronous reader waits on the
         # condition, and an asynchronous one on the future.
@@ -28,6 +38,9 @@ class TokenStreamer:
         self._events: deque[TokenEvent] = deque()
         self._error: BaseException | None = None
         self._ended = False
+        self._last_put_at = -math.inf
+        self._is_fast = False  # The latest token came soon after the one before it.
+        self._has_timer = False  # The asynchronous reader will wake by itself.
 
     def put(self, event: TokenEvent) -> None:
         """Add an event. An event with a finish reason ends the stream."""
@@ -36,7 +49,11 @@ class TokenStreamer:
                 return
             self._events.append(event)
             self._ended = event.finish_reason is not None
-            self._wake_reader()
+            now = time.monotonic()
+            self._is_fast = now - self._last_put_at < _FAST_SHARE_OF_DELAY * self.max_delay
+            self._last_put_at = now
+            if self._ended or not self._has_timer:
+                self._wake_reader()
 
     def fail(self, error: BaseException) -> None:
         """End the stream with an error."""
@@ -80,8 +97,15 @@ class TokenStreamer:
             with self._condition:
                 if self._is_readable():
                     return self._pop_event(StopAsyncIteration)
-                waiter = asyncio.get_running_loop().create_future()
+                loop = asyncio.get_running_loop()
+                waiter = loop.create_future()
                 self._async_waiter = waiter
+                self._has_timer = self._is_fast
+                self._is_fast = False
+                if self._has_timer:
+                    # All streams' timers fall on the same ticks, so that the loop wakes once.
+                    next_tick = (loop.time() // self.max_delay + 1) * self.max_delay
+                    loop.call_at(next_tick, _resolve_waiter, waiter)
             await waiter
 
     def _is_readable(self) -> bool:

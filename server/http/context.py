@@ -72,7 +72,7 @@ class RequestContext:
             self.request_id = client_request_id
         self.body_reader = BodyReader(state, receive)
         self.log = RequestLog(self.request_id, method, path)
-        self.generation = Generation(self.log)
+        self.generation = Generation(self.log, state.settings.max_stream_delay)
         self._budget = WorkBudget()
 
     @property

@@ -19,14 +19,17 @@ _EVENTS_BETWEEN_YIELDS = 16
 class Generation:
     """A generation is the set of sequences that one HTTP request has in the engine."""
 
-    def __init__(self, request_log: RequestLog) -> None:
+    def __init__(self, request_log: RequestLog, max_stream_delay: float) -> None:
         self._log = request_log
+        self._max_stream_delay = max_stream_delay
         self._streamers: list[TokenStreamer] = []
         self._sequence_lengths: Counter[int] = Counter()
         self._is_cancelled = False
 
     def attach(self, streamers: list[TokenStreamer]) -> None:
         """Take over the streams of sequences that were just submitted. Any thread may call this."""
+        for streamer in streamers:
+            streamer.max_delay = self._max_stream_delay
         self._streamers = streamers
         if self._is_cancelled:  # The client left during submission, so `cancel` has missed these.
             self.cancel()
