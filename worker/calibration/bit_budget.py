@@ -57,8 +57,9 @@ def _estimate_losses(
         matrix = model.quantizable[name]
         inputs = by_passage(x, len(passages), len(passages[0]))
         if inputs is not None:
-            sensitivity = sensitivities[name][: len(passages)]
-            losses[name] = _estimate_loss(matrix.weight, inputs, sensitivity, is_held_out)
+            by_token, output_hessian = sensitivities[name]
+            loss = _estimate_loss(matrix.weight, inputs, by_token[: len(passages)], is_held_out)
+            losses[name] = loss * output_hessian.remaining_loss()
         return matrix.multiply_original(x)
 
     with model.overriding({name: partial(multiply, name) for name in sensitivities}):

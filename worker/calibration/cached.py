@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # The result is an ordinary checkpoint, which every later version reads, and it takes long to make.
 # So its key leaves out the versions of the software. Raise this when the method gets better.
-_METHOD_VERSION = 1
+_METHOD_VERSION = 2
 _CHECKSUMS_FILE = ".checksums"
 _READ_BYTES = 1 << 24
 

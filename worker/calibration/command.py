@@ -16,6 +16,7 @@ from worker.calibration.bit_budget import choose_int8_matrices
 from worker.calibration.lazy_model import LazyModel, Passages
 from worker.calibration.nf4 import round_to_nearest
 from worker.calibration.output import staged_folder
+from worker.calibration.output_hessian import choose_block_size, hessian_bytes
 from worker.calibration.passages import generate_passages, read_passages
 from worker.calibration.sensitivity import measure_sensitivities
 from worker.calibration.weights import write_weights
@@ -142,7 +143,11 @@ def _check_quantizable(
 def _check_memory(skeleton: CausalModel, calibration_tokens: int) -> None:
     _, layers = find_layers(skeleton)
     widest = max(max(parameter.shape) for parameter in layers.parameters())
-    max_tokens = psutil.virtual_memory().available // (widest * _BYTES_PER_ACTIVATION)
+    widths = [module.out_features for module in layers.modules() if type(module) is torch.nn.Linear]
+    spare_bytes = psutil.virtual_memory().available - hessian_bytes(
+        widths, choose_block_size(widths)
+    )
+    max_tokens = max(0, spare_bytes) // (widest * _BYTES_PER_ACTIVATION)
     if calibration_tokens > max_tokens:
         raise LoadError(f"--calibration-tokens: there is memory for about {max_tokens:,} of them.")
 

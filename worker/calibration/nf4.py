@@ -3,16 +3,20 @@
 First each block gets the best of several scales, of either sign. Then the columns are quantized
 one at a time, those with the largest inputs first ("act-order"). The columns that are still to
 come compensate for each one's error, in the proportions that the Hessian of the inputs gives.
+With a Hessian of the outputs too, that is done for one group of rows after another, and the groups
+that are still to come compensate in the same way.
 """
 
 from dataclasses import dataclass
 from functools import cache
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from worker.calibration.hessian import Hessian
+from worker.calibration.output_hessian import OutputHessian
 from worker.quantization.scales import (
     BLOCK_SIZE,
     bitsandbytes_functions,
@@ -66,7 +70,10 @@ def round_to_nearest(weight: Tensor) -> Tensor:
 
 
 def quantize_matrix(
-    weight: Tensor, hessian: Hessian | None, dtype: torch.dtype
+    weight: Tensor,
+    hessian: Hessian | None,
+    dtype: torch.dtype,
+    output_hessian: OutputHessian | None = None,
 ) -> tuple[Nf4Matrix, Tensor]:
     """Return the quantized matrix, and its dequantized values in float32.
 
@@ -78,7 +85,12 @@ def quantize_matrix(
     # bitsandbytes cuts the flattened matrix into blocks, so a block may cross rows.
     flat_scales = _dequantize_scales(quant_state).repeat_interleave(BLOCK_SIZE)
     scales = flat_scales[: weight.numel()].view_as(weight)
-    codes = _gptq_codes(weight, scales, hessian) if hessian else _nearest_codes_(weight / scales)
+    if hessian is None:
+        codes = _nearest_codes_(weight / scales)
+    elif output_hessian is None:
+        codes = _gptq_codes(weight, scales, hessian)
+    else:
+        codes = _gptq_codes_by_row_group(weight, scales, hessian, output_hessian)
     quantized = Nf4Matrix(_pack_nibbles(codes), quant_state)
     return quantized, _nf4_levels()[codes.int()].mul_(scales)
 
@@ -130,13 +142,27 @@ def _search_scales(slab: Tensor, column_importance: Tensor) -> Tensor:
     return best_scales * absmax[:, 0]
 
 
+def _gptq_codes_by_row_group(
+    weight: Tensor, scales: Tensor, hessian: Hessian, output_hessian: OutputHessian
+) -> Tensor:
+    """Return the codes that GPTQ chooses, when each group of rows makes up for the earlier ones."""
+    codes = torch.empty(weight.shape, dtype=torch.uint8)
+    errors = torch.empty_like(weight)
+    for group in output_hessian.row_groups():
+        rows = torch.cat([part.rows for part in group])
+        feedback = torch.cat([part.shares @ errors[part.earlier_rows] for part in group])
+        group_codes = _gptq_codes(weight[rows] + feedback, scales[rows], hessian)
+        codes[rows] = group_codes
+        errors[rows] = weight[rows] - _nf4_levels()[group_codes.int()] * scales[rows]
+    return codes
+
+
 def _gptq_codes(weight: Tensor, scales: Tensor, hessian: Hessian) -> Tensor:
     """Return the codes that GPTQ chooses, given each weight's scale.
 
     Column k is quantized toward its own weights plus `error_feedback[j, k]` times the error of
     each earlier column j.
     """
-    levels = _nf4_levels()
     feedback = hessian.error_feedback
     # Row k of these is the k-th column to be quantized. Its residual is its weights until then, and
     # its quantization error afterwards.
@@ -144,18 +170,31 @@ def _gptq_codes(weight: Tensor, scales: Tensor, hessian: Hessian) -> Tensor:
     scales = scales.T[hessian.column_order]
     codes = torch.empty(residuals.shape, dtype=torch.uint8)
     for start in range(0, len(residuals), _COLUMN_BATCH):
-        end = min(start + _COLUMN_BATCH, len(residuals))
-        feedback_from_earlier = feedback[:start, start:end].T
-        targets = torch.addmm(residuals[start:end], feedback_from_earlier, residuals[:start])
-        feedback_within_batch = feedback[start:end, start:end].T.contiguous()
-        for offset, column in enumerate(range(start, end)):
-            target = targets[offset]
-            target.addmv_(residuals[start:column].T, feedback_within_batch[offset, :offset])
-            column_codes = _nearest_codes_(target.div_(scales[column]))
-            codes[column] = column_codes
-            residuals[column].addcmul_(levels[column_codes], scales[column], value=-1)
+        batch = slice(start, start + _COLUMN_BATCH)
+        targets = torch.addmm(residuals[batch], feedback[:start, batch].T, residuals[:start])
+        codes[batch] = _quantize_batch(
+            targets, residuals[batch], scales[batch], feedback[batch, batch]
+        )
     original_order = hessian.column_order.argsort()
     return codes[original_order].T.contiguous()
+
+
+def _quantize_batch(targets: Tensor, residuals: Tensor, scales: Tensor, feedback: Tensor) -> Tensor:
+    """Quantize a batch of columns in turn, and turn their residuals into their errors.
+
+    This runs in numpy, because each of its many small operations costs less there than in torch.
+    """
+    levels = _nf4_levels().numpy()
+    code_table = _nearest_code_table().numpy()
+    errors = residuals.numpy()
+    shares = feedback.T.contiguous().numpy()
+    codes = np.empty(errors.shape, np.uint8)
+    for column, (target, scale) in enumerate(zip(targets.numpy(), scales.numpy(), strict=True)):
+        target += shares[column, :column] @ errors[:column]
+        normalized = np.minimum(np.maximum(target / scale, -1), 1)
+        codes[column] = code_table.take(((normalized + 1) * _TABLE_STEPS_PER_UNIT).astype(np.intp))
+        errors[column] -= levels.take(codes[column]) * scale
+    return torch.from_numpy(codes)
 
 
 def _as_blocks(matrix: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import logging
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,24 +17,41 @@ from torch.nn import functional
 from transformers.utils.logging import tqdm
 
 from worker.calibration.lazy_model import LazyModel, Passages
+from worker.calibration.output_hessian import OutputHessian, choose_block_size
 from worker.errors import summarize_error
 from worker.loading.introspection import find_embedding
 
 log = logging.getLogger(__name__)
 
-# This maps a matrix's name to its outputs' mean squared gradient, shaped [passages, tokens].
-Sensitivities = dict[str, Tensor]
 # A gradient comes from one sample of each token, so it is noisy. This exponent tempers it.
 _WEIGHT_EXPONENT = 0.75
+
+
+class Sensitivity(NamedTuple):
+    """This is what the gradients say about one matrix's outputs."""
+
+    by_token: Tensor  # This is their mean squared gradient, shaped [passages, tokens].
+    output_hessian: OutputHessian
+
+
+Sensitivities = dict[str, Sensitivity]  # The keys are the matrices' names.
 
 
 def measure_sensitivities(model: LazyModel, passages: Passages) -> Sensitivities:
     """Return those of the matrices that see every token once, or none if there are no gradients."""
     log.info("Measuring how much each matrix matters, on %d tokens", sum(map(len, passages)))
     rows: dict[str, list[Tensor]] = defaultdict(list)
+    modules = {}
+    for name, module in model.model.named_modules():
+        if name in model.quantizable:
+            modules[name] = module
+    widths = {name: model.quantizable[name].shape[0] for name in modules}
+    block_size = choose_block_size(widths.values())
+    hessians = {name: OutputHessian(width, block_size) for name, width in widths.items()}
 
     def record(name: str, gradient: Tensor) -> None:
         rows[name].append(gradient.square().mean(-1).flatten())
+        hessians[name].add(gradient.reshape(-1, widths[name]))
 
     def watch(name: str, _module: nn.Module, _inputs: object, output: Tensor) -> None:
         if output.requires_grad:
@@ -41,9 +59,8 @@ def measure_sensitivities(model: LazyModel, passages: Passages) -> Sensitivities
 
     with ExitStack() as hooks:
         hooks.enter_context(find_embedding(model.model).register_forward_hook(_with_gradient))
-        for name, module in model.model.named_modules():
-            if name in model.quantizable:
-                hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(watch, name)))
         generator = torch.Generator().manual_seed(0)
         try:
             for passage in tqdm(passages, desc="Measuring"):
@@ -57,7 +74,7 @@ def measure_sensitivities(model: LazyModel, passages: Passages) -> Sensitivities
         if list(map(len, by_passage)) == list(map(len, passages)):
             values = torch.stack(by_passage)
             if values.isfinite().all() and values.any():
-                sensitivities[name] = values
+                sensitivities[name] = Sensitivity(values, hessians[name])
     return sensitivities
 
 

@@ -12,6 +12,7 @@ from transformers.utils.logging import tqdm
 from worker.calibration.hessian import Hessian
 from worker.calibration.lazy_model import LazyModel, Passages, by_passage
 from worker.calibration.nf4 import quantize_matrix
+from worker.calibration.output_hessian import OutputHessian
 from worker.calibration.residual_stream import ResidualStream
 from worker.calibration.sensitivity import Sensitivities, token_weights
 from worker.calibration.writing import ShardWriter
@@ -101,7 +102,8 @@ class _SequentialQuantizer:
             return x @ self._quantize(name, weight, Hessian(x.reshape(-1, x.shape[-1]))).T
 
         original_inputs, inputs = halves
-        weights_of_tokens = token_weights(self._sensitivities[name])
+        sensitivity = self._sensitivities[name]
+        weights_of_tokens = token_weights(sensitivity.by_token)
         hessian = Hessian(inputs.flatten(0, 1), weights_of_tokens, can_regress=True)
         outputs = torch.empty(*x.shape[:-1], len(weight))
         original_outputs, new_outputs = self._halves(outputs) or ()
@@ -113,7 +115,8 @@ class _SequentialQuantizer:
             errors += (original_stream - new_stream) / self._stream.scale_by_matrix[name]
         refitted = weight + hessian.regress(errors.flatten(0, 1))
         del errors
-        new_outputs.copy_(inputs @ self._quantize(name, refitted, hessian).T)
+        dequantized = self._quantize(name, refitted, hessian, sensitivity.output_hessian)
+        new_outputs.copy_(inputs @ dequantized.T)
         return outputs
 
     def _halves(self, values: Tensor) -> tuple[Tensor, ...] | None:
@@ -129,9 +132,17 @@ class _SequentialQuantizer:
             raise LoadError(f"The checkpoint's {name}.weight holds NaN or infinite values.")
         return weight
 
-    def _quantize(self, name: str, weight: Tensor, hessian: Hessian | None) -> Tensor:
+    def _quantize(
+        self,
+        name: str,
+        weight: Tensor,
+        hessian: Hessian | None,
+        output_hessian: OutputHessian | None = None,
+    ) -> Tensor:
         """Quantize and write one matrix, and return its dequantized values."""
-        quantized, dequantized = quantize_matrix(weight, hessian, self._model.stored_dtype)
+        quantized, dequantized = quantize_matrix(
+            weight, hessian, self._model.stored_dtype, output_hessian
+        )
         self._writer.add(quantized.state_dict_entries(f"{name}.weight"))
         self._report_progress()
         trim_heap()  # The small results would otherwise pin gigabytes of freed activations.
