@@ -52,8 +52,7 @@ class TokenStreamer:
             now = time.monotonic()
             self._is_fast = now - self._last_put_at < _FAST_SHARE_OF_DELAY * self.max_delay
             self._last_put_at = now
-            if self._ended or not self._has_timer:
-                self._wake_reader()
+            self._wake_reader()
 
     def fail(self, error: BaseException) -> None:
         """End the stream with an error."""
@@ -122,7 +121,7 @@ class TokenStreamer:
     def _wake_reader(self) -> None:
         self._condition.notify_all()
         waiter = self._async_waiter
-        if waiter is None:
+        if waiter is None or (self._has_timer and not self._ended):
             return
         self._async_waiter = None
         with contextlib.suppress(RuntimeError):  # The reader's event loop may have closed.

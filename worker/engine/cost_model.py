@@ -9,11 +9,11 @@ from worker.engine.batch import Chunk
 from worker.engine.runner import RunnerTraits
 from worker.engine.scheduled_chunk import ScheduledChunk
 
-# These are the weights that a step has in each moving average.
+# A step moves an estimate by these shares of its error.
 _NEW_BUCKET_WEIGHT = 0.5
 _BUCKET_WEIGHT = 0.04
-_SLOWDOWN_WEIGHT = 0.25
-_NEW_BUCKET_STEPS = 4  # Until it has had this many steps, a bucket says nothing about the slowdown.
+_SHARED_WEIGHT = 0.25
+_NEW_BUCKET_STEPS = 4  # Until it has had this many steps, a bucket's errors are its own.
 _BUCKETS_PER_DOUBLING = 2
 _STALE_STEPS = 256
 _OUTLIER_FACTOR = 2  # A step counts as at most this many times its estimate.
@@ -25,7 +25,7 @@ class _Bucket:
     """A bucket holds the moving averages of steps with similar work."""
 
     work: float
-    seconds: float  # This leaves out the machine's slowdown.
+    seconds: float
     num_steps: int = 0
     last_step: int = 0
 
@@ -38,15 +38,14 @@ class CostModel:
     bucket that has not been used for long is forgotten, since one slow step could otherwise keep
     its size from ever being tried again.
 
-    A shared machine's speed changes by more than a draft token costs. So all buckets share one
-    slowdown, which follows the latest steps, while their own averages change slowly.
+    A shared machine's speed changes by more than a draft token costs. So most of a step's error
+    moves all the recent buckets together, and the ratios between them change slowly.
     """
 
     def __init__(self, traits: RunnerTraits) -> None:
         self._traits = traits
         self._buckets: dict[int, _Bucket] = {}
         self._num_steps = 0
-        self._slowdown = 1.0
         # These two lists are the points of the curve, in ascending order.
         self._works: list[float] = []
         self._seconds: list[float] = []
@@ -76,30 +75,37 @@ class CostModel:
         """Take the measured time of a step."""
         self._num_steps += 1
         key = round(_BUCKETS_PER_DOUBLING * log2(work))
-        bucket = self._buckets.setdefault(key, _Bucket(work, seconds / self._slowdown))
-        error = min(seconds / (bucket.seconds * self._slowdown), _OUTLIER_FACTOR)
+        bucket = self._buckets.setdefault(key, _Bucket(work, seconds))
+        if self._is_stale(bucket):
+            bucket.num_steps = 0
+        bucket.last_step = self._num_steps
+        error = min(seconds / bucket.seconds, _OUTLIER_FACTOR)
         weight = _NEW_BUCKET_WEIGHT
         if bucket.num_steps >= _NEW_BUCKET_STEPS:
             weight = _BUCKET_WEIGHT
-            self._slowdown *= error**_SLOWDOWN_WEIGHT
+            for other in self._buckets.values():
+                if not self._is_stale(other):
+                    other.seconds *= error**_SHARED_WEIGHT
         bucket.seconds *= error**weight
         bucket.work += weight * (work - bucket.work)
         bucket.num_steps += 1
-        bucket.last_step = self._num_steps
         self._forget_stale_buckets()
         self._rebuild_curve()
+
+    def _is_stale(self, bucket: _Bucket) -> bool:
+        return self._num_steps - bucket.last_step >= _STALE_STEPS
 
     def _forget_stale_buckets(self) -> None:
         """Drop the buckets that are out of date, except the largest, which anchors the curve."""
         largest = max(self._buckets)
         for key, bucket in list(self._buckets.items()):
-            if key != largest and self._num_steps - bucket.last_step >= _STALE_STEPS:
+            if key != largest and self._is_stale(bucket):
                 del self._buckets[key]
 
     def _rebuild_curve(self) -> None:
         buckets = [self._buckets[key] for key in sorted(self._buckets)]
         self._works = [bucket.work for bucket in buckets]
-        self._seconds = [bucket.seconds * self._slowdown for bucket in buckets]
+        self._seconds = [bucket.seconds for bucket in buckets]
         # Less work cannot take longer.
         for index in reversed(range(len(buckets) - 1)):
             self._seconds[index] = min(self._seconds[index], self._seconds[index + 1])

@@ -7,7 +7,8 @@
 enum {
     /* A matmul task has at most this many input rows. They stay in L2 while weights stream past. */
     TW_MAX_TASK_ROWS = 96,
-    /* A matmul is bound by memory up to this many input rows, so it may read several streams. */
+    /* Up to this many input rows, a matmul is bound by memory. It may then read its weights as
+     * several runs of addresses, or "streams", at once. */
     TW_MAX_STREAMED_ROWS = 4,
     /* An attention task has at most this many query vectors. */
     TW_MAX_TASK_QUERIES = 48,

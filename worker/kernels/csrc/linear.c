@@ -9,7 +9,7 @@ size_t tw_matrix_bytes(const tw_matrix *matrix) {
     return tw_num_padded_tiles(matrix) * tile_bytes;
 }
 
-/* More streams make fewer and larger tasks. Each thread must still have this many. */
+/* More memory streams (kernel_streams.h) make fewer tasks. Each thread must still have so many. */
 enum { MIN_TASKS_PER_THREAD = 6 };
 
 /* A grid cuts a product into tasks. Those for the same input rows are numbered consecutively, so a

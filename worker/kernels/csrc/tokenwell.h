@@ -459,7 +459,8 @@ TW_API void tw_linear(const tw_context *context, const tw_matrix *matrix, const 
 
 /* Computes an upper bound on each output of tw_linear, from little more than the high plane of a
  * PLANES matrix. There may be up to TW_MAX_BOUND_ROWS input rows. The low plane is read only where
- * the inputs' squares are `outlier_ratio` times their mean, so 0 gives the tightest bounds. */
+ * the inputs' squares are at least `outlier_ratio` times the mean of those in the unread columns.
+ * So 0 gives the tightest bounds. */
 TW_API void tw_linear_bounds(const tw_context *context, const tw_matrix *matrix, const float *x,
                              int num_rows, float outlier_ratio, float *out, void *workspace);
 

@@ -3,7 +3,8 @@
  * until no bound that is left reaches the k-th best of the exact scores. */
 #include "linear.h"
 
-enum { MIN_ROUND_TILES = 8 }; /* The first round has this many tiles more than k. Each doubles. */
+/* The second pass starts with a round of k tiles and this many more. Each next round doubles. */
+enum { EXTRA_TILES = 8 };
 /* This share of a score covers the rounding of the scale and the soft cap that follow. */
 #define THRESHOLD_MARGIN 1e-4f
 
@@ -176,7 +177,7 @@ int tw_linear_top_k(const tw_context *context, const tw_matrix *matrix, const fl
     }
 
     int size = num_candidates;
-    for (int round_tiles = MIN_ROUND_TILES + ranking->k;; round_tiles *= 2) {
+    for (int round_tiles = EXTRA_TILES + ranking->k;; round_tiles *= 2) {
         /* As in heapsort, each tile that leaves the heap goes to the place that this frees. */
         const float threshold = threshold_of(ranking, best[ranking->k - 1]);
         job.num_tiles = 0;

@@ -284,6 +284,23 @@ def test_a_change_of_the_machines_speed_keeps_the_price_of_a_draft(slowdown):
     assert costs.seconds_for(2) / costs.seconds_for(1) == pytest.approx(1.1, rel=0.08)
 
 
+@pytest.mark.parametrize("long_prompt_interval", [3, 1000])
+def test_the_cost_curve_does_not_drift_in_a_long_run(long_prompt_interval):
+    rng = random.Random(0)
+    costs = CostModel(RunnerTraits())
+
+    def record(work, slowdown=1.0):
+        costs.record(work, (0.01 + 0.002 * work) * slowdown * rng.lognormvariate(0, 0.05))
+
+    for request in range(300):
+        record(512 if request % long_prompt_interval == 0 else rng.randint(12, 60))
+        batch_size = rng.randint(1, 8)
+        record(batch_size, slowdown=1.5)  # A decode after a prefill finds the CPU's caches cold.
+        for _ in range(100):
+            record(batch_size)
+        assert costs.work_within(0.25) == pytest.approx(120, rel=0.4)
+
+
 @pytest.mark.parametrize(
     ("kind", "runner"), [("llama", "fused"), ("llama", "generic"), ("mamba", "generic")]
 )

@@ -22,7 +22,7 @@ from worker.sampling.metadata import Logits, SamplerOutput, SamplingMetadata
 from worker.sampling.params import FloatArray
 
 _MIN_TWO_PASS_BYTES = 8 << 20  # A smaller lm_head is read sooner than its bounds are searched.
-# Up to this argument, tanh is steep enough to tell apart scores that the kernels' margin does.
+# Beyond this argument, tanh may round scores together that differ by two_pass.c's THRESHOLD_MARGIN.
 _TANH_SATURATION = 2.0
 # Looser bounds take less time, and still leave few candidates for the single best token.
 _GREEDY_OUTLIER_RATIO = 4.0
