@@ -231,7 +231,10 @@ TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const
 /* Runs a matmul task on INT8, PLANES or NIBBLE weights. */
 TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
     const int num_rows = task->end_row - task->first_row;
-    const stream_plan streams = plan_streams(task, tw_block_bytes(format));
+    const stream_plan streams = start_streams(task, tw_block_bytes(format));
+    if (format == TW_PLANES) {
+        prefetch_starts(tw_low_tile_data(task->matrix, task->first_tile), 1, 0);
+    }
     if (num_rows <= TW_MAX_STREAMED_ROWS) {
         for (int tile = task->first_tile; tile < task->end_tile; tile++) {
 #define CALL(rows) multiply_stream_tiles(format, rows, task, &streams, tile)

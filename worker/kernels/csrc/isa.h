@@ -138,7 +138,6 @@ typedef struct tw_isa {
     void (*prepare_bounds)(const tw_matrix *matrix, const void *inputs, int num_rows,
                            float outlier_ratio, tw_bound_inputs *bound_inputs);
     void (*bound_outputs)(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs);
-    void (*multiply_lone_tile)(const tw_matmul_task *task);
     void (*add_lora)(const tw_matrix *matrix, const tw_lora *lora, const float *x, size_t x_stride,
                      int num_rows, float *out, size_t out_stride);
     void (*attend)(const tw_attention_task *task);

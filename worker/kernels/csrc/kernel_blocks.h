@@ -310,7 +310,7 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
         }
         return;
     }
-    const stream_plan streams = plan_streams(task, max_strip_bytes(format));
+    const stream_plan streams = start_streams(task, max_strip_bytes(format));
     for (int tile = task->first_tile; tile < task->end_tile; tile++) {
         tile_reader readers[MAX_STREAMS];
         for (int stream = 0; stream < streams.count; stream++) {

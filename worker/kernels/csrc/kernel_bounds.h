@@ -201,21 +201,10 @@ TW_INLINE void bound_tiles(const tw_matmul_task *task, const tw_bound_inputs *bo
 
 /* Runs a matmul task that starts at row 0, but writes upper bounds in place of its outputs. */
 static void bound_outputs(const tw_matmul_task *task, const tw_bound_inputs *bound_inputs) {
-    const stream_plan streams = plan_streams(task, tw_block_bytes(TW_PLANES));
+    const stream_plan streams = start_streams(task, tw_block_bytes(TW_PLANES));
     for (int tile = task->first_tile; tile < task->end_tile; tile++) {
 #define CALL(rows) bound_tiles(task, bound_inputs, &streams, rows, tile)
         WITH_CONSTANT_ROWS(task->end_row, TW_MAX_BOUND_ROWS, CALL);
 #undef CALL
     }
-}
-
-/* Runs a matmul task on one tile of the second pass. No earlier task has prefetched its start. */
-static void multiply_lone_tile(const tw_matmul_task *task) {
-    const uint8_t *high_tile = tw_tile_data(task->matrix, task->first_tile);
-    const uint8_t *low_tile = tw_low_tile_data(task->matrix, task->first_tile);
-    for (int offset = 0; offset < PREFETCH_BYTES; offset += TW_LINE) {
-        prefetch_ahead(high_tile, offset);
-        prefetch_ahead(low_tile, offset);
-    }
-    matmul(task);
 }

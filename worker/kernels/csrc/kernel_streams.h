@@ -32,11 +32,23 @@ typedef struct {
     size_t distances[MAX_STREAMS][MAX_STREAMS]; /* These lead from a turn's block to its pieces. */
 } stream_plan;
 
-/* Returns the plan for a task that reads at most `turn_bytes` from a stream at a time. */
-TW_INLINE stream_plan plan_streams(const tw_matmul_task *task, const int turn_bytes) {
+/* Prefetches the start of each stream. No turn does so, and the task before may lie elsewhere. */
+TW_NOINLINE void prefetch_starts(const uint8_t *first, int num_streams, size_t bytes_apart) {
+    for (int offset = 0; offset < PREFETCH_BYTES / num_streams; offset += TW_LINE) {
+        for (int stream = 0; stream < num_streams; stream++) {
+            prefetch_ahead(first, stream * bytes_apart + offset);
+        }
+    }
+}
+
+/* Prefetches the starts of a task's streams, and returns their plan. The task reads at most
+ * `turn_bytes` from a stream at a time. */
+TW_INLINE stream_plan start_streams(const tw_matmul_task *task, const int turn_bytes) {
     stream_plan plan = {.count = MAX_STREAMS == 1 ? 1 : task->num_streams};
     plan.tiles_apart = tw_tiles_per_stream(task->matrix, plan.count);
     plan.bytes_apart = plan.tiles_apart * tw_tile_bytes(task->matrix);
+    prefetch_starts(tw_tile_data(task->matrix, task->first_tile), plan.count, plan.bytes_apart);
+
     const int piece_bytes = TW_CEIL_DIV(turn_bytes, MAX_STREAMS);
     for (int turn = 0; turn < plan.count; turn++) {
         for (int piece = 0; piece < MAX_STREAMS; piece++) {

@@ -66,7 +66,6 @@ const tw_isa ISA = {
     .matmul = matmul,
     .prepare_bounds = prepare_bounds,
     .bound_outputs = bound_outputs,
-    .multiply_lone_tile = multiply_lone_tile,
     .add_lora = add_lora,
     .attend = attend,
     .attend_segment = attend_segment,

@@ -69,7 +69,7 @@ static void compute_tiles(tw_thread *thread, const void *arg) {
     TW_FOR_EACH_TASK(thread, index, job->num_tiles) {
         task.first_tile = job->tiles[index].tile;
         task.end_tile = task.first_tile + 1;
-        job->context->isa->multiply_lone_tile(&task);
+        job->context->isa->matmul(&task);
     }
 }
 
