@@ -15,7 +15,7 @@ _RIGHT = 600
 _TOP = 20
 _BOTTOM = 350
 _KL_TICKS = (0, 0.05, 0.1, 0.15, 0.2)
-_SPEED_TICKS = (0, 20, 40, 60, 80, 100)
+_SPEED_TICKS = (0, 25, 50, 75, 100, 125)
 
 
 class _Point(NamedTuple):
