@@ -13,6 +13,11 @@ _GPTQ_SHRINKAGE = 3
 _REGRESSION_SHRINKAGE = 10
 
 
+def damping(diagonal: Tensor) -> float:
+    """Return what is added to each entry of a Hessian's diagonal."""
+    return _DAMPING * float(diagonal.mean()) + _MIN_DAMPING
+
+
 class Hessian:
     """This is the regularized `X.T @ X` of a matrix's calibration inputs, factored for GPTQ."""
 
@@ -25,7 +30,7 @@ class Hessian:
         diagonal = hessian.diagonal().clone()
         if not diagonal.isfinite().all():
             raise ValueError("the model gives NaN or infinite values")
-        damped = diagonal + _DAMPING * float(diagonal.mean()) + _MIN_DAMPING
+        damped = diagonal + damping(diagonal)
         shrinkage = diagonal * inputs.shape[1] / max(1, len(inputs))
 
         self._regression_factor = None

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from worker.calibration.hessian import damping
+
 # A block has the most rows of these with which a model's Hessians fit `_MAX_BYTES`, or the fewest.
 _BLOCK_SIZES = (1024, 512, 256, 128, 64)
 _MAX_BYTES = 1 << 30
 _NUM_GROUPS = 16  # The rows of one group are quantized together, and cannot help each other.
-# These regularize the Hessian in the same way as those of hessian.py.
-_DAMPING = 0.01
-_MIN_DAMPING = 1e-20
+# This shrinks the Hessian toward its diagonal, in the same way as in hessian.py.
 _SHRINKAGE = 10
+_MIN_NORM = 1e-20  # It stands in for zero in a divisor.
 
 
 class RowFeedback(NamedTuple):
@@ -57,7 +58,7 @@ class OutputHessian:
 
     def add(self, gradients: Tensor) -> None:
         """Take [tokens, outputs] gradients. Only their directions count, since sizes are noisy."""
-        directions = torch.nn.functional.normalize(gradients, dim=1, eps=_MIN_DAMPING)
+        directions = torch.nn.functional.normalize(gradients, dim=1, eps=_MIN_NORM)
         for block, part in zip(self._blocks, directions.split(self._block_size, 1), strict=True):
             block.addmm_(part.T, part)
         self._num_tokens += len(gradients)
@@ -93,8 +94,7 @@ class OutputHessian:
         """Return a block's rows from the most sensitive on, and its upper Cholesky factor."""
         diagonal = block.diagonal()
         shrinkage = _SHRINKAGE * len(block) / self._num_tokens
-        damping = _DAMPING * float(diagonal.mean()) + _MIN_DAMPING
-        regularized = block + torch.diag(shrinkage * diagonal + damping)
+        regularized = block + torch.diag(shrinkage * diagonal + damping(diagonal))
         ascending = diagonal.argsort()
         lower = torch.linalg.cholesky(regularized[ascending][:, ascending])
         return ascending.flip(0), lower.flip(0, 1)

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import torch
 
 from worker.errors import LoadError
-from worker.kernels.structures import Batch, Codes, Context, Matrix, Model, Ranking
+from worker.kernels.structures import Batch, Codes, Context, Matrix, Model, TopKParams
 
 Bytes = npt.NDArray[np.uint8]
 Floats = npt.NDArray[np.float32]
@@ -103,7 +103,7 @@ class Kernels:
         )
         self.linear_top_k = self._bind(
             "tw_linear_top_k",
-            [context, matrix, address, POINTER(Ranking), address, address],
+            [context, matrix, address, POINTER(TopKParams), address, address],
             returns=c_int,
         )
         self.gelu_tanh = self._bind("tw_gelu_tanh", [context, address, c_size_t, address])

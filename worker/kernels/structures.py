@@ -75,7 +75,7 @@ class Codes(_StrictStructure):
     )
 
 
-class Ranking(_StrictStructure):
+class TopKParams(_StrictStructure):
     _fields_ = (
         ("bias", c_void_p),
         ("changes", c_void_p),

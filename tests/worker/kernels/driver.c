@@ -189,7 +189,7 @@ static bool two_passes_are_exact(const tw_context *context) {
         }
     }
     workspace = allocate(tw_linear_workspace_bytes(&matrix, 1));
-    const tw_ranking ranking = {.k = 1 + random_below(3), .saturation = INFINITY};
+    const tw_topk_params ranking = {.k = 1 + random_below(3), .saturation = INFINITY};
     tw_linear_top_k(context, &matrix, x, &ranking, bounds, workspace);
     for (int i = 0; i < outputs; i++) {
         int num_better = 0;

@@ -143,7 +143,7 @@ typedef struct {
     const uint8_t *changes; /* This has those bits for each token, or is NULL if none is changed. */
     int32_t k;
     float saturation; /* Under a soft cap, scores beyond this magnitude may give equal logits. */
-} tw_ranking;
+} tw_topk_params;
 
 /* A launcher runs `body` on a team of threads and waits for it. GOMP_parallel is one. */
 typedef void (*tw_launcher)(void (*body)(void *), void *arg, unsigned threads, unsigned flags);
@@ -467,7 +467,7 @@ TW_API void tw_linear_bounds(const tw_context *context, const tw_matrix *matrix,
 /* Takes one input row and its bounds in `out`, and replaces by its exact output every bound that
  * might rank among the k best. Returns the number of tiles that it computed. */
 TW_API int tw_linear_top_k(const tw_context *context, const tw_matrix *matrix, const float *x,
-                           const tw_ranking *ranking, float *out, void *workspace);
+                           const tw_topk_params *ranking, float *out, void *workspace);
 
 /* Computes GELU's tanh approximation of `count` values. */
 TW_API void tw_gelu_tanh(const tw_context *context, const float *x, size_t count, float *out);

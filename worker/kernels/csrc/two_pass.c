@@ -74,7 +74,7 @@ static void compute_tiles(tw_thread *thread, const void *arg) {
 }
 
 /* Returns a token's score, from its output or its bound. */
-static inline float score_of(const tw_ranking *ranking, const float *out, int token) {
+static inline float score_of(const tw_topk_params *ranking, const float *out, int token) {
     return ranking->bias ? out[token] + ranking->bias[token] : out[token];
 }
 
@@ -90,7 +90,7 @@ static inline float max_of_tile(const float *values) {
 }
 
 /* Returns a bound on the scores of a tile's tokens, as the sampler will rank them. */
-static float bound_of_tile(const tw_ranking *ranking, const float *bounds, int first, int end) {
+static float bound_of_tile(const tw_topk_params *ranking, const float *bounds, int first, int end) {
     if (!ranking->bias && !ranking->changes && end - first == TW_TILE) {
         return max_of_tile(bounds + first);
     }
@@ -122,7 +122,7 @@ static void sift_down(tw_tile_bound *heap, int size, int index) {
 }
 
 /* Fills a max-heap with the tiles that have a token which is not masked, and returns its size. */
-static int build_heap(const tw_matrix *matrix, const tw_ranking *ranking, const float *bounds,
+static int build_heap(const tw_matrix *matrix, const tw_topk_params *ranking, const float *bounds,
                       tw_tile_bound *heap) {
     int size = 0;
     for (int first = 0; first < matrix->rows; first += TW_TILE) {
@@ -141,7 +141,7 @@ static int build_heap(const tw_matrix *matrix, const tw_ranking *ranking, const 
 
 /* Adds a tile's exact scores to the k best so far, which are in descending order. A token that is
  * lowered or masked does not count, because it may rank below its score. */
-static void rank_tile(const tw_matrix *matrix, const tw_ranking *ranking, const float *out,
+static void rank_tile(const tw_matrix *matrix, const tw_topk_params *ranking, const float *out,
                       int tile, float *best) {
     for (int token = tile * TW_TILE; token < TW_MIN(matrix->rows, (tile + 1) * TW_TILE); token++) {
         const float score = score_of(ranking, out, token);
@@ -158,7 +158,7 @@ static void rank_tile(const tw_matrix *matrix, const tw_ranking *ranking, const 
 }
 
 /* Returns a score below which a token's logit is sure to be less than that of the k-th best. */
-static float threshold_of(const tw_ranking *ranking, float kth_best) {
+static float threshold_of(const tw_topk_params *ranking, float kth_best) {
     if (kth_best < -ranking->saturation) {
         return -INFINITY;
     }
@@ -167,7 +167,7 @@ static float threshold_of(const tw_ranking *ranking, float kth_best) {
 }
 
 int tw_linear_top_k(const tw_context *context, const tw_matrix *matrix, const float *x,
-                    const tw_ranking *ranking, float *out, void *workspace) {
+                    const tw_topk_params *ranking, float *out, void *workspace) {
     pass job = start_pass(context, matrix, x, 1, out, workspace);
     tw_tile_bound *heap = (void *)((uint8_t *)workspace + tw_prepared_bytes(matrix->cols, 1));
     const int num_candidates = build_heap(matrix, ranking, out, heap);

@@ -171,7 +171,7 @@ class NativeMatrix:
         )
         return y
 
-    def refine_top_k(self, x: Floats, ranking: structures.Ranking, bounds: Floats) -> int:
+    def refine_top_k(self, x: Floats, ranking: structures.TopKParams, bounds: Floats) -> int:
         """Replace one input row's bounds by exact outputs, wherever they may be among the k best.
 
         Return the number of tiles that this read.

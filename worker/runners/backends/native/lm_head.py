@@ -13,7 +13,7 @@ import numpy as np
 
 from worker.errors import TokenwellError
 from worker.kernels.library import Bytes
-from worker.kernels.structures import LOWERED, MASKED, MAX_BOUND_ROWS, MAX_TOP_K, RAISED, Ranking
+from worker.kernels.structures import LOWERED, MASKED, MAX_BOUND_ROWS, MAX_TOP_K, RAISED, TopKParams
 from worker.model.spec import Decoder
 from worker.quantization.linear.formats import NativeFormat
 from worker.quantization.linear.native import TILE, NativeMatrix
@@ -81,7 +81,7 @@ class NativeLmHead:
     ) -> None:
         """Replace a row's bounds by exact outputs, wherever a token may be among the k best."""
         changes = _changes_to_logits(metadata, len(bounds))
-        ranking = Ranking(
+        ranking = TopKParams(
             bias=None if self._bias is None else self._bias.ctypes.data,
             changes=None if changes is None else changes.ctypes.data,
             k=_num_logits_needed(metadata),
