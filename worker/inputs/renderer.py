@@ -202,10 +202,7 @@ class ChatRenderer:
             new_ids = self.encode(new_chat, max_model_len=None)
         except RequestError:  # The request's other fields may not suit a new chat.
             return 0
-        equal_pairs = takewhile(
-            lambda pair: pair[0] == pair[1], zip(prompt_ids, new_ids, strict=False)
-        )
-        return len(list(equal_pairs))
+        return len(_common_prefix(prompt_ids, new_ids))
 
     def _load_templates(self, eos_ids: set[int]) -> None:
         """Probe the chat templates, and add the tokens that end their turns to the stops."""
@@ -333,10 +330,12 @@ class ChatRenderer:
             next_question = {"role": "user", "content": "a"}
             variants.append(encode_messages([*earlier_messages, reply, next_question]))
         first_ids, second_ids = variants
-        num_common = 0
-        while first_ids[num_common] == second_ids[num_common]:
-            num_common += 1
-        common_ids = first_ids[:num_common]
+        if first_ids == second_ids:
+            raise RequestError(
+                "this model's chat format leaves out the end of that message",
+                "continue_final_message",
+            )
+        common_ids = _common_prefix(first_ids, second_ids)
 
         # The last token of the generation prompt is left out of the comparison, because it may
         # merge with the start of the reply.
@@ -381,3 +380,8 @@ class ChatRenderer:
 
 def _unescape_content(message: Json) -> Json:
     return {**message, "content": unescape(message["content"])}
+
+
+def _common_prefix(first_ids: list[int], second_ids: list[int]) -> list[int]:
+    pairs = zip(first_ids, second_ids, strict=False)
+    return [token_id for token_id, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]

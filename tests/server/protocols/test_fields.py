@@ -8,6 +8,7 @@ import pytest
 from tests import support
 from tests.live import serving
 from tests.support import input_processor_of
+from worker.inputs import legacy_chat
 
 QUESTION = [{"role": "user", "content": "Count."}]
 COMPLETIONS = "/v1/completions"
@@ -224,6 +225,16 @@ def test_a_message_is_continued_in_a_format_without_a_template(old_checkpoint, n
         assert input_processor_of(live.worker).tokenizer.decode(ids).endswith("It is")
         live.tap.say(input_processor_of(live.worker).tokenizer.encode_continuation(" the"))
         assert text_of(live.post(CHAT, **body)) == " the"
+
+
+@pytest.mark.slow
+def test_a_format_that_drops_a_message_cannot_continue_it(old_checkpoint, monkeypatch):
+    monkeypatch.setattr(legacy_chat, "_split_into_rounds", lambda _: ("How deep?", []))
+    with serving(old_checkpoint("internlm")) as live:
+        begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
+        response = live.post(CHAT, messages=begun, continue_final_message=True)
+    assert response.status_code == 400
+    assert "leaves out the end of that message" in response.text
 
 
 def test_a_message_is_continued_inside_its_reasoning(server):
