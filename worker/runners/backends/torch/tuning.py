@@ -23,7 +23,7 @@ from worker.runners.backends.torch import comparison, timing
 from worker.runners.backends.torch.triton_import import import_kernel
 
 ItemT = TypeVar("ItemT")
-LaunchConfig = Hashable  # This is one way to run a matmul, which only the matmul itself reads.
+Launch = Hashable  # This is one way to run a matmul, which only the matmul itself reads.
 
 # Each of these is timed, and stands for the range of rows that it ends. The last has no end.
 _ROW_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
@@ -35,9 +35,9 @@ _MAX_TIMED_LAYERS = 16
 class Matmul(Protocol):
     """This is what the tuner uses of `triton.matmul.Matmul`."""
 
-    def launches(self, num_rows: int) -> Sequence[LaunchConfig]: ...
+    def launches(self, num_rows: int) -> Sequence[Launch]: ...
 
-    def __call__(self, x: Tensor, launch: LaunchConfig) -> Tensor: ...
+    def __call__(self, x: Tensor, launch: Launch) -> Tensor: ...
 
 
 class GroupedExperts(Protocol):
@@ -61,7 +61,7 @@ class TunedMatmul:
 
     matmul: Matmul
     dtype: torch.dtype
-    launches: tuple[LaunchConfig | None, ...]  # Each of the first `_ROW_COUNTS` has an entry.
+    launches: tuple[Launch | None, ...]  # Each of the first `_ROW_COUNTS` has an entry.
 
     def __call__(self, x: Tensor) -> Tensor | None:
         num_rows = math.prod(x.shape[:-1])
@@ -109,16 +109,14 @@ class MatmulTuner:
             max_rows = min(max_rows, self._rows_for_grouping(moe, experts, ops))
         return grouped, max_rows
 
-    def _choose(
-        self, cases: list[MatmulCase], matmuls: list[Matmul]
-    ) -> tuple[LaunchConfig | None, ...]:
+    def _choose(self, cases: list[MatmulCase], matmuls: list[Matmul]) -> tuple[Launch | None, ...]:
         first_weight = cases[0].weights[0]
         device = first_weight.tensors.codes.device
         inputs = self._random_inputs(first_weight.format.num_inputs, device)
         choices = []
         for num_rows in self.row_counts:
             x = inputs[:num_rows]
-            actions: dict[LaunchConfig | None, list[Callable[[], object]]] = {}
+            actions: dict[Launch | None, list[Callable[[], object]]] = {}
             actions[None] = [partial(case.plain, x) for case in cases]
             for launch in matmuls[0].launches(num_rows):
                 actions[launch] = [partial(matmul, x, launch) for matmul in matmuls]
