@@ -63,15 +63,16 @@ TW_INLINE f32x16 load_page_scales(const uint8_t *scales, int first_dim) {
     return vec_load(scales + first_dim / TW_KV_GROUP * TW_PAGE * sizeof(float));
 }
 
-/* Computes the dot products of `rows` queries with every key of a block, visible or not, over the
+/* Computes the dot products of `rows` queries with a block's keys, at least to `end_key`, over the
  * dimensions [first_dim, end_dim). Unless those are the first, it adds to the scores. */
 TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *block,
-                              const int format, const int rows, int first_query, int first_dim,
-                              int end_dim, float scores[][KEY_BLOCK_SIZE]) {
+                              const int format, const int rows, float queries[][TW_MAX_HEAD_DIM],
+                              int first_dim, int end_dim, int end_key,
+                              float scores[][KEY_BLOCK_SIZE]) {
     const int pages = VECTORS_PER_ROW(rows);
     /* Prefetching twice as fast as the keys are read covers the next page's values too. */
     const int prefetch_step = format == TW_F32 ? 128 : format == TW_F16 ? 64 : 34;
-    for (int page = 0; page < KEY_BLOCK_PAGES; page += pages) {
+    for (int page = 0; page * TW_PAGE < end_key; page += pages) {
         f32x16 sums[MAX_ROWS][MAX_VECTORS];
         f32x16 keys[MAX_VECTORS];
         TW_UNROLL
@@ -91,7 +92,7 @@ TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *bl
             for (int r = 0; r < rows; r++) {
                 TW_UNROLL
                 for (int v = 0; v < pages; v++) {
-                    f32x16 query = vec_broadcast(task->query[first_query + r][dim]);
+                    f32x16 query = vec_broadcast(queries[r][dim]);
                     sums[r][v] = vec_fma(keys[v], query, sums[r][v]);
                 }
             }
@@ -196,19 +197,22 @@ TW_INLINE void accumulate_values(const key_block *block, const int format, const
             sums[r][v] = vec_mul(earlier, vec_broadcast(rescale[r]));
         }
     }
-    /* The key is unsigned, which makes its division and remainder a shift and a mask. */
-    for (unsigned key = block->first_visible; key < (unsigned)end_key; key++) {
+    for (int key = block->first_visible; key < end_key;) {
         const uint8_t *page = block->values[key / TW_PAGE];
-        int value_start = key % TW_PAGE * padded_dim;
-        TW_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            values[v] = load_from_page(page, format, value_start + first_dim + TW_LANES * v);
-        }
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
+        const int page_end = TW_MIN(end_key, TW_ROUND_UP(key + 1, TW_PAGE));
+        int index = key % TW_PAGE * padded_dim + first_dim;
+        NO_UNROLL
+        for (; key < page_end; key++, index += padded_dim) {
             TW_UNROLL
             for (int v = 0; v < vectors; v++) {
-                sums[r][v] = vec_fma(values[v], vec_broadcast(weights[r][key]), sums[r][v]);
+                values[v] = load_from_page(page, format, index + TW_LANES * v);
+            }
+            TW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                TW_UNROLL
+                for (int v = 0; v < vectors; v++) {
+                    sums[r][v] = vec_fma(values[v], vec_broadcast(weights[r][key]), sums[r][v]);
+                }
             }
         }
     }
@@ -245,13 +249,18 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
         return;
     }
 
+    /* Side by side, the queries need one address register, and not one each. */
+    float queries[FLOAT_ROWS][TW_MAX_HEAD_DIM];
+    for (int r = 0; r < rows; r++) {
+        copy_floats(queries[r], task->query[first_query + r], task->head_dim);
+    }
     float scores[MAX_ROWS][KEY_BLOCK_SIZE];
     float rescale[MAX_ROWS];
     /* An int8 cache is read in groups of dimensions that share a scale. Any other is one group. */
     const int group_size = format == TW_INT8 ? TW_KV_GROUP : TW_MAX_HEAD_DIM;
     for (int dim = 0; dim < task->head_dim; dim += group_size) {
         const int end_dim = TW_MIN(task->head_dim, dim + group_size);
-        compute_scores(task, block, format, rows, first_query, dim, end_dim, scores);
+        compute_scores(task, block, format, rows, queries, dim, end_dim, end_key, scores);
     }
     for (int r = 0; r < rows; r++) {
         rescale[r] =
