@@ -53,6 +53,8 @@ class Kernels:
         self.context = Context(
             isa=instruction_sets[self.name], launch=_torch_openmp_launcher(), threads=threads
         )
+        max_codebook_value = self._bind("tw_isa_max_codebook_value", [c_void_p], returns=c_int)
+        self.max_codebook_value: int = max_codebook_value(self.context.isa)
 
         self._arena: Bytes = np.empty(0, np.uint8)
         self._workspace: Bytes = np.empty(0, np.uint8)

@@ -36,7 +36,7 @@ class PackedWeightCache:
 
     def __init__(self, cache: ModelCache, kernels: Kernels, expected_bytes: int) -> None:
         self._store = cache.store
-        self._name = cache.entry_name("weights")
+        self._name = cache.entry_name("weights", kernels.max_codebook_value)
         self._kernels = kernels
         self._expected_bytes = expected_bytes
         self._lock = Lock()  # transformers may convert weights on several threads.

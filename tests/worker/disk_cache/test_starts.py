@@ -92,9 +92,11 @@ def test_a_checkpoint_with_reordered_inputs_starts_from_the_cache(serve, tmp_pat
 
 def test_each_entry_depends_on_what_it_was_made_from(serve, tmp_path, monkeypatch):
     folder, _ = save_tiny(tmp_path / "model", "llama")
-    logits, _, _ = serve(folder)
+    logits, info, _ = serve(folder)
     assert serve(folder, max_model_len=300)[2] == {"trace_structure", "reference_logits"}
-    assert serve(folder, kernels="portable")[2] == {"reference_logits"}
+    # AVX2's packed weights have a smaller codebook than the others'.
+    repacks = {"create"} if info.kernels == "avx2" else set()
+    assert serve(folder, kernels="portable")[2] == {"reference_logits", *repacks}
     assert serve(folder, kv_cache_dtype="int8")[2] == {"reference_logits"}
     assert serve(folder, "int8")[2] == ALL_WORK
     assert serve(folder, disk_cache=False)[2] == ALL_WORK

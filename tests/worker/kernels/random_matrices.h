@@ -140,10 +140,14 @@ static void fill_block_format(const tw_context *context, tw_matrix *matrix) {
 /* Fills an INT8, PLANES or NIBBLE matrix by quantizing random weights. */
 static void fill_quantized(const tw_context *context, tw_matrix *matrix) {
     const size_t num_blocks = (size_t)matrix->rows * TW_CEIL_DIV(matrix->cols, TW_BLOCK);
+    int largest_level = 127; /* The same matrix must suit every instruction set. */
+    for (int i = 0; tw_isa_at(i); i++) {
+        largest_level = TW_MIN(largest_level, tw_isa_max_codebook_value(tw_isa_at(i)));
+    }
     float midpoints[15];
     uint16_t *scales = allocate(num_blocks * sizeof *scales);
     for (int i = 0; i < 16; i++) {
-        matrix->codebook[i] = (int8_t)(i * 254 / 15 - 127);
+        matrix->codebook[i] = (int8_t)(i * 2 * largest_level / 15 - largest_level);
     }
     for (int i = 0; i < 15; i++) {
         midpoints[i] = (float)(i - 7) / 7.5f;

@@ -45,7 +45,7 @@ def test_matmuls_agree_with_torch(isa, weight_format, rows, cols, num_inputs, ma
     kernels = Kernels(library_path(), isa, threads=3)
     matrix, values = pack(kernels, torch.randn(rows, cols) * magnitude, weight_format)
     stored = matrix.rows(torch.arange(rows))
-    assert relative_error(stored, values) <= (0.01 if weight_format in ("int8", "nf4") else 0)
+    assert relative_error(stored, values) <= {"int8": 0.01, "nf4": 0.02}.get(weight_format, 0)
 
     x = torch.randn(num_inputs, matrix.shape[1])
     y = matrix.multiply(x)
@@ -108,6 +108,18 @@ def test_inputs_that_all_round_up_are_corrected_exactly(isa, weight_format):
     matrix, _ = pack(Kernels(library_path(), isa), torch.eye(64), weight_format)
     expected = x @ matrix.rows(torch.arange(64)).T
     torch.testing.assert_close(matrix.multiply(x), expected, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_rounding_the_codebook_adds_little_to_the_error_of_nf4(isa):
+    torch.manual_seed(0)
+    weight = torch.randn(256, 512)
+    kernels = Kernels(library_path(), isa)
+    matrix, exact_nf4 = pack(kernels, weight, "nf4")
+    assert max(map(abs, matrix.struct.codebook)) <= kernels.max_codebook_value
+    added_error = (matrix.rows(torch.arange(256)) - exact_nf4).square().sum()
+    share = added_error / (exact_nf4 - weight).square().sum()
+    assert share < (0.016 if isa == "avx2" else 0.005)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -14,12 +14,14 @@
  * maddubs wants unsigned weights, so they carry an offset, and a lane starts at minus that offset
  * times its inputs' sum. It may wrap on the way: only a pair's sum and the true result have to fit.
  * With weights of up to 5 bits, that holds for any 32 inputs, and with 6 bits for any 16. Wider
- * weights need the inputs' scale of `range_for_16_bit_sums`. Real inputs have a few large values
- * among small ones, and lose little by that.
+ * weights and longer runs need the inputs' scale of `range_for_lanes`. Real inputs have a few large
+ * values among small ones, and lose little by that.
  */
 
 #define QUANT_ROWS 4
 #define INT8_WEIGHT_OFFSET 128
+/* A larger codebook would need coarser inputs. NF4's levels fit the integers well at this size. */
+#define MAX_CODEBOOK_VALUE 53
 
 typedef struct {
     __m256i v[2];
@@ -51,19 +53,26 @@ TW_INLINE __m256 lane_sums(__m256 low, __m256 high) {
     return pair_sums(_mm256_add_ps(sum, _mm256_permute2f128_ps(sum, sum, 1)));
 }
 
+/* Returns a vector whose largest lane may become 127 without overflowing the sums of a run of
+ * `run_cols` inputs, for weights of up to the given magnitude. `sizes` holds the magnitudes of
+ * those inputs, added up vector by vector. */
+TW_INLINE f32x16 range_for_lanes(f32x16 sizes, const int run_cols, const int max_weight) {
+    /* The magnitudes of a lane's inputs may add up to this. Rounding can add a half to each. */
+    const int max_lane_magnitude = 32767 / max_weight - run_cols / 4;
+    const __m256 lane_magnitudes = lane_sums(sizes.v[0], sizes.v[1]);
+    RETURN_HALVES(f32x16,
+                  _mm256_mul_ps(lane_magnitudes, _mm256_set1_ps(127.0f / max_lane_magnitude)));
+}
+
 /* Returns a vector whose largest lane may become 127 when these 16 inputs are quantized, for
  * weights of up to the given magnitude. It covers each input, each pair's sum, and each lane's sum.
  */
 TW_INLINE f32x16 range_for_16_bit_sums(f32x16 inputs, const int max_weight) {
-    /* The magnitudes of a lane's 8 inputs may add up to this. Rounding can add a half to each. */
-    const int max_lane_magnitude = 32767 / max_weight - 4;
     __m256 low = inputs.v[0];
     __m256 high = inputs.v[1];
-    __m256 lane_magnitudes = lane_sums(magnitudes(low), magnitudes(high));
-    __m256 lane_range = _mm256_mul_ps(lane_magnitudes, _mm256_set1_ps(127.0f / max_lane_magnitude));
     f32x16 for_inputs = {{magnitudes(low), magnitudes(high)}};
     f32x16 for_pairs = {{magnitudes(pair_sums(low)), magnitudes(pair_sums(high))}};
-    f32x16 for_lanes = {{lane_range, lane_range}};
+    f32x16 for_lanes = range_for_lanes(for_inputs, TW_LANES, max_weight);
     return vec_max(for_lanes, vec_max(for_inputs, for_pairs));
 }
 

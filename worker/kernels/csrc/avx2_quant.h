@@ -1,40 +1,19 @@
-/* This replaces kernel_quant.h on AVX2, where a run of 16 inputs is added up in 16 bits first.
- * avx2_dot.h says why.
+/* This replaces kernel_quant.h on AVX2, where a run of inputs is added up in 16 bits first.
+ * avx2_dot.h says why. For int8 weights, a run is 16 inputs. NIBBLE's levels are small enough for
+ * a run to be a whole block, which saves a seventh of the arithmetic.
  *
- * With a few input rows, their sums stay in registers while the weights go past. With more, a run
- * of weights stays in registers while the rows go past. Both ways do the same arithmetic, so they
- * give the same bits.
+ * With a few input rows, their sums stay in registers while the weights go past. With more, a block
+ * of NIBBLE weights is decoded into a buffer first, and a run of int8 weights stays in registers
+ * while the rows go past. All these ways do the same arithmetic, so they give the same bits.
  */
 
-enum { RUN_COLS = 16, RUNS_PER_BLOCK = TW_BLOCK / RUN_COLS };
-
-/* Quantizes up to one block of inputs to int8. */
-TW_INLINE void quantize_input_block(const float *x, int count, tw_input_block *block) {
-    f32x16 values[RUNS_PER_BLOCK];
-    f32x16 largest = vec_broadcast(1e-30f); /* A block of zeros must not divide by zero. */
-    TW_UNROLL
-    for (int run = 0; run < RUNS_PER_BLOCK; run++) {
-        values[run] = vec_load_partial(x + TW_MIN(RUN_COLS * run, count), count - RUN_COLS * run);
-        largest = vec_max(largest, range_for_16_bit_sums(values[run], 127));
-    }
-    float range = vec_reduce_max(largest);
-
-    f32x16 sum = vec_broadcast(0);
-    TW_UNROLL
-    for (int run = 0; run < RUNS_PER_BLOCK; run++) {
-        f32x16 rounded = vec_round(vec_mul(values[run], vec_broadcast(127 / range)));
-        vec_store_i8(block->values + RUN_COLS * run, rounded);
-        block->corrections[run] = dot_correction(rounded, INT8_WEIGHT_OFFSET);
-        sum = vec_add(sum, rounded);
-    }
-    /* An input that is not finite must spoil the result, and not vanish into an integer. */
-    float total = vec_reduce_sum(sum);
-    block->scale = isnan(total) ? total : range / 127;
-}
+#include "avx2_quant_inputs.h"
 
 enum {
     QUADS_PER_BLOCK = TW_BLOCK / 4, /* A quad is four columns, which one dot_add takes. */
-    QUADS_PER_RUN = RUN_COLS / 4,
+    INT8_RUN_COLS = 16,
+    INT8_RUN_QUADS = INT8_RUN_COLS / 4,
+    INT8_RUNS_PER_BLOCK = TW_BLOCK / INT8_RUN_COLS,
     ROWS_PER_PASS = 48 /* The inputs and sums of so many rows stay in the CPU's cache. */
 };
 
@@ -55,8 +34,9 @@ TW_INLINE void next_block(const int format, block_reader *reader) {
 
 /* Returns a reader that is at the first block of a tile. */
 TW_INLINE block_reader start_block_reader(const int format, const tw_matrix *matrix, int tile) {
+    const __m256i excess_offset = _mm256_set1_epi8(INT8_WEIGHT_OFFSET - NIBBLE_WEIGHT_OFFSET);
     const block_reader reader = {
-        .codebook = codebook_load(matrix->codebook),
+        .codebook = _mm256_sub_epi8(codebook_load(matrix->codebook), excess_offset),
         .block = tw_tile_data(matrix, tile),
         .low_lines = format == TW_PLANES ? tw_low_tile_data(matrix, tile) + TW_LINE : NULL,
     };
@@ -105,16 +85,17 @@ TW_INLINE f32x16 add_block_sums(f32x16 total, wide_sum sums, f32x16 weight_scale
 TW_INLINE void multiply_block(const int format, const int rows, const block_reader *reader,
                               const size_t *distances, const tw_input_block *inputs,
                               f32x16 *totals) {
+    const int run_quads = format == TW_NIBBLE ? QUADS_PER_BLOCK : INT8_RUN_QUADS;
     wide_sum sums[QUANT_ROWS];
     TW_UNROLL
-    for (int run = 0; run < RUNS_PER_BLOCK; run++) {
+    for (int run = 0; run < QUADS_PER_BLOCK / run_quads; run++) {
         i32x16 lanes[QUANT_ROWS];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
             lanes[r] = dot_start(&inputs[r].corrections[run]);
         }
         TW_UNROLL
-        for (int quad = run * QUADS_PER_RUN; quad < (run + 1) * QUADS_PER_RUN; quad++) {
+        for (int quad = run * run_quads; quad < (run + 1) * run_quads; quad++) {
             const i8x64 weights = read_quad(format, reader, quad, distances);
             TW_UNROLL
             for (int r = 0; r < rows; r++) {
@@ -142,6 +123,7 @@ TW_INLINE void multiply_stream_tiles(const int format, const int rows, const tw_
     inputs += first_input_block(task->first_row, num_blocks);
     stream_totals totals;
     clear_stream_totals(rows, totals);
+    prefetch_outputs(task, streams, rows, tile);
 
     block_reader first_reader = start_block_reader(format, matrix, tile);
     NO_UNROLL
@@ -171,15 +153,90 @@ TW_INLINE void multiply_run(const int run, const i8x64 *weights, f32x16 scales,
                             const tw_input_block *inputs, wide_sum *sum, f32x16 *total) {
     i32x16 lanes = dot_start(&inputs->corrections[run]);
     TW_UNROLL
-    for (int quad = 0; quad < QUADS_PER_RUN; quad++) {
-        lanes = dot_add(lanes, weights[quad], inputs->values + run * RUN_COLS + 4 * quad);
+    for (int quad = 0; quad < INT8_RUN_QUADS; quad++) {
+        lanes = dot_add(lanes, weights[quad], inputs->values + run * INT8_RUN_COLS + 4 * quad);
     }
     const wide_sum new_sum = run == 0 ? widen_sums(lanes) : add_sums(*sum, widen_sums(lanes));
-    if (run < RUNS_PER_BLOCK - 1) {
+    if (run < INT8_RUNS_PER_BLOCK - 1) {
         *sum = new_sum;
     } else {
         *total = add_block_sums(*total, new_sum, scales, inputs);
     }
+}
+
+/* Adds the products of many input rows with one block of int8 weights to their totals. The inputs
+ * of one row group lie `group_stride` blocks before those of the next. */
+TW_INLINE void multiply_int8_block(const int format, const block_reader *reader,
+                                   const size_t *distances, const tw_input_block *inputs,
+                                   int num_rows, int group_stride, f32x16 *totals) {
+    const f32x16 scales = vec_load_f16(reader->block);
+    wide_sum sums[ROWS_PER_PASS];
+    TW_UNROLL
+    for (int run = 0; run < INT8_RUNS_PER_BLOCK; run++) {
+        i8x64 weights[INT8_RUN_QUADS];
+        TW_UNROLL
+        for (int quad = 0; quad < INT8_RUN_QUADS; quad++) {
+            weights[quad] = read_quad(format, reader, run * INT8_RUN_QUADS + quad, distances);
+        }
+        const tw_input_block *group = inputs;
+        int row = 0;
+        NO_UNROLL
+        for (; row + TW_ROW_GROUP <= num_rows; row += TW_ROW_GROUP) {
+            TW_UNROLL
+            for (int r = 0; r < TW_ROW_GROUP; r++) {
+                multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
+            }
+            group += group_stride;
+        }
+        NO_UNROLL
+        for (int r = 0; row + r < num_rows; r++) {
+            multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
+        }
+    }
+}
+
+/* Adds the products of `rows` input blocks with a decoded block of weights to their totals. */
+TW_INLINE void multiply_decoded_block(const int rows, const i8x64 *weights, f32x16 scales,
+                                      const tw_input_block *inputs, f32x16 *totals) {
+    FORBID_HOISTING(weights);
+    i32x16 lanes[QUANT_ROWS];
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        lanes[r] = dot_start(&inputs[r].corrections[0]);
+    }
+    TW_UNROLL
+    for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            lanes[r] = dot_add(lanes[r], weights[quad], inputs[r].values + 4 * quad);
+        }
+    }
+    TW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        totals[r] = add_block_sums(totals[r], widen_sums(lanes[r]), scales, inputs + r);
+    }
+}
+
+/* This is multiply_int8_block for NIBBLE weights. */
+TW_INLINE void multiply_nibble_block(const block_reader *reader, const size_t *distances,
+                                     const tw_input_block *inputs, int num_rows, int group_stride,
+                                     f32x16 *totals) {
+    const f32x16 scales = vec_load_f16(reader->block);
+    i8x64 weights[QUADS_PER_BLOCK];
+    TW_UNROLL
+    for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
+        weights[quad] = read_quad(TW_NIBBLE, reader, quad, distances);
+    }
+    unsigned row = 0;
+    NO_UNROLL
+    for (; row + QUANT_ROWS <= (unsigned)num_rows; row += QUANT_ROWS) {
+        const tw_input_block *x = inputs + row / TW_ROW_GROUP * group_stride + row % TW_ROW_GROUP;
+        multiply_decoded_block(QUANT_ROWS, weights, scales, x, totals + row);
+    }
+    const tw_input_block *x = inputs + row / TW_ROW_GROUP * group_stride + row % TW_ROW_GROUP;
+#define CALL(rows) multiply_decoded_block(rows, weights, scales, x, totals + row)
+    WITH_CONSTANT_ROWS(num_rows % QUANT_ROWS, QUANT_ROWS, CALL);
+#undef CALL
 }
 
 /* Multiplies a task's input rows, of which there are up to ROWS_PER_PASS, by one tile. */
@@ -187,9 +244,9 @@ TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const
                              int tile) {
     const int num_rows = task->end_row - task->first_row;
     const int num_blocks = TW_CEIL_DIV(task->matrix->cols, TW_BLOCK);
+    const int group_stride = num_blocks * TW_ROW_GROUP;
     const tw_input_block *inputs = task->inputs;
     inputs += first_input_block(task->first_row, num_blocks);
-    wide_sum sums[ROWS_PER_PASS];
     f32x16 totals[ROWS_PER_PASS];
     for (int row = 0; row < num_rows; row++) {
         totals[row] = vec_broadcast(0);
@@ -199,28 +256,10 @@ TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const
     block_reader reader = start_block_reader(format, task->matrix, tile);
     NO_UNROLL
     for (int block = 0; block < num_blocks; block++) {
-        const f32x16 scales = vec_load_f16(reader.block);
-        TW_UNROLL
-        for (int run = 0; run < RUNS_PER_BLOCK; run++) {
-            i8x64 weights[QUADS_PER_RUN];
-            TW_UNROLL
-            for (int quad = 0; quad < QUADS_PER_RUN; quad++) {
-                weights[quad] = read_quad(format, &reader, run * QUADS_PER_RUN + quad, distances);
-            }
-            const tw_input_block *group = inputs;
-            int row = 0;
-            NO_UNROLL
-            for (; row + TW_ROW_GROUP <= num_rows; row += TW_ROW_GROUP) {
-                TW_UNROLL
-                for (int r = 0; r < TW_ROW_GROUP; r++) {
-                    multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
-                }
-                group += num_blocks * TW_ROW_GROUP;
-            }
-            NO_UNROLL
-            for (int r = 0; row + r < num_rows; r++) {
-                multiply_run(run, weights, scales, group + r, sums + row + r, totals + row + r);
-            }
+        if (format == TW_NIBBLE) {
+            multiply_nibble_block(&reader, distances, inputs, num_rows, group_stride, totals);
+        } else {
+            multiply_int8_block(format, &reader, distances, inputs, num_rows, group_stride, totals);
         }
         next_block(format, &reader);
         inputs += TW_ROW_GROUP;

@@ -122,6 +122,10 @@ const char *tw_isa_name(const tw_isa *isa) {
     return isa->name;
 }
 
+int tw_isa_max_codebook_value(const tw_isa *isa) {
+    return isa->max_codebook_value;
+}
+
 #if defined(_WIN32)
 /* setuptools makes the linker export this name. The library is loaded by ctypes, never imported. */
 void *PyInit__native(void) {

@@ -133,6 +133,7 @@ typedef struct {
 typedef struct tw_isa {
     const char *name;
     int max_streams;
+    int max_codebook_value;
     void (*prepare_row)(const tw_matrix *matrix, const float *x, int row, void *inputs);
     void (*matmul)(const tw_matmul_task *task);
     void (*prepare_bounds)(const tw_matrix *matrix, const void *inputs, int num_rows,

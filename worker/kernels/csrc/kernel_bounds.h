@@ -169,6 +169,7 @@ TW_INLINE void bound_tiles(const tw_matmul_task *task, const tw_bound_inputs *bo
     const tw_input_block *inputs = task->inputs;
     stream_totals totals;
     clear_stream_totals(rows, totals);
+    prefetch_outputs(task, streams, rows, tile);
 
     for (int block = 0; block < num_blocks; block++) {
         const tw_bound_terms *terms = &bound_inputs->terms[block * TW_MAX_BOUND_ROWS];

@@ -48,6 +48,19 @@ TW_NOINLINE void write_tile(const tw_matmul_task *task, int tile, f32x16 *totals
 /* These are the running totals of one tile of each stream, for each input row. */
 typedef f32x16 stream_totals[MAX_STREAMS][TW_MAX_STREAMED_ROWS];
 
+/* Prefetches the place of each stream's outputs, so that writing them does not stall. */
+TW_INLINE void prefetch_outputs(const tw_matmul_task *task, const stream_plan *streams,
+                                const int rows, int tile) {
+    for (int stream = 0; stream < streams->count; stream++) {
+        const size_t first_output = (size_t)(tile + stream * streams->tiles_apart) * TW_TILE;
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            const size_t index = (task->first_row + r) * task->out_stride + first_output;
+            prefetch_ahead(task->out, (index + TW_TILE - 1) * sizeof(float));
+        }
+    }
+}
+
 /* Sets the totals of `rows` input rows to zero. */
 TW_INLINE void clear_stream_totals(const int rows, stream_totals totals) {
     TW_UNROLL
@@ -74,6 +87,21 @@ TW_INLINE size_t first_input_block(int row, int num_blocks) {
 #include "kernel_block_inputs.h"
 #include "kernel_blocks.h"
 
+/* Quantizes one input row for INT8 or NIBBLE weights, into its place among the prepared inputs. */
+TW_INLINE void prepare_quant_row(const int format, const float *x, int cols, int row,
+                                 tw_input_block *inputs) {
+    tw_input_block *block = inputs + first_input_block(row, TW_CEIL_DIV(cols, TW_BLOCK));
+    for (int col = 0; col < cols; col += TW_BLOCK) {
+        /* Passing a constant size lets the compiler specialize the call for whole blocks. */
+        if (cols - col >= TW_BLOCK) {
+            quantize_input_block(format, x + col, TW_BLOCK, block);
+        } else {
+            quantize_input_block(format, x + col, cols - col, block);
+        }
+        block += TW_ROW_GROUP;
+    }
+}
+
 /* Converts one input row to the form that `matmul` reads for this matrix, and stores it as row
  * `row` of `inputs`. See layout.h for those forms. */
 static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *inputs) {
@@ -86,16 +114,10 @@ static void prepare_row(const tw_matrix *matrix, const float *x, int row, void *
         prepare_block_row(matrix, x, row, inputs);
         return;
     }
-    tw_input_block *block =
-        (tw_input_block *)inputs + first_input_block(row, TW_CEIL_DIV(cols, TW_BLOCK));
-    for (int col = 0; col < cols; col += TW_BLOCK) {
-        /* Passing a constant size lets the compiler specialize the call for whole blocks. */
-        if (cols - col >= TW_BLOCK) {
-            quantize_input_block(x + col, TW_BLOCK, block);
-        } else {
-            quantize_input_block(x + col, cols - col, block);
-        }
-        block += TW_ROW_GROUP;
+    if (matrix->format == TW_NIBBLE) {
+        prepare_quant_row(TW_NIBBLE, x, cols, row, inputs);
+    } else {
+        prepare_quant_row(TW_INT8, x, cols, row, inputs);
     }
 }
 

@@ -9,6 +9,8 @@
  * first four columns, and the high nibbles the last four.
  */
 
+#define MAX_CODEBOOK_VALUE 127
+
 enum { VECTORS_PER_BLOCK = TW_BLOCK / TW_LANES };
 
 /* Returns the start of a dot product with these inputs, for weights that carry an offset. The
@@ -17,8 +19,10 @@ TW_INLINE int32_t dot_correction(f32x16 inputs, const int weight_offset) {
     return -weight_offset * (int32_t)vec_reduce_sum(inputs);
 }
 
-/* Quantizes up to one block of inputs to int8. */
-TW_INLINE void quantize_input_block(const float *x, int count, tw_input_block *block) {
+/* Quantizes up to one block of inputs to int8, in the same way for every format. */
+TW_INLINE void quantize_input_block(const int format, const float *x, int count,
+                                    tw_input_block *block) {
+    (void)format;
     f32x16 values[VECTORS_PER_BLOCK];
     f32x16 largest = vec_broadcast(1e-30f); /* A block of zeros must not divide by zero. */
     f32x16 sum = vec_broadcast(0);

@@ -62,6 +62,7 @@ enum {
 const tw_isa ISA = {
     .name = ISA_NAME,
     .max_streams = MAX_STREAMS,
+    .max_codebook_value = MAX_CODEBOOK_VALUE,
     .prepare_row = prepare_row,
     .matmul = matmul,
     .prepare_bounds = prepare_bounds,

@@ -150,7 +150,7 @@ typedef struct {
     int8_t values[TW_BLOCK];
     float scale;
     /* x86's dot products take unsigned weights, so the weights carry +128. To cancel that, a sum
-     * starts at -128 times the sum of its inputs. On AVX2, each run of 16 inputs has its own. */
+     * starts at -128 times the sum of its inputs. avx2_quant.h has one for each run. */
 #if defined(TW_AVX2_QUANT)
     int32_t corrections[4];
 #else

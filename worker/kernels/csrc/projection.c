@@ -8,17 +8,9 @@ void tw_prepare_input(tw_thread *thread, const tw_forward_state *state, const tw
     }
 }
 
-/* Returns whether a matrix is INT8, PLANES or NIBBLE. Those read the same prepared inputs. */
-static bool has_int8_values(const tw_matrix *matrix) {
-    return matrix->format >= TW_INT8 && matrix->format <= TW_NIBBLE;
-}
-
 bool tw_can_share_inputs(const tw_matrix *prepared_for, const tw_matrix *other) {
     if (!tw_has_matrix(other)) {
         return true;
-    }
-    if (has_int8_values(prepared_for)) {
-        return has_int8_values(other);
     }
     return prepared_for->format == other->format && prepared_for->order == other->order;
 }

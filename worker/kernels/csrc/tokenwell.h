@@ -432,6 +432,9 @@ TW_API const struct tw_isa *tw_isa_at(int index);
 /* Returns the name of an instruction set, as --kernels takes it. */
 TW_API const char *tw_isa_name(const struct tw_isa *isa);
 
+/* Returns the largest magnitude that a NIBBLE matrix's codebook may hold on an instruction set. */
+TW_API int tw_isa_max_codebook_value(const struct tw_isa *isa);
+
 /* Returns the size of a matrix's packed data. */
 TW_API size_t tw_matrix_bytes(const tw_matrix *matrix);
 

@@ -300,7 +300,7 @@ class NativeMatrix:
         """
         common_factor = max(float(scales.abs().max()), TINY_SCALE) / LARGEST_STORED_SCALE
         if levels is not None:
-            code_of_one = _best_codebook_multiplier(levels)
+            code_of_one = _best_codebook_multiplier(levels, self.kernels.max_codebook_value)
             self.struct.codebook[:] = (levels * code_of_one).round().int().tolist()
         else:
             code_of_one = INT8_MAX
@@ -312,9 +312,9 @@ def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
-def _best_codebook_multiplier(levels: Tensor) -> float:
-    """Return the factor by which the levels lose least when they are rounded to int8."""
-    candidates = torch.linspace(96, INT8_MAX, 3101)[:, None]  # They are 0.01 apart.
+def _best_codebook_multiplier(levels: Tensor, max_value: int) -> float:
+    """Return the factor with which the levels lose least as integers of at most `max_value`."""
+    candidates = torch.arange(75 * max_value, 100 * max_value + 50)[:, None] / 100
     rounded_levels = (levels * candidates).round() / candidates
     errors = (rounded_levels - levels).square().sum(1)
     return float(candidates[errors.argmin()])
