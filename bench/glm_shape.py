@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from transformers import GlmConfig, GlmForCausalLM
 
 from bench.byte_tokenizer import save_byte_tokenizer
-from worker.calibration.nf4 import Nf4Matrix, quantize_matrix
+from worker.calibration.formats import NF4
+from worker.calibration.gptq import QuantizedMatrix, quantize_matrix
 from worker.calibration.writing import write_config
 
 HIDDEN_SIZE = 4096
@@ -36,18 +37,23 @@ def write_checkpoint(folder: Path, nf4: bool = False, **sizes: int) -> None:
     save_byte_tokenizer(folder)
 
     weight_map: dict[str, str] = {}
-    quantized_by_shape: dict[torch.Size, Nf4Matrix] = {}  # Quantizing each shape once saves time.
+    # Quantizing each shape once saves time.
+    quantized_by_shape: dict[torch.Size, QuantizedMatrix] = {}
     for name, weight in _random_weights(config):
         tensors = {name: weight}
         if nf4 and ".layers." in name and weight.dim() == 2:
             if weight.shape not in quantized_by_shape:
-                quantized_by_shape[weight.shape], _ = quantize_matrix(weight, None, torch.bfloat16)
-            tensors = quantized_by_shape[weight.shape].state_dict_entries(name)
+                quantized_by_shape[weight.shape] = quantize_matrix(
+                    weight, NF4, None, torch.bfloat16
+                )
+            tensors = quantized_by_shape[weight.shape].state_dict_entries(
+                name.removesuffix(".weight")
+            )
         file_name = f"{name}.safetensors"
         save_file(tensors, folder / file_name)
         weight_map.update(dict.fromkeys(tensors, file_name))
     if nf4:
-        write_config(folder, config.to_dict(), "bfloat16", ["lm_head"], has_experts=False)
+        write_config(folder, config.to_dict(), "bfloat16", ["lm_head"], needs_tokenwell=False)
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 

@@ -28,6 +28,7 @@ _HELP_GROUPS = {
         "dtype",
         "calibrate",
         "bits",
+        "head_bits",
         "device",
         "trust_remote_code",
         "max_model_len",
@@ -129,6 +130,7 @@ _SHOWN_FOR_QUANTIZE = {
     "tokenizer",
     "trust_remote_code",
     "bits",
+    "head_bits",
     "threads",
     "log_level",
 }

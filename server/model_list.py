@@ -12,12 +12,13 @@ from worker.api import WorkerOptions, first_validation_error
 
 # All the models share these, so the file cannot set them.
 _SHARED = {"max_memory", "gpu_memory_utilization", "threads"}
-_PER_MODEL = {*WorkerOptions.model_fields, "served_model_name", "calibrate", "bits"} - _SHARED
+_CALIBRATION = ("calibrate", "bits", "head_bits")
+_PER_MODEL = {*WorkerOptions.model_fields, "served_model_name", *_CALIBRATION} - _SHARED
 # These flags describe one model, and so apply only to the first. Any other applies to all.
 _FIRST_MODEL_ONLY = {
     *("model_path", "revision", "tokenizer", "served_model_name", "task", "pooling"),
-    *("lora", "lora_dir", "draft_model", "chat_template", "calibrate", "bits"),
-    *("max_model_len", "kv_cache_size"),
+    *("lora", "lora_dir", "draft_model", "chat_template", "max_model_len", "kv_cache_size"),
+    *_CALIBRATION,
 }
 _SHORT_KEYS = {"path": "model_path", "name": "served_model_name"}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     PositiveFloat,
@@ -27,6 +28,7 @@ from server.env_file import read_dotenv
 from server.environment import read_variables
 from worker.api import (
     DEFAULT_CALIBRATION_TOKENS,
+    DEFAULT_HEAD_BITS,
     INT8_BITS,
     NF4_BITS,
     TokenCount,
@@ -36,6 +38,12 @@ from worker.api import (
 
 # A size is a number of bytes, which may be written with a unit, as in 8MB.
 ByteSize = Annotated[PositiveInt, byte_size_validator(16)]
+
+
+def _check_head_bits(bits: int) -> int:
+    if bits not in (4, 5, 8):
+        raise ValueError("it must be 4, 5 or 8")
+    return bits
 
 
 def _split_at_commas(value: object) -> object:
@@ -63,6 +71,9 @@ class Settings(BaseSettings, WorkerOptions):
         ge=NF4_BITS,
         lt=INT8_BITS,
         description="Average bits of a calibrated weight. Extra bits go where they matter most.",
+    )
+    head_bits: Annotated[int, AfterValidator(_check_head_bits)] = Field(
+        DEFAULT_HEAD_BITS, description="Bits of a calibrated lm_head: 4, 5 or 8."
     )
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: int = Field(10000, ge=0, le=65535, description="Port to listen on; 0 for any free one.")
@@ -192,7 +203,7 @@ class RaySettings(Settings):
 class QuantizeSettings(Settings):
     """These are the settings of `tokenwell quantize`."""
 
-    output: Path = Field(description="New folder for the NF4 checkpoint.")
+    output: Path = Field(description="New folder for the quantized checkpoint.")
     calibration_file: Path | None = Field(
         None, description="Text to calibrate on. Default: the model writes its own."
     )

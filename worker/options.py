@@ -20,6 +20,7 @@ DEFAULT_CALIBRATION_TOKENS = 8192
 # These are the bits that a weight takes in the CPU's kernels, with its share of a scale.
 NF4_BITS = 4.25
 INT8_BITS = 8.25
+DEFAULT_HEAD_BITS = 8
 
 _DTYPE_ALIASES = {
     "fp32": "float32",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from server.logs import adopt_library_logs
 from server.model_list import settings_of_each_model
 from server.settings import Settings
-from worker.api import NF4_BITS, TokenwellError, WorkerOptions
+from worker.api import DEFAULT_HEAD_BITS, NF4_BITS, TokenwellError, WorkerOptions
 
 if TYPE_CHECKING:
     from worker.api.model_worker import ModelWorker, SharedResources
@@ -41,6 +41,8 @@ def load_workers(settings: Settings) -> list[tuple["ModelWorker", Settings]]:
     for model in models:
         if model.bits != NF4_BITS and not model.calibrate:
             raise TokenwellError("--bits needs --calibrate.")
+        if model.head_bits != DEFAULT_HEAD_BITS and not model.calibrate:
+            raise TokenwellError("--head-bits needs --calibrate.")
         check_model_exists(model)
     log.info("Importing torch and transformers")
     # The imports make a million objects that all stay, so collecting among them only takes time.
@@ -77,7 +79,8 @@ def _load_worker(settings: Settings, shared: "SharedResources") -> "ModelWorker"
     if settings.calibrate:
         from worker.api.quantize import calibrated_checkpoint
 
-        with calibrated_checkpoint(WorkerOptions(**options), settings.bits) as folder:
+        original = WorkerOptions(**options)
+        with calibrated_checkpoint(original, settings.bits, settings.head_bits) as folder:
             options.update(model_path=folder, revision=None, tokenizer=None)
             worker = ModelWorker(**options, shared=shared)
     else:

@@ -1,4 +1,4 @@
-"""`tokenwell quantize` writes a calibrated NF4 checkpoint, and reports its error."""
+"""`tokenwell quantize` writes a calibrated checkpoint, and reports its error."""
 
 import logging
 import signal
@@ -34,6 +34,7 @@ def quantize(settings: QuantizeSettings) -> int:
             settings.calibration_file,
             settings.calibration_tokens,
             settings.bits,
+            settings.head_bits,
         )
     except KeyboardInterrupt:
         log.info("Stopped by a signal")

@@ -23,6 +23,7 @@ from worker.inputs.prepared import PreparedRequest
 from worker.ndjson import error_line, score_fields, token_line
 from worker.options import (
     DEFAULT_CALIBRATION_TOKENS,
+    DEFAULT_HEAD_BITS,
     INT8_BITS,
     NF4_BITS,
     Task,
@@ -72,6 +73,7 @@ from worker.tool_calls.deltas import (
 
 __all__ = [
     "DEFAULT_CALIBRATION_TOKENS",
+    "DEFAULT_HEAD_BITS",
     "INT8_BITS",
     "NF4_BITS",
     "ArgumentsDelta",

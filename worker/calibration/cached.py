@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 # The result is an ordinary checkpoint, which every later version reads, and it takes long to make.
 # So its key leaves out the versions of the software. Raise this when the method gets better.
-_METHOD_VERSION = 2
+_METHOD_VERSION = 3
 _CHECKSUMS_FILE = ".checksums"
 _READ_BYTES = 1 << 24
 
 
 @contextmanager
-def calibrated_checkpoint(options: WorkerOptions, bits: float) -> Iterator[Path]:
+def calibrated_checkpoint(options: WorkerOptions, bits: float, head_bits: int) -> Iterator[Path]:
     """Yield the folder of the model's calibrated checkpoint. It may go when the block ends."""
     if options.dtype not in ("auto", "int4"):
         raise LoadError(
@@ -34,7 +34,7 @@ def calibrated_checkpoint(options: WorkerOptions, bits: float) -> Iterator[Path]
     options = options.model_copy(update={"lora": [], "draft_model": None})
     sources = ModelSources(options)
     weights = checkpoint_files(sources.base)
-    name = _entry_name(sources, weights, bits)
+    name = _entry_name(sources, weights, bits, head_bits)
     store = DiskCache.from_options(options)
     if store and _is_intact(store.use(name)):
         log.info("Using the calibrated checkpoint in %s", store.folder / name)
@@ -44,7 +44,7 @@ def calibrated_checkpoint(options: WorkerOptions, bits: float) -> Iterator[Path]
     source_bytes = sum(file.stat().st_size for file in weights)
     with _new_folder(store, name, source_bytes) as folder:
         log.info("Calibrating the model's rounding to 4 bits, which takes minutes or hours")
-        report = quantize(options, folder, None, DEFAULT_CALIBRATION_TOKENS, bits)
+        report = quantize(options, folder, None, DEFAULT_CALIBRATION_TOKENS, bits, head_bits)
         log.info("KL from the original: %.4f. Plain NF4: %.4f", report.kl, report.plain_kl)
         if store and folder.parent == store.folder:
             (folder / _CHECKSUMS_FILE).write_bytes(encode_json(_checksums(folder)))
@@ -55,13 +55,13 @@ def calibrated_checkpoint(options: WorkerOptions, bits: float) -> Iterator[Path]
         yield folder if folder.exists() or not store else store.folder / name
 
 
-def _entry_name(sources: ModelSources, weights: list[Path], bits: float) -> str:
+def _entry_name(sources: ModelSources, weights: list[Path], bits: float, head_bits: int) -> str:
     """Return a name that depends on every file of the model and its tokenizer."""
     files = set(weights)
     for checkpoint in (sources.base, sources.tokenizer_of(None)):
         for pattern in ("[!.]*", "*/**/*.py", "additional_chat_templates/*"):
             files.update(file for file in checkpoint.folder.glob(pattern) if file.is_file())
-    return f"{make_key(_METHOD_VERSION, files_identity(files), bits)}.calibrated"
+    return f"{make_key(_METHOD_VERSION, files_identity(files), bits, head_bits)}.calibrated"
 
 
 @contextmanager

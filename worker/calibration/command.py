@@ -1,20 +1,20 @@
-"""`quantize` turns a checkpoint into a calibrated NF4 one, and measures how much that loses."""
+"""`quantize` turns a checkpoint into a calibrated one, and measures how much that loses."""
 
 import contextlib
 import logging
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
-from worker.calibration.bit_budget import choose_int8_matrices
+from worker.calibration.bit_budget import allocate_bits
+from worker.calibration.evaluation import measure_kl
+from worker.calibration.formats import FORMAT_OF_BITS
 from worker.calibration.lazy_model import LazyModel, Passages
-from worker.calibration.nf4 import round_to_nearest
+from worker.calibration.lm_head import check_lm_head, quantize_lm_head
 from worker.calibration.output import staged_folder
 from worker.calibration.output_hessian import choose_block_size, hessian_bytes
 from worker.calibration.passages import generate_passages, read_passages
@@ -29,12 +29,9 @@ from worker.loading.hardware import default_threads, release_memory
 from worker.loading.introspection import CausalModel, declared_context, find_layers
 from worker.loading.model import build_skeleton, read_model_weights
 from worker.loading.tokenizer import load_tokenizer
-from worker.loading.weights import Weights
 from worker.model_worker import ModelWorker
-from worker.options import NF4_BITS, WorkerOptions
-from worker.quantization.saved import saved_matrix
+from worker.options import DEFAULT_HEAD_BITS, NF4_BITS, WorkerOptions
 from worker.quantization.scheme import find_scheme
-from worker.runners.checks import mean_kl
 from worker.sources import ModelSources
 
 log = logging.getLogger(__name__)
@@ -65,11 +62,13 @@ def quantize(
     calibration_file: Path | None,
     calibration_tokens: int,
     bits: float = NF4_BITS,
+    head_bits: int = DEFAULT_HEAD_BITS,
 ) -> Report:
     """Write a quantized copy of a model to `output`. Every failure is a TokenwellError.
 
     Without a `calibration_file`, the model generates its own calibration text. A weight of the
-    decoder's layers takes at most `bits` bits on average, in the CPU's kernels.
+    decoder's layers takes at most `bits` bits on average, in the CPU's kernels. The codes of
+    the lm_head have `head_bits`.
     """
     torch.set_num_threads(options.threads or default_threads())
     output = output.expanduser().resolve()
@@ -79,6 +78,9 @@ def quantize(
         skeleton = build_skeleton(classes)
         _check_quantizable(sources, classes, skeleton)
         _check_memory(skeleton, calibration_tokens)
+        head_format = FORMAT_OF_BITS.get(head_bits)
+        if head_format:
+            check_lm_head(skeleton)
 
         count, length = _passage_count_and_length(skeleton, calibration_tokens)
         if calibration_file:
@@ -90,11 +92,15 @@ def quantize(
         calibration_passages = [passage for passage in passages if passage not in held_out]
 
         model = LazyModel(classes)
+        lm_head = None
+        if head_format:
+            lm_head = quantize_lm_head(model, calibration_passages, head_format)
         sensitivities = measure_sensitivities(model, calibration_passages)
-        int8_matrices = choose_int8_matrices(model, calibration_passages, sensitivities, bits)
-        _write_small_files(sources, classes, model, int8_matrices, folder)
-        writer = ShardWriter(folder)
-        nbytes = write_weights(model, calibration_passages, sensitivities, int8_matrices, writer)
+        matrix_bits = allocate_bits(model, calibration_passages, sensitivities, bits)
+        _write_small_files(sources, classes, model, matrix_bits, head_bits, folder)
+        nbytes = write_weights(
+            model, calibration_passages, sensitivities, matrix_bits, lm_head, ShardWriter(folder)
+        )
     release_memory()
 
     measured_tokens = sum(map(len, held_out))
@@ -102,7 +108,7 @@ def quantize(
     with _as_load_error(f"{output} is finished, but cannot be measured"):
         classes.checkpoint = Checkpoint.find(str(output))
         classes.scheme = find_scheme(classes.checkpoint)
-        kl, plain_kl = _measure_kl(model, read_model_weights(classes, skeleton), held_out)
+        kl, plain_kl = measure_kl(model, read_model_weights(classes, skeleton), held_out)
     return Report(kl=kl, plain_kl=plain_kl, measured_tokens=measured_tokens, nbytes=nbytes)
 
 
@@ -143,10 +149,14 @@ def _check_quantizable(
 def _check_memory(skeleton: CausalModel, calibration_tokens: int) -> None:
     _, layers = find_layers(skeleton)
     widest = max(max(parameter.shape) for parameter in layers.parameters())
-    widths = [module.out_features for module in layers.modules() if type(module) is torch.nn.Linear]
-    spare_bytes = psutil.virtual_memory().available - hessian_bytes(
-        widths, choose_block_size(widths)
-    )
+    widths = []
+    for module in layers.modules():
+        if type(module) is torch.nn.Linear:
+            widths.append(module.out_features)
+        elif isinstance(module, Conv1D):
+            widths.append(module.nf)
+    output_hessian_bytes = hessian_bytes(widths, choose_block_size(widths))
+    spare_bytes = psutil.virtual_memory().available - output_hessian_bytes
     max_tokens = max(0, spare_bytes) // (widest * _BYTES_PER_ACTIVATION)
     if calibration_tokens > max_tokens:
         raise LoadError(f"--calibration-tokens: there is memory for about {max_tokens:,} of them.")
@@ -179,7 +189,8 @@ def _write_small_files(
     sources: ModelSources,
     classes: ModelClasses,
     model: LazyModel,
-    int8_matrices: set[str],
+    matrix_bits: dict[str, int],
+    head_bits: int,
     folder: Path,
 ) -> None:
     copy_small_files(sources.base, folder)
@@ -187,26 +198,9 @@ def _write_small_files(
     if tokenizer_source is not sources.base:
         copy_small_files(tokenizer_source, folder, skip_prefixes=("config.", "generation_config."))
     dtype_name = str(model.stored_dtype).removeprefix("torch.")
-    skipped = [*model.skipped_modules, *sorted(int8_matrices)]
-    write_config(folder, classes.config_json, dtype_name, skipped, bool(model.experts_modules))
-
-
-def _measure_kl(model: LazyModel, written: Weights, held_out: Passages) -> tuple[float, float]:
-    """Return the KL from the original model of the written weights, and that of plain NF4."""
-    original_logits = model.logits(held_out)
-
-    def by_written_weight(name: str, x: Tensor) -> Tensor:
-        stack_name, _, index = name.rpartition(".")
-        stack = written.get(stack_name)
-        weight = stack[int(index)] if stack is not None else written[f"{name}.weight"]
-        saved = saved_matrix(weight)
-        return saved.multiply(x) if saved else model.quantizable[name].multiply_original(x)
-
-    def by_plain_nf4(name: str, x: Tensor) -> Tensor:
-        return x @ round_to_nearest(model.quantizable[name].weight).T
-
-    def kl_with(multiply: Callable[[str, Tensor], Tensor]) -> float:
-        with model.overriding({name: partial(multiply, name) for name in model.quantizable}):
-            return statistics.fmean(map(mean_kl, original_logits, model.logits(held_out)))
-
-    return kl_with(by_written_weight), kl_with(by_plain_nf4)
+    unquantized = [name for name, bits in matrix_bits.items() if bits not in FORMAT_OF_BITS]
+    needs_tokenwell = (
+        bool(model.experts_modules) or 5 in matrix_bits.values() or head_bits in FORMAT_OF_BITS
+    )
+    skipped = [*model.skipped_modules, *unquantized]
+    write_config(folder, classes.config_json, dtype_name, skipped, needs_tokenwell=needs_tokenwell)

@@ -18,6 +18,16 @@ def damping(diagonal: Tensor) -> float:
     return _DAMPING * float(diagonal.mean()) + _MIN_DAMPING
 
 
+def upper_cholesky(matrix: Tensor, order: Tensor) -> Tensor:
+    """Return the upper triangular U for which `U @ U.T` is the matrix, with both axes in `order`.
+
+    That is the Cholesky factor of the matrix in reverse. With it, GPTQ needs no inverse.
+    """
+    reverse = order.flip(0)
+    lower: Tensor = torch.linalg.cholesky(matrix[reverse[:, None], reverse])
+    return lower.flip(0, 1)
+
+
 class Hessian:
     """This is the regularized `X.T @ X` of a matrix's calibration inputs, factored for GPTQ."""
 
@@ -40,14 +50,8 @@ class Hessian:
 
         hessian.diagonal().copy_(damped + _GPTQ_SHRINKAGE * shrinkage)
         self.column_order = diagonal.argsort(descending=True)
-        # We need H = U @ U.T with U upper triangular, which is the Cholesky factorization of H with
-        # its rows and columns reversed. This form of GPTQ needs no inverse.
-        reversed_order = self.column_order.flip(0)
-        hessian = hessian[reversed_order][:, reversed_order]
-        lower = torch.linalg.cholesky(hessian)
-        del hessian  # It may take gigabytes.
         # Entry [j, k] is the share of column j's error that column k makes up, in `column_order`.
-        self.error_feedback = lower.flip(0, 1)
+        self.error_feedback = upper_cholesky(hessian, self.column_order)
         pivots = self.error_feedback.diagonal().clone()
         self.error_feedback /= pivots
         # This is what a squared error in each column costs, once later columns have made up for it.

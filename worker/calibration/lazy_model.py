@@ -23,6 +23,7 @@ from worker.loading.introspection import (
 from worker.loading.model import build_model, build_skeleton, read_model_weights
 from worker.loading.weight_loader import copy_out_of_mapped_files
 from worker.loading.weights import stored_float_type
+from worker.quantization.linear.base import Matrix
 from worker.quantization.linear.tensor import PackedStack, PackedTensor
 from worker.quantization.scales import slabs
 
@@ -40,8 +41,11 @@ class MappedMatrix:
         self.shape = (weight.shape[0], weight.shape[1])
         self.nbytes = 0
         self.override: Multiply | None = None  # If this is set, it computes each matmul instead.
+        self.substitute: Matrix | None = None  # If this is set, it stands in for the weight.
 
     def multiply(self, x: Tensor) -> Tensor:
+        if self.substitute:
+            return self.substitute.multiply(x)
         if self.override:
             return self.override(x.float())
         output: Tensor = _MappedMatmul.apply(x.float(), self)  # type: ignore[no-untyped-call]
@@ -54,6 +58,8 @@ class MappedMatrix:
         return output
 
     def rows(self, ids: Tensor) -> Tensor:
+        if self.substitute:
+            return self.substitute.rows(ids)
         return self.weight[ids].float()
 
     def assign(self, weight: Tensor) -> None:
@@ -108,7 +114,9 @@ class LazyModel:
         self.quantizable: dict[str, MappedMatrix] = {}
         self.skipped_modules: list[str] = []  # These are the other linear layers.
         self.experts_modules: list[nn.Module] = []  # These hold stacks of experts.
+        self.lm_head: MappedMatrix | None = None
         num_experts = self._map_experts()
+        self.matrices = dict(self.quantizable)  # This also gets all the others, and the embedding.
 
         lm_head = find_lm_head(self.model)
         embedding = find_embedding(self.model)
@@ -116,6 +124,9 @@ class LazyModel:
             if not is_linear(module) and module is not embedding:
                 continue
             matrix = _map_weight(module)
+            self.matrices[name] = matrix
+            if module is lm_head:
+                self.lm_head = matrix
             is_standard_linear = type(module) is nn.Linear or isinstance(module, Conv1D)
             is_router = matrix.shape[0] <= num_experts
             is_kept = module is lm_head or is_router or self._is_kept_in_fp32(name)
@@ -136,6 +147,17 @@ class LazyModel:
             for name in multiply_by_name:
                 self.quantizable[name].override = None
 
+    @contextmanager
+    def substituting(self, matrix_by_name: Mapping[str, Matrix]) -> Iterator[None]:
+        """Within this context, these matrices stand in for those so named."""
+        for name, matrix in matrix_by_name.items():
+            self.matrices[name].substitute = matrix
+        try:
+            yield
+        finally:
+            for name in matrix_by_name:
+                self.matrices[name].substitute = None
+
     @torch.inference_mode()
     def logits(self, passages: Passages) -> Tensor:
         input_ids = torch.tensor(passages)
@@ -151,6 +173,22 @@ class LazyModel:
         _, layers = find_layers(self.model)
         with layers[-1].register_forward_hook(stop_forward), suppress(_StopForwardError):
             self.logits(passages)
+
+    def lm_head_inputs(self, passages: Passages) -> Tensor:
+        """Return what the lm_head would multiply, shaped [tokens, hidden size]."""
+        inputs = []
+
+        def keep_input(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            inputs.append(arguments[0].flatten(0, -2))
+            raise _StopForwardError
+
+        lm_head = find_lm_head(self.model)
+        assert lm_head is not None
+        with lm_head.register_forward_pre_hook(keep_input), suppress(_StopForwardError):
+            self.logits(passages)
+        if not inputs:
+            raise ValueError("its code does not call its lm_head")
+        return inputs[0]
 
     def _map_experts(self) -> int:
         """Give each stacked expert a `MappedMatrix`, and return how many experts a stack has."""

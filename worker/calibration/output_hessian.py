@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from worker.calibration.hessian import damping
+from worker.calibration.hessian import damping, upper_cholesky
 
 # A block has the most rows of these with which a model's Hessians fit `_MAX_BYTES`, or the fewest.
 _BLOCK_SIZES = (1024, 512, 256, 128, 64)
@@ -95,6 +95,5 @@ class OutputHessian:
         diagonal = block.diagonal()
         shrinkage = _SHRINKAGE * len(block) / self._num_tokens
         regularized = block + torch.diag(shrinkage * diagonal + damping(diagonal))
-        ascending = diagonal.argsort()
-        lower = torch.linalg.cholesky(regularized[ascending][:, ascending])
-        return ascending.flip(0), lower.flip(0, 1)
+        order = diagonal.argsort(descending=True)
+        return order, upper_cholesky(regularized, order)

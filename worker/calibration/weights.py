@@ -2,16 +2,17 @@
 
 import logging
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from worker.calibration.formats import FORMAT_OF_BITS
+from worker.calibration.gptq import QuantizedMatrix, quantize_matrix
 from worker.calibration.hessian import Hessian
 from worker.calibration.lazy_model import LazyModel, Passages, by_passage
-from worker.calibration.nf4 import quantize_matrix
 from worker.calibration.output_hessian import OutputHessian
 from worker.calibration.residual_stream import ResidualStream
 from worker.calibration.sensitivity import Sensitivities, token_weights
@@ -28,12 +29,17 @@ def write_weights(
     model: LazyModel,
     passages: Passages,
     sensitivities: Sensitivities,
-    int8_matrices: Collection[str],
+    bits: Mapping[str, int],
+    lm_head: QuantizedMatrix | None,
     writer: ShardWriter,
 ) -> int:
-    """Calibrate on the passages, write the checkpoint's tensors, and return their size in bytes."""
-    _SequentialQuantizer(model, passages, sensitivities, int8_matrices, writer).run()
-    _write_unquantized_tensors(model, int8_matrices, writer)
+    """Calibrate on the passages, write the checkpoint's tensors, and return their size in bytes.
+
+    A matrix of 8 `bits` is written in floats, which a CPU rounds as it loads them. So is the
+    lm_head, unless it is given.
+    """
+    _SequentialQuantizer(model, passages, sensitivities, bits, writer).run()
+    _write_other_tensors(model, bits, lm_head, writer)
     writer.finish()
     return writer.nbytes
 
@@ -51,16 +57,17 @@ class _SequentialQuantizer:
         model: LazyModel,
         passages: Passages,
         sensitivities: Sensitivities,
-        int8_matrices: Collection[str],
+        bits: Mapping[str, int],
         writer: ShardWriter,
     ) -> None:
         self._model = model
         self._passages = passages
         self._sensitivities = sensitivities
+        self._bits = bits
         self._writer = writer
         self._pending = {}
         for name, matrix in model.quantizable.items():
-            if name not in int8_matrices:
+            if bits[name] in FORMAT_OF_BITS:
                 self._pending[name] = matrix
         self._stream = ResidualStream(model)
         self._progress_bar = tqdm(total=len(self._pending), desc="Rounding")
@@ -140,13 +147,13 @@ class _SequentialQuantizer:
         output_hessian: OutputHessian | None = None,
     ) -> Tensor:
         """Quantize and write one matrix, and return its dequantized values."""
-        quantized, dequantized = quantize_matrix(
-            weight, hessian, self._model.stored_dtype, output_hessian
-        )
-        self._writer.add(quantized.state_dict_entries(f"{name}.weight"))
+        block_format = FORMAT_OF_BITS[self._bits[name]]
+        dtype = self._model.stored_dtype
+        quantized = quantize_matrix(weight, block_format, hessian, dtype, output_hessian)
+        self._writer.add(quantized.state_dict_entries(name))
         self._report_progress()
         trim_heap()  # The small results would otherwise pin gigabytes of freed activations.
-        return dequantized
+        return quantized.dequantize()
 
     def _report_progress(self) -> None:
         self._progress_bar.update()
@@ -155,20 +162,22 @@ class _SequentialQuantizer:
             log.info("%d of %d matrices to go", len(self._pending), self._total)
 
 
-def _write_unquantized_tensors(
-    model: LazyModel, int8_matrices: Collection[str], writer: ShardWriter
+def _write_other_tensors(
+    model: LazyModel, bits: Mapping[str, int], lm_head: QuantizedMatrix | None, writer: ShardWriter
 ) -> None:
-    """Write the embedding, the norms and all else that stays in floats. Tied weights go once."""
+    """Write the embedding, the lm_head, the norms and all else that is left. Ties are kept."""
     tensors = {}
     for name, tensor in model.original_tensors.items():
-        module_name = name.removesuffix(".weight")
-        is_quantized = module_name in model.quantizable or f"{name}.0" in model.quantizable
-        if module_name in int8_matrices or not is_quantized:
+        is_experts_stack = f"{name}.0" in bits
+        if not is_experts_stack and bits.get(name.removesuffix(".weight")) not in FORMAT_OF_BITS:
             tensors[name] = tensor
     tied_to = getattr(model.model, "all_tied_weights_keys", {})
     written_storages: set[int] = set()
     for name, tensor in tensors.items():
         if name in tied_to and tensor.data_ptr() == tensors[tied_to[name]].data_ptr():
+            continue
+        if lm_head and model.lm_head and tensor.is_set_to(model.lm_head.weight):
+            writer.add(lm_head.state_dict_entries(name.removesuffix(".weight")))
             continue
         storage = tensor.untyped_storage().data_ptr()
         if storage in written_storages:

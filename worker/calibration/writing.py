@@ -9,7 +9,7 @@ from torch import Tensor
 
 from worker.calibration.output import STAGING_SUFFIX
 from worker.loading.checkpoint import Checkpoint
-from worker.quantization.scheme import NF4_WITH_EXPERTS
+from worker.quantization.scheme import TOKENWELL_METHOD
 from worker.request_types.json_values import Json
 
 _SHARD_BYTES = 1 << 30
@@ -50,7 +50,12 @@ def copy_small_files(
 
 
 def write_config(
-    folder: Path, config: Json, compute_dtype: str, skipped_modules: list[str], has_experts: bool
+    folder: Path,
+    config: Json,
+    compute_dtype: str,
+    skipped_modules: list[str],
+    *,
+    needs_tokenwell: bool,
 ) -> None:
     """Write config.json, with a `quantization_config` for bitsandbytes' NF4."""
     quantization_config = {
@@ -61,9 +66,9 @@ def write_config(
         "bnb_4bit_compute_dtype": compute_dtype,
         "llm_int8_skip_modules": skipped_modules,
     }
-    if has_experts:
-        # Under bitsandbytes' name, transformers would load the rest and make up random experts.
-        quantization_config["quant_method"] = NF4_WITH_EXPERTS
+    if needs_tokenwell:
+        # Under bitsandbytes' name, transformers would make up the weights that it cannot read.
+        quantization_config["quant_method"] = TOKENWELL_METHOD
         del quantization_config["load_in_4bit"]
     config = config | {"quantization_config": quantization_config}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -76,11 +76,12 @@ def load_model(classes: ModelClasses, hardware: Hardware, options: WorkerOptions
         loader.finish(model)
 
     kernel_name = kernels.name if kernels else "torch"
+    measured_plan = _with_measured_sizes(plan, model, hardware)
     if backend is MatmulBackend.BITSANDBYTES:
-        plan = _with_measured_sizes(plan, model, hardware)
+        _warn_if_larger_than_planned(measured_plan, plan)
         if plan.weight_format.is_quantized:
             kernel_name = "bitsandbytes"
-    return LoadedModel(model, original_config, plan, kernels, kernel_name, cache)
+    return LoadedModel(model, original_config, measured_plan, kernels, kernel_name, cache)
 
 
 def build_skeleton(classes: ModelClasses) -> CausalModel:
@@ -238,18 +239,21 @@ def _declared_float_type(classes: ModelClasses) -> str | None:
 def _with_measured_sizes(plan: LoadPlan, model: nn.Module, hardware: Hardware) -> LoadPlan:
     """Return the plan with the bytes that each device really holds, in place of the estimates."""
     sizes: Counter[torch.device] = Counter()
-    for packed in packed_tensors(model):
-        sizes[packed.device] += packed.matrix.nbytes
+    # A tied embedding and lm_head may be two tensors with one matrix.
+    matrices = {id(packed.matrix): packed.matrix for packed in packed_tensors(model)}
+    for matrix in matrices.values():
+        sizes[matrix.device] += matrix.nbytes
     for tensor in (*model.parameters(), *model.buffers()):
         if not isinstance(tensor, PackedTensor | PackedStack):
             sizes[tensor.device] += tensor.nbytes
-    measured = replace(
-        plan, weight_bytes_per_device=tuple(sizes[device] for device in hardware.devices)
-    )
+    bytes_per_device = tuple(sizes[device] for device in hardware.devices)
+    return replace(plan, weight_bytes_per_device=bytes_per_device)
+
+
+def _warn_if_larger_than_planned(measured: LoadPlan, plan: LoadPlan) -> None:
     if measured.weight_bytes > _PLAN_TOLERANCE * plan.weight_bytes:
         log.warning(
             "The weights take %s, where %s was planned",
             format_size(measured.weight_bytes),
             format_size(plan.weight_bytes),
         )
-    return measured

@@ -1,4 +1,4 @@
-"""This module knows where GPTQ, AWQ, bitsandbytes and ChatGLM store a matrix's codes and scales.
+"""This module knows where GPTQ, AWQ, bitsandbytes, ChatGLM and Tokenwell store codes and scales.
 
 Each layout has two functions. The first recognizes a module's tensors and finds the matrix's
 shape. The second runs only when the matrix is needed, and describes it as `Codes`.
@@ -11,10 +11,12 @@ from functools import partial
 import torch
 
 from worker.quantization.linear.codes import Codes
+from worker.quantization.linear.formats import NativeFormat
 from worker.quantization.scaled_layouts import take_scaled_matrix
-from worker.quantization.scales import INT8_MAX, bitsandbytes_functions
+from worker.quantization.scales import BLOCK_SIZE, INT8_MAX, bitsandbytes_functions
 from worker.quantization.scheme import GPTQ_BITS, Scheme
 from worker.quantization.stored import (
+    INT5_CODES,
     WORD_BITS,
     ModuleTensors,
     StoredMatrix,
@@ -23,6 +25,8 @@ from worker.quantization.stored import (
     take,
     unpack_words,
 )
+
+INT5_ZERO_POINT = 16
 
 _AWQ_CODES_PER_WORD = 8
 _AWQ_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -38,6 +42,8 @@ def take_matrix(scheme: Scheme, tensors: ModuleTensors) -> StoredMatrix | None:
         return _take_gptq(tensors, scheme)
     if "qweight" in tensors and scheme.method == "AWQ":
         return _take_awq(tensors)
+    if INT5_CODES in tensors:
+        return _take_int5(tensors)
     for name in tensors:
         if name.startswith("weight.quant_state."):
             return _take_bitsandbytes_4bit(tensors, state_name=name)
@@ -190,4 +196,38 @@ def _read_signed_rows(tensors: ModuleTensors, *, bits: int) -> Codes:
         levels=signed_values / code_of_one,
         offset_xor=_HIGH_NIBBLE_FIRST if bits == 4 else 0,
         int8_absmax=row_scales if bits == 8 else None,
+    )
+
+
+def _take_int5(tensors: ModuleTensors) -> StoredMatrix:
+    taken = take(tensors, INT5_CODES, "weight_scale")
+    rows, num_blocks = taken["weight_scale"].shape
+    columns = num_blocks * BLOCK_SIZE
+    codes = taken[INT5_CODES]
+    if codes.dtype != torch.uint8 or codes.shape != (rows, columns * 5 // 8):
+        raise ValueError(f"its codes do not fit {rows} by {columns}")
+    return StoredMatrix((rows, columns), taken, _read_int5)
+
+
+def _read_int5(tensors: ModuleTensors) -> Codes:
+    """Read the int5 of `tokenwell quantize`. A weight is (code - 16) times its block's scale.
+
+    A row of bytes has the following, each filled from the lowest bit up:
+
+        | the low 4 bits of each code | the high bit of each code |
+    """
+    scales = tensors["weight_scale"]
+    rows, num_blocks = scales.shape
+    columns = torch.arange(num_blocks * BLOCK_SIZE)
+    return Codes(
+        data=as_bytes(tensors[INT5_CODES]),
+        bits=4,
+        row_offsets=torch.arange(rows) * len(columns) * 5,
+        column_offsets=columns * 4,
+        group_size=BLOCK_SIZE,
+        scales=scales,
+        zeros=torch.tensor(INT5_ZERO_POINT).expand(scales.shape),
+        high_bits=1,
+        high_offsets=len(columns) * 4 + columns,
+        block_format=NativeFormat.Q5_0,
     )

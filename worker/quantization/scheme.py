@@ -31,8 +31,9 @@ _MODELOPT_BITS = {"FP8": 8, "FP8_PER_CHANNEL_PER_TOKEN": 8, "NVFP4": 4, "W4A16_N
 _FP8_BLOCK_SHAPE = (128, 128)  # This is transformers' default.
 _MAX_QUOTED_CHARACTERS = 60
 GPTQ_BITS = (2, 4, 8)
-# `tokenwell quantize` gives this method to a checkpoint in bitsandbytes' layout that has experts.
-NF4_WITH_EXPERTS = "tokenwell_nf4"
+# `tokenwell quantize` gives this method to a checkpoint that goes beyond bitsandbytes' layout: one
+# with experts, with matrices in int5, or with a quantized lm_head.
+TOKENWELL_METHOD = "tokenwell_nf4"
 
 
 class ConfigFiles(Protocol):
@@ -117,7 +118,7 @@ def _method_of(settings: dict[str, Any]) -> str:
 
 
 def _parse_scheme(name: str, model_config: dict[str, Any], settings: dict[str, Any]) -> Scheme:
-    if settings.get("load_in_4bit") or _method_of(settings) == NF4_WITH_EXPERTS:
+    if settings.get("load_in_4bit") or _method_of(settings) == TOKENWELL_METHOD:
         return Scheme("bitsandbytes", bits=4)
     if settings.get("load_in_8bit"):
         return Scheme("bitsandbytes", bits=8)

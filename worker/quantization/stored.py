@@ -12,7 +12,8 @@ from worker.quantization.linear.codes import Codes
 ModuleTensors = dict[str, Tensor]
 
 WORD_BITS = 32  # Most quantizers pack their codes into words of int32.
-_CODE_TENSORS = ("qweight", "weight")
+INT5_CODES = "weight_int5"  # This names the codes of a matrix in Tokenwell's int5.
+_CODE_TENSORS = ("qweight", "weight", INT5_CODES)
 
 
 @dataclass(frozen=True)

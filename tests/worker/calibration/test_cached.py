@@ -24,9 +24,9 @@ def serve(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     calls = []
 
-    def quantize_quickly(options, output, _file, _tokens, bits):
+    def quantize_quickly(options, output, _file, _tokens, *bits):
         calls.append(bits)
-        return command.quantize(options, output, ROOT / "LICENSE", 1024, bits)
+        return command.quantize(options, output, ROOT / "LICENSE", 1024, *bits)
 
     monkeypatch.setattr(cached, "quantize", quantize_quickly)
 
@@ -51,7 +51,8 @@ def test_it_calibrates_again_only_after_a_change_or_damage(serve, tmp_path):
     assert serve()
     (tmp_path / "model" / "chat_template.jinja").write_text("{{ messages[0].content }}")
     assert serve()
-    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".calibrated"] * 2
+    assert serve(head_bits=5)
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] == [".calibrated"] * 3
 
 
 def test_it_serves_without_a_cache_too(serve, tmp_path, caplog):
@@ -67,3 +68,7 @@ def test_plain_nf4_gets_a_hint_and_flags_that_conflict_an_error(serve, caplog):
         serve(dtype="int8")
     with pytest.raises(TokenwellError, match="--bits needs --calibrate"):
         serve(calibrate=False, bits=5)
+    with pytest.raises(TokenwellError, match="--head-bits needs --calibrate"):
+        serve(calibrate=False, head_bits=5)
+    with pytest.raises(ValueError, match="must be 4, 5 or 8"):
+        serve(head_bits=6)

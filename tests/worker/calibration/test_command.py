@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests import live
@@ -11,12 +12,14 @@ from tests.oracles import reference_logits, with_exact_nf4
 from tests.served_logits import served_logits
 from tests.support import ROOT, save_tiny
 from worker import TokenwellError
-from worker.calibration import command, sensitivity, weights, writing
+from worker.calibration import command, evaluation, sensitivity, weights, writing
 from worker.calibration.lazy_model import LazyModel
 from worker.calibration.residual_stream import ResidualStream
 from worker.loading.checkpoint import Checkpoint
 from worker.loading.classes import ModelClasses
 from worker.options import WorkerOptions
+from worker.quantization.layouts import take_matrix
+from worker.quantization.scheme import Scheme
 from worker.runners.checks import mean_kl
 
 PASSAGES = [list(range(10, 200))]
@@ -106,15 +109,52 @@ def test_extra_bits_go_to_the_matrices_that_matter(load, tmp_path):
     report = quantize(model_path, tmp_path / "mixed", LICENSE, bits=6)
     assert report.kl < 0.4 * plain.kl
 
-    in_transformers = AutoModelForCausalLM.from_pretrained(tmp_path / "mixed")
-    skipped = set(in_transformers.config.quantization_config.llm_int8_skip_modules) - {"lm_head"}
-    assert not any("layers.0.mlp" in name for name in skipped)
-    sizes = {name: m.weight.numel() for name, m in model.named_modules() if name.endswith("_proj")}
-    assert 5.7 < 4.25 + 4 * sum(sizes[name] for name in skipped) / sum(sizes.values()) <= 6
-    worker = load(tmp_path / "mixed", "auto")
-    assert worker.info.weight_bytes > load(tmp_path / "plain", "auto").info.weight_bytes
-    transformers_logits = reference_logits(in_transformers, PASSAGES)
-    assert mean_kl(transformers_logits, served_logits(worker, PASSAGES)) < plain.plain_kl / 20
+    written = load_file(tmp_path / "mixed" / "model.safetensors")
+    bits = {}
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            if f"{name}.weight_int5" in written:
+                bits[name, module.weight.numel()] = 5
+            else:
+                bits[name, module.weight.numel()] = 4 if f"{name}.weight.absmax" in written else 8
+    assert set(bits.values()) == {4, 5, 8}
+    assert all(count == 4 for (name, _), count in bits.items() if "layers.0.mlp" in name)
+    total_bits = sum(size * (count + 0.25) for (_, size), count in bits.items())
+    assert 5.7 < total_bits / sum(size for _, size in bits) <= 6
+    assert served_kl(load, model_path, tmp_path / "mixed") < 0.5 * plain.kl
+    with pytest.raises(RuntimeError, match="mismatch"):  # It must not make up random weights.
+        AutoModelForCausalLM.from_pretrained(tmp_path / "mixed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_bits", "is_tied"), [(5, True), (4, False)])
+def test_the_lm_head_takes_fewer_bits(load, tmp_path, head_bits, is_tied):
+    model_path, model = save_tiny(tmp_path / "model", "llama", tie_word_embeddings=is_tied)
+    report = quantize(model_path, tmp_path / "small", LICENSE, bits=8.2, head_bits=head_bits)
+    stored = load_file(tmp_path / "small" / "model.safetensors")
+    assert any(name.startswith("lm_head.") for name in stored) != is_tied
+    prefix = "model.embed_tokens." if is_tied else "lm_head."
+    tensors = {name.removeprefix(prefix): stored[name] for name in stored if prefix in name}
+    codes = take_matrix(Scheme("bitsandbytes", bits=4), tensors).read()
+    assert codes.bits + codes.high_bits == head_bits
+
+    # Nearly all the layers have 8 bits, so most of the error is the lm_head's.
+    original_logits = reference_logits(model, PASSAGES)
+    model.lm_head.weight.data.copy_(codes.all_values())
+    expected_logits = reference_logits(model, PASSAGES)
+    head_kl = mean_kl(original_logits, expected_logits)
+    assert report.kl > head_kl / 20
+    for kernels in ("auto", "torch", "bitsandbytes"):
+        worker = load(tmp_path / "small", "auto", kernels=kernels)
+        assert worker.info.runner == "fused"
+        assert mean_kl(expected_logits, served_logits(worker, PASSAGES)) < head_kl / 2
+
+
+def test_an_lm_head_that_cannot_be_stored_is_refused_at_once(tmp_path):
+    sizes = {"hidden_size": 66, "num_attention_heads": 6}
+    model_path, _ = save_tiny(tmp_path / "model", "gpt2", **sizes)
+    with pytest.raises(TokenwellError, match="--head-bits needs a hidden size that is a multiple"):
+        quantize(model_path, tmp_path / "small", head_bits=5)
 
 
 @pytest.mark.slow
@@ -183,7 +223,7 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_failure_while_measuring_keeps_the_result(load, tmp_path, monkeypatch):
     model_path, _ = save_tiny(tmp_path / "model", "llama")
-    monkeypatch.setattr(command, "round_to_nearest", lambda _: 1 / 0)
+    monkeypatch.setattr(evaluation, "round_to_nearest", lambda _: 1 / 0)
     with pytest.raises(TokenwellError, match="nf4 is finished, but cannot be measured"):
         quantize(model_path, tmp_path / "nf4", LICENSE)
     assert load(tmp_path / "nf4", "auto", startup_checks=False).info.dtype == "int4"
