@@ -36,7 +36,7 @@ class _Command:
 _COMMANDS = {
     "serve": _Command(Settings, "Stream tokens from a Hugging Face causal language model.", True),
     "check": _Command(CheckSettings, "Load a model, run the start-up checks, and report."),
-    "quantize": _Command(QuantizeSettings, "Write an NF4 checkpoint that is rounded with care."),
+    "quantize": _Command(QuantizeSettings, "Write a checkpoint with calibrated quantization."),
     "batch": _Command(BatchSettings, "Run a file of requests in OpenAI's batch format.", True),
     "ray": _Command(RaySettings, "Serve several replicas on Ray Serve."),
 }

@@ -1,4 +1,4 @@
-"""`tokenwell quantize` writes an ordinary bitsandbytes NF4 checkpoint, calibrated with GPTQ.
+"""`tokenwell quantize` writes a checkpoint in NF4, or in mixed precision, calibrated with GPTQ.
 
 `command.py` has the steps in order, and `gptq.py` has the mathematics.
 """

@@ -43,7 +43,7 @@ def calibrated_checkpoint(options: WorkerOptions, bits: float, head_bits: int) -
 
     source_bytes = sum(file.stat().st_size for file in weights)
     with _new_folder(store, name, source_bytes) as folder:
-        log.info("Calibrating the model's rounding to 4 bits, which takes minutes or hours")
+        log.info("Calibrating the model's quantization, which takes minutes or hours")
         report = quantize(options, folder, None, DEFAULT_CALIBRATION_TOKENS, bits, head_bits)
         log.info("KL from the original: %.4f. Plain NF4: %.4f", report.kl, report.plain_kl)
         if store and folder.parent == store.folder:

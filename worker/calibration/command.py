@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from worker.calibration.bit_budget import allocate_bits
 from worker.calibration.evaluation import measure_kl
-from worker.calibration.formats import FORMAT_OF_BITS
+from worker.calibration.formats import FORMAT_OF_BITS, INT5
 from worker.calibration.lazy_model import LazyModel, Passages
 from worker.calibration.lm_head import check_lm_head, quantize_lm_head
 from worker.calibration.output import staged_folder
@@ -78,7 +78,7 @@ def quantize(
         skeleton = build_skeleton(classes)
         _check_quantizable(sources, classes, skeleton)
         _check_memory(skeleton, calibration_tokens)
-        head_format = FORMAT_OF_BITS.get(head_bits)
+        head_format = None if head_bits == DEFAULT_HEAD_BITS else FORMAT_OF_BITS[head_bits]
         if head_format:
             check_lm_head(skeleton)
 
@@ -199,8 +199,7 @@ def _write_small_files(
         copy_small_files(tokenizer_source, folder, skip_prefixes=("config.", "generation_config."))
     dtype_name = str(model.stored_dtype).removeprefix("torch.")
     unquantized = [name for name, bits in matrix_bits.items() if bits not in FORMAT_OF_BITS]
-    needs_tokenwell = (
-        bool(model.experts_modules) or 5 in matrix_bits.values() or head_bits in FORMAT_OF_BITS
-    )
+    has_int5 = INT5 in map(FORMAT_OF_BITS.get, matrix_bits.values())
+    needs_tokenwell = bool(model.experts_modules) or has_int5 or head_bits in FORMAT_OF_BITS
     skipped = [*model.skipped_modules, *unquantized]
     write_config(folder, classes.config_json, dtype_name, skipped, needs_tokenwell=needs_tokenwell)

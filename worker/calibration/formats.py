@@ -12,7 +12,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from worker.quantization.layouts import INT5_ZERO_POINT
+from worker.quantization.layouts import INT5_SCALES, INT5_ZERO_POINT
 from worker.quantization.scales import (
     BLOCK_SIZE,
     TINY_SCALE,
@@ -20,7 +20,6 @@ from worker.quantization.scales import (
     nf4_scales,
     rounded_to_nf4,
 )
-from worker.quantization.stored import INT5_CODES
 from worker.sampling.params import FloatArray
 
 _DOUBLE_QUANT_BLOCK = 256  # Under double quantization, this many scales share a scale.
@@ -113,14 +112,14 @@ class _Int5(BlockFormat):
 
     def store_scales(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> StoredScales:
         steps = (scales / INT5_ZERO_POINT).bfloat16()
-        tensors = {"weight_scale": steps.view(shape[0], -1)}
+        tensors = {INT5_SCALES: steps.view(shape[0], -1)}
         return StoredScales(steps.float() * INT5_ZERO_POINT, tensors)
 
     def store_codes(self, codes: Tensor) -> dict[str, Tensor]:
         low_bits = codes & 0xF
         nibbles = low_bits[:, ::2] | low_bits[:, 1::2] << 4
         high_bits = np.packbits((codes >> 4).numpy(), axis=1, bitorder="little")
-        return {INT5_CODES: torch.cat([nibbles, torch.from_numpy(high_bits)], dim=1)}
+        return {"weight": torch.cat([nibbles, torch.from_numpy(high_bits)], dim=1)}
 
 
 NF4 = _Nf4()

@@ -4,11 +4,11 @@ import contextlib
 import copy
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from worker.errors import LoadError
@@ -18,7 +18,7 @@ from worker.loading.config_errors import explaining_config_errors
 from worker.loading.gguf.weights import read_gguf_weights
 from worker.loading.hardware import Hardware
 from worker.loading.hooks import with_loading_hooks
-from worker.loading.introspection import CausalModel, declared_context
+from worker.loading.introspection import CausalModel, declared_context, is_linear
 from worker.loading.model_cache import ModelCache, open_model_cache
 from worker.loading.mtp import as_one_layer_model
 from worker.loading.packed_weights import PackedWeightCache
@@ -142,7 +142,18 @@ def build_model(
         raise LoadError(f"The checkpoint has the wrong shape for {_first_few(misshapen)}.")
     if lacking := [name for name in missing_names if not classes.is_unused(name)]:
         raise LoadError(f"The checkpoint lacks {_first_few(lacking)}.")
+    if classes.scheme:
+        _require_no_dropped_bias(model, report["unexpected_keys"])
     return model.eval().requires_grad_(False)
+
+
+def _require_no_dropped_bias(model: nn.Module, unexpected_names: Iterable[str]) -> None:
+    """Refuse a bias that a quantizer added to a layer, and that the model has no place for."""
+    linear_layers = {name for name, module in model.named_modules() if is_linear(module)}
+    for name in sorted(unexpected_names):
+        module_name, _, key = name.rpartition(".")
+        if key == "bias" and module_name in linear_layers:
+            raise LoadError(f"The checkpoint has {name}, and the model has none.")
 
 
 def _first_few(names: list[str]) -> str:
@@ -200,7 +211,7 @@ def _plan_and_read_weights(
             requested=options.dtype,
             stored_floats=WeightFormat(float_type),
             scheme=classes.scheme,
-            saved_sizes=_saved_sizes(weights),
+            saved_sizes=_saved_sizes(weights, backend),
             saved_names=weights,
         )
 
@@ -209,7 +220,7 @@ def _plan_and_read_weights(
 
     log.info("Loading the weights of %s", classes.checkpoint.name)
     weights = read_model_weights(classes, skeleton)
-    if classes.scheme and not _saved_sizes(weights):
+    if classes.scheme and not _saved_sizes(weights, backend):
         log.warning("Ignoring the quantizer's settings, because no weight is quantized")
         classes.scheme = None
         plan = None
@@ -219,14 +230,21 @@ def _plan_and_read_weights(
     return plan, weights
 
 
-def _saved_sizes(weights: Weights) -> dict[str, int]:
-    """Return the bytes of each weight that was saved quantized, by its name."""
+def _saved_sizes(weights: Weights, backend: MatmulBackend) -> dict[str, int]:
+    """Return the bytes that each weight which was saved quantized will take, by its name."""
+
+    def size_of(weight: Tensor) -> int:
+        if isinstance(weight, SavedStack):
+            return sum(map(size_of, weight.experts))
+        matrix = saved_matrix(weight)
+        if matrix is None:
+            return 0
+        return matrix.nbytes if backend is MatmulBackend.NATIVE else matrix.unpacked_bytes
+
     sizes = {}
     for name, weight in weights.items():
-        if isinstance(weight, SavedStack):
-            sizes[name] = sum(expert.matrix.nbytes for expert in weight.experts)
-        elif matrix := saved_matrix(weight):
-            sizes[name] = matrix.nbytes
+        if size := size_of(weight):
+            sizes[name] = size
     return sizes
 
 

@@ -248,14 +248,10 @@ def _fold_module(
     tensors["weight"] = _saved(name, stored, transposed)
 
     model_has_bias = any(getattr(module, "bias", None) is not None for module in similar_modules)
-    if "bias" not in tensors or model_has_bias:
-        return
-    if not tensors["bias"].any():  # AutoGPTQ saves zeros where the model has no bias.
-        del tensors["bias"]
-    elif similar_modules:
-        raise LoadError(f"The checkpoint has {prefix}bias, and the model has none.")
+    if "bias" in tensors and not model_has_bias and not tensors["bias"].any():
+        del tensors["bias"]  # AutoGPTQ saves zeros where the model has no bias.
 
 
 def _saved(name: str, stored: StoredMatrix, transposed: bool) -> SavedTensor:
-    matrix = SavedMatrix(name, stored.shape, stored.read, stored.nbytes)
+    matrix = SavedMatrix(name, stored.shape, stored.read, stored.nbytes, stored.high_bits)
     return SavedTensor(matrix, torch.float32, transposed)

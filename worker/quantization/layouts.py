@@ -16,7 +16,6 @@ from worker.quantization.scaled_layouts import take_scaled_matrix
 from worker.quantization.scales import BLOCK_SIZE, INT8_MAX, bitsandbytes_functions
 from worker.quantization.scheme import GPTQ_BITS, Scheme
 from worker.quantization.stored import (
-    INT5_CODES,
     WORD_BITS,
     ModuleTensors,
     StoredMatrix,
@@ -26,6 +25,9 @@ from worker.quantization.stored import (
     unpack_words,
 )
 
+# This tensor marks a matrix in Tokenwell's int5. The codes are its `weight`, so that transformers
+# refuses them for their shape. It would make up a weight that was missing.
+INT5_SCALES = "weight_scale_int5"
 INT5_ZERO_POINT = 16
 
 _AWQ_CODES_PER_WORD = 8
@@ -42,7 +44,7 @@ def take_matrix(scheme: Scheme, tensors: ModuleTensors) -> StoredMatrix | None:
         return _take_gptq(tensors, scheme)
     if "qweight" in tensors and scheme.method == "AWQ":
         return _take_awq(tensors)
-    if INT5_CODES in tensors:
+    if INT5_SCALES in tensors:
         return _take_int5(tensors)
     for name in tensors:
         if name.startswith("weight.quant_state."):
@@ -200,13 +202,13 @@ def _read_signed_rows(tensors: ModuleTensors, *, bits: int) -> Codes:
 
 
 def _take_int5(tensors: ModuleTensors) -> StoredMatrix:
-    taken = take(tensors, INT5_CODES, "weight_scale")
-    rows, num_blocks = taken["weight_scale"].shape
+    taken = take(tensors, "weight", INT5_SCALES)
+    rows, num_blocks = taken[INT5_SCALES].shape
     columns = num_blocks * BLOCK_SIZE
-    codes = taken[INT5_CODES]
+    codes = taken["weight"]
     if codes.dtype != torch.uint8 or codes.shape != (rows, columns * 5 // 8):
         raise ValueError(f"its codes do not fit {rows} by {columns}")
-    return StoredMatrix((rows, columns), taken, _read_int5)
+    return StoredMatrix((rows, columns), taken, _read_int5, high_bits=1)
 
 
 def _read_int5(tensors: ModuleTensors) -> Codes:
@@ -216,11 +218,11 @@ def _read_int5(tensors: ModuleTensors) -> Codes:
 
         | the low 4 bits of each code | the high bit of each code |
     """
-    scales = tensors["weight_scale"]
+    scales = tensors[INT5_SCALES]
     rows, num_blocks = scales.shape
     columns = torch.arange(num_blocks * BLOCK_SIZE)
     return Codes(
-        data=as_bytes(tensors[INT5_CODES]),
+        data=as_bytes(tensors["weight"]),
         bits=4,
         row_offsets=torch.arange(rows) * len(columns) * 5,
         column_offsets=columns * 4,

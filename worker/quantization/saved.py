@@ -4,6 +4,7 @@ They pass for plain weights, so that the loader renames, ties and stacks them as
 reading any of them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -26,7 +27,14 @@ class SavedMatrix:
     shape: tuple[int, int]
     read: Callable[[], Codes]
     nbytes: int = 0
+    high_bits: int = 0  # This is the same as in `Codes`.
     device = torch.device("cpu")
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Return the size outside the C kernels, where a code of 5 or 6 bits takes a whole byte."""
+        padding_bits = 4 - self.high_bits if self.high_bits else 0
+        return self.nbytes + math.prod(self.shape) * padding_bits // 8
 
     def codes(self) -> Codes:
         """Read the codes, or raise a LoadError that names the matrix."""

@@ -25,6 +25,7 @@ class QuantState(Protocol):
     """This is the part of bitsandbytes' `QuantState`, for a 4-bit matrix, that Tokenwell uses."""
 
     shape: torch.Size
+    dtype: torch.dtype
     absmax: Tensor
     blocksize: int
     code: Tensor  # This is the codebook.

@@ -12,8 +12,7 @@ from worker.quantization.linear.codes import Codes
 ModuleTensors = dict[str, Tensor]
 
 WORD_BITS = 32  # Most quantizers pack their codes into words of int32.
-INT5_CODES = "weight_int5"  # This names the codes of a matrix in Tokenwell's int5.
-_CODE_TENSORS = ("qweight", "weight", INT5_CODES)
+_CODE_TENSORS = ("qweight", "weight")
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class StoredMatrix:
     shape: tuple[int, int]  # The order is [outputs, inputs].
     tensors: ModuleTensors
     reader: Callable[[ModuleTensors], Codes]
+    high_bits: int = 0  # This is the same as in `Codes`.
 
     @property
     def nbytes(self) -> int:

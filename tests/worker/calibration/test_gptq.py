@@ -62,11 +62,11 @@ def test_int5_has_the_stored_layout_of_its_first_release():
     codes = torch.zeros(1, 40, dtype=torch.uint8)
     codes[0, 0] = 0x3F  # These are the low bits of the first two codes.
     codes[0, 32] = 0b101  # These are the high bits of the first eight.
-    tensors = {"weight_int5": codes, "weight_scale": torch.tensor([[0.5]]).bfloat16()}
+    tensors = {"weight": codes, "weight_scale_int5": torch.tensor([[0.5]]).bfloat16()}
     values = take_matrix(Scheme("bitsandbytes", bits=4), dict(tensors)).read().all_values()
     assert values[0, :4].tolist() == [7.5, -6.5, 0, -8]
     with pytest.raises(ValueError, match="do not fit 1 by 64"):
-        take_matrix(Scheme("bitsandbytes", bits=4), tensors | {"weight_int5": codes[:, :32]})
+        take_matrix(Scheme("bitsandbytes", bits=4), tensors | {"weight": codes[:, :32]})
 
 
 @pytest.mark.parametrize("columns", [128, 100])

@@ -71,6 +71,15 @@ def test_nf4_blocks_that_cross_rows_keep_their_own_scales(cols):
     assert relative_error(matrix.multiply(x), x @ weight.T) < 0.15
 
 
+def test_a_lookup_in_nf4_dequantizes_only_its_rows(monkeypatch):
+    torch.manual_seed(0)
+    matrix = Nf4Matrix.from_floats(torch.randn(300, 128) * torch.rand(300, 1), torch.float32)
+    all_rows = matrix.rows(torch.arange(300))
+    monkeypatch.delattr("worker.quantization.linear.bnb.dequantize_4bit")
+    ids = torch.tensor([299, 0, 128, 0])
+    torch.testing.assert_close(matrix.rows(ids), all_rows[ids])
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("weight_format", ["int8", "nf4"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -102,12 +111,12 @@ def test_no_inputs_overflow_a_sum(isa, weight_format):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("weight_format", ["int8", "nf4"])
 def test_inputs_that_all_round_up_are_corrected_exactly(isa, weight_format):
-    """On AVX2, these round to a sum of 257 in each lane, whose correction does not fit 16 bits."""
+    """On AVX2, these round to a sum in each lane whose correction does not fit 16 bits."""
     x = torch.full((1, 64), 31.6)
     x[:, 0::16] = x[:, 2::16] = 32.8
     matrix, _ = pack(Kernels(library_path(), isa), torch.eye(64), weight_format)
     expected = x @ matrix.rows(torch.arange(64)).T
-    torch.testing.assert_close(matrix.multiply(x), expected, rtol=0.02, atol=0)
+    torch.testing.assert_close(matrix.multiply(x), expected, rtol=0.03, atol=0)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

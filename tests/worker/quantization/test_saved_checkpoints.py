@@ -173,3 +173,16 @@ def test_what_cannot_be_read_is_named(load, tmp_path, settings, tensors, message
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(LoadError, match=message):
         load(folder)
+
+
+def test_the_bias_of_a_part_that_is_not_loaded_does_no_harm(load, tmp_path):
+    folder, _ = save_tiny(tmp_path, "llama")
+    quantize_checkpoint(folder, gptq, group_size=32)
+    expected = served_logits(load(folder, startup_checks=False), PROMPTS)
+    weights = load_file(folder / "model.safetensors")
+    tower = {"vision_tower.layers.0.mlp.up_proj.bias": torch.ones(128)}
+    for name, tensor in weights.items():
+        if "layers.0.mlp.up_proj" in name and not name.endswith("bias"):
+            tower[name.replace("model.", "vision_tower.")] = tensor.clone()
+    save_file(weights | tower, folder / "model.safetensors", {"format": "pt"})
+    assert torch.equal(served_logits(load(folder, startup_checks=False), PROMPTS), expected)

@@ -54,12 +54,13 @@ TW_INLINE __m256 lane_sums(__m256 low, __m256 high) {
 }
 
 /* Returns a vector whose largest lane may become 127 without overflowing the sums of a run of
- * `run_cols` inputs, for weights of up to the given magnitude. `sizes` holds the magnitudes of
+ * `run_cols` inputs, for weights of up to the given magnitude. `sums` holds the magnitudes of
  * those inputs, added up vector by vector. */
-TW_INLINE f32x16 range_for_lanes(f32x16 sizes, const int run_cols, const int max_weight) {
+TW_INLINE f32x16 range_for_lanes(f32x16 sums, const int run_cols, const int max_weight) {
+    const int inputs_per_lane = run_cols / 2;
     /* The magnitudes of a lane's inputs may add up to this. Rounding can add a half to each. */
-    const int max_lane_magnitude = 32767 / max_weight - run_cols / 4;
-    const __m256 lane_magnitudes = lane_sums(sizes.v[0], sizes.v[1]);
+    const int max_lane_magnitude = 32767 / max_weight - inputs_per_lane / 2;
+    const __m256 lane_magnitudes = lane_sums(sums.v[0], sums.v[1]);
     RETURN_HALVES(f32x16,
                   _mm256_mul_ps(lane_magnitudes, _mm256_set1_ps(127.0f / max_lane_magnitude)));
 }

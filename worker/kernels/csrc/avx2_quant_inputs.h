@@ -20,9 +20,9 @@ TW_INLINE float block_input_range(const int format, const f32x16 *values) {
     f32x16 magnitude_sums = vec_broadcast(0);
     TW_UNROLL
     for (int v = 0; v < VECTORS_PER_BLOCK; v++) {
-        const f32x16 sizes = {{magnitudes(values[v].v[0]), magnitudes(values[v].v[1])}};
-        largest = vec_max(largest, sizes);
-        magnitude_sums = vec_add(magnitude_sums, sizes);
+        const f32x16 absolute = {{magnitudes(values[v].v[0]), magnitudes(values[v].v[1])}};
+        largest = vec_max(largest, absolute);
+        magnitude_sums = vec_add(magnitude_sums, absolute);
     }
     const f32x16 for_lanes = range_for_lanes(magnitude_sums, TW_BLOCK, MAX_CODEBOOK_VALUE);
     return vec_reduce_max(vec_max(largest, for_lanes));

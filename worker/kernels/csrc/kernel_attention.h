@@ -254,6 +254,7 @@ TW_INLINE void attend_key_block(const tw_attention_task *task, const key_block *
     for (int r = 0; r < rows; r++) {
         copy_floats(queries[r], task->query[first_query + r], task->head_dim);
     }
+    /* Scores from `end_key` on may stay unset. No query sees those, so they are all masked. */
     float scores[MAX_ROWS][KEY_BLOCK_SIZE];
     float rescale[MAX_ROWS];
     /* An int8 cache is read in groups of dimensions that share a scale. Any other is one group. */

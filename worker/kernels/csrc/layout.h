@@ -149,8 +149,8 @@ static inline bool tw_is_float_format(int format) {
 typedef struct {
     int8_t values[TW_BLOCK];
     float scale;
-    /* x86's dot products take unsigned weights, so the weights carry +128. To cancel that, a sum
-     * starts at -128 times the sum of its inputs. avx2_quant.h has one for each run. */
+    /* x86's dot products take unsigned weights, so the weights carry an offset. To cancel that,
+     * a sum starts at minus the offset times the sum of its inputs. AVX2 has a sum for each run. */
 #if defined(TW_AVX2_QUANT)
     int32_t corrections[4];
 #else

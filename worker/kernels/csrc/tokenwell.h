@@ -109,7 +109,7 @@ typedef struct {
     int32_t rows;
     int32_t cols;
     float scale;
-    int8_t codebook[16];  /* The codebook gives the int8 value of each 4-bit index. */
+    int8_t codebook[16];  /* This is each 4-bit code's value. See tw_isa_max_codebook_value. */
     const int32_t *order; /* If not NULL, a block format's column k multiplies input order[k]. */
     const tw_lora *loras; /* If not NULL, this is indexed by adapter. Only tw_forward reads it. */
     int32_t span;         /* A span has this many columns. Up to NIBBLE, it is a block. */

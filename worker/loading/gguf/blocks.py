@@ -177,6 +177,11 @@ _READERS: dict[GGMLQuantizationType, Callable[[_Blocks], Codes]] = {
     GGMLQuantizationType.MXFP4: _read_mxfp4,
 }
 KEPT_TYPES = frozenset(_READERS)  # A matrix of one of these types keeps its own codes.
+HIGH_BITS = {  # The codes of these types have so many bits above their low nibble.
+    GGMLQuantizationType.Q5_0: 1,
+    GGMLQuantizationType.Q5_K: 1,
+    GGMLQuantizationType.Q6_K: 2,
+}
 
 
 def read_blocks(rows: Tensor, block_type: GGMLQuantizationType) -> Codes:

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from worker.errors import LoadError
-from worker.loading.gguf.blocks import KEPT_TYPES, read_blocks
+from worker.loading.gguf.blocks import HIGH_BITS, KEPT_TYPES, read_blocks
 from worker.loading.gguf.config import find_architecture, read_scheme
 from worker.loading.gguf.files import GgufModel
 from worker.loading.gguf.header import TensorInfo
@@ -211,7 +211,8 @@ class _WeightReader:
 
         if input_order is not None and len(input_order) != rows.shape[1]:
             raise ValueError("the number of inputs differs")
-        matrix = SavedMatrix(rows.name, rows.shape, read_codes, rows.nbytes)
+        high_bits = HIGH_BITS.get(rows.type, 0)
+        matrix = SavedMatrix(rows.name, rows.shape, read_codes, rows.nbytes, high_bits)
         return SavedTensor(matrix, torch.float32, transposed)
 
     def _note_if_rounded(self, rows: TensorRows, stored_types: set[GGMLQuantizationType]) -> None:

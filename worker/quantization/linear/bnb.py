@@ -83,7 +83,21 @@ class Nf4Matrix(DeviceMatrix):
         return DeviceWeight(code_format, num_outputs, tensors)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return dequantize_4bit(self._codes, self._state)[ids]
+        state = self._state
+        num_rows, num_columns = self.shape
+        if len(ids) >= num_rows or num_columns % state.blocksize:
+            return dequantize_4bit(self._codes, state)[ids]
+
+        # An embedding's lookup must not dequantize its whole table.
+        blocks_per_row = num_columns // state.blocksize
+        blocks = ids[:, None] * blocks_per_row + torch.arange(blocks_per_row, device=ids.device)
+        scales = state.absmax[blocks]
+        if state.state2 is not None and state.offset is not None:
+            scales_of_scales = state.state2.absmax[blocks // state.state2.blocksize]
+            scales = state.state2.code[scales.int()] * scales_of_scales + state.offset
+        pairs = self._codes.view(num_rows, -1)[ids]
+        codes = torch.stack([pairs >> 4, pairs & 0xF], -1).view(*blocks.shape, state.blocksize)
+        return (state.code[codes.int()] * scales[..., None]).flatten(1).to(state.dtype)
 
     def assign(self, weight: Tensor) -> None:
         codes, state = quantize_nf4(weight)

@@ -315,6 +315,7 @@ def _address(tensor: Tensor | None) -> int | None:
 def _best_codebook_multiplier(levels: Tensor, max_value: int) -> float:
     """Return the factor with which the levels lose least as integers of at most `max_value`."""
     candidates = torch.arange(75 * max_value, 100 * max_value + 50)[:, None] / 100
+    candidates /= levels.abs().max().clamp(min=1)  # A checkpoint may bring its own levels.
     rounded_levels = (levels * candidates).round() / candidates
     errors = (rounded_levels - levels).square().sum(1)
     return float(candidates[errors.argmin()])
