@@ -1,6 +1,9 @@
 """Builds the CPU kernels. Everything else is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -17,7 +20,19 @@ class BuildKernels(build_ext):
             ext.extra_compile_args = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-pthread"]
             ext.extra_link_args = ["-pthread"]
             ext.libraries = ["m"]
+            self._compile_in_parallel()
         super().build_extension(ext)
+
+    def _compile_in_parallel(self) -> None:
+        """Give each core a source file. setuptools itself builds only whole extensions that way."""
+        compile_in_turn = self.compiler.compile
+
+        def compile_sources(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                results = pool.map(lambda source: compile_in_turn([source], **options), sources)
+                return [object_file for [object_file] in results]
+
+        self.compiler.compile = compile_sources
 
 
 setup(

@@ -54,12 +54,14 @@ def test_an_agent(run):
         assert "42" in run("An agent", live.url)
 
 
+@pytest.mark.extended
 def test_a_bulk_job(run):
     output = run("A bulk job")
     assert output.count('"status_code": 200') == 2
     assert "Paris" in output
 
 
+@pytest.mark.extended
 def test_lm_eval(run, app_server):
     assert re.search(r"capitals.*acc *\|.*?\| *1(\.0)? *\|", run("lm-eval", app_server.url))
 

@@ -133,6 +133,7 @@ def adapter_and_template(model, folder, target_modules):
 
 
 @pytest.mark.parametrize(("runner", "seed"), [("fused", 0), ("generic", 1)])
+@pytest.mark.sweep(every=2)
 def test_each_answer_is_that_of_the_request_alone(tiny_llama, tmp_path, monkeypatch, runner, seed):
     files = adapter_and_template(tiny_llama, tmp_path, "all-linear")
     cache = {"kv_cache_size": 2 * CONTEXT * TOKEN_BYTES}
@@ -150,7 +151,7 @@ def test_each_answer_is_that_of_the_request_alone(tiny_llama, tmp_path, monkeypa
     ],
     ids=["delta rule", "Mamba-2", "Gemma 4", "latent attention"],
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_so_it_is_with_other_mixers(tmp_path, monkeypatch, name, target_modules):
     model = tmp_path / "model"
     save_random(shrunk_config(name, short_contexts=True, vocab_size=SMOL_VOCABULARY), model)

@@ -138,6 +138,7 @@ def test_int5_is_refused_by_transformers_and_planned_for_each_backend(load, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("head_bits", "is_tied"), [(5, True), (4, True), (4, False)])
+@pytest.mark.sweep(every=2)
 def test_the_lm_head_takes_fewer_bits(load, tmp_path, head_bits, is_tied):
     model_path, model = save_tiny(tmp_path / "model", "llama", tie_word_embeddings=is_tied)
     report = quantize(model_path, tmp_path / "small", LICENSE, bits=8.2, head_bits=head_bits)

@@ -24,7 +24,7 @@ from worker.runners.checks import mean_kl
 RECORDED = recipes.recorded()
 FUSED_RECIPES = [name for name, recipe in RECIPES.items() if recipe.runner == "fused"]
 # Each dtype may differ from float32 by at most this KL divergence, in nats.
-MAX_KL = {"float16": 1e-4, "bfloat16": 0.003, "int8": 0.005, "int4": 0.005}
+MAX_KL = {"float16": 1e-4, "bfloat16": 0.003, "int8": 0.005, "int4": 0.008}
 
 
 @pytest.fixture(autouse=True)

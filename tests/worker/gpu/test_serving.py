@@ -95,7 +95,7 @@ def assert_plain_step(worker, gpus, *prompts):
 
 @pytest.mark.parametrize("dtype", ["int4", "int8", "bfloat16"])
 @pytest.mark.parametrize("runner", ["fused", "generic"])
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_each_type_on_one_gpu(load, gpus, tmp_path, runner, dtype):
     folder, model = save_tiny(tmp_path, "llama", attention_bias=True, **NARROW)
     if not REAL:
@@ -192,6 +192,7 @@ def test_int8_keeps_large_values_and_a_bad_row_to_itself():
     assert ((actual - exact).norm(dim=1) < 0.003 * exact.norm(dim=1)).all()
 
 
+@pytest.mark.extended
 def test_code_that_slices_a_quantized_weight(load, old_checkpoint):
     whole, sliced = (
         served_logits(load(old_checkpoint(name), "int4", GPU, runner="generic"), [TEXT])
@@ -222,7 +223,7 @@ def test_old_code_on_two_gpus(load, gpus, old_checkpoint, name, runner):
 @pytest.mark.parametrize(
     ("kind", "runner"), [("olmo", "fused"), ("bloom", "fused"), ("llama", "generic")]
 )
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 def test_two_gpus_in_the_order_given(load, gpus, tmp_path, kind, runner):
     """OLMo's norms have no weights to tell their device by, and Bloom's layers share slopes."""
     folder, model = save_tiny(tmp_path, kind, **NARROW)
@@ -372,6 +373,7 @@ def test_the_benchmark_runs(tmp_path):
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
 @pytest.mark.sweep(every=2)
+@pytest.mark.extended
 def test_adapters_over_gptq(load, gpus, tmp_path, runner):
     folder, _ = save_tiny(tmp_path / "gptq", "llama", **NARROW)
     twin = shutil.copytree(folder, tmp_path / "floats")
@@ -402,6 +404,7 @@ def test_adapters_over_gptq(load, gpus, tmp_path, runner):
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
 @pytest.mark.sweep(every=2)
+@pytest.mark.extended
 def test_a_quantized_gguf_file(load, tmp_path, name):
     file = rewrite(name, tmp_path / "model.gguf", type_of=mixed_types)
     worker = load(file, "auto", GPU, runner="fused", **SMALL)

@@ -96,7 +96,7 @@ def compile_for(architecture, what, folder):
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 def test_the_main_job_compiles_without_spills(architecture, tmp_path):
     compile_for(architecture, "the main job", tmp_path)
 

@@ -53,7 +53,7 @@ def load_on_cpu(folder, **options):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_loader_packs_what_the_plan_counted(tmp_path, tied):
+def test_the_loader_packs_what_the_plan_counted(tmp_path, monkeypatch, tied):
     folder, _ = save_tiny(tmp_path, "llama", tie_word_embeddings=tied, num_key_value_heads=4)
     loaded = load_on_cpu(folder, dtype="int4")
     decoder = loaded.model.model
@@ -67,9 +67,13 @@ def test_the_loader_packs_what_the_plan_counted(tmp_path, tied):
         assert embedding.format is NativeFormat.F32
 
     held = {getattr(parameter, "matrix", parameter) for parameter in loaded.model.parameters()}
+    held_bytes = sum(weight.nbytes for weight in [*held, *loaded.model.buffers()])
+    assert loaded.plan.weight_bytes == held_bytes
+
+    monkeypatch.setattr("worker.loading.model._with_measured_sizes", lambda plan, *_: plan)
     # The plan leaves out the lm_head's norm for each row, which counts only in so narrow a model.
-    planned_bytes = loaded.plan.weight_bytes + 4 * lm_head.shape[0]
-    assert sum(weight.nbytes for weight in held) == pytest.approx(planned_bytes, 0.01)
+    planned_bytes = load_on_cpu(folder, dtype="int4").plan.weight_bytes + 4 * lm_head.shape[0]
+    assert held_bytes == pytest.approx(planned_bytes, 0.01)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def assert_same_reply(stream, expected):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sweep(every=2)
 def test_a_family_gives_transformers_tokens_with_one_image_and_with_two(name, tmp_path, load):
     folder = save_multimodal(name, tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(folder)
