@@ -9,11 +9,11 @@ _COLOR_BY_SERVER = {"Tokenwell": "#1b7f86", "ik_llama.cpp": "#b8590a", "llama.cp
 
 # These sizes are in pixels.
 _WIDTH = 770
-_HEIGHT = 400
+_HEIGHT = 480
 _LEFT = 60
 _RIGHT = 600
 _TOP = 20
-_BOTTOM = 350
+_BOTTOM = 430
 _KL_TICKS = (0, 0.05, 0.1, 0.15, 0.2)
 _SPEED_TICKS = (0, 25, 50, 75, 100, 125)
 
