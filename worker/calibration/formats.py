@@ -1,4 +1,4 @@
-"""These are the formats to which calibration rounds a matrix: NF4 and int5.
+"""This module defines NF4 and int5, the formats to which calibration rounds a matrix.
 
 In both, a weight is one of the format's levels times the scale of its block of 64 weights.
 """
@@ -15,6 +15,7 @@ from torch import Tensor
 from worker.quantization.layouts import INT5_SCALES, INT5_ZERO_POINT
 from worker.quantization.scales import (
     BLOCK_SIZE,
+    SCALES_PER_NESTED_BLOCK,
     TINY_SCALE,
     bitsandbytes_functions,
     nf4_scales,
@@ -22,19 +23,18 @@ from worker.quantization.scales import (
 )
 from worker.sampling.params import FloatArray
 
-_DOUBLE_QUANT_BLOCK = 256  # Under double quantization, this many scales share a scale.
 _TABLE_STEPS_PER_UNIT = 1024  # This is the resolution of the table of nearest codes.
 
 
-class StoredScales(NamedTuple):
-    """These are the scales of a matrix's blocks, after the rounding that storing them takes."""
+class QuantizedScales(NamedTuple):
+    """Quantized scales are a matrix's block scales, rounded as the checkpoint stores them."""
 
     values: Tensor  # There is one float32 for each block of the flattened matrix.
     tensors: dict[str, Tensor]  # These go into the checkpoint, by their names within the module.
 
 
-class BlockFormat(ABC):
-    """A block format has a set of levels, and a way to store the codes and scales of a matrix."""
+class QuantFormat(ABC):
+    """A quantization format has a set of levels, and a way to store codes and scales."""
 
     # The search for a block's scale starts from these multiples of its absmax, with either sign.
     scale_factors: tuple[float, ...]
@@ -61,7 +61,9 @@ class BlockFormat(ABC):
     def _make_levels(self) -> Tensor: ...
 
     @abstractmethod
-    def store_scales(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> StoredScales:
+    def store_scales(
+        self, scales: Tensor, shape: torch.Size, dtype: torch.dtype
+    ) -> QuantizedScales:
         """Round the block scales of a matrix of this shape, in a model that computes in `dtype`."""
 
     @abstractmethod
@@ -69,7 +71,7 @@ class BlockFormat(ABC):
         """Pack a matrix of codes into tensors, and return them by their names within the module."""
 
 
-class _Nf4(BlockFormat):
+class _Nf4(QuantFormat):
     """This is NF4 with double quantization, in the layout that transformers saves."""
 
     scale_factors = (1.0, 0.93, 0.86, 0.78, 0.68, 1.08)
@@ -78,9 +80,13 @@ class _Nf4(BlockFormat):
         levels: Tensor = bitsandbytes_functions().get_4bit_type("nf4", "cpu")
         return levels
 
-    def store_scales(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> StoredScales:
+    def store_scales(
+        self, scales: Tensor, shape: torch.Size, dtype: torch.dtype
+    ) -> QuantizedScales:
         functional = bitsandbytes_functions()
-        codes, scale_state = functional.quantize_blockwise(scales, blocksize=_DOUBLE_QUANT_BLOCK)
+        codes, scale_state = functional.quantize_blockwise(
+            scales, blocksize=SCALES_PER_NESTED_BLOCK
+        )
         quant_state = functional.QuantState(
             absmax=codes,
             shape=shape,
@@ -93,8 +99,8 @@ class _Nf4(BlockFormat):
         )
         tensors = {}
         for key, tensor in quant_state.as_dict(packed=True).items():
-            tensors[f"weight.{key}"] = tensor.clone()
-        return StoredScales(functional.dequantize_blockwise(codes, scale_state), tensors)
+            tensors[f"weight.{key}"] = tensor
+        return QuantizedScales(functional.dequantize_blockwise(codes, scale_state), tensors)
 
     def store_codes(self, codes: Tensor) -> dict[str, Tensor]:
         padding = codes.numel() % 2
@@ -102,7 +108,7 @@ class _Nf4(BlockFormat):
         return {"weight": pairs[:, :1] << 4 | pairs[:, 1:]}
 
 
-class _Int5(BlockFormat):
+class _Int5(QuantFormat):
     """This is Tokenwell's int5, whose rows consist of whole blocks. layouts.py shows it."""
 
     scale_factors = (1.0, 0.96, 0.92, 0.86, 1.03, 1.07)
@@ -110,10 +116,12 @@ class _Int5(BlockFormat):
     def _make_levels(self) -> Tensor:
         return torch.arange(2 * INT5_ZERO_POINT) / INT5_ZERO_POINT - 1
 
-    def store_scales(self, scales: Tensor, shape: torch.Size, dtype: torch.dtype) -> StoredScales:
+    def store_scales(
+        self, scales: Tensor, shape: torch.Size, dtype: torch.dtype
+    ) -> QuantizedScales:
         steps = (scales / INT5_ZERO_POINT).bfloat16()
         tensors = {INT5_SCALES: steps.view(shape[0], -1)}
-        return StoredScales(steps.float() * INT5_ZERO_POINT, tensors)
+        return QuantizedScales(steps.float() * INT5_ZERO_POINT, tensors)
 
     def store_codes(self, codes: Tensor) -> dict[str, Tensor]:
         low_bits = codes & 0xF

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.calibration.formats import BlockFormat, StoredScales
+from worker.calibration.formats import QuantFormat, QuantizedScales
 from worker.calibration.hessian import Hessian
 from worker.calibration.output_hessian import OutputHessian
 from worker.quantization.scales import BLOCK_SIZE, TINY_SCALE, slabs
@@ -28,9 +28,9 @@ _ROW_BATCH = 8192
 class QuantizedMatrix:
     """This is the result of quantizing a matrix."""
 
-    format: BlockFormat
+    format: QuantFormat
     codes: Tensor  # This has one byte for each weight.
-    scales: StoredScales
+    scales: QuantizedScales
 
     def dequantize(self) -> Tensor:
         scales = _scale_of_each_weight(self.scales.values, self.codes.shape)
@@ -44,7 +44,7 @@ class QuantizedMatrix:
 
 def quantize_matrix(
     weight: Tensor,
-    block_format: BlockFormat,
+    quant_format: QuantFormat,
     hessian: Hessian | None,
     dtype: torch.dtype,
     output_hessian: OutputHessian | None = None,
@@ -54,24 +54,24 @@ def quantize_matrix(
     Without a Hessian, the scales are still searched for, but each weight takes its nearest level.
     """
     importance = hessian.column_importance if hessian else torch.ones(weight.shape[1])
-    best_scales = [_search_scales(slab, block_format, importance) for _, slab in slabs(weight)]
-    stored_scales = block_format.store_scales(torch.cat(best_scales), weight.shape, dtype)
+    best_scales = [_search_scales(slab, quant_format, importance) for _, slab in slabs(weight)]
+    stored_scales = quant_format.store_scales(torch.cat(best_scales), weight.shape, dtype)
     block_scales = stored_scales.values.masked_fill(stored_scales.values == 0, TINY_SCALE)
 
     if hessian is not None and output_hessian is not None:
         scales = _scale_of_each_weight(block_scales, weight.shape)
-        codes = _gptq_by_row_group(weight.float(), scales, block_format, hessian, output_hessian)
-        return QuantizedMatrix(block_format, codes, stored_scales)
+        codes = _gptq_by_row_group(weight.float(), scales, quant_format, hessian, output_hessian)
+        return QuantizedMatrix(quant_format, codes, stored_scales)
 
     batches = []
     scale_batches = block_scales.split(_ROW_BATCH // BLOCK_SIZE * weight.shape[1])
     for rows, batch_scales in zip(weight.split(_ROW_BATCH), scale_batches, strict=True):
         scales = _scale_of_each_weight(batch_scales, rows.shape)
         if hessian is None:
-            batches.append(_nearest_codes(rows / scales, block_format))
+            batches.append(_nearest_codes(rows / scales, quant_format))
         else:
-            batches.append(_gptq(rows.float(), scales, block_format, hessian))
-    return QuantizedMatrix(block_format, torch.cat(batches), stored_scales)
+            batches.append(_gptq(rows.float(), scales, quant_format, hessian))
+    return QuantizedMatrix(quant_format, torch.cat(batches), stored_scales)
 
 
 def _scale_of_each_weight(block_scales: Tensor, shape: torch.Size) -> Tensor:
@@ -79,7 +79,7 @@ def _scale_of_each_weight(block_scales: Tensor, shape: torch.Size) -> Tensor:
     return block_scales.repeat_interleave(BLOCK_SIZE)[: shape.numel()].view(shape)
 
 
-def _search_scales(slab: Tensor, block_format: BlockFormat, column_importance: Tensor) -> Tensor:
+def _search_scales(slab: Tensor, quant_format: QuantFormat, column_importance: Tensor) -> Tensor:
     """Return each block's scale with the least squared error, weighted by `column_importance`."""
     blocks = _as_blocks(slab)
     importance = _as_blocks(column_importance.expand_as(slab))
@@ -90,10 +90,10 @@ def _search_scales(slab: Tensor, block_format: BlockFormat, column_importance: T
     best_scales = torch.ones(len(blocks))
     best_gains = torch.zeros(len(blocks))
     # The levels are asymmetric, so a negative scale may fit better.
-    negative_factors = [-factor for factor in block_format.scale_factors]
-    for factor in (*block_format.scale_factors, *negative_factors):
-        codes = _nearest_codes(blocks / factor, block_format)
-        levels = block_format.levels.index_select(0, codes.flatten().int()).view_as(codes)
+    negative_factors = [-factor for factor in quant_format.scale_factors]
+    for factor in (*quant_format.scale_factors, *negative_factors):
+        codes = _nearest_codes(blocks / factor, quant_format)
+        levels = quant_format.levels.index_select(0, codes.flatten().int()).view_as(codes)
         # For these codes, least squares gives the best scale and the squared error that it removes.
         correlations = (weighted_blocks * levels).sum(1)
         squared_norms = (importance * levels * levels).sum(1) + TINY_SCALE
@@ -107,7 +107,7 @@ def _search_scales(slab: Tensor, block_format: BlockFormat, column_importance: T
 def _gptq_by_row_group(
     weight: Tensor,
     scales: Tensor,
-    block_format: BlockFormat,
+    quant_format: QuantFormat,
     hessian: Hessian,
     output_hessian: OutputHessian,
 ) -> Tensor:
@@ -117,13 +117,13 @@ def _gptq_by_row_group(
     for group in output_hessian.row_groups():
         rows = torch.cat([part.rows for part in group])
         feedback = torch.cat([part.shares @ errors[part.earlier_rows] for part in group])
-        group_codes = _gptq(weight[rows] + feedback, scales[rows], block_format, hessian)
+        group_codes = _gptq(weight[rows] + feedback, scales[rows], quant_format, hessian)
         codes[rows] = group_codes
-        errors[rows] = weight[rows] - block_format.levels[group_codes.int()] * scales[rows]
+        errors[rows] = weight[rows] - quant_format.levels[group_codes.int()] * scales[rows]
     return codes
 
 
-def _gptq(weight: Tensor, scales: Tensor, block_format: BlockFormat, hessian: Hessian) -> Tensor:
+def _gptq(weight: Tensor, scales: Tensor, quant_format: QuantFormat, hessian: Hessian) -> Tensor:
     """Return the codes that GPTQ chooses, given each weight's scale.
 
     Column k is quantized toward its own weights plus `error_feedback[j, k]` times the error of
@@ -139,32 +139,32 @@ def _gptq(weight: Tensor, scales: Tensor, block_format: BlockFormat, hessian: He
         batch = slice(start, start + _COLUMN_BATCH)
         targets = torch.addmm(residuals[batch], feedback[:start, batch].T, residuals[:start])
         codes[batch] = _quantize_columns(
-            targets, residuals[batch], scales[batch], block_format, feedback[batch, batch]
+            targets, residuals[batch], scales[batch], quant_format, feedback[batch, batch]
         )
     original_order = hessian.column_order.argsort()
     return codes[original_order].T.contiguous()
 
 
 def _quantize_columns(
-    targets: Tensor, residuals: Tensor, scales: Tensor, block_format: BlockFormat, feedback: Tensor
+    targets: Tensor, residuals: Tensor, scales: Tensor, quant_format: QuantFormat, feedback: Tensor
 ) -> Tensor:
     """Quantize a batch of columns in turn, and turn their residuals into their errors.
 
     This runs in numpy, because each of its many small operations costs less there than in torch.
     """
-    levels = block_format.levels.numpy()
+    levels = quant_format.levels.numpy()
     errors = residuals.numpy()
     shares = feedback.T.contiguous().numpy()
     codes = np.empty(errors.shape, np.uint8)
     for column, (target, scale) in enumerate(zip(targets.numpy(), scales.numpy(), strict=True)):
         target += shares[column, :column] @ errors[:column]
-        codes[column] = block_format.nearest_codes(target / scale)
+        codes[column] = quant_format.nearest_codes(target / scale)
         errors[column] -= levels.take(codes[column]) * scale
     return torch.from_numpy(codes)
 
 
-def _nearest_codes(normalized: Tensor, block_format: BlockFormat) -> Tensor:
-    return torch.from_numpy(block_format.nearest_codes(normalized.numpy()))
+def _nearest_codes(normalized: Tensor, quant_format: QuantFormat) -> Tensor:
+    return torch.from_numpy(quant_format.nearest_codes(normalized.numpy()))
 
 
 def _as_blocks(matrix: Tensor) -> Tensor:

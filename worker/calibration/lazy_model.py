@@ -4,7 +4,7 @@ So only one matrix is ever held in float32, and nothing depends on how a layer i
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -40,14 +40,11 @@ class MappedMatrix:
         self.weight = weight
         self.shape = (weight.shape[0], weight.shape[1])
         self.nbytes = 0
-        self.override: Multiply | None = None  # If this is set, it computes each matmul instead.
         self.substitute: Matrix | None = None  # If this is set, it stands in for the weight.
 
     def multiply(self, x: Tensor) -> Tensor:
         if self.substitute:
             return self.substitute.multiply(x)
-        if self.override:
-            return self.override(x.float())
         output: Tensor = _MappedMatmul.apply(x.float(), self)  # type: ignore[no-untyped-call]
         return output
 
@@ -64,6 +61,17 @@ class MappedMatrix:
 
     def assign(self, weight: Tensor) -> None:
         raise NotImplementedError("its code changes its own weights")
+
+
+class _OverriddenMatrix(MappedMatrix):
+    """This matrix leaves its matmul to a function."""
+
+    def __init__(self, weight: Tensor, multiply: Multiply) -> None:
+        super().__init__(weight)
+        self._multiply = multiply
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return self._multiply(x.float())
 
 
 class _MappedMatmul(torch.autograd.Function):
@@ -136,16 +144,12 @@ class LazyModel:
                 self.skipped_modules.append(name)
         copy_out_of_mapped_files(self.model, widen_to_float32=True)
 
-    @contextmanager
-    def overriding(self, multiply_by_name: Mapping[str, Multiply]) -> Iterator[None]:
+    def overriding(self, multiply_by_name: Mapping[str, Multiply]) -> AbstractContextManager[None]:
         """Within this context, these functions compute the matmuls of the matrices so named."""
+        substitutes = {}
         for name, multiply in multiply_by_name.items():
-            self.quantizable[name].override = multiply
-        try:
-            yield
-        finally:
-            for name in multiply_by_name:
-                self.quantizable[name].override = None
+            substitutes[name] = _OverriddenMatrix(self.matrices[name].weight, multiply)
+        return self.substituting(substitutes)
 
     @contextmanager
     def substituting(self, matrix_by_name: Mapping[str, Matrix]) -> Iterator[None]:

@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from worker.calibration.formats import BlockFormat
+from worker.calibration.formats import QuantFormat
 from worker.calibration.gptq import QuantizedMatrix, quantize_matrix
 from worker.calibration.hessian import Hessian
 from worker.calibration.lazy_model import LazyModel, Passages
@@ -26,7 +26,7 @@ def check_lm_head(skeleton: CausalModel) -> None:
 
 
 def quantize_lm_head(
-    model: LazyModel, passages: Passages, block_format: BlockFormat
+    model: LazyModel, passages: Passages, quant_format: QuantFormat
 ) -> QuantizedMatrix:
     """Quantize the lm_head by GPTQ. It is not refitted, because that would change an embedding."""
     assert model.lm_head is not None
@@ -34,4 +34,4 @@ def quantize_lm_head(
     if not is_finite(model.lm_head.weight):
         raise LoadError("The checkpoint's lm_head holds NaN or infinite values.")
     hessian = Hessian(model.lm_head_inputs(passages))
-    return quantize_matrix(model.lm_head.weight, block_format, hessian, model.stored_dtype)
+    return quantize_matrix(model.lm_head.weight, quant_format, hessian, model.stored_dtype)

@@ -147,9 +147,9 @@ class _SequentialQuantizer:
         output_hessian: OutputHessian | None = None,
     ) -> Tensor:
         """Quantize and write one matrix, and return its dequantized values."""
-        block_format = FORMAT_OF_BITS[self._bits[name]]
+        quant_format = FORMAT_OF_BITS[self._bits[name]]
         dtype = self._model.stored_dtype
-        quantized = quantize_matrix(weight, block_format, hessian, dtype, output_hessian)
+        quantized = quantize_matrix(weight, quant_format, hessian, dtype, output_hessian)
         self._writer.add(quantized.state_dict_entries(name))
         self._report_progress()
         trim_heap()  # The small results would otherwise pin gigabytes of freed activations.

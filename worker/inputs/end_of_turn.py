@@ -7,10 +7,12 @@ turn as its template does. Stopping only at that EOS token would let it invent f
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from worker.inputs.message_transforms import Messages
 from worker.tool_calls import probes
+
+ItemT = TypeVar("ItemT")
 
 # This matches a tag such as <|end|>. A template may use one that the tokenizer reads as plain text.
 _CONTROL_TAG_PATTERN = r"<\|[^<>|\s]+\|>"
@@ -114,7 +116,7 @@ class _EndOfTurnFinder:
     def _choose_end_token(self, after_reply: _TokensAfterReply) -> str | None:
         """Return the token, among those after a reply, at which generation should stop."""
         when_last = after_reply.when_last
-        in_both = _common_prefix(when_last, after_reply.when_followed)
+        in_both = common_prefix(when_last, after_reply.when_followed)
         if not in_both:
             if when_last and when_last[0] not in self._tokens_before_reply:
                 return when_last[0]  # The template closes only the last reply with this token.
@@ -160,7 +162,7 @@ class _EndOfTurnFinder:
         reply = probes.assistant_turn("", {probes.KEYS[0]: probes.VALUES[0]})
         text = self._text_after_question([probes.USER_TURN, reply])
         tokens = self._control_tokens_in(text.rpartition(probes.VALUES[0])[0])
-        num_in_prompt = len(_common_prefix(tokens, self._tokens_before_reply))
+        num_in_prompt = len(common_prefix(tokens, self._tokens_before_reply))
         return tokens[num_in_prompt:]
 
     def _text_after_question(self, messages: Messages, **variables: object) -> str:
@@ -181,7 +183,7 @@ def _text_between(text: str, start_word: str, end_word: str) -> str:
     return after_start.rpartition(end_word)[0]
 
 
-def _common_prefix(first: list[str], second: list[str]) -> list[str]:
+def common_prefix(first: list[ItemT], second: list[ItemT]) -> list[ItemT]:
     prefix = []
     for token, other_token in zip(first, second, strict=False):
         if token != other_token:

@@ -10,6 +10,7 @@ from worker.errors import LoadError, RequestError, summarize_error
 from worker.inputs import message_transforms as transforms
 from worker.inputs.chat_template import ChatTemplate
 from worker.inputs.dropped_messages import DroppedMessageError
+from worker.inputs.end_of_turn import common_prefix
 from worker.inputs.escaping import SPLIT_MARKER, ControlTokenEscaper, unescape
 from worker.inputs.legacy_chat import LegacyChatFormat, PromptSegments
 from worker.inputs.message_transforms import Messages
@@ -202,7 +203,7 @@ class ChatRenderer:
             new_ids = self.encode(new_chat, max_model_len=None)
         except RequestError:  # The request's other fields may not suit a new chat.
             return 0
-        return len(_common_prefix(prompt_ids, new_ids))
+        return len(common_prefix(prompt_ids, new_ids))
 
     def _load_templates(self, eos_ids: set[int]) -> None:
         """Probe the chat templates, and add the tokens that end their turns to the stops."""
@@ -335,7 +336,7 @@ class ChatRenderer:
                 "this model's chat format leaves out the end of that message",
                 "continue_final_message",
             )
-        common_ids = _common_prefix(first_ids, second_ids)
+        common_ids = common_prefix(first_ids, second_ids)
 
         # The last token of the generation prompt is left out of the comparison, because it may
         # merge with the start of the reply.
@@ -380,8 +381,3 @@ class ChatRenderer:
 
 def _unescape_content(message: Json) -> Json:
     return {**message, "content": unescape(message["content"])}
-
-
-def _common_prefix(first_ids: list[int], second_ids: list[int]) -> list[int]:
-    pairs = zip(first_ids, second_ids, strict=False)
-    return [token_id for token_id, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]

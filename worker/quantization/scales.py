@@ -18,7 +18,7 @@ INT8_MAX = 127
 TINY_SCALE = 1e-30  # This replaces a scale of zero, which nothing can be divided by.
 SLAB_VALUES = 1 << 20  # A large matrix is converted in slabs of about so many weights.
 _SLAB_ROW_MULTIPLE = 64  # The C kernels pack whole panels of so many rows.
-_SCALES_PER_NESTED_BLOCK = 256  # In double quantization, so many scales share a second scale.
+SCALES_PER_NESTED_BLOCK = 256  # In double quantization, so many scales share a second scale.
 
 
 class QuantState(Protocol):
@@ -107,7 +107,7 @@ def nf4_scales(weight: Tensor) -> BlockScales:
     absmax = block_absmax(weight)
     offset = absmax.flatten().mean()
     codes, state = functional.quantize_blockwise(
-        absmax.flatten() - offset, blocksize=_SCALES_PER_NESTED_BLOCK
+        absmax.flatten() - offset, blocksize=SCALES_PER_NESTED_BLOCK
     )
     scales = functional.dequantize_blockwise(codes, state) + offset
     levels = functional.get_4bit_type("nf4", "cpu")

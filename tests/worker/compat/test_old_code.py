@@ -24,7 +24,8 @@ from worker.runners.checks import mean_kl
 RECORDED = recipes.recorded()
 FUSED_RECIPES = [name for name, recipe in RECIPES.items() if recipe.runner == "fused"]
 # Each dtype may differ from float32 by at most this KL divergence, in nats.
-MAX_KL = {"float16": 1e-4, "bfloat16": 0.003, "int8": 0.005, "int4": 0.008}
+MAX_KL = {"float16": 1e-4, "bfloat16": 0.003, "int8": 0.005, "int4": 0.005}
+MAX_KL_OF_INT4_ON_AVX2 = 0.008  # Those kernels round NF4's levels more coarsely.
 
 
 @pytest.fixture(autouse=True)
@@ -238,6 +239,8 @@ def assert_close_to_float32(old_checkpoint, shared_worker):
     def check(worker, name):
         expected = float32_logits(name, worker.info.dtype == "int4")
         max_kl = MAX_KL[worker.info.dtype]
+        if (worker.info.dtype, worker.info.kernels) == ("int4", "avx2"):
+            max_kl = MAX_KL_OF_INT4_ON_AVX2
         # The bound is tight enough that logits from a wrong position would exceed it.
         assert mean_kl(expected, expected.roll(1, 0)) > 10 * max_kl
         assert mean_kl(expected, teacher_forced_logits(worker, name)) < max_kl

@@ -372,7 +372,6 @@ def test_the_benchmark_runs(tmp_path):
 
 
 @pytest.mark.parametrize("runner", ["fused", "generic"])
-@pytest.mark.sweep(every=2)
 @pytest.mark.extended
 def test_adapters_over_gptq(load, gpus, tmp_path, runner):
     folder, _ = save_tiny(tmp_path / "gptq", "llama", **NARROW)
@@ -403,7 +402,6 @@ def test_adapters_over_gptq(load, gpus, tmp_path, runner):
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
-@pytest.mark.sweep(every=2)
 @pytest.mark.extended
 def test_a_quantized_gguf_file(load, tmp_path, name):
     file = rewrite(name, tmp_path / "model.gguf", type_of=mixed_types)

@@ -45,7 +45,8 @@ def test_matmuls_agree_with_torch(isa, weight_format, rows, cols, num_inputs, ma
     kernels = Kernels(library_path(), isa, threads=3)
     matrix, values = pack(kernels, torch.randn(rows, cols) * magnitude, weight_format)
     stored = matrix.rows(torch.arange(rows))
-    assert relative_error(stored, values) <= {"int8": 0.01, "nf4": 0.02}.get(weight_format, 0)
+    max_errors = {"int8": 0.01, "nf4": 0.02 if isa == "avx2" else 0.01}
+    assert relative_error(stored, values) <= max_errors.get(weight_format, 0)
 
     x = torch.randn(num_inputs, matrix.shape[1])
     y = matrix.multiply(x)
@@ -116,7 +117,8 @@ def test_inputs_that_all_round_up_are_corrected_exactly(isa, weight_format):
     x[:, 0::16] = x[:, 2::16] = 32.8
     matrix, _ = pack(Kernels(library_path(), isa), torch.eye(64), weight_format)
     expected = x @ matrix.rows(torch.arange(64)).T
-    torch.testing.assert_close(matrix.multiply(x), expected, rtol=0.03, atol=0)
+    tolerance = 0.03 if (isa, weight_format) == ("avx2", "nf4") else 0.02
+    torch.testing.assert_close(matrix.multiply(x), expected, rtol=tolerance, atol=0)
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)

@@ -33,7 +33,8 @@ def test_towers_take_no_memory(load, published, caplog, name):
     worker = load(published(name), runner="generic", kernels="torch")
     held = sum(parameter.nbytes for parameter in worker.engine.runner.forward.model.parameters())
     assert held == pytest.approx(text_bytes, rel=0.001)
-    assert worker.info.weight_bytes == pytest.approx(held, rel=0.001)  # It counts buffers too.
+    buffer_bytes = sum(buffer.nbytes for buffer in worker.engine.runner.forward.model.buffers())
+    assert worker.info.weight_bytes == held + buffer_bytes
     assert "UNEXPECTED" not in caplog.text
 
 
