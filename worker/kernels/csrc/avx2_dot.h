@@ -30,11 +30,13 @@ typedef struct {
 typedef i8x64 i32x16; /* Until dot_to_float, each sum is a pair of 16-bit lanes. */
 typedef __m256i codebook_table;
 
-/* Left to itself, GCC regroups and unrolls the sums until they no longer fit the registers. */
+/* This makes the compiler compute a vector where the source does. Left to itself, GCC regroups the
+ * sums until they no longer fit the registers. It also puts each addition right after its
+ * multiplication, which is the slowest order on Zen 3. */
 #if defined(__GNUC__)
-#define FORBID_REGROUPING(sum) __asm__ volatile("" : "+x"(sum))
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+x"((vector).v[0]), "+x"((vector).v[1]))
 #else
-#define FORBID_REGROUPING(sum)
+#define KEEP_IN_ORDER(vector)
 #endif
 
 /* Returns the magnitude of each element. */
@@ -156,15 +158,26 @@ TW_INLINE i32x16 dot_start(const int32_t *correction) {
     RETURN_HALVES(i32x16, broadcast_word(correction));
 }
 
+/* Returns, in each 16-bit lane, the sum of two products of its weights with the inputs. */
+TW_INLINE i32x16 dot_products(i8x64 weights, const int8_t *inputs) {
+    const __m256i four_inputs = broadcast_word(inputs);
+    i32x16 products = {{_mm256_maddubs_epi16(weights.v[0], four_inputs),
+                        _mm256_maddubs_epi16(weights.v[1], four_inputs)}};
+    KEEP_IN_ORDER(products);
+    return products;
+}
+
+/* Adds the result of dot_products to a sum. */
+TW_INLINE i32x16 add_products(i32x16 sum, i32x16 products) {
+    i32x16 result = {{_mm256_add_epi16(sum.v[0], products.v[0]),
+                      _mm256_add_epi16(sum.v[1], products.v[1])}};
+    KEEP_IN_ORDER(result);
+    return result;
+}
+
 /* Adds, in each lane, the dot product of the lane's four weights with the same four inputs. */
 TW_INLINE i32x16 dot_add(i32x16 sum, i8x64 weights, const int8_t *inputs) {
-    const __m256i four_inputs = broadcast_word(inputs);
-    __m256i low = _mm256_add_epi16(sum.v[0], _mm256_maddubs_epi16(weights.v[0], four_inputs));
-    FORBID_REGROUPING(low);
-    __m256i high = _mm256_add_epi16(sum.v[1], _mm256_maddubs_epi16(weights.v[1], four_inputs));
-    FORBID_REGROUPING(high);
-    i32x16 result = {{low, high}};
-    return result;
+    return add_products(sum, dot_products(weights, inputs));
 }
 
 /* Converts finished dot products to floats. */

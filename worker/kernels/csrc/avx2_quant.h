@@ -204,11 +204,19 @@ TW_INLINE void multiply_decoded_block(const int rows, const i8x64 *weights, f32x
     for (int r = 0; r < rows; r++) {
         lanes[r] = dot_start(&inputs[r].corrections[0]);
     }
+    /* The loop is software-pipelined: a row's products are added after the next are started. */
+    i32x16 pending = dot_products(weights[0], inputs[0].values);
     TW_UNROLL
     for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
-            lanes[r] = dot_add(lanes[r], weights[quad], inputs[r].values + 4 * quad);
+            const i32x16 products = pending;
+            if (r + 1 < rows) {
+                pending = dot_products(weights[quad], inputs[r + 1].values + 4 * quad);
+            } else if (quad + 1 < QUADS_PER_BLOCK) {
+                pending = dot_products(weights[quad + 1], inputs[0].values + 4 * (quad + 1));
+            }
+            lanes[r] = add_products(lanes[r], products);
         }
     }
     TW_UNROLL
