@@ -195,9 +195,11 @@ TW_INLINE void multiply_int8_block(const int format, const block_reader *reader,
     }
 }
 
-/* Adds the products of `rows` input blocks with a decoded block of weights to their totals. */
-TW_INLINE void multiply_decoded_block(const int rows, const i8x64 *weights, f32x16 scales,
-                                      const tw_input_block *inputs, f32x16 *totals) {
+/* Adds the products of `rows` input blocks with one block of NIBBLE weights to their totals. If
+ * `decodes` is set, it fills `weights` on the way. Otherwise an earlier call has filled them. */
+TW_INLINE void multiply_nibble_rows(const int rows, const bool decodes, const block_reader *reader,
+                                    const size_t *distances, i8x64 *weights,
+                                    const tw_input_block *inputs, f32x16 *totals) {
     FORBID_HOISTING(weights);
     i32x16 lanes[QUANT_ROWS];
     TW_UNROLL
@@ -205,46 +207,48 @@ TW_INLINE void multiply_decoded_block(const int rows, const i8x64 *weights, f32x
         lanes[r] = dot_start(&inputs[r].corrections[0]);
     }
     /* The loop is software-pipelined: a row's products are added after the next are started. */
-    i32x16 pending = dot_products(weights[0], inputs[0].values);
+    i32x16 pending;
     TW_UNROLL
     for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
+        if (decodes) {
+            weights[quad] = read_quad(TW_NIBBLE, reader, quad, distances);
+        }
+        const i8x64 quad_weights = weights[quad];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
-            const i32x16 products = pending;
-            if (r + 1 < rows) {
-                pending = dot_products(weights[quad], inputs[r + 1].values + 4 * quad);
-            } else if (quad + 1 < QUADS_PER_BLOCK) {
-                pending = dot_products(weights[quad + 1], inputs[0].values + 4 * (quad + 1));
+            const i32x16 products = dot_products(quad_weights, inputs[r].values + 4 * quad);
+            if (quad > 0 || r > 0) {
+                const int previous_row = (r + rows - 1) % rows;
+                lanes[previous_row] = add_products(lanes[previous_row], pending);
             }
-            lanes[r] = add_products(lanes[r], products);
+            pending = products;
         }
     }
+    lanes[rows - 1] = add_products(lanes[rows - 1], pending);
+
+    const f32x16 scales = vec_load_f16(reader->block);
     TW_UNROLL
     for (int r = 0; r < rows; r++) {
         totals[r] = add_block_sums(totals[r], widen_sums(lanes[r]), scales, inputs + r);
     }
 }
 
-/* This is multiply_int8_block for NIBBLE weights. */
+/* This is multiply_int8_block for NIBBLE weights. The last rows go first, and decode the block. */
 TW_INLINE void multiply_nibble_block(const block_reader *reader, const size_t *distances,
-                                     const tw_input_block *inputs, int num_rows, int group_stride,
+                                     const tw_input_block *inputs, int num_rows, int num_blocks,
                                      f32x16 *totals) {
-    const f32x16 scales = vec_load_f16(reader->block);
     i8x64 weights[QUADS_PER_BLOCK];
-    TW_UNROLL
-    for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
-        weights[quad] = read_quad(TW_NIBBLE, reader, quad, distances);
-    }
-    unsigned row = 0;
-    NO_UNROLL
-    for (; row + QUANT_ROWS <= (unsigned)num_rows; row += QUANT_ROWS) {
-        const tw_input_block *x = inputs + row / TW_ROW_GROUP * group_stride + row % TW_ROW_GROUP;
-        multiply_decoded_block(QUANT_ROWS, weights, scales, x, totals + row);
-    }
-    const tw_input_block *x = inputs + row / TW_ROW_GROUP * group_stride + row % TW_ROW_GROUP;
-#define CALL(rows) multiply_decoded_block(rows, weights, scales, x, totals + row)
-    WITH_CONSTANT_ROWS(num_rows % QUANT_ROWS, QUANT_ROWS, CALL);
+    const int last_start = (num_rows - 1) / QUANT_ROWS * QUANT_ROWS;
+    const tw_input_block *last_inputs = inputs + first_input_block(last_start, num_blocks);
+#define CALL(rows) \
+    multiply_nibble_rows(rows, true, reader, distances, weights, last_inputs, totals + last_start)
+    WITH_CONSTANT_ROWS(num_rows - last_start, QUANT_ROWS, CALL);
 #undef CALL
+    NO_UNROLL
+    for (int row = 0; row < last_start; row += QUANT_ROWS) {
+        multiply_nibble_rows(QUANT_ROWS, false, reader, distances, weights,
+                             inputs + first_input_block(row, num_blocks), totals + row);
+    }
 }
 
 /* Multiplies a task's input rows, of which there are up to ROWS_PER_PASS, by one tile. */
@@ -265,7 +269,7 @@ TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const
     NO_UNROLL
     for (int block = 0; block < num_blocks; block++) {
         if (format == TW_NIBBLE) {
-            multiply_nibble_block(&reader, distances, inputs, num_rows, group_stride, totals);
+            multiply_nibble_block(&reader, distances, inputs, num_rows, num_blocks, totals);
         } else {
             multiply_int8_block(format, &reader, distances, inputs, num_rows, group_stride, totals);
         }

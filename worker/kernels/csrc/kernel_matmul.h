@@ -74,7 +74,7 @@ TW_INLINE void clear_stream_totals(const int rows, stream_totals totals) {
 
 /* Returns the index of a row's first quantized input block or strip. Its later ones follow at
  * intervals of TW_ROW_GROUP, as the diagram in layout.h shows. */
-TW_INLINE size_t first_input_block(int row, int num_blocks) {
+TW_INLINE size_t first_input_block(unsigned row, int num_blocks) {
     return (size_t)(row / TW_ROW_GROUP) * num_blocks * TW_ROW_GROUP + row % TW_ROW_GROUP;
 }
 
