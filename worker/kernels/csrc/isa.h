@@ -14,6 +14,8 @@ enum {
     TW_MAX_TASK_QUERIES = 48,
     /* At most this many input rows share one pass over an adapter's matrices. */
     TW_MAX_LORA_ROWS = 4,
+    /* Attention takes the keys of this many pages at a time. */
+    TW_KEY_BLOCK_PAGES = 4,
     /* Attention is computed over each segment of this many positions alone, and then merged. */
     TW_KEY_SEGMENT = 512
 };
@@ -71,6 +73,7 @@ typedef struct {
     const uint8_t *pages; /* These are the pages of this layer and this KV head. */
     size_t page_stride;
     const int32_t *page_table;
+    const uint8_t *next_task_pages[TW_KEY_BLOCK_PAGES]; /* These are only prefetched. */
     int cache_format;
     int head_dim;
     int latent_rank; /* Unless this is 0, the values are this many leading channels of the keys. */

@@ -11,14 +11,16 @@
  * size and in a decode step.
  */
 
-enum { KEY_BLOCK_PAGES = 4, KEY_BLOCK_SIZE = KEY_BLOCK_PAGES * TW_PAGE };
+enum { KEY_BLOCK_PAGES = TW_KEY_BLOCK_PAGES, KEY_BLOCK_SIZE = KEY_BLOCK_PAGES * TW_PAGE };
 #define MASKED_SCORE (-1e30f)
 
 /* A key block is the keys and values of KEY_BLOCK_SIZE consecutive positions. */
 typedef struct {
     const uint8_t *pages[KEY_BLOCK_PAGES];
-    const uint8_t *next_pages[KEY_BLOCK_PAGES]; /* These are prefetched. */
     const uint8_t *values[KEY_BLOCK_PAGES];
+    /* These keys and values are read next. Each load prefetches the same place in them. */
+    const uint8_t *next_pages[KEY_BLOCK_PAGES];
+    const uint8_t *next_values[KEY_BLOCK_PAGES];
     const uint8_t *value_scales[KEY_BLOCK_PAGES]; /* Only an int8 cache has these. */
     int first_position;
     int first_visible; /* No query of the task sees the block's keys before this one. */
@@ -50,12 +52,16 @@ TW_NOINLINE void keys_to_values(const uint8_t *keys, int format, int padded_dim,
     }
 }
 
-/* Loads 16 elements of a page, from element `index` on. Those in int8 still lack their scales. */
-TW_INLINE f32x16 load_from_page(const uint8_t *page, const int format, int index) {
+/* Loads 16 elements of a page, from element `index` on, and prefetches those of `next_page`.
+ * Elements in int8 still lack their scales. */
+TW_INLINE f32x16 load_from_page(const uint8_t *page, const uint8_t *next_page, const int format,
+                                size_t index) {
+    const size_t offset = index * tw_cache_element_bytes(format);
+    prefetch_ahead(next_page, offset);
     if (format == TW_INT8) {
-        return vec_load_i8(page + index);
+        return vec_load_i8(page + offset);
     }
-    return format == TW_F32 ? vec_load(page + 4 * index) : vec_load_f16(page + 2 * index);
+    return format == TW_F32 ? vec_load(page + offset) : vec_load_f16(page + offset);
 }
 
 /* Returns the scales of an int8 page's 16 tokens, for the group that starts at `first_dim`. */
@@ -70,8 +76,6 @@ TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *bl
                               int first_dim, int end_dim, int end_key,
                               float scores[][KEY_BLOCK_SIZE]) {
     const int pages = VECTORS_PER_ROW(rows);
-    /* Prefetching twice as fast as the keys are read covers the next page's values too. */
-    const int prefetch_step = format == TW_F32 ? 128 : format == TW_F16 ? 64 : 34;
     for (int page = 0; page * TW_PAGE < end_key; page += pages) {
         f32x16 sums[MAX_ROWS][MAX_VECTORS];
         f32x16 keys[MAX_VECTORS];
@@ -85,8 +89,8 @@ TW_INLINE void compute_scores(const tw_attention_task *task, const key_block *bl
         for (int dim = first_dim; dim < end_dim; dim++) {
             TW_UNROLL
             for (int v = 0; v < pages; v++) {
-                prefetch_ahead(block->next_pages[page + v], (size_t)dim * prefetch_step);
-                keys[v] = load_from_page(block->pages[page + v], format, dim * TW_PAGE);
+                keys[v] = load_from_page(block->pages[page + v], block->next_pages[page + v],
+                                         format, (size_t)dim * TW_PAGE);
             }
             TW_UNROLL
             for (int r = 0; r < rows; r++) {
@@ -199,13 +203,14 @@ TW_INLINE void accumulate_values(const key_block *block, const int format, const
     }
     for (int key = block->first_visible; key < end_key;) {
         const uint8_t *page = block->values[key / TW_PAGE];
+        const uint8_t *next_page = block->next_values[key / TW_PAGE];
         const int page_end = TW_MIN(end_key, TW_ROUND_UP(key + 1, TW_PAGE));
-        int index = key % TW_PAGE * padded_dim + first_dim;
+        size_t index = key % TW_PAGE * padded_dim + first_dim;
         NO_UNROLL
         for (; key < page_end; key++, index += padded_dim) {
             TW_UNROLL
             for (int v = 0; v < vectors; v++) {
-                values[v] = load_from_page(page, format, index + TW_LANES * v);
+                values[v] = load_from_page(page, next_page, format, index + TW_LANES * v);
             }
             TW_UNROLL
             for (int r = 0; r < rows; r++) {
@@ -291,6 +296,14 @@ TW_INLINE int oldest_visible(const tw_attention_task *task) {
     return task->sliding_window ? TW_MAX(0, task->position[0] + 1 - task->sliding_window) : 0;
 }
 
+/* Returns the address of a task's page. The next task's first pages follow its last one. */
+TW_INLINE const uint8_t *page_at(const tw_attention_task *task, int page, int last_page) {
+    if (page > last_page) {
+        return task->next_task_pages[page - last_page - 1];
+    }
+    return task->pages + task->page_table[page] * task->page_stride;
+}
+
 /* Adds each key block of a segment that some query can see to the queries' states. */
 TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format, int segment,
                                  tw_softmax_state *states) {
@@ -302,6 +315,7 @@ TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format
     const int first_page = oldest_position / TW_PAGE;
     const int last_page = last_position / TW_PAGE;
 
+    const size_t key_bytes = tw_page_key_bytes(format, task->head_dim);
     const int first_key = TW_MAX(oldest_position, segment * TW_KEY_SEGMENT);
     const int end_key = TW_MIN(last_position + 1, (segment + 1) * TW_KEY_SEGMENT);
     int position = first_key / KEY_BLOCK_SIZE * KEY_BLOCK_SIZE;
@@ -312,10 +326,14 @@ TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format
         for (int i = 0; i < KEY_BLOCK_PAGES; i++) {
             int page = position / TW_PAGE + i;
             int valid_page = TW_MIN(TW_MAX(page, first_page), last_page);
-            int next_page = TW_MIN(page + KEY_BLOCK_PAGES, last_page);
-            block.pages[i] = task->pages + task->page_table[valid_page] * task->page_stride;
-            block.next_pages[i] = task->pages + task->page_table[next_page] * task->page_stride;
-            block.values[i] = block.pages[i] + tw_page_key_bytes(format, task->head_dim);
+            block.pages[i] = page_at(task, valid_page, last_page);
+            block.next_pages[i] = page_at(task, valid_page + KEY_BLOCK_PAGES, last_page);
+            block.values[i] = block.pages[i] + key_bytes;
+            block.next_values[i] = block.next_pages[i] + (task->latent_rank ? 0 : key_bytes);
+            if (format == TW_INT8) {
+                prefetch_ahead(block.next_pages[i], tw_page_scales_offset(task->head_dim));
+                prefetch_ahead(block.next_values[i], tw_page_scales_offset(task->head_dim));
+            }
             const uint8_t *scaled_part = task->latent_rank ? block.pages[i] : block.values[i];
             block.value_scales[i] = scaled_part + tw_page_scales_offset(task->head_dim);
             if (task->latent_rank && page <= last_page) {

@@ -172,6 +172,14 @@ static inline size_t tw_prepared_bytes(int cols, int num_rows) {
            sizeof(float);
 }
 
+/* Returns the size of one element of a key or a value, in a KV cache of this format. */
+static inline int tw_cache_element_bytes(int format) {
+    if (format == TW_INT8) {
+        return 1;
+    }
+    return format == TW_F32 ? 4 : 2;
+}
+
 /* Returns where the scales of an int8 page's keys or values start, counted from those. */
 static inline size_t tw_page_scales_offset(int head_dim) {
     return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES);
@@ -183,8 +191,7 @@ static inline size_t tw_page_key_bytes(int format, int head_dim) {
         size_t num_scales = (size_t)TW_PAGE * TW_CEIL_DIV(head_dim, TW_KV_GROUP);
         return tw_page_scales_offset(head_dim) + num_scales * sizeof(float);
     }
-    int element_bytes = format == TW_F32 ? 4 : 2;
-    return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES) * element_bytes;
+    return (size_t)TW_PAGE * TW_ROUND_UP(head_dim, TW_LANES) * tw_cache_element_bytes(format);
 }
 
 #endif

@@ -21,6 +21,11 @@ static const int32_t *page_table(const tw_batch *batch, const tw_kv_cache *cache
     return batch->page_tables + group_start + chunk->table_offset;
 }
 
+/* Returns the address of one KV head's page. */
+static uint8_t *page_data(const tw_kv_cache *cache, int kv_head, int page_id) {
+    return cache->data + kv_head * cache->head_stride + page_id * cache->page_stride;
+}
+
 void tw_apply_rope(const tw_forward_state *state, const tw_attention *attention, int row,
                    float *head) {
     const float *angles = state->batch->angles + (size_t)row * state->model->angles_per_row;
@@ -52,7 +57,7 @@ static void store(const tw_forward_state *state, const tw_attention *attention, 
     const tw_chunk *chunk = &state->batch->chunks[state->chunk_of_row[row]];
     const int position = chunk->first_position + row - chunk->first_row;
     const int page_id = page_table(state->batch, cache, chunk)[position / TW_PAGE];
-    uint8_t *page = cache->data + kv_head * cache->head_stride + page_id * cache->page_stride;
+    uint8_t *page = page_data(cache, kv_head, page_id);
 
     const int padded_dim = TW_ROUND_UP(attention->head_dim, TW_LANES);
     const int slot = position % TW_PAGE;
@@ -137,6 +142,26 @@ static void fill_task(const tw_forward_state *state, const tw_layer *layer, int 
     }
 }
 
+/* Returns the earliest position that a chunk's queries can see. */
+static int first_visible(const tw_attention *attention, const tw_chunk *chunk) {
+    const int window = attention->sliding_window;
+    return window ? TW_MAX(0, chunk->first_position + 1 - window) : 0;
+}
+
+/* Tells a task which pages follow it: the first ones that `run` reads of one KV head. */
+static void set_next_task(const tw_forward_state *state, const tw_attention *attention, int kv_head,
+                          const tw_query_run *run, tw_attention_task *task) {
+    const tw_kv_cache *cache = &attention->cache;
+    const tw_chunk *chunk = &state->batch->chunks[run->chunk];
+    const int32_t *table = page_table(state->batch, cache, chunk);
+    const int first_page = first_visible(attention, chunk) / TW_PAGE;
+    const int last_page = (chunk->first_position + chunk->num_tokens - 1) / TW_PAGE;
+    for (int i = 0; i < TW_KEY_BLOCK_PAGES; i++) {
+        const int page_id = table[TW_MIN(first_page + i, last_page)];
+        task->next_task_pages[i] = page_data(cache, kv_head, page_id);
+    }
+}
+
 /* Long runs read the cache least often, and short ones keep every thread busy. */
 void tw_plan_attention(const tw_forward_state *state, const tw_attention *attention,
                        tw_layer_plan *plan) {
@@ -161,8 +186,7 @@ void tw_plan_attention(const tw_forward_state *state, const tw_attention *attent
 
 /* Returns the first segment that a chunk's queries can see. */
 static int first_segment(const tw_attention *attention, const tw_chunk *chunk) {
-    const int window = attention->sliding_window;
-    return window ? TW_MAX(0, chunk->first_position + 1 - window) / TW_KEY_SEGMENT : 0;
+    return first_visible(attention, chunk) / TW_KEY_SEGMENT;
 }
 
 /* Returns the most segments that the queries of any one chunk can see. */
@@ -209,6 +233,7 @@ void tw_attend(tw_thread *thread, const tw_forward_state *state, int layer_index
             const int first = first_segment(attention, &state->batch->chunks[run->chunk]);
             tw_softmax_state *states = states_of_run(state, attention, kv_head, run, num_segments);
             fill_task(state, layer, kv_head, run, queries, results, &task);
+            set_next_task(state, attention, kv_head, run, &task);
             isa->attend_segment(&task, first + segment, states + segment * run->num_queries);
         }
     }
@@ -220,6 +245,10 @@ void tw_attend(tw_thread *thread, const tw_forward_state *state, int layer_index
             isa->merge_segments(&task, states_of_run(state, attention, kv_head, run, num_segments),
                                 num_segments);
         } else {
+            /* A thread usually takes consecutive tasks. */
+            const int next = TW_MIN(index + 1, num_tasks - 1);
+            const tw_query_run *next_run = &plan->query_runs[next % num_runs];
+            set_next_task(state, attention, next / num_runs, next_run, &task);
             isa->attend(&task);
         }
     }
