@@ -13,8 +13,7 @@ enum {
     QUADS_PER_BLOCK = TW_BLOCK / 4, /* A quad is four columns, which one dot_add takes. */
     INT8_RUN_COLS = 16,
     INT8_RUN_QUADS = INT8_RUN_COLS / 4,
-    INT8_RUNS_PER_BLOCK = TW_BLOCK / INT8_RUN_COLS,
-    ROWS_PER_PASS = 48 /* The inputs and sums of so many rows stay in the CPU's cache. */
+    INT8_RUNS_PER_BLOCK = TW_BLOCK / INT8_RUN_COLS
 };
 
 /* A block reader goes through the blocks of one tile in order. */
@@ -170,7 +169,7 @@ TW_INLINE void multiply_int8_block(const int format, const block_reader *reader,
                                    const size_t *distances, const tw_input_block *inputs,
                                    int num_rows, int group_stride, f32x16 *totals) {
     const f32x16 scales = vec_load_f16(reader->block);
-    wide_sum sums[ROWS_PER_PASS];
+    wide_sum sums[MAX_TASK_ROWS];
     TW_UNROLL
     for (int run = 0; run < INT8_RUNS_PER_BLOCK; run++) {
         i8x64 weights[INT8_RUN_QUADS];
@@ -251,7 +250,7 @@ TW_INLINE void multiply_nibble_block(const block_reader *reader, const size_t *d
     }
 }
 
-/* Multiplies a task's input rows, of which there are up to ROWS_PER_PASS, by one tile. */
+/* Multiplies a task's input rows, which are many, by one tile. */
 TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const size_t *distances,
                              int tile) {
     const int num_rows = task->end_row - task->first_row;
@@ -259,11 +258,11 @@ TW_INLINE void multiply_tile(const int format, const tw_matmul_task *task, const
     const int group_stride = num_blocks * TW_ROW_GROUP;
     const tw_input_block *inputs = task->inputs;
     inputs += first_input_block(task->first_row, num_blocks);
-    f32x16 totals[ROWS_PER_PASS];
+    f32x16 totals[MAX_TASK_ROWS];
     for (int row = 0; row < num_rows; row++) {
         totals[row] = vec_broadcast(0);
-        prefetch(task->out + (task->first_row + row) * task->out_stride + tile * TW_TILE);
     }
+    prefetch_tile_outputs(task, num_rows, tile);
 
     block_reader reader = start_block_reader(format, task->matrix, tile);
     NO_UNROLL
@@ -286,19 +285,13 @@ TW_INLINE void quant_matmul(const tw_matmul_task *task, const int format) {
     if (format == TW_PLANES) {
         prefetch_starts(tw_low_tile_data(task->matrix, task->first_tile), 1, 0);
     }
-    if (num_rows <= TW_MAX_STREAMED_ROWS) {
-        for (int tile = task->first_tile; tile < task->end_tile; tile++) {
+    for (int tile = task->first_tile; tile < task->end_tile; tile++) {
+        if (num_rows > TW_MAX_STREAMED_ROWS) {
+            multiply_tile(format, task, streams.distances[0], tile);
+            continue;
+        }
 #define CALL(rows) multiply_stream_tiles(format, rows, task, &streams, tile)
-            WITH_CONSTANT_ROWS(num_rows, TW_MAX_STREAMED_ROWS, CALL);
+        WITH_CONSTANT_ROWS(num_rows, TW_MAX_STREAMED_ROWS, CALL);
 #undef CALL
-        }
-        return;
-    }
-    tw_matmul_task pass = *task;
-    for (; pass.first_row < task->end_row; pass.first_row += ROWS_PER_PASS) {
-        pass.end_row = TW_MIN(task->end_row, pass.first_row + ROWS_PER_PASS);
-        for (int tile = task->first_tile; tile < task->end_tile; tile++) {
-            multiply_tile(format, &pass, streams.distances[0], tile);
-        }
     }
 }

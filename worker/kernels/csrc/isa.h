@@ -5,8 +5,6 @@
 #include "layout.h"
 
 enum {
-    /* A matmul task has at most this many input rows. They stay in L2 while weights stream past. */
-    TW_MAX_TASK_ROWS = 96,
     /* Up to this many input rows, a matmul is bound by memory. It may then read its weights as
      * several runs of addresses, or "streams", at once. */
     TW_MAX_STREAMED_ROWS = 4,
@@ -136,6 +134,7 @@ typedef struct {
 typedef struct tw_isa {
     const char *name;
     int max_streams;
+    int max_task_rows; /* A matmul task may have up to this many input rows. */
     int max_codebook_value;
     void (*prepare_row)(const tw_matrix *matrix, const float *x, int row, void *inputs);
     void (*matmul)(const tw_matmul_task *task);

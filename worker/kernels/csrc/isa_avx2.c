@@ -6,15 +6,17 @@
 #if defined(TW_X86)
 #include <immintrin.h>
 
+/* Haswell is the only CPU with AVX2 that lacks PREFETCHW, and it runs that as a no-op. */
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,prfchw"))), apply_to = function)
 #elif defined(__GNUC__)
-#pragma GCC target("avx2,fma,f16c")
+#pragma GCC target("avx2,fma,f16c,prfchw")
 #endif
 
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
 #define MAX_STREAMS 4
+#define MAX_TASK_ROWS 48
 #define VECTORS_PER_ROW(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
 typedef struct {

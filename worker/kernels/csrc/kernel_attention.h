@@ -11,17 +11,17 @@
  * size and in a decode step.
  */
 
-enum { KEY_BLOCK_PAGES = TW_KEY_BLOCK_PAGES, KEY_BLOCK_SIZE = KEY_BLOCK_PAGES * TW_PAGE };
+enum { KEY_BLOCK_SIZE = TW_KEY_BLOCK_PAGES * TW_PAGE };
 #define MASKED_SCORE (-1e30f)
 
 /* A key block is the keys and values of KEY_BLOCK_SIZE consecutive positions. */
 typedef struct {
-    const uint8_t *pages[KEY_BLOCK_PAGES];
-    const uint8_t *values[KEY_BLOCK_PAGES];
+    const uint8_t *pages[TW_KEY_BLOCK_PAGES];
+    const uint8_t *values[TW_KEY_BLOCK_PAGES];
     /* These keys and values are read next. Each load prefetches the same place in them. */
-    const uint8_t *next_pages[KEY_BLOCK_PAGES];
-    const uint8_t *next_values[KEY_BLOCK_PAGES];
-    const uint8_t *value_scales[KEY_BLOCK_PAGES]; /* Only an int8 cache has these. */
+    const uint8_t *next_pages[TW_KEY_BLOCK_PAGES];
+    const uint8_t *next_values[TW_KEY_BLOCK_PAGES];
+    const uint8_t *value_scales[TW_KEY_BLOCK_PAGES]; /* Only an int8 cache has these. */
     int first_position;
     int first_visible; /* No query of the task sees the block's keys before this one. */
 } key_block;
@@ -233,7 +233,7 @@ TW_INLINE void accumulate_values(const key_block *block, const int format, const
 /* Multiplies each key's softmax weights by the scale that its value has from `first_dim` on. */
 TW_NOINLINE void scale_weights(const key_block *block, int rows, int first_dim,
                                float weights[][KEY_BLOCK_SIZE], float scaled[][KEY_BLOCK_SIZE]) {
-    for (int page = 0; page < KEY_BLOCK_PAGES; page++) {
+    for (int page = 0; page < TW_KEY_BLOCK_PAGES; page++) {
         const f32x16 scales = load_page_scales(block->value_scales[page], first_dim);
         for (int r = 0; r < rows; r++) {
             const int key = page * TW_PAGE;
@@ -307,7 +307,7 @@ TW_INLINE const uint8_t *page_at(const tw_attention_task *task, int page, int la
 /* Adds each key block of a segment that some query can see to the queries' states. */
 TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format, int segment,
                                  tw_softmax_state *states) {
-    float latent_values[KEY_BLOCK_PAGES][TW_PAGE * TW_MAX_HEAD_DIM];
+    float latent_values[TW_KEY_BLOCK_PAGES][TW_PAGE * TW_MAX_HEAD_DIM];
     const int last_position = task->last_key[task->num_queries - 1];
     const int oldest_position = oldest_visible(task);
     /* Only these entries of the page table are valid. Where a block reaches beyond them, it repeats
@@ -323,11 +323,11 @@ TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format
         key_block block;
         block.first_position = position;
         block.first_visible = TW_MAX(0, oldest_position - position);
-        for (int i = 0; i < KEY_BLOCK_PAGES; i++) {
+        for (int i = 0; i < TW_KEY_BLOCK_PAGES; i++) {
             int page = position / TW_PAGE + i;
             int valid_page = TW_MIN(TW_MAX(page, first_page), last_page);
             block.pages[i] = page_at(task, valid_page, last_page);
-            block.next_pages[i] = page_at(task, valid_page + KEY_BLOCK_PAGES, last_page);
+            block.next_pages[i] = page_at(task, valid_page + TW_KEY_BLOCK_PAGES, last_page);
             block.values[i] = block.pages[i] + key_bytes;
             block.next_values[i] = block.next_pages[i] + (task->latent_rank ? 0 : key_bytes);
             if (format == TW_INT8) {

@@ -304,7 +304,8 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
 
     if (num_rows > TW_MAX_STREAMED_ROWS) {
         for (int tile = task->first_tile; tile < task->end_tile; tile++) {
-            f32x16 totals[TW_MAX_TASK_ROWS];
+            f32x16 totals[MAX_TASK_ROWS];
+            prefetch_tile_outputs(task, num_rows, tile);
             multiply_many_rows(format, task, start_reading(format, matrix, tile), inputs, totals);
             write_tile(task, tile, totals);
         }
@@ -316,6 +317,7 @@ TW_INLINE void block_matmul_as(const tw_block_format format, const tw_matmul_tas
         for (int stream = 0; stream < streams.count; stream++) {
             readers[stream] = start_reading(format, matrix, tile + stream * streams.tiles_apart);
         }
+        prefetch_outputs(task, &streams, num_rows, tile);
         stream_totals totals;
 #define CALL(rows) multiply_few_rows(format, rows, task, &streams, readers, inputs, totals)
         WITH_CONSTANT_ROWS(num_rows, TW_MAX_STREAMED_ROWS, CALL);

@@ -48,16 +48,20 @@ TW_NOINLINE void write_tile(const tw_matmul_task *task, int tile, f32x16 *totals
 /* These are the running totals of one tile of each stream, for each input row. */
 typedef f32x16 stream_totals[MAX_STREAMS][TW_MAX_STREAMED_ROWS];
 
-/* Prefetches the place of each stream's outputs, so that writing them does not stall. */
+/* Prefetches the place of one tile's outputs, so that writing them does not stall. If they span two
+ * cache lines, the tile before has fetched the first. */
+TW_INLINE void prefetch_tile_outputs(const tw_matmul_task *task, const int rows, int tile) {
+    const size_t last_output = (size_t)(tile + 1) * TW_TILE - 1;
+    for (int r = 0; r < rows; r++) {
+        prefetch_for_write(task->out, (task->first_row + r) * task->out_stride + last_output);
+    }
+}
+
+/* Does the same for one tile of each stream. */
 TW_INLINE void prefetch_outputs(const tw_matmul_task *task, const stream_plan *streams,
                                 const int rows, int tile) {
     for (int stream = 0; stream < streams->count; stream++) {
-        const size_t first_output = (size_t)(tile + stream * streams->tiles_apart) * TW_TILE;
-        TW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const size_t index = (task->first_row + r) * task->out_stride + first_output;
-            prefetch_ahead(task->out, (index + TW_TILE - 1) * sizeof(float));
-        }
+        prefetch_tile_outputs(task, rows, tile + stream * streams->tiles_apart);
     }
 }
 

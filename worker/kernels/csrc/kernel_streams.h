@@ -24,6 +24,17 @@ TW_INLINE void prefetch_ahead(const void *address, size_t distance) {
     prefetch((const void *)((uintptr_t)address + distance));
 }
 
+/* Prefetches a float that will be written. Another core may hold its line. A plain prefetch would
+ * leave that core a copy, and the write would then have to wait until the copy is invalidated. */
+TW_INLINE void prefetch_for_write(const float *base, size_t index) {
+    const void *address = (const void *)((uintptr_t)base + index * sizeof(float));
+#if defined(__GNUC__)
+    __builtin_prefetch(address, 1);
+#else
+    prefetch(address);
+#endif
+}
+
 /* A stream plan says where a task's streams lie, and what it prefetches in each one's turn. */
 typedef struct {
     int count;

@@ -43,6 +43,11 @@
         break;                                   \
     }
 
+/* A matmul task has at most this many input rows. They stay in L2 while the weights stream past. */
+#if !defined(MAX_TASK_ROWS)
+#define MAX_TASK_ROWS 96
+#endif
+
 enum {
     FLOAT_ROWS = 6,  /* This many input rows share one pass over float weights, or over keys. */
     MAX_ROWS = 8,    /* No pass has more input rows than this. */
@@ -62,6 +67,7 @@ enum {
 const tw_isa ISA = {
     .name = ISA_NAME,
     .max_streams = MAX_STREAMS,
+    .max_task_rows = MAX_TASK_ROWS,
     .max_codebook_value = MAX_CODEBOOK_VALUE,
     .prepare_row = prepare_row,
     .matmul = matmul,

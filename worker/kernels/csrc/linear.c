@@ -23,8 +23,8 @@ typedef struct {
 } task_grid;
 
 /* Returns the number of runs into which a product's input rows are cut. */
-static int num_row_runs(const tw_product *product) {
-    return TW_CEIL_DIV(product->num_rows, TW_MAX_TASK_ROWS);
+static int num_row_runs(const tw_context *context, const tw_product *product) {
+    return TW_CEIL_DIV(product->num_rows, context->isa->max_task_rows);
 }
 
 /* Returns the number of a product's tiles that are not only padding. */
@@ -45,7 +45,7 @@ static int plan_tasks(const tw_context *context, const tw_product *products, int
                       task_grid *grids) {
     int total_tiles = 0;
     for (int i = 0; i < num_products; i++) {
-        total_tiles += num_tiles(&products[i]) * num_row_runs(&products[i]);
+        total_tiles += num_tiles(&products[i]) * num_row_runs(context, &products[i]);
     }
     const int tiles_per_task = total_tiles / (context->threads * TW_TASKS_PER_THREAD);
     int num_tasks = 0;
@@ -55,14 +55,15 @@ static int plan_tasks(const tw_context *context, const tw_product *products, int
         const bool is_streamed = !has_floats && product->num_rows <= TW_MAX_STREAMED_ROWS;
         const int num_streams = is_streamed ? tw_num_streams(context, total_tiles) : 1;
         const int multiple = has_floats ? TW_TILES_PER_PANEL : 1;
-        const int even_rows = TW_CEIL_DIV(product->num_rows, TW_MAX(1, num_row_runs(product)));
+        const int num_runs = num_row_runs(context, product);
+        const int even_rows = TW_CEIL_DIV(product->num_rows, TW_MAX(1, num_runs));
         const int tiles_per_stream = tw_tiles_per_stream(product->matrix, num_streams);
         grids[i].rows_per_task = TW_ROUND_UP(even_rows, TW_ROW_GROUP);
         grids[i].num_streams = num_streams;
         grids[i].tiles_per_task = TW_ROUND_UP(TW_MAX(1, tiles_per_task / num_streams), multiple);
         grids[i].num_slices = TW_CEIL_DIV(tiles_per_stream, grids[i].tiles_per_task);
         grids[i].first_task = num_tasks;
-        num_tasks += grids[i].num_slices * num_row_runs(product);
+        num_tasks += grids[i].num_slices * num_runs;
     }
     return num_tasks;
 }
