@@ -2,9 +2,10 @@
  * avx2_dot.h says why. For int8 weights, a run is 16 inputs. NIBBLE's levels are small enough for
  * a run to be a whole block, which saves a seventh of the arithmetic.
  *
- * With a few input rows, their sums stay in registers while the weights go past. With more, a block
- * of NIBBLE weights is decoded into a buffer first, and a run of int8 weights stays in registers
- * while the rows go past. All these ways do the same arithmetic, so they give the same bits.
+ * With a few input rows, their sums stay in registers while the weights go past. With more, a
+ * few rows leave a block of NIBBLE weights decoded in a buffer for the others, and a run of int8
+ * weights stays in registers while the rows go past. All these ways do the same arithmetic, so they
+ * give the same bits.
  */
 
 #include "avx2_quant_inputs.h"
@@ -80,21 +81,20 @@ TW_INLINE f32x16 add_block_sums(f32x16 total, wide_sum sums, f32x16 weight_scale
     return vec_fma(dots, vec_mul(weight_scales, vec_broadcast(inputs->scale)), total);
 }
 
-/* Adds the products of `rows` input blocks with one block of weights to their totals. */
-TW_INLINE void multiply_block(const int format, const int rows, const block_reader *reader,
-                              const size_t *distances, const tw_input_block *inputs,
-                              f32x16 *totals) {
-    const int run_quads = format == TW_NIBBLE ? QUADS_PER_BLOCK : INT8_RUN_QUADS;
+/* Adds the products of `rows` input blocks with one block of int8 weights to their totals. */
+TW_INLINE void multiply_int8_rows(const int format, const int rows, const block_reader *reader,
+                                  const size_t *distances, const tw_input_block *inputs,
+                                  f32x16 *totals) {
     wide_sum sums[QUANT_ROWS];
     TW_UNROLL
-    for (int run = 0; run < QUADS_PER_BLOCK / run_quads; run++) {
+    for (int run = 0; run < INT8_RUNS_PER_BLOCK; run++) {
         i32x16 lanes[QUANT_ROWS];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
             lanes[r] = dot_start(&inputs[r].corrections[run]);
         }
         TW_UNROLL
-        for (int quad = run * run_quads; quad < (run + 1) * run_quads; quad++) {
+        for (int quad = run * INT8_RUN_QUADS; quad < (run + 1) * INT8_RUN_QUADS; quad++) {
             const i8x64 weights = read_quad(format, reader, quad, distances);
             TW_UNROLL
             for (int r = 0; r < rows; r++) {
@@ -109,40 +109,6 @@ TW_INLINE void multiply_block(const int format, const int rows, const block_read
     TW_UNROLL
     for (int r = 0; r < rows; r++) {
         totals[r] = add_block_sums(totals[r], sums[r], vec_load_f16(reader->block), inputs + r);
-    }
-}
-
-/* Multiplies a task's `rows` input rows, which are few, by one tile of each stream. */
-TW_INLINE void multiply_stream_tiles(const int format, const int rows, const tw_matmul_task *task,
-                                     const stream_plan *streams, int tile) {
-    const tw_matrix *matrix = task->matrix;
-    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
-    const size_t low_bytes_apart = streams->tiles_apart * tw_low_tile_bytes(matrix);
-    const tw_input_block *inputs = task->inputs;
-    inputs += first_input_block(task->first_row, num_blocks);
-    stream_totals totals;
-    clear_stream_totals(rows, totals);
-    prefetch_outputs(task, streams, rows, tile);
-
-    block_reader first_reader = start_block_reader(format, matrix, tile);
-    NO_UNROLL
-    for (int block = 0; block < num_blocks; block++) {
-        NO_UNROLL
-        for (int stream = 0; stream < streams->count; stream++) {
-            FORBID_HOISTING(inputs);
-            block_reader reader = first_reader;
-            reader.block += stream * streams->bytes_apart;
-            if (format == TW_PLANES) {
-                reader.low_lines += stream * low_bytes_apart;
-            }
-            multiply_block(format, rows, &reader, streams->distances[stream], inputs,
-                           totals[stream]);
-        }
-        next_block(format, &first_reader);
-        inputs += TW_ROW_GROUP;
-    }
-    for (int stream = 0; stream < streams->count; stream++) {
-        write_tile(task, tile + stream * streams->tiles_apart, totals[stream]);
     }
 }
 
@@ -199,23 +165,28 @@ TW_INLINE void multiply_int8_block(const int format, const block_reader *reader,
 TW_INLINE void multiply_nibble_rows(const int rows, const bool decodes, const block_reader *reader,
                                     const size_t *distances, i8x64 *weights,
                                     const tw_input_block *inputs, f32x16 *totals) {
-    FORBID_HOISTING(weights);
     i32x16 lanes[QUANT_ROWS];
     TW_UNROLL
     for (int r = 0; r < rows; r++) {
         lanes[r] = dot_start(&inputs[r].corrections[0]);
     }
-    /* The loop is software-pipelined: a row's products are added after the next are started. */
+    /* The loop is software-pipelined, so that no instruction closely follows one that it needs. A
+     * row's products are added one row late. If registers are left, a quad is decoded one early. */
+    const int quads_ahead = rows < QUANT_ROWS ? 1 : 0;
+    if (decodes && quads_ahead > 0) {
+        weights[0] = read_quad(TW_NIBBLE, reader, 0, distances);
+    }
     i32x16 pending;
     TW_UNROLL
     for (int quad = 0; quad < QUADS_PER_BLOCK; quad++) {
-        if (decodes) {
-            weights[quad] = read_quad(TW_NIBBLE, reader, quad, distances);
+        if (decodes && quad + quads_ahead < QUADS_PER_BLOCK) {
+            i8x64 decoded = read_quad(TW_NIBBLE, reader, quad + quads_ahead, distances);
+            KEEP_IN_ORDER(decoded);
+            weights[quad + quads_ahead] = decoded;
         }
-        const i8x64 quad_weights = weights[quad];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
-            const i32x16 products = dot_products(quad_weights, inputs[r].values + 4 * quad);
+            const i32x16 products = dot_products(weights[quad], inputs[r].values + 4 * quad);
             if (quad > 0 || r > 0) {
                 const int previous_row = (r + rows - 1) % rows;
                 lanes[previous_row] = add_products(lanes[previous_row], pending);
@@ -232,7 +203,8 @@ TW_INLINE void multiply_nibble_rows(const int rows, const bool decodes, const bl
     }
 }
 
-/* This is multiply_int8_block for NIBBLE weights. The last rows go first, and decode the block. */
+/* This is multiply_int8_block for NIBBLE weights. The last rows go first, since they may be fewer
+ * than QUANT_ROWS, and decode the block for the others. */
 TW_INLINE void multiply_nibble_block(const block_reader *reader, const size_t *distances,
                                      const tw_input_block *inputs, int num_rows, int num_blocks,
                                      f32x16 *totals) {
@@ -245,8 +217,50 @@ TW_INLINE void multiply_nibble_block(const block_reader *reader, const size_t *d
 #undef CALL
     NO_UNROLL
     for (int row = 0; row < last_start; row += QUANT_ROWS) {
-        multiply_nibble_rows(QUANT_ROWS, false, reader, distances, weights,
+        i8x64 *decoded = weights;
+        FORBID_HOISTING(decoded);
+        multiply_nibble_rows(QUANT_ROWS, false, reader, distances, decoded,
                              inputs + first_input_block(row, num_blocks), totals + row);
+    }
+}
+
+/* Multiplies a task's `rows` input rows, which are few, by one tile of each stream. */
+TW_INLINE void multiply_stream_tiles(const int format, const int rows, const tw_matmul_task *task,
+                                     const stream_plan *streams, int tile) {
+    const tw_matrix *matrix = task->matrix;
+    const int num_blocks = TW_CEIL_DIV(matrix->cols, TW_BLOCK);
+    const size_t low_bytes_apart = streams->tiles_apart * tw_low_tile_bytes(matrix);
+    const tw_input_block *inputs = task->inputs;
+    inputs += first_input_block(task->first_row, num_blocks);
+    stream_totals totals;
+    clear_stream_totals(rows, totals);
+    prefetch_outputs(task, streams, rows, tile);
+
+    block_reader first_reader = start_block_reader(format, matrix, tile);
+    NO_UNROLL
+    for (int block = 0; block < num_blocks; block++) {
+        NO_UNROLL
+        for (int stream = 0; stream < streams->count; stream++) {
+            FORBID_HOISTING(inputs);
+            block_reader reader = first_reader;
+            reader.block += stream * streams->bytes_apart;
+            if (format == TW_PLANES) {
+                reader.low_lines += stream * low_bytes_apart;
+            }
+            const size_t *distances = streams->distances[stream];
+            if (format == TW_NIBBLE) {
+                i8x64 weights[QUADS_PER_BLOCK];
+                multiply_nibble_rows(rows, true, &reader, distances, weights, inputs,
+                                     totals[stream]);
+            } else {
+                multiply_int8_rows(format, rows, &reader, distances, inputs, totals[stream]);
+            }
+        }
+        next_block(format, &first_reader);
+        inputs += TW_ROW_GROUP;
+    }
+    for (int stream = 0; stream < streams->count; stream++) {
+        write_tile(task, tile + stream * streams->tiles_apart, totals[stream]);
     }
 }
 
