@@ -5,14 +5,17 @@ import contextlib
 import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from streaming.events import TokenEvent
 
 # Batching saves too little unless tokens come within this share of the allowed delay.
 _FAST_SHARE_OF_DELAY = 0.6
+
+# An asynchronous reader waits on one of these.
+_Waiter = asyncio.Future[None]
 
 
 class TokenStreamer:
@@ -34,7 +37,7 @@ class TokenStreamer:
         # The condition's lock guards the attributes below it. A synchronous reader waits on the
         # condition, and an asynchronous one on the future.
         self._condition = threading.Condition(threading.Lock())
-        self._async_waiter: asyncio.Future[None] | None = None
+        self._async_waiter: _Waiter | None = None
         self._events: deque[TokenEvent] = deque()
         self._error: BaseException | None = None
         self._ended = False
@@ -44,15 +47,15 @@ class TokenStreamer:
 
     def put(self, event: TokenEvent) -> None:
         """Add an event. An event with a finish reason ends the stream."""
-        with self._condition:
-            if self._ended:
-                return
-            self._events.append(event)
-            self._ended = event.finish_reason is not None
-            now = time.monotonic()
-            self._is_fast = now - self._last_put_at < _FAST_SHARE_OF_DELAY * self.max_delay
-            self._last_put_at = now
-            self._wake_reader()
+        self.put_many([(self, event)])
+
+    @staticmethod
+    def put_many(events: Iterable[tuple["TokenStreamer", TokenEvent]]) -> None:
+        """Add each event to its streamer, and only then wake the readers' event loops.
+
+        A loop that woke for the first event would take the GIL from the producer of the others.
+        """
+        _wake([streamer._append(event) for streamer, event in events])
 
     def fail(self, error: BaseException) -> None:
         """End the stream with an error."""
@@ -61,7 +64,8 @@ class TokenStreamer:
                 return
             self._error = error
             self._ended = True
-            self._wake_reader()
+            waiter = self._notify_reader()
+        _wake([waiter])
 
     def close(self) -> None:
         """Stop reading, and cancel any unfinished work. Any thread may call this."""
@@ -70,9 +74,16 @@ class TokenStreamer:
             self._events.clear()
             self._error = None
             self._ended = True
-            self._wake_reader()
+            waiter = self._notify_reader()
+        _wake([waiter])
         if was_unfinished and self._on_cancel:
             self._on_cancel()
+
+    def take_ready(self, limit: int) -> list[TokenEvent]:
+        """Return up to `limit` events that have arrived already. This never waits or raises."""
+        with self._condition:
+            count = min(limit, len(self._events))
+            return [self._events.popleft() for _ in range(count)]
 
     def __enter__(self) -> Self:
         return self
@@ -104,7 +115,7 @@ class TokenStreamer:
                 if self._has_timer:
                     # All streams' timers fall on the same ticks, so that the loop wakes once.
                     next_tick = (loop.time() // self.max_delay + 1) * self.max_delay
-                    loop.call_at(next_tick, _resolve_waiter, waiter)
+                    loop.call_at(next_tick, _resolve_waiters, [waiter])
             await waiter
 
     def _is_readable(self) -> bool:
@@ -118,16 +129,40 @@ class TokenStreamer:
         self._error = None
         raise error or end_of_stream()
 
-    def _wake_reader(self) -> None:
+    def _append(self, event: TokenEvent) -> _Waiter | None:
+        """Add an event, and return any waiter that the caller must wake."""
+        with self._condition:
+            if self._ended:
+                return None
+            self._events.append(event)
+            self._ended = event.finish_reason is not None
+            now = time.monotonic()
+            self._is_fast = now - self._last_put_at < _FAST_SHARE_OF_DELAY * self.max_delay
+            self._last_put_at = now
+            return self._notify_reader()
+
+    def _notify_reader(self) -> _Waiter | None:
+        """Wake a synchronous reader, and return any waiter that the caller must wake."""
         self._condition.notify_all()
+        if self._has_timer and not self._ended:
+            return None
         waiter = self._async_waiter
-        if waiter is None or (self._has_timer and not self._ended):
-            return
         self._async_waiter = None
+        return waiter
+
+
+def _wake(waiters: list[_Waiter | None]) -> None:
+    """Resolve waiters from any thread, with one call into each of their event loops."""
+    waiters_by_loop = defaultdict(list)
+    for waiter in waiters:
+        if waiter is not None:
+            waiters_by_loop[waiter.get_loop()].append(waiter)
+    for loop, waiters_of_loop in waiters_by_loop.items():
         with contextlib.suppress(RuntimeError):  # The reader's event loop may have closed.
-            waiter.get_loop().call_soon_threadsafe(_resolve_waiter, waiter)
+            loop.call_soon_threadsafe(_resolve_waiters, waiters_of_loop)
 
 
-def _resolve_waiter(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():  # A reader that was cancelled leaves its future done.
-        waiter.set_result(None)
+def _resolve_waiters(waiters: list[_Waiter]) -> None:
+    for waiter in waiters:
+        if not waiter.done():  # A reader that was cancelled leaves its future done.
+            waiter.set_result(None)

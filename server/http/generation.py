@@ -13,7 +13,7 @@ from streaming import TokenEvent, TokenStreamer
 IndexedEvent = tuple[int, TokenEvent]
 
 # A request that has many tokens waiting lets other tasks run after every so many of them.
-_EVENTS_BETWEEN_YIELDS = 16
+_MAX_BATCH_EVENTS = 16
 
 
 class Generation:
@@ -59,11 +59,21 @@ class Generation:
 
     async def events(self) -> AsyncIterator[IndexedEvent]:
         """Yield the tokens of all the sequences as they are generated."""
+        async for batch in self.event_batches():
+            for indexed_event in batch:
+                yield indexed_event
+
+    async def event_batches(self) -> AsyncIterator[list[IndexedEvent]]:
+        """Yield the same tokens, but together where several have arrived. No batch is empty.
+
+        A stream sends each batch in one write, which costs about as much as a single token's.
+        """
         try:
-            async for index, event in _merge_streams(self._streamers):
-                self._count(index, event)
-                yield index, event
-                if self._log.completion_tokens % _EVENTS_BETWEEN_YIELDS == 0:
+            async for batch in _merge_streams(self._streamers):
+                for index, event in batch:
+                    self._count(index, event)
+                yield batch
+                if len(batch) == _MAX_BATCH_EVENTS:
                     await asyncio.sleep(0)
         except Exception as error:
             self._log.outcome = "error"
@@ -80,11 +90,13 @@ class Generation:
             self._log.outcome = event.finish_reason
 
 
-async def _merge_streams(streamers: list[TokenStreamer]) -> AsyncIterator[IndexedEvent]:
+async def _merge_streams(streamers: list[TokenStreamer]) -> AsyncIterator[list[IndexedEvent]]:
     """Yield the events of all the streams in the order of their arrival, until one stream fails."""
     if len(streamers) == 1:
-        async for event in streamers[0]:
-            yield 0, event
+        [streamer] = streamers
+        async for first in streamer:
+            events = [first, *streamer.take_ready(_MAX_BATCH_EVENTS - 1)]
+            yield [(0, event) for event in events]
         return
 
     queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue()
@@ -102,11 +114,17 @@ async def _merge_streams(streamers: list[TokenStreamer]) -> AsyncIterator[Indexe
         tasks.append(asyncio.create_task(forward(index, streamer)))
 
     num_unfinished = len(tasks)
+    batch: list[IndexedEvent] = []
     while num_unfinished:
         item = await queue.get()
         if isinstance(item, Exception):
+            if batch:
+                yield batch
             raise item
-        index, event = item
+        batch.append(item)
+        _, event = item
         if event.finish_reason is not None:
             num_unfinished -= 1
-        yield index, event
+        if queue.empty() or len(batch) == _MAX_BATCH_EVENTS:
+            yield batch
+            batch = []

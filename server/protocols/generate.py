@@ -9,6 +9,7 @@ from fastapi.responses import Response, StreamingResponse
 
 from server.http.context import CurrentContext, RequestContext
 from server.http.errors import status_and_message
+from server.http.generation import IndexedEvent
 from server.http.openapi import json_body
 from server.http.responses import json_response
 from streaming import TokenEvent
@@ -44,15 +45,15 @@ class _SubmittedBatch:
 async def generate_stream(context: CurrentContext) -> Response:
     """One JSON line for each token. The last also has `finish_reason` and `usage`."""
     await context.prepare(GenerateRequest, _submit_stream)
-    events = context.generation.events()
+    batches = context.generation.event_batches()
     # The response starts only with the first token, so an earlier error gets its own HTTP status.
-    _, first_token = await anext(events)
+    first_batch = await anext(batches)
 
     async def lines() -> AsyncIterator[bytes]:
-        yield token_line(first_token)
+        yield _token_lines(first_batch)
         try:
-            async for _, token in events:
-                yield token_line(token)
+            async for batch in batches:
+                yield _token_lines(batch)
         except Exception as error:
             _, message = status_and_message(error)
             yield error_line(message)
@@ -69,6 +70,10 @@ async def generate(context: CurrentContext) -> Response:
         sequences[index].append(token)
     answers = [partial(_build_answer, tokens) for tokens in sequences]
     return await json_response(answers if batch.is_list else answers[0])
+
+
+def _token_lines(batch: list[IndexedEvent]) -> bytes:
+    return b"".join(token_line(token) for _, token in batch)
 
 
 def _submit_stream(context: RequestContext, request: GenerateRequest) -> None:

@@ -86,22 +86,25 @@ def send_failed_stream(encoder: ReplyEncoder, error: Exception) -> Response:
 
 
 async def _stream_reply(context: RequestContext, encoder: ReplyEncoder) -> AsyncIterator[bytes]:
-    """Yield the bytes of a streamed reply, with the events of each token in one chunk."""
+    """Yield the bytes of a streamed reply, with the events of each batch of tokens in one chunk."""
     if chunk := _format_events(encoder, encoder.start_events()):
         yield chunk
+    unsent = b""
     try:
-        async for index, token in context.generation.events():
-            events = encoder.token_events(index, token)
-            if token.prompt_scores:  # A whole prompt's scores would block the event loop.
-                chunk = await asyncio.to_thread(_format_events, encoder, list(events))
-            else:
-                chunk = _format_events(encoder, events)
-            if chunk:
-                yield chunk
-        last_chunk = _format_events(encoder, encoder.end_events())
+        async for batch in context.generation.event_batches():
+            for index, token in batch:
+                events = encoder.token_events(index, token)
+                if token.prompt_scores:  # A whole prompt's scores would block the event loop.
+                    unsent += await asyncio.to_thread(_format_events, encoder, list(events))
+                else:
+                    unsent += _format_events(encoder, events)
+            if unsent:
+                yield unsent
+                unsent = b""
+        unsent += _format_events(encoder, encoder.end_events())
     except Exception as error:
-        last_chunk = _format_events(encoder, encoder.error_events(error))
-    yield last_chunk + encoder.stream_terminator
+        unsent += _format_events(encoder, encoder.error_events(error))
+    yield unsent + encoder.stream_terminator
 
 
 async def _with_keep_alive_events(
