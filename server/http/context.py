@@ -4,7 +4,7 @@ A route that generates text takes three steps:
 
 1. It awaits `context.prepare(BodyClass, work)`, which parses the body and runs `work` in a thread.
 2. In that thread, `work` calls `context.submit(...)`, which tokenizes and queues the sequences.
-3. Back on the event loop, the route reads tokens from `context.generation.events()`.
+3. Back on the event loop, the route reads tokens from `context.generation`.
 
 The middleware creates the context, and closes it when the response ends or the client leaves.
 """

@@ -13,6 +13,7 @@ from streaming import TokenEvent, TokenStreamer
 IndexedEvent = tuple[int, TokenEvent]
 
 # A request that has many tokens waiting lets other tasks run after every so many of them.
+_EVENTS_BETWEEN_YIELDS = 16
 _MAX_BATCH_EVENTS = 16
 
 
@@ -68,12 +69,15 @@ class Generation:
 
         A stream sends each batch in one write, which costs about as much as a single token's.
         """
+        events_since_yield = 0
         try:
             async for batch in _merge_streams(self._streamers):
                 for index, event in batch:
                     self._count(index, event)
                 yield batch
-                if len(batch) == _MAX_BATCH_EVENTS:
+                events_since_yield += len(batch)
+                if events_since_yield >= _EVENTS_BETWEEN_YIELDS:
+                    events_since_yield = 0
                     await asyncio.sleep(0)
         except Exception as error:
             self._log.outcome = "error"

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -106,5 +107,42 @@ def test_no_token_waits_without_a_delay_or_at_the_start():
             await asyncio.sleep(0)
             streamer.put(TokenEvent(token_id, ""))
             assert await is_done_at_once(reading)
+
+    asyncio.run(check())
+
+
+def test_a_step_wakes_an_event_loop_once_for_all_its_streams(monkeypatch):
+    async def check():
+        loop = asyncio.get_running_loop()
+        wake_loop = Mock(wraps=loop.call_soon_threadsafe)
+        monkeypatch.setattr(loop, "call_soon_threadsafe", wake_loop)
+        streamers = [TokenStreamer() for _ in range(3)]
+        readings = [asyncio.create_task(anext(streamer)) for streamer in streamers]
+        await asyncio.sleep(0)
+
+        TokenStreamer.put_many(
+            (streamer, TokenEvent(index, "")) for index, streamer in enumerate(streamers)
+        )
+        events = await asyncio.wait_for(asyncio.gather(*readings), 30)
+        assert [event.token_id for event in events] == [0, 1, 2]
+        assert wake_loop.call_count == 1
+
+    asyncio.run(check())
+
+
+def test_a_closed_event_loop_does_not_keep_another_from_waking():
+    async def start_reading(streamer):
+        reading = asyncio.create_task(anext(streamer))
+        await asyncio.sleep(0)
+        return reading
+
+    abandoned = TokenStreamer()
+    asyncio.run(start_reading(abandoned))
+
+    async def check():
+        streamer = TokenStreamer()
+        reading = await start_reading(streamer)
+        TokenStreamer.put_many([(abandoned, TokenEvent(0, "")), (streamer, TokenEvent(1, ""))])
+        assert (await asyncio.wait_for(reading, 30)).token_id == 1
 
     asyncio.run(check())

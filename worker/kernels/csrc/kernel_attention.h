@@ -326,8 +326,9 @@ TW_INLINE void attend_key_blocks(const tw_attention_task *task, const int format
         for (int i = 0; i < TW_KEY_BLOCK_PAGES; i++) {
             int page = position / TW_PAGE + i;
             int valid_page = TW_MIN(TW_MAX(page, first_page), last_page);
+            int next_page = TW_MIN(page, last_page) + TW_KEY_BLOCK_PAGES;
             block.pages[i] = page_at(task, valid_page, last_page);
-            block.next_pages[i] = page_at(task, valid_page + TW_KEY_BLOCK_PAGES, last_page);
+            block.next_pages[i] = page_at(task, next_page, last_page);
             block.values[i] = block.pages[i] + key_bytes;
             block.next_values[i] = block.next_pages[i] + (task->latent_rank ? 0 : key_bytes);
             if (format == TW_INT8) {

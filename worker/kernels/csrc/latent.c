@@ -8,7 +8,7 @@
  */
 #include "forward_state.h"
 
-enum { ROWS_PER_TASK = 16 };
+enum { ROWS_PER_TASK = 16 }; /* This must not exceed any instruction set's max_task_rows. */
 
 /* Returns where the queries are: in `projected`, or after q_up in `intermediate`. */
 static tw_buffer full_queries(const tw_forward_state *state, const tw_layer *layer) {

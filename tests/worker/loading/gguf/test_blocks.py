@@ -9,9 +9,10 @@ import torch
 
 from tests.worker.loading.gguf.writing import random_blocks
 from worker.kernels.library import Kernels, library_path
-from worker.loading.gguf.blocks import KEPT_TYPES, read_blocks
+from worker.loading.gguf.blocks import HIGH_BITS, KEPT_TYPES, read_blocks
 from worker.quantization.linear.native import NativeMatrix
 from worker.quantization.linear.torch_codes import CodedMatrix
+from worker.quantization.saved import SavedMatrix
 
 every_type = pytest.mark.parametrize("block_type", sorted(KEPT_TYPES), ids=lambda kind: kind.name)
 
@@ -57,6 +58,15 @@ def test_the_packed_matrix_is_hardly_larger_than_the_file(block_type):
     blocks = random_blocks(block_type, 64, 2048)
     codes, _ = read(blocks, block_type)
     assert native_matrices(codes)[0].nbytes < 1.03 * blocks.nbytes
+
+
+@every_type
+def test_the_planned_size_outside_the_c_kernels_is_the_real_one(block_type):
+    blocks = random_blocks(block_type, 64, 2048)
+    codes, _ = read(blocks, block_type)
+    saved = SavedMatrix("", codes.shape, lambda: codes, blocks.nbytes, HIGH_BITS.get(block_type, 0))
+    held = CodedMatrix(codes, torch.device("cpu"), torch.float16)
+    assert saved.unpacked_bytes == pytest.approx(held.nbytes, rel=0.05)
 
 
 @every_type
