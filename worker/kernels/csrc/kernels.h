@@ -60,6 +60,7 @@ enum {
 #include "kernel_matmul.h"
 #include "kernel_bounds.h"
 #include "kernel_lora.h"
+#include "kernel_softmax.h"
 #include "kernel_attention.h"
 #include "kernel_segments.h"
 #include "kernel_recurrent.h"
