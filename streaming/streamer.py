@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Self
 
 from streaming.events import TokenEvent
@@ -50,7 +50,7 @@ class TokenStreamer:
         self.put_many([(self, event)])
 
     @staticmethod
-    def put_many(events: Iterable[tuple["TokenStreamer", TokenEvent]]) -> None:
+    def put_many(events: list[tuple["TokenStreamer", TokenEvent]]) -> None:
         """Add each event to its streamer, and only then wake the readers' event loops.
 
         A loop that woke for the first event would take the GIL from the producer of the others.

@@ -14,6 +14,7 @@ IndexedEvent = tuple[int, TokenEvent]
 
 # A request that has many tokens waiting lets other tasks run after every so many of them.
 _EVENTS_BETWEEN_YIELDS = 16
+# At most this many waiting tokens are taken, and sent, together.
 _MAX_BATCH_EVENTS = 16
 
 
@@ -65,24 +66,28 @@ class Generation:
                 yield indexed_event
 
     async def event_batches(self) -> AsyncIterator[list[IndexedEvent]]:
-        """Yield the same tokens, but together where several have arrived. No batch is empty.
+        """Yield all the sequences' tokens, in batches of those that have arrived. None is empty.
 
         A stream sends each batch in one write, which costs about as much as a single token's.
         """
-        events_since_yield = 0
+        events_since_sleep = 0
         try:
             async for batch in _merge_streams(self._streamers):
                 for index, event in batch:
                     self._count(index, event)
                 yield batch
-                events_since_yield += len(batch)
-                if events_since_yield >= _EVENTS_BETWEEN_YIELDS:
-                    events_since_yield = 0
+                events_since_sleep += len(batch)
+                if events_since_sleep >= _EVENTS_BETWEEN_YIELDS:
+                    events_since_sleep = 0
                     await asyncio.sleep(0)
         except Exception as error:
-            self._log.outcome = "error"
-            self._log.reason = loggable_reason(error)
+            self.record_error(error)
             raise
+
+    def record_error(self, error: Exception) -> None:
+        """Log the request as failed, even if its last token has been counted already."""
+        self._log.outcome = "error"
+        self._log.reason = loggable_reason(error)
 
     def _count(self, index: int, event: TokenEvent) -> None:
         self._sequence_lengths[index] += 1

@@ -45,15 +45,15 @@ class _SubmittedBatch:
 async def generate_stream(context: CurrentContext) -> Response:
     """One JSON line for each token. The last also has `finish_reason` and `usage`."""
     await context.prepare(GenerateRequest, _submit_stream)
-    batches = context.generation.event_batches()
+    event_batches = context.generation.event_batches()
     # The response starts only with the first token, so an earlier error gets its own HTTP status.
-    first_batch = await anext(batches)
+    first_events = await anext(event_batches)
 
     async def lines() -> AsyncIterator[bytes]:
-        yield _token_lines(first_batch)
+        yield _token_lines(first_events)
         try:
-            async for batch in batches:
-                yield _token_lines(batch)
+            async for events in event_batches:
+                yield _token_lines(events)
         except Exception as error:
             _, message = status_and_message(error)
             yield error_line(message)
@@ -72,8 +72,8 @@ async def generate(context: CurrentContext) -> Response:
     return await json_response(answers if batch.is_list else answers[0])
 
 
-def _token_lines(batch: list[IndexedEvent]) -> bytes:
-    return b"".join(token_line(token) for _, token in batch)
+def _token_lines(events: list[IndexedEvent]) -> bytes:
+    return b"".join(token_line(token) for _, token in events)
 
 
 def _submit_stream(context: RequestContext, request: GenerateRequest) -> None:

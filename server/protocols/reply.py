@@ -95,7 +95,8 @@ async def _stream_reply(context: RequestContext, encoder: ReplyEncoder) -> Async
             for index, token in batch:
                 events = encoder.token_events(index, token)
                 if token.prompt_scores:  # A whole prompt's scores would block the event loop.
-                    unsent += await asyncio.to_thread(_format_events, encoder, list(events))
+                    yield unsent + await asyncio.to_thread(_format_events, encoder, list(events))
+                    unsent = b""
                 else:
                     unsent += _format_events(encoder, events)
             if unsent:
@@ -103,6 +104,7 @@ async def _stream_reply(context: RequestContext, encoder: ReplyEncoder) -> Async
                 unsent = b""
         unsent += _format_events(encoder, encoder.end_events())
     except Exception as error:
+        context.generation.record_error(error)
         unsent += _format_events(encoder, encoder.error_events(error))
     yield unsent + encoder.stream_terminator
 

@@ -121,7 +121,7 @@ def test_a_step_wakes_an_event_loop_once_for_all_its_streams(monkeypatch):
         await asyncio.sleep(0)
 
         TokenStreamer.put_many(
-            (streamer, TokenEvent(index, "")) for index, streamer in enumerate(streamers)
+            [(streamer, TokenEvent(index, "")) for index, streamer in enumerate(streamers)]
         )
         events = await asyncio.wait_for(asyncio.gather(*readings), 30)
         assert [event.token_id for event in events] == [0, 1, 2]

@@ -290,7 +290,7 @@ class Engine:
                 self.stat_logger.finished(event.finish_reason, state.stats(now))
                 self._remove(state.sequence, event.finish_reason)
         # Readers wake last, so that they do not compete with this thread for the GIL.
-        TokenStreamer.put_many((state.streamer, event) for state, event in processor.events)
+        TokenStreamer.put_many([(state.streamer, event) for state, event in processor.events])
         for state, event in processor.events:
             if event.finish_reason:
                 self._inbox.mark_finished(state)

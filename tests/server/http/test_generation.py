@@ -8,16 +8,16 @@ import pytest
 from server.http.generation import Generation
 from server.http.request_log import RequestLog
 from server.protocols.reply import ReplyEncoder, send_reply
-from streaming import TokenEvent, TokenStreamer
+from streaming import TokenEvent, TokenStreamer, Usage
 
 
-def generation_with(token_ids, num_streams=1):
+def generation_with(token_ids, num_streams=1, log=None):
     """Return a generation and its streamers, in each of which these tokens are waiting."""
     streamers = [TokenStreamer() for _ in range(num_streams)]
     for streamer in streamers:
         for token_id in token_ids:
             streamer.put(TokenEvent(token_id, ""))
-    generation = Generation(RequestLog("id", "POST", "/"), max_stream_delay=0)
+    generation = Generation(log or RequestLog("id", "POST", "/"), max_stream_delay=0)
     generation.attach(streamers)
     return generation, streamers
 
@@ -49,8 +49,9 @@ def test_a_reader_that_always_finds_a_token_lets_other_tasks_run():
         async for _ in generation.events():
             count += 1
             if other_task.done() or count == 100:
-                return count
+                break
             streamer.put(TokenEvent(count, ""))
+        return count
 
     assert asyncio.run(count_tokens_until_another_task_runs()) < 100
 
@@ -70,7 +71,9 @@ class FailingEncoder(ReplyEncoder):
 
 
 def test_an_encoder_that_fails_within_a_batch_still_sends_the_earlier_tokens():
-    generation, _ = generation_with(range(4))
+    log = RequestLog("id", "POST", "/")
+    generation, [streamer] = generation_with(range(4), log=log)
+    streamer.put(TokenEvent(4, "", finish_reason="stop", usage=Usage(1, 5, 0)))
 
     async def chunks():
         context = SimpleNamespace(generation=generation)
@@ -78,3 +81,4 @@ def test_an_encoder_that_fails_within_a_batch_still_sends_the_earlier_tokens():
         return [chunk async for chunk in response.body_iterator]
 
     assert asyncio.run(chunks()) == [b'data: 0\n\ndata: 1\n\ndata: "broken"\n\n']
+    assert log.outcome == "error"
