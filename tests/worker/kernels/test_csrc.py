@@ -103,6 +103,39 @@ def test_clang_builds_them(tmp_path, inlining, trials):
     assert run_driver(driver, trials)[-1] == "portable"
 
 
+UNROLLED_SUMS = """
+#include "common.h"
+typedef float vector __attribute__((vector_size(16)));
+
+TW_INLINE void add_columns(const int rows, const vector *x, int cols, vector *sums) {
+    for (int col = 0; col < cols; col++) {
+        TW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            sums[r] += x[col * 8 + r];
+        }
+    }
+}
+
+vector sum_of_rows(const vector *x, int cols, int rows) {
+    vector sums[8] = {0};
+    if (rows == 4) {
+        add_columns(4, x, cols, sums);
+    } else {
+        add_columns(3, x, cols, sums);
+    }
+    return sums[0] + sums[1] + sums[2] + sums[3];
+}
+"""
+
+
+def test_clang_keeps_the_sums_of_an_unrolled_loop_in_registers():
+    require_programs("clang")
+    command = ["clang", "-O3", f"-I{SOURCES}", "-S", "-emit-llvm", "-xc", "-", "-o", "-"]
+    result = subprocess.run(command, input=UNROLLED_SUMS, capture_output=True, text=True)
+    assert "fadd <4 x float>" in result.stdout, result.stderr
+    assert "alloca" not in result.stdout  # This instruction reserves memory on the stack.
+
+
 @pytest.mark.slow
 @quick_and_thorough
 def test_neon_under_emulation(tmp_path, inlining, trials):

@@ -184,9 +184,10 @@ TW_INLINE void multiply_nibble_rows(const int rows, const bool decodes, const bl
             KEEP_IN_ORDER(decoded);
             weights[quad + quads_ahead] = decoded;
         }
+        const i8x64 quad_weights = weights[quad];
         TW_UNROLL
         for (int r = 0; r < rows; r++) {
-            const i32x16 products = dot_products(weights[quad], inputs[r].values + 4 * quad);
+            const i32x16 products = dot_products(quad_weights, inputs[r].values + 4 * quad);
             if (quad > 0 || r > 0) {
                 const int previous_row = (r + rows - 1) % rows;
                 lanes[previous_row] = add_products(lanes[previous_row], pending);

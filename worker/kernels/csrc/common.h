@@ -28,6 +28,11 @@
 #elif defined(_MSC_VER) && !defined(__clang__)
 #define TW_INLINE static __forceinline
 #define TW_UNROLL
+#elif defined(__clang__)
+/* Given a count, clang unrolls a loop before inlining has made its length a constant. The sums then
+ * stay in memory, and a matmul takes three times as long. */
+#define TW_INLINE static inline __attribute__((always_inline))
+#define TW_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define TW_INLINE static inline __attribute__((always_inline))
 #define TW_UNROLL _Pragma("GCC unroll 16")

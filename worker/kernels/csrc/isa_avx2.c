@@ -16,7 +16,7 @@
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
 #define MAX_STREAMS 4
-#define MAX_TASK_ROWS 48
+#define MAX_TASK_ROWS 48 /* With more, a core's cache no longer holds their inputs and sums. */
 #define VECTORS_PER_ROW(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
 typedef struct {
@@ -60,10 +60,11 @@ TW_INLINE f32x16 vec_load_bf16_even(const void *address) {
     RETURN_HALVES(f32x16, _mm256_castsi256_ps(_mm256_slli_epi32(LOAD_BYTES(address), 16)));
 }
 
-/* Loads the second of each of 16 pairs of bfloat16 values. */
+/* Loads the second of each of 16 pairs of bfloat16 values. A mask would take a register that the
+ * matmul's sums need, so this shifts twice. */
 TW_INLINE f32x16 vec_load_bf16_odd(const void *address) {
-    const __m256i high_halves = _mm256_set1_epi32(~0xffff);
-    RETURN_HALVES(f32x16, _mm256_castsi256_ps(_mm256_and_si256(LOAD_BYTES(address), high_halves)));
+    RETURN_HALVES(f32x16, _mm256_castsi256_ps(
+                              _mm256_slli_epi32(_mm256_srli_epi32(LOAD_BYTES(address), 16), 16)));
 }
 
 /* Loads 16 signed bytes as floats. */

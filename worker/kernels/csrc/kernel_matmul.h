@@ -49,7 +49,7 @@ TW_NOINLINE void write_tile(const tw_matmul_task *task, int tile, f32x16 *totals
 typedef f32x16 stream_totals[MAX_STREAMS][TW_MAX_STREAMED_ROWS];
 
 /* Prefetches the place of one tile's outputs, so that writing them does not stall. If they span two
- * cache lines, the tile before has fetched the first. */
+ * cache lines, it takes the second, since the first usually came with the tile before. */
 TW_INLINE void prefetch_tile_outputs(const tw_matmul_task *task, const int rows, int tile) {
     const size_t last_output = (size_t)(tile + 1) * TW_TILE - 1;
     for (int r = 0; r < rows; r++) {
@@ -57,7 +57,7 @@ TW_INLINE void prefetch_tile_outputs(const tw_matmul_task *task, const int rows,
     }
 }
 
-/* Does the same for one tile of each stream. */
+/* Prefetches the place of the outputs of one tile of each stream. */
 TW_INLINE void prefetch_outputs(const tw_matmul_task *task, const stream_plan *streams,
                                 const int rows, int tile) {
     for (int stream = 0; stream < streams->count; stream++) {

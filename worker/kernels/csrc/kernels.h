@@ -47,6 +47,7 @@
 #if !defined(MAX_TASK_ROWS)
 #define MAX_TASK_ROWS 96
 #endif
+_Static_assert(MAX_TASK_ROWS % TW_ROW_GROUP == 0, "linear.c rounds a task up to whole row groups");
 
 enum {
     FLOAT_ROWS = 6,  /* This many input rows share one pass over float weights, or over keys. */

@@ -143,7 +143,7 @@ static void fill_task(const tw_forward_state *state, const tw_layer *layer, int 
 }
 
 /* Returns the earliest position that a chunk's queries can see. */
-static int first_visible(const tw_attention *attention, const tw_chunk *chunk) {
+static int oldest_visible(const tw_attention *attention, const tw_chunk *chunk) {
     const int window = attention->sliding_window;
     return window ? TW_MAX(0, chunk->first_position + 1 - window) : 0;
 }
@@ -154,7 +154,7 @@ static void set_next_task(const tw_forward_state *state, const tw_attention *att
     const tw_kv_cache *cache = &attention->cache;
     const tw_chunk *chunk = &state->batch->chunks[run->chunk];
     const int32_t *table = page_table(state->batch, cache, chunk);
-    const int first_page = first_visible(attention, chunk) / TW_PAGE;
+    const int first_page = oldest_visible(attention, chunk) / TW_PAGE;
     const int last_page = (chunk->first_position + chunk->num_tokens - 1) / TW_PAGE;
     for (int i = 0; i < TW_KEY_BLOCK_PAGES; i++) {
         const int page_id = table[TW_MIN(first_page + i, last_page)];
@@ -186,7 +186,7 @@ void tw_plan_attention(const tw_forward_state *state, const tw_attention *attent
 
 /* Returns the first segment that a chunk's queries can see. */
 static int first_segment(const tw_attention *attention, const tw_chunk *chunk) {
-    return first_visible(attention, chunk) / TW_KEY_SEGMENT;
+    return oldest_visible(attention, chunk) / TW_KEY_SEGMENT;
 }
 
 /* Returns the most segments that the queries of any one chunk can see. */
@@ -233,7 +233,9 @@ void tw_attend(tw_thread *thread, const tw_forward_state *state, int layer_index
             const int first = first_segment(attention, &state->batch->chunks[run->chunk]);
             tw_softmax_state *states = states_of_run(state, attention, kv_head, run, num_segments);
             fill_task(state, layer, kv_head, run, queries, results, &task);
-            set_next_task(state, attention, kv_head, run, &task);
+            /* Only a head's last segment reaches past its pages. The next head follows that one. */
+            const int next_kv_head = TW_MIN(kv_head + 1, attention->num_kv_heads - 1);
+            set_next_task(state, attention, next_kv_head, &plan->query_runs[0], &task);
             isa->attend_segment(&task, first + segment, states + segment * run->num_queries);
         }
     }
