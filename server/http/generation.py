@@ -69,14 +69,16 @@ class Generation:
         """Yield all the sequences' tokens, in batches of those that have arrived. None is empty.
 
         A stream sends each batch in one write, which costs about as much as a single token's.
+        The list is emptied when the next is asked for, so that a waiting stream holds no scores.
         """
         events_since_sleep = 0
         try:
             async for batch in _merge_streams(self._streamers):
                 for index, event in batch:
                     self._count(index, event)
-                yield batch
                 events_since_sleep += len(batch)
+                yield batch
+                batch.clear()
                 if events_since_sleep >= _EVENTS_BETWEEN_YIELDS:
                     events_since_sleep = 0
                     await asyncio.sleep(0)
@@ -104,8 +106,7 @@ async def _merge_streams(streamers: list[TokenStreamer]) -> AsyncIterator[list[I
     if len(streamers) == 1:
         [streamer] = streamers
         async for first in streamer:
-            events = [first, *streamer.take_ready(_MAX_BATCH_EVENTS - 1)]
-            yield [(0, event) for event in events]
+            yield [(0, event) for event in (first, *streamer.take_ready(_MAX_BATCH_EVENTS - 1))]
         return
 
     queue: asyncio.Queue[IndexedEvent | Exception] = asyncio.Queue()

@@ -30,7 +30,7 @@ def test_waiting_tokens_come_in_bounded_batches_before_an_error(num_streams):
 
     async def read():
         async for batch in generation.event_batches():
-            batches.append(batch)
+            batches.append(list(batch))
 
     with pytest.raises(KeyError, match="broken"):
         asyncio.run(read())

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from bench.pictures import SMOL_VLM, data_url, disc, picture, user_message
@@ -110,6 +111,7 @@ def test_a_family_gives_transformers_tokens_with_one_image_and_with_two(name, tm
 
 def smolvlm_with_one_tile(folder):
     """Return the real checkpoint, with a processor that does not split an image into tiles."""
+    hf_hub_download(SMOL_VLM, "model.safetensors")  # Finding a checkpoint fetches no weights.
     for file in Checkpoint.find(SMOL_VLM).folder.iterdir():
         (folder / file.name).symlink_to(file)
     file = folder / "preprocessor_config.json"
