@@ -123,5 +123,6 @@ def test_a_streamed_chat_keeps_neither_scores_nor_text_once_they_are_sent(server
         scored = (line for line in response.iter_lines() if "top_logprobs" in line)
         for _ in range(40):
             next(scored)
-        assert len(alive(TokenScore)) - scores_before < 5
+        # The server lets go of a batch only after the write that the client has just read.
+        wait_for(lambda: len(alive(TokenScore)) - scores_before < 5)
         assert [block.parts for block in alive(OutputBlock)] == [[]]
