@@ -16,7 +16,7 @@
 #define ISA tw_avx2
 #define ISA_NAME "avx2"
 #define MAX_STREAMS 4
-#define MAX_TASK_ROWS 48 /* With more, a core's cache no longer holds their inputs and sums. */
+#define MAX_TASK_ROWS 48 /* Shorter tasks tend to keep a row on the core that prepared it. */
 #define VECTORS_PER_ROW(rows) ((rows) == 1 ? 4 : (rows) == 2 ? 2 : 1)
 
 typedef struct {

@@ -113,7 +113,7 @@ static void fill_task(const tw_forward_state *state, const tw_layer *layer, int 
     const tw_attention *attention = &layer->attention;
     const tw_chunk *chunk = &state->batch->chunks[run->chunk];
     const int group_size = heads_per_kv_head(attention);
-    task->pages = attention->cache.data + kv_head * attention->cache.head_stride;
+    task->pages = page_data(&attention->cache, kv_head, 0);
     task->page_stride = (size_t)attention->cache.page_stride;
     task->page_table = page_table(state->batch, &attention->cache, chunk);
     task->cache_format = state->model->cache_format;

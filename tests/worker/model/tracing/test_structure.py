@@ -77,8 +77,8 @@ def last_logits(model, prompt):
 def test_a_look_alike_is_served_as_its_code_computes(load, tmp_path, name, dtype):
     case = SERVED[name]
     folder, plain, custom = save_look_alike(tmp_path, case.code, case.config)
-    # AVX2's rounding of NF4's levels can move a tiny model more than a look-alike's quirk does.
-    kernels = "portable" if dtype == "int4" else "auto"
+    # AVX2's rounding in int4 moves this one model's logits more than its window does.
+    kernels = "portable" if (name, dtype) == ("a window in the last layer", "int4") else "auto"
     worker = load(folder, dtype, max_step_tokens=256, kernels=kernels)
     expected_runner = "generic" if case.reason else "fused"
     assert worker.info.runner == expected_runner, worker.info.runner_reason
